@@ -1,0 +1,39 @@
+// What one instruction set's build of the kernels offers.
+#pragma once
+
+#include <stdint.h>
+
+namespace tensorroll {
+
+enum class Dtype { F32, F16, BF16 };
+
+// Strides are in bytes and may be anything: a transposed view needs no copy.
+struct Matrix {
+    const uint8_t* data;
+    Dtype dtype;
+    int64_t rows, columns, row_stride, column_stride;
+};
+
+struct Scan {
+    float largest;  // among the finite values, in magnitude
+    int64_t non_finite, zeros;
+};
+
+struct Codec {
+    const char* name;
+    int block_size, block_bytes;
+    // `importance` is null or one positive number a column; `losses` gets each row's weighted squared error.
+    void (*encode)(const Matrix& values, const float* importance, uint8_t* blocks, float* losses);
+    void (*decode)(const uint8_t* blocks, int64_t block_count, float* values);
+};
+
+struct Kernels {
+    const char* instruction_set;
+    const Codec* codecs;
+    int codec_count;
+    Scan (*scan)(const uint8_t* data, Dtype dtype, int64_t count);
+};
+
+extern const Kernels plain, avx2, avx512, neon;
+
+}  // namespace tensorroll

@@ -1,0 +1,110 @@
+// tensorroll_cli._native: picks an instruction set and checks buffers. Every call releases the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace tensorroll;
+
+namespace {
+
+template <class Item, int Rank> using Dense = nb::ndarray<Item, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+
+void require(bool holds, const char* rule) {
+    if (!holds) throw std::invalid_argument(rule);
+}
+
+// Fastest first.
+std::vector<const Kernels*> usable_kernels() {
+    std::vector<const Kernels*> usable;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        usable.push_back(&avx512);
+    }
+    if (__builtin_cpu_supports("avx2")) usable.push_back(&avx2);
+#elif defined(__aarch64__)
+    usable.push_back(&neon);
+#endif
+    usable.push_back(&plain);
+    return usable;
+}
+
+std::vector<std::string> instruction_sets() {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->instruction_set);
+    return names;
+}
+
+const Codec& find_codec(const std::string& instruction_set, const std::string& format) {
+    for (const Kernels* kernels : usable_kernels()) {
+        if (instruction_set != kernels->instruction_set) continue;
+        for (int i = 0; i < kernels->codec_count; ++i) {
+            if (format == kernels->codecs[i].name) return kernels->codecs[i];
+        }
+    }
+    throw std::invalid_argument("no " + format + " kernel for " + instruction_set + " on this processor");
+}
+
+Dtype find_dtype(const std::string& name, size_t item_bytes) {
+    require(name == "F32" || name == "F16" || name == "BF16", "values must be F32, F16 or BF16");
+    require(item_bytes == (name == "F32" ? 4 : 2), "the array's items are not of the dtype named");
+    return name == "F32" ? Dtype::F32 : name == "F16" ? Dtype::F16 : Dtype::BF16;
+}
+
+Matrix as_matrix(const AnyMatrix& values, const std::string& dtype) {
+    const int64_t width = values.itemsize();
+    return {static_cast<const uint8_t*>(values.data()), find_dtype(dtype, width), int64_t(values.shape(0)),
+            int64_t(values.shape(1)), values.stride(0) * width, values.stride(1) * width};
+}
+
+void check_blocks(const Codec& codec, size_t rows, size_t columns, size_t block_bytes) {
+    require(columns % codec.block_size == 0, "rows must be whole blocks");
+    require(block_bytes == rows * (columns / codec.block_size) * codec.block_bytes, "blocks and values differ in size");
+}
+
+void encode(const std::string& instruction_set, const std::string& format, const AnyMatrix& values,
+            const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
+            const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
+    const Codec& codec = find_codec(instruction_set, format);
+    check_blocks(codec, values.shape(0), values.shape(1), blocks.size());
+    require(losses.size() == values.shape(0), "losses must have one item a row");
+    require(!importance || importance->size() == values.shape(1), "importance must have one item a column");
+    const Matrix matrix = as_matrix(values, dtype);
+    nb::gil_scoped_release released;
+    codec.encode(matrix, importance ? importance->data() : nullptr, blocks.data(), losses.data());
+}
+
+void decode(const std::string& instruction_set, const std::string& format, const Dense<const uint8_t, 2>& blocks,
+            const Dense<float, 2>& values) {
+    const Codec& codec = find_codec(instruction_set, format);
+    check_blocks(codec, values.shape(0), values.shape(1), blocks.size());
+    nb::gil_scoped_release released;
+    codec.decode(blocks.data(), values.size() / codec.block_size, values.data());
+}
+
+std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& values,
+                                         const std::string& dtype) {
+    const Dtype found = find_dtype(dtype, values.itemsize());
+    nb::gil_scoped_release released;
+    const Scan result = usable_kernels().front()->scan(static_cast<const uint8_t*>(values.data()), found, values.size());
+    return {result.largest, result.non_finite, result.zeros};
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    using namespace nb::literals;
+    module.def("instruction_sets", instruction_sets);
+    module.def("encode", encode, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a, "importance"_a.none(),
+               "blocks"_a.noconvert(), "losses"_a.noconvert());
+    module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
+    module.def("scan", scan, "values"_a, "dtype"_a);
+}
