@@ -1,0 +1,17 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def instruction_sets() -> list[str]: ...
+def encode(
+    instruction_set: str,
+    format: str,
+    values: NDArray[Any],
+    dtype: str,
+    importance: NDArray[np.float32] | None,
+    blocks: NDArray[np.uint8],
+    losses: NDArray[np.float32],
+) -> None: ...
+def decode(instruction_set: str, format: str, blocks: NDArray[np.uint8], values: NDArray[np.float32]) -> None: ...
+def scan(values: NDArray[Any], dtype: str) -> tuple[float, int, int]: ...

@@ -1,0 +1,40 @@
+"""Finding, checking and reading safetensors checkpoints, with their config and tokenizer files."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..documents import read_json
+from ..errors import InputError, nearest
+from .location import Location, Source, locate
+from .safetensors_file import Tensor
+from .shards import find_tensors
+
+__all__ = ["Checkpoint", "Source", "Tensor"]
+
+
+class Checkpoint:
+    """Weights are fetched and opened on first use, so that a bad config costs no download."""
+
+    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+        self.location: Location = locate(str(model), revision)
+        self.source = self.location.source
+        self.folder = self.location.folder
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        """A JSON file beside the weights; empty where there is none."""
+        path = self.folder / name
+        return read_json(path) if path.exists() else {}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return find_tensors(self.folder, self.location.fetch_weights())
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
+        return self.tensors[name]
+
+    def files(self) -> list[Path]:
+        """Every file that may be read, and so must never be overwritten."""
+        return self.location.files()

@@ -1,0 +1,44 @@
+"""The `tensorroll` command."""
+
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from . import build_ir, doctor, inspect, lower, plan, quantize, run, verify
+
+app = typer.Typer(
+    name="tensorroll",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    add_completion=False,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tensorroll {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def tensorroll(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Name a safetensors checkpoint and a size; get the best model that fits.
+
+    `quantize` does it all. It is plan, build-ir, lower and run in a row.
+    """
+
+
+for module in (quantize, plan, build_ir, lower, run, inspect, verify, doctor):
+    name = module.__name__.rpartition(".")[2]
+    app.command(name.replace("_", "-"), epilog=f"\b\nExample:\n  {module.EXAMPLE}")(getattr(module, name))
+
+
+def main() -> None:
+    app(prog_name="tensorroll")

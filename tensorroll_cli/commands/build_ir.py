@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll build-ir plan.json -o ir.json"
+
+
+def build_ir(
+    plan: Annotated[Path, Argument(metavar="PLAN", help="A plan, from `plan` or written by hand.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="IR", help="The IR to write, as JSON.")],
+    model: flag.ModelOverride = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Compile a plan to ops that name no back end."""
+    with terminal(json, quiet) as shown:
+        from .. import stages
+        from ..files import check_output
+        from ..planning.document import Plan
+        from .summaries import ir_line, op_counts
+
+        document = Plan.read(plan)
+        checkpoint = stages.open_checkpoint(model, document.source)
+        check_output(output, [plan, *checkpoint.files()])
+        ir = stages.build_ir(document, checkpoint)
+        ir.write(output)
+        shown.show({"path": str(output), "target": ir.target, "ops": op_counts(ir)}, [ir_line(output, ir)])

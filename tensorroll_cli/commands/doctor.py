@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import UnavailableError
+from ..sizes import show_size
+from . import options as flag
+from .terminal import table, terminal
+
+EXAMPLE = "tensorroll doctor --require cpu -o report.json"
+
+
+def doctor(
+    require: Annotated[
+        list[str] | None, Option("--require", metavar="BACKEND", help="Exit with 3 unless this back end works.")
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Find out what this host can do, by doing it."""
+    with terminal(json, quiet) as shown:
+        from ..execution.doctor import examine
+        from ..files import check_output
+
+        report = examine(require or ())
+        if output:
+            check_output(output, [])
+            report.write(output)
+        probes = [(one.name, "ok" if one.ok else "missing", one.detail) for one in (*report.backends, *report.tools)]
+        lines = [
+            ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+            f"{report.platform}: {report.cores} cores, {show_size(report.memory_bytes)} of memory",
+            f"instruction sets: {', '.join(report.instruction_sets)}",
+            "",
+            *table(probes, "<<<"),
+        ]
+        shown.show(report.as_json(), lines)
+        if report.unmet:
+            raise UnavailableError("; ".join(one.detail for one in report.backends if one.name in report.unmet))

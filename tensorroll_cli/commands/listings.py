@@ -1,0 +1,141 @@
+"""What `inspect` prints for each kind of thing: a JSON document, and lines."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.shards import INDEX
+from ..documents import read_json
+from ..execution.record import Record, format_shares
+from ..formats import FORMATS
+from ..ir.ops import Ir
+from ..ir.program import MANIFEST, Program
+from ..planning.document import Plan
+from ..sizes import show_size
+from ..stages import read_stage
+from ..targets.gguf.container import Scalar, read_header
+from .summaries import headline, ir_line, plan_lines, program_line, share_lines
+from .terminal import table
+
+Listing = tuple[dict[str, Any], list[str]]
+
+
+def describe(text: str) -> Listing:
+    path, start = Path(text), b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4)
+    if start == b"GGUF" or path.suffix == ".gguf":
+        return _gguf(path)
+    if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
+        return _checkpoint(Checkpoint(text))
+    if path.is_file() and "record_version" in read_json(path):
+        return _record(path, Record.read(path))
+    match read_stage(path):
+        case Plan() as plan:
+            return _plan(path, plan)
+        case Ir() as ir:
+            return _ir(path, ir)
+        case Program() as program:
+            return _program(path, program)
+
+
+def _shape(shape: tuple[int, ...] | None) -> str:
+    return "" if shape is None else "x".join(map(str, shape)) or "scalar"
+
+
+def _checkpoint(checkpoint: Checkpoint) -> Listing:
+    tensors = checkpoint.tensors.values()
+    listed = [
+        {"name": one.name, "dtype": one.dtype, "shape": one.shape, "bytes": one.bytes, "file": one.path.name}
+        for one in tensors
+    ]
+    rows = [(one.name, one.dtype, _shape(one.shape), show_size(one.bytes)) for one in tensors]
+    weights, size = sum(math.prod(one.shape) for one in tensors), sum(one.bytes for one in tensors)
+    model_type = checkpoint.side_file("config.json").get("model_type")
+    summary = f"{checkpoint.source.name} ({model_type or 'no model type'}): {len(rows)} tensors, {weights:,} values"
+    return (
+        {"kind": "checkpoint", "source": checkpoint.source.as_json(), "model_type": model_type, "tensors": listed},
+        [*table([("tensor", "dtype", "shape", "size"), *rows], "<<>>"), "", f"{summary}, {show_size(size)}"],
+    )
+
+
+def _plan(path: Path, plan: Plan) -> Listing:
+    rows: list[tuple[object, ...]] = [("tensor", "shape", "decision", "format", "size", "loss", "runner-up", "why")]
+    for name, entry in plan.tensors.items():
+        bits = f"{entry.cost_params.bits} bits" if entry.cost_params and entry.cost_params.bits else ""
+        format = (entry.format or bits if entry.decision == "QUANTIZE" else entry.dtype) or ""
+        edited = entry.candidates and (format, entry.bytes, entry.loss) not in (
+            (one.format, one.bytes, one.loss) for one in entry.candidates
+        )
+        size, loss = "" if entry.bytes is None else show_size(entry.bytes), f"{entry.loss:.2e}" if entry.loss else ""
+        facts = ("", "", "", "edited since it was planned") if edited else (size, loss, entry.runner_up, entry.why)
+        rows.append((name, _shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))
+    rows += [(name, "", "dropped", "", "", "", "", why) for name, why in plan.dropped.items()]
+    return {"kind": "plan", **plan.as_json()}, [*table(rows, "<><<>><<"), "", *plan_lines(path, plan)]
+
+
+def _ir(path: Path, ir: Ir) -> Listing:
+    rows = []
+    for seq, op in enumerate(ir.ops):
+        params = op.params.model_dump(exclude_none=True, exclude={"chunks", "data", "order"})
+        rows.append((seq, op.op, op.outputs[0], " ".join([*op.inputs, *(f"{k}={v}" for k, v in params.items())])))
+    return {"kind": "ir", **ir.as_json()}, [
+        *table([("seq", "op", "output", "from"), *rows], "><<<"),
+        "",
+        ir_line(path, ir),
+    ]
+
+
+def _program(path: Path, program: Program) -> Listing:
+    manifest = program.manifest
+    rows = [(one.tensor, one.format, _shape(one.shape), one.offset, one.bytes) for one in manifest.outputs]
+    lines = table([("tensor", "format", "shape", "offset", "bytes"), *rows], "<<>>>")
+    return {"kind": "program", **manifest.as_json()}, [*lines, "", program_line(path, manifest)]
+
+
+def _record(path: Path, record: Record) -> Listing:
+    rows = [
+        (op.seq, op.op, op.outputs[0], op.backend, op.state, "" if op.ms is None else f"{op.ms:.1f}", op.reason or "")
+        for op in record.ops
+    ]
+    executed = sum(op.state == "EXECUTED" for op in record.ops)
+    lines = [
+        *table([("seq", "op", "output", "back end", "state", "ms", ""), *rows], "><<<<><"),
+        "",
+        f"{path}: {executed} of {len(rows)} ops executed in {record.seconds:.1f} s on {record.threads} threads",
+        *(f"  {one.path}: {one.bytes:,} bytes, SHA-256 {one.sha256}" for one in record.artifacts),
+        *([f"  failed: {record.error}"] if record.error else []),
+    ]
+    return {"kind": "record", **record.as_json()}, lines
+
+
+def _gguf(path: Path) -> Listing:
+    from gguf import GGMLQuantizationType
+
+    header = read_header(path)
+    names = {int(kind): kind.name for kind in GGMLQuantizationType}
+    spans, tensors = header.spans(), []
+    for one in header.tensors:
+        format = names.get(one.ggml_type, f"type {one.ggml_type}")
+        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else len(spans[one.name])
+        tensors.append((one.name, format, one.shape, one.offset, size))
+    metadata = {
+        key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()
+    }
+    shares = format_shares((format, math.prod(shape), size) for _, format, shape, _, size in tensors)
+    rows = [(name, format, _shape(shape), show_size(size)) for name, format, shape, _, size in tensors]
+    lines = [
+        *table(
+            [(key, f"{value:.7g}" if isinstance(value, float) else str(value)[:72]) for key, value in metadata.items()],
+            "<<",
+        ),
+        "",
+        *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
+        "",
+        headline(path, header.file_bytes, sum(share.weights for share in shares.values())),
+        *share_lines(shares),
+    ]
+    listed = [dict(zip(("name", "format", "shape", "offset", "bytes"), one, strict=True)) for one in tensors]
+    return {"kind": "gguf", "bytes": header.file_bytes, "metadata": metadata, "tensors": listed}, lines

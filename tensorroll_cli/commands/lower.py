@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import InputError
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll lower ir.json --backend cpu -o program"
+
+
+def lower(
+    ir: Annotated[Path, Argument(metavar="IR", help="An IR, from `build-ir` or written by hand.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write the program to.")],
+    backend: flag.Backend = "auto",
+    model: flag.ModelOverride = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Place ops on a back end and fix every offset."""
+    with terminal(json, quiet) as shown:
+        from .. import stages
+        from ..files import check_output
+        from ..ir.ops import Ir
+        from ..ir.program import HEADER, MANIFEST
+        from .summaries import program_line
+
+        document = stages.read_stage(ir)
+        if not isinstance(document, Ir):
+            raise InputError(f"{ir}: not an IR; give the file that `build-ir` wrote")
+        checkpoint = stages.open_checkpoint(model, document.source)
+        for name in (MANIFEST, HEADER):
+            check_output(output / name, [ir, *checkpoint.files()])
+        program = stages.lower(document, backend, checkpoint)
+        program.write(output)
+        summary = {"path": str(output), "backend": program.manifest.backend, "bytes": program.manifest.bytes}
+        shown.show(summary, [program_line(output, program.manifest)])

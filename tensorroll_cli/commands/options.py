@@ -1,0 +1,50 @@
+"""Arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from ..planning.request import Budget
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A .safetensors file, a folder or a Hugging Face id.")]
+ModelOverride = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="The checkpoint, if it is not where the document says.")
+]
+ArtifactPath = Annotated[
+    Path, Option("--output", "-o", metavar="OUT", help="The file to write. Its record goes to OUT.run.json.")
+]
+
+Sizes = Annotated[
+    list[str] | None, Option("--size", metavar="SIZE", help="Budget: the most the file may take, as 90MB or 1.5GiB.")
+]
+Bits = Annotated[list[str] | None, Option("--bits", metavar="BITS", help="Budget: the file's bits for each weight.")]
+Types = Annotated[list[str] | None, Option("--type", metavar="FORMAT", help="Budget: one format for every matrix.")]
+
+Target = Annotated[str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf.")]
+Formats = Annotated[list[str] | None, Option("--formats", metavar="A,B", help="Choose only among these formats.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="REGEX=FORMAT", help="Fix the format of matching source tensors. The last match wins."),
+]
+Revision = Annotated[str | None, Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")]
+PreTokenizer = Annotated[
+    str | None, Option("--pre-tokenizer", metavar="NAME", help="llama.cpp's name for how the tokenizer splits text.")
+]
+
+Backend = Annotated[str, Option("--backend", metavar="BACKEND", help="Where to encode: auto or cpu.")]
+Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print no progress, warnings or summary.")]
+
+
+def budgets(sizes: list[str] | None, bits: list[str] | None, types: list[str] | None) -> "list[Budget]":
+    from ..planning.request import Budget
+
+    return [
+        *(Budget(size=text) for text in sizes or ()),
+        *(Budget(bits=text) for text in bits or ()),
+        *(Budget(type=text) for text in types or ()),
+    ]

@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll plan openai-community/gpt2 --bits 5 -o plan.json"
+
+
+def plan(
+    model: flag.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="PLAN", help="The plan to write, as JSON.")],
+    size: flag.Sizes = None,
+    bits: flag.Bits = None,
+    type: flag.Types = None,
+    target: flag.Target = None,
+    formats: flag.Formats = None,
+    set: flag.Settings = None,
+    revision: flag.Revision = None,
+    pre_tokenizer: flag.PreTokenizer = None,
+    backend: flag.Backend = "auto",
+    threads: flag.Threads = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Measure a checkpoint and choose each tensor's format.
+
+    Give one of --size, --bits and --type, or several with {budget} in PLAN. `inspect` shows the choices and the
+    reasons; the plan may be edited before `build-ir` or `run`.
+    """
+    with terminal(json, quiet) as shown:
+        from .. import stages
+        from ..files import check_output
+        from ..planning.request import output_paths
+        from .summaries import plan_lines, plan_shares
+
+        budgets = flag.budgets(size, bits, type)
+        paths = output_paths(output, budgets)
+        options = stages.PlanOptions(target=target, formats=formats or (), set=set or (), pre_tokenizer=pre_tokenizer)
+        running = stages.RunOptions(backend=backend, threads=threads)
+        checkpoint = stages.open_checkpoint(model, revision=revision)
+        for path in paths:
+            check_output(path, checkpoint.files())
+        summaries, lines = [], []
+        for path, made in zip(paths, stages.plan_ladder(checkpoint, budgets, options, running), strict=True):
+            made.write(path)
+            shares = {name: share.as_json() for name, share in plan_shares(made).items()}
+            sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights"})
+            summaries.append({"path": str(path), **sizes, "formats": shares})
+            lines += plan_lines(path, made)
+        shown.show({"plans": summaries}, lines)

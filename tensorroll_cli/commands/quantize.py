@@ -1,0 +1,40 @@
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf"
+
+
+def quantize(
+    model: flag.Model,
+    output: flag.ArtifactPath,
+    size: flag.Sizes = None,
+    bits: flag.Bits = None,
+    type: flag.Types = None,
+    target: flag.Target = None,
+    formats: flag.Formats = None,
+    set: flag.Settings = None,
+    revision: flag.Revision = None,
+    pre_tokenizer: flag.PreTokenizer = None,
+    backend: flag.Backend = "auto",
+    threads: flag.Threads = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Write the best model that fits a budget.
+
+    Give one of --size, --bits and --type. Repeat them for a ladder of sizes from one measurement, with {budget} in OUT.
+    """
+    with terminal(json, quiet) as shown:
+        from .. import stages
+        from ..planning.request import output_paths
+        from .summaries import artifact_lines, artifacts_json
+
+        budgets = flag.budgets(size, bits, type)
+        options = stages.PlanOptions(
+            target=target, formats=formats or (), set=set or (), revision=revision, pre_tokenizer=pre_tokenizer
+        )
+        records = stages.quantize(model, output, budgets, options, stages.RunOptions(backend=backend, threads=threads))
+        paths = output_paths(output, budgets)
+        lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]
+        closing = f"Done in {shown.seconds:.1f} s on {records[0].backend}."
+        shown.show(artifacts_json(paths, records, shown.seconds), [*lines, closing])

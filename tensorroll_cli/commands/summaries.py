@@ -1,0 +1,89 @@
+"""Documents, as lines for people."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..execution.record import FormatShare, Record, format_shares, record_path
+from ..ir.ops import Ir
+from ..ir.program import Manifest
+from ..planning.document import Plan
+from ..sizes import show_size
+from .terminal import table
+
+
+def headline(path: object, size: int, weights: int) -> str:
+    return f"{path}: {show_size(size)} ({size:,} bytes), {8 * size / max(weights, 1):.2f} bits a weight"
+
+
+def share_lines(shares: Mapping[str, FormatShare]) -> list[str]:
+    weights = sum(share.weights for share in shares.values()) or 1
+    rows = [
+        (
+            f"  {name}",
+            f"{share.tensors} tensor{'s' if share.tensors != 1 else ' '}",
+            show_size(share.bytes),
+            f"{share.weights / weights:.1%} of weights",
+        )
+        for name, share in shares.items()
+    ]
+    return table(rows, "<>>>")
+
+
+def artifact_lines(path: Path, record: Record) -> list[str]:
+    weights = sum(share.weights for share in record.formats.values())
+    (artifact,) = record.artifacts
+    return [
+        headline(path, artifact.bytes, weights),
+        *share_lines(record.formats),
+        f"  SHA-256 {artifact.sha256[:16]}..., recorded in {record_path(path)}",
+    ]
+
+
+def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
+    def one(path: Path, record: Record) -> dict[str, Any]:
+        weights = sum(share.weights for share in record.formats.values())
+        return record.artifacts[0].as_json() | {
+            "path": str(path),
+            "record": str(record_path(path)),
+            "backend": record.backend,
+            "weights": weights,
+            "bits_per_weight": 8 * record.artifacts[0].bytes / weights,
+            "formats": record.as_json()["formats"],
+        }
+
+    return {"artifacts": list(map(one, paths, records)), "seconds": round(seconds, 3)}
+
+
+def plan_shares(plan: Plan) -> dict[str, FormatShare]:
+    return format_shares(
+        (entry.format or entry.dtype or entry.decision, math.prod(entry.shape or ()), entry.bytes)
+        for entry in plan.tensors.values()
+        if entry.bytes
+    )
+
+
+def plan_lines(path: Path, plan: Plan) -> list[str]:
+    if plan.bytes is None or plan.weights is None:
+        return [f"{path}: a plan for {len(plan.tensors)} tensors; the others are preserved"]
+    dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
+    title = f"{path}, for a {plan.target} file at {plan.budget}"
+    return [headline(title, plan.bytes, plan.weights), *share_lines(plan_shares(plan)), *dropped]
+
+
+def op_counts(ir: Ir) -> dict[str, int]:
+    return dict(Counter(op.op for op in ir.ops))
+
+
+def ir_line(path: Path, ir: Ir) -> str:
+    return f"{path}: {len(ir.ops)} ops: " + ", ".join(f"{count} {name}" for name, count in op_counts(ir).items())
+
+
+def program_line(path: Path, manifest: Manifest) -> str:
+    pieces = sum(-(-math.prod(output.shape[:-1]) // output.piece_rows) for output in manifest.outputs)
+    return (
+        f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {len(manifest.outputs)} tensors in {pieces} "
+        f"pieces make a {manifest.ir.target} file of {manifest.bytes:,} bytes"
+    )

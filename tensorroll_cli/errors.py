@@ -1,0 +1,36 @@
+"""The failures that users are told of, each with its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TensorRollError(Exception):
+    """A run, a verification or a gate failed."""
+
+    exit_status = 1
+
+
+class InputError(TensorRollError):
+    """Bad usage or input."""
+
+    exit_status = 2
+
+
+class UnavailableError(TensorRollError):
+    """A toolchain that was asked for cannot be used on this host."""
+
+    exit_status = 3
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the valid name most like it, or the first few."""
+    by_lower_case = {known.lower(): known for known in valid}
+    if close := get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"did you mean {by_lower_case[close[0]]}?"
+    return f"choose from {some(by_lower_case.values(), 16)}"
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    """A list of names, cut short."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -1,0 +1,1 @@
+"""Running programs, recording what ran, and checking the results."""

@@ -1,0 +1,69 @@
+"""Gathers what the pieces did, and states it op by op."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import xxhash
+from pydantic import JsonValue
+
+from ..backends.protocol import Backend
+from ..ir.ops import Emit, Quantize
+from ..ir.program import Manifest
+from .pieces import Piece, Step, Trace
+from .record import OpRecord
+
+
+class Ledger:
+    def __init__(self, manifest: Manifest, pieces: list[Piece]) -> None:
+        self._manifest, self._pieces = manifest, pieces
+        self.traces = {piece.offset: Trace() for piece in pieces}
+        self.failures: dict[int, str] = {}
+        self.checksums: dict[int, str] = {}
+        """Of each EMIT's bytes in the file."""
+
+    def ops(self, backends: Mapping[str, Backend], stopped: str | None) -> tuple[OpRecord, ...]:
+        """An op was executed only if it has done its share of every piece that needs it."""
+        steps: dict[int, list[Step]] = defaultdict(list)
+        for trace in self.traces.values():
+            for step in trace.steps:
+                steps[step.seq].append(step)
+        needed = self._times_needed()
+
+        records = []
+        for seq, (op, backend) in enumerate(zip(self._manifest.ir.ops, self._manifest.placement, strict=True)):
+            outcome: dict[str, object]
+            if seq in self.failures:
+                outcome = {"state": "FAILED", "reason": self.failures[seq]}
+            elif not needed[op.outputs[0]]:
+                outcome = {"state": "NOT EXECUTED", "reason": "no EMIT depends on it"}
+            elif len(steps[seq]) < needed[op.outputs[0]]:
+                begun = f" after {len(steps[seq])} of {needed[op.outputs[0]]} pieces" if steps[seq] else ""
+                outcome = {"state": "NOT EXECUTED", "reason": f"the run stopped{begun}: {stopped}"}
+            else:
+                ms = round(1000 * sum(step.seconds for step in steps[seq]), 3)
+                outcome = {"state": "EXECUTED", "ms": ms, "detail": self._detail(seq, steps[seq], backends[backend])}
+            named = {"seq": seq, "op": op.op, "inputs": op.inputs, "outputs": op.outputs, "backend": backend}
+            records.append(OpRecord.model_validate(named | outcome))
+        return tuple(records)
+
+    def _times_needed(self) -> dict[str, int]:
+        ops = self._manifest.ir.ops
+        needed: dict[str, int] = defaultdict(int)
+        for piece in self._pieces:
+            needed[ops[piece.output.seq].outputs[0]] += 1
+        for op in reversed(ops):
+            for name in op.inputs:
+                needed[name] += needed[op.outputs[0]]
+        return needed
+
+    def _detail(self, seq: int, steps: list[Step], backend: Backend) -> dict[str, JsonValue]:
+        op = self._manifest.ir.ops[seq]
+        digest = xxhash.xxh3_128_hexdigest("".join(step.digest for step in steps).encode())
+        detail: dict[str, JsonValue] = {"device": backend.device, "pieces": len(steps), "digest": digest}
+        if isinstance(op, Quantize):
+            loss = math.fsum(step.loss or 0 for step in steps)
+            detail |= {"format": op.params.format, "loss": loss if math.isfinite(loss) else None}
+        if isinstance(op, Emit):
+            detail |= {"tensor": op.tensor, "sha256": self.checksums.get(seq), "artifact": op.params.artifact}
+        return {key: value for key, value in detail.items() if value is not None}

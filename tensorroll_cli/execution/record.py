@@ -1,0 +1,70 @@
+"""The record of a run: what happened to each op, and the checksums of what was written."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import JsonValue
+
+from ..checkpoint import Source
+from ..documents import Document
+from ..files import beside
+
+
+class OpRecord(Document):
+    seq: int
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    backend: str
+    state: Literal["EXECUTED", "NOT EXECUTED", "FAILED"]
+    ms: float | None = None
+    detail: dict[str, JsonValue] | None = None
+    reason: str | None = None
+
+
+class Artifact(Document):
+    path: str
+    """Relative to the record's folder."""
+    bytes: int
+    sha256: str
+
+
+class FormatShare(Document):
+    tensors: int
+    weights: int
+    bytes: int
+
+
+class Record(Document):
+    record_version: Literal[1] = 1
+    tensorroll: str
+    target: str
+    source: Source | None = None
+    backend: str
+    threads: int
+    seconds: float
+    error: str | None = None
+    artifacts: tuple[Artifact, ...] = ()
+    formats: dict[str, FormatShare] = {}
+    ops: tuple[OpRecord, ...]
+
+
+def format_shares(tensors: Iterable[tuple[str, int, int]]) -> dict[str, FormatShare]:
+    """Totals of (format, weights, bytes), the most bytes first."""
+    totals: dict[str, tuple[int, int, int]] = {}
+    for format, weights, size in tensors:
+        before = totals.get(format, (0, 0, 0))
+        totals[format] = (before[0] + 1, before[1] + weights, before[2] + size)
+    ordered = sorted(totals.items(), key=lambda item: -item[1][2])
+    return {
+        format: FormatShare(tensors=count, weights=weights, bytes=size) for format, (count, weights, size) in ordered
+    }
+
+
+def record_path(artifact: Path) -> Path:
+    return beside(artifact, ".run.json")
+
+
+def failure_path(artifact: Path) -> Path:
+    return beside(artifact, ".failed.json")

@@ -1,0 +1,1 @@
+"""Ops that name no back end, and their way from a plan to a placed program."""

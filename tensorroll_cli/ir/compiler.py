@@ -1,0 +1,100 @@
+"""From a plan's decisions to ops."""
+
+from collections.abc import Iterator
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.scan import Scan, refuse_non_finite, scan
+from ..errors import InputError
+from ..formats import F32, FORMATS, Format, for_bits
+from ..observer import warn
+from ..planning.document import Plan, TensorPlan
+from ..planning.planner import is_copy_of_twin
+from ..targets import open_model, target_named
+from ..targets.model import Role, Slot
+from .ops import (
+    AnyOp,
+    Emit,
+    EmitParams,
+    Gather,
+    GatherParams,
+    Ir,
+    Load,
+    LoadParams,
+    Quantize,
+    QuantizeParams,
+    Transpose,
+)
+
+_LEFT_OUT = TensorPlan(decision="PRESERVE")
+
+
+def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
+    source = plan.source or checkpoint.source
+    model = open_model(plan.target, checkpoint, source, plan.target_options)
+    decisions = target_named(plan.target).decisions
+    for name, entry in plan.tensors.items():
+        checkpoint.tensor(name)
+        if entry.decision not in decisions:
+            raise InputError(f"{name}: {plan.target} cannot hold {entry.decision}; choose from {', '.join(decisions)}")
+        if name in model.dropped:
+            warn(f"{name} is planned, but dropped: {model.dropped[name]}")
+
+    # A hand-written plan comes without a scan.
+    scans = {name: entry.scan for name, entry in plan.tensors.items() if entry.scan}
+    if unscanned := [slot.source for slot in model.slots if slot.source.name not in scans]:
+        scans |= scan(unscanned, threads=None)
+
+    ops: list[AnyOp] = []
+    for slot in model.slots:
+        name = slot.source.name
+        entry = plan.tensors.get(name, _LEFT_OUT)
+        if entry.decision != "MERGED":
+            ops += _slot_ops(slot, _format(slot, entry, scans[name]), scans[name])
+        elif not is_copy_of_twin(slot, scans):
+            raise InputError(f"{name}: {plan.target} can merge only an output head that is identical to the embedding")
+    for name, values in model.constants.items():
+        ops.append(Load(outputs=(f"{name}:data",), params=LoadParams(data=list(values))))
+        ops.append(Emit(inputs=(f"{name}:data",), outputs=(f"{name}:stored",), params=EmitParams(tensor=name)))
+    return Ir(
+        target=plan.target,
+        source=source.model_copy(update={"model": checkpoint.source.model}),
+        target_options=plan.target_options,
+        budget_bytes=plan.budget_bytes,
+        ops=tuple(ops),
+    )
+
+
+def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
+    name, columns = slot.source.name, slot.shape[-1]
+    bits = entry.cost_params.bits if entry.cost_params else None
+    if entry.decision == "PRESERVE":
+        if entry.format not in (None, slot.source.dtype):
+            warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
+        return F32 if slot.role == Role.EXACT else FORMATS[slot.source.dtype]
+    if entry.format and bits is not None:
+        raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
+    try:
+        format = (
+            FORMATS[entry.format] if entry.format else for_bits(8 if bits is None else bits, columns, found.largest)
+        )
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if slot.role == Role.EXACT and format != F32:
+        raise InputError(f"{name}: the runtime reads it only as F32, not as {format.name}; say PRESERVE")
+    refuse_non_finite(name, found.non_finite)
+    format.check(name, columns, found.largest)
+    return format
+
+
+def _slot_ops(slot: Slot, format: Format, found: Scan) -> Iterator[AnyOp]:
+    name = value = slot.source.name
+    yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
+    if slot.transposed:
+        yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
+    if slot.order:
+        yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=slot.order))
+    if format.name != slot.source.dtype:
+        yield Quantize(
+            inputs=(value,), outputs=(value := f"{name}:encoded",), params=QuantizeParams(format=format.name)
+        )
+    yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name))

@@ -1,0 +1,90 @@
+"""From IR to a program: named passes, then offsets."""
+
+import hashlib
+from collections.abc import Sequence
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.scan import window_rows
+from ..errors import InputError
+from ..observer import warn
+from ..targets import open_model
+from ..targets.model import Stored
+from .ops import AnyOp, Emit, Ir, Quantize, QuantizeParams, Transpose, ValueType
+from .program import Manifest, Output, Program
+from .verifier import value_types
+
+Types = dict[str, ValueType]
+
+
+def name_formats(ops: Sequence[AnyOp], types: Types) -> list[AnyOp]:
+    """Replaces `bits` by the format that it stands for."""
+
+    def named(op: Quantize) -> Quantize:
+        params: QuantizeParams = op.params.model_copy(update={"format": types[op.outputs[0]].format.name, "bits": None})
+        return op.model_copy(update={"params": params})
+
+    return [named(op) if isinstance(op, Quantize) and not op.params.format else op for op in ops]
+
+
+def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str) -> Program:
+    ops: Sequence[AnyOp] = ir.ops
+    types = value_types(ops, checkpoint)
+    for rewrite in (name_formats,):
+        ops = rewrite(ops, types)
+        types = value_types(ops, checkpoint)
+
+    emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
+    model = open_model(ir.target, checkpoint, ir.source or checkpoint.source, ir.target_options)
+    layout = model.layout([Stored(op.tensor, value.format, value.shape) for _, op, value in emits])
+    if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
+        warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
+
+    whole = _needs_every_row(ops)
+    outputs = tuple(
+        Output(
+            seq=seq,
+            tensor=op.tensor,
+            format=value.format.name,
+            shape=value.shape,
+            offset=offset,
+            bytes=value.format.bytes_of(value.shape),
+            piece_rows=value.rows if op.outputs[0] in whole else window_rows(value.shape),
+        )
+        for (seq, op, value), offset in zip(emits, layout.offsets, strict=True)
+    )
+    source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
+    manifest = Manifest(
+        backend=backend,
+        bytes=layout.bytes,
+        header_sha256=hashlib.sha256(layout.header).hexdigest(),
+        outputs=outputs,
+        placement=tuple(backend if isinstance(op, Quantize) else "cpu" for op in ops),
+        ir=ir.model_copy(update={"ops": tuple(ops), "source": source}),
+    )
+    return Program(manifest, layout.header)
+
+
+def _needs_every_row(ops: Sequence[AnyOp]) -> set[str]:
+    """Values of which any one row draws on all of a source's rows, so that splitting them would only repeat reads."""
+    whole: set[str] = set()
+    for op in ops:
+        if isinstance(op, Transpose) or whole.intersection(op.inputs[:1]):
+            whole.add(op.outputs[0])
+    return whole
+
+
+def check_program(program: Program, checkpoint: Checkpoint) -> Types:
+    """The types of its values; fails unless the ops still give what the header and the offsets were made for."""
+    manifest = program.manifest
+    ops, types = manifest.ir.ops, value_types(manifest.ir.ops, checkpoint)
+    emitted = [(seq, op.tensor, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
+    made = [(seq, name, value.format.name, value.shape) for seq, name, value in emitted]
+    starts = [len(program.header), *(output.offset + output.bytes for output in manifest.outputs)]
+    ends = [*(output.offset for output in manifest.outputs), manifest.bytes]
+    if (
+        made != [(output.seq, output.tensor, output.format, output.shape) for output in manifest.outputs]
+        or any(start > end for start, end in zip(starts, ends, strict=True))
+        or len(manifest.placement) != len(ops)
+    ):
+        raise InputError("the program's ops no longer fit its layout; edit the IR instead, and run `lower` again")
+    return types

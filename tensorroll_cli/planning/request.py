@@ -1,0 +1,76 @@
+"""What is asked of the planner."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from ..errors import InputError
+from ..formats import Format, format_named
+from ..sizes import parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Exactly one of a file size, the file's bits for each weight, and one format for every matrix."""
+
+    size: str | int | None = None
+    bits: str | float | None = None
+    type: str | None = None
+
+    def __post_init__(self) -> None:
+        if [self.size, self.bits, self.type].count(None) != 2:
+            raise InputError("a budget is exactly one of a size, bits a weight and a type")
+        _ = self.format, self.limit(weights=1)
+
+    @property
+    def label(self) -> str:
+        """As it was typed, for `{budget}` in an output's name."""
+        return "".join(str(next(part for part in (self.size, self.bits, self.type) if part is not None)).split())
+
+    def __str__(self) -> str:
+        return f"--{'size' if self.size is not None else 'bits' if self.bits is not None else 'type'} {self.label}"
+
+    @property
+    def format(self) -> Format | None:
+        return None if self.type is None else format_named(self.type)
+
+    def limit(self, weights: int) -> int | None:
+        """In bytes."""
+        if self.bits is None:
+            return None if self.size is None else parse_size(str(self.size))
+        if not re.fullmatch(r"\d+\.?\d*|\.\d+", str(self.bits).strip(), re.ASCII):
+            raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
+        return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    target: str | None = None
+    formats: Sequence[str] = ()
+    """The formats to choose among; all of them if empty."""
+    set: Sequence[str] = ()
+    """`REGEX=FORMAT`, searched for in source tensor names; the last match wins."""
+    revision: str | None = None
+    pre_tokenizer: str | None = None
+
+
+def parse_setting(text: str) -> tuple[re.Pattern[str], Format]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern.strip():
+        raise InputError(f"--set {text!r}: write REGEX=FORMAT, for example 'down_proj=Q6_K'")
+    try:
+        return re.compile(pattern.strip()), format_named(name)
+    except re.error as error:
+        raise InputError(f"--set {text!r}: not a regular expression ({error}); for any text write .*") from error
+
+
+def output_paths(pattern: str | Path, budgets: Sequence[Budget]) -> list[Path]:
+    if not budgets:
+        raise InputError("no budget; give --size 90MB, --bits 4.5 or --type Q4_K")
+    paths = [Path(str(pattern).replace("{budget}", budget.label)) for budget in budgets]
+    if len(set(paths)) < len(paths):
+        raise InputError(f"{pattern}: each budget needs its own output; put {{budget}} in the name, and repeat none")
+    return paths

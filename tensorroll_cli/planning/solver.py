@@ -1,0 +1,121 @@
+"""The multiple-choice knapsack: one option from each menu, with the least loss that fits.
+
+Taking steps along each menu's convex hull, best value first, is all but optimal among items that are small beside
+the budget. It is not for large ones, such as an embedding, so the largest get a dynamic programme on top of it.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+_LARGE_ITEMS = 48
+_CELLS = 1 << 15
+
+
+class Option(NamedTuple):
+    bytes: int
+    loss: float
+
+
+class _Step(NamedTuple):
+    value: float
+    """Loss saved for each byte."""
+    item: int
+    to: int
+    bytes: int
+
+
+Menu = Sequence[Option]
+
+
+def _frontier(menu: Menu) -> list[int]:
+    """The options that no other beats, smallest first."""
+    kept: list[int] = []
+    for index in sorted(range(len(menu)), key=menu.__getitem__):
+        if not kept or menu[index].loss < menu[kept[-1]].loss:
+            kept.append(index)
+    return kept
+
+
+def _value(small: Option, large: Option) -> float:
+    return (small.loss - large.loss) / (large.bytes - small.bytes)
+
+
+def _hull_steps(item: int, menu: Menu, frontier: list[int]) -> list[_Step]:
+    hull: list[int] = []
+    for index in frontier:
+        while len(hull) > 1 and _value(menu[hull[-2]], menu[hull[-1]]) <= _value(menu[hull[-1]], menu[index]):
+            hull.pop()
+        hull.append(index)
+    return [_Step(_value(menu[a], menu[b]), item, b, menu[b].bytes - menu[a].bytes) for a, b in pairwise(hull)]
+
+
+def solve(menus: Sequence[Menu], budget: int) -> list[int]:
+    """An index into each menu. The budget must hold every menu's smallest option."""
+    frontiers = [_frontier(menu) for menu in menus]
+    chosen = [frontier[0] for frontier in frontiers]
+    floors = [menu[index] for menu, index in zip(menus, chosen, strict=True)]
+    spans = [
+        menu[frontier[-1]].bytes - menu[frontier[0]].bytes for menu, frontier in zip(menus, frontiers, strict=True)
+    ]
+    spare = budget - sum(floor.bytes for floor in floors)
+    if spare >= sum(spans):
+        return [frontier[-1] for frontier in frontiers]
+
+    by_size = sorted(range(len(menus)), key=lambda item: -spans[item])
+    large, small = by_size[:_LARGE_ITEMS], by_size[_LARGE_ITEMS:]
+    steps = sorted((step for item in small for step in _hull_steps(item, menus[item], frontiers[item])), reverse=True)
+
+    # saved[c] is the most loss that c cells of bytes can save; at first, among the small items alone.
+    cell_bytes = max(-(-spare // _CELLS), 1)
+    cells = spare // cell_bytes + 1
+    taken = np.searchsorted(np.cumsum([step.bytes for step in steps]), np.arange(cells) * cell_bytes, side="right")
+    saved = np.cumsum([0.0, *(step.value * step.bytes for step in steps)])[taken]
+
+    def cost(item: int, index: int) -> int:
+        return -(-(menus[item][index].bytes - floors[item].bytes) // cell_bytes)
+
+    picks = []
+    for item in large:
+        before, pick = saved.copy(), np.full(cells, chosen[item], np.int16)
+        for index in frontiers[item][1:]:
+            if (used := cost(item, index)) < cells:
+                offered = before[: cells - used] + (floors[item].loss - menus[item][index].loss)
+                np.copyto(pick[used:], index, where=offered > saved[used:])
+                np.maximum(saved[used:], offered, out=saved[used:])
+        picks.append(pick)
+
+    cell = cells - 1
+    for item, pick in zip(reversed(large), reversed(picks), strict=True):
+        chosen[item] = int(pick[cell])
+        cell -= cost(item, chosen[item])
+    for step in steps[: taken[cell]]:
+        chosen[step.item] = step.to
+    return _spend_the_rest(menus, frontiers, chosen, budget)
+
+
+def _spend_the_rest(menus: Sequence[Menu], frontiers: list[list[int]], chosen: list[int], budget: int) -> list[int]:
+    spare = budget - sum(menu[index].bytes for menu, index in zip(menus, chosen, strict=True))
+    upgrades = [
+        (_value(menu[now], menu[index]), item, index)
+        for item, (menu, now) in enumerate(zip(menus, chosen, strict=True))
+        for index in frontiers[item]
+        if 0 < menu[index].bytes - menu[now].bytes <= spare
+    ]
+    for _, item, index in sorted(upgrades, reverse=True):
+        if 0 < (extra := menus[item][index].bytes - menus[item][chosen[item]].bytes) <= spare:
+            chosen[item], spare = index, spare - extra
+    return chosen
+
+
+def marginal_value(menus: Sequence[Menu], chosen: Sequence[int]) -> float:
+    """About what one more byte would save: the price at which the runners-up lost."""
+    offers = [
+        _value(menu[now], option)
+        for menu, now in zip(menus, chosen, strict=True)
+        for option in menu
+        if option.bytes > menu[now].bytes
+    ]
+    return max([0.0, *offers])

@@ -1,0 +1,151 @@
+"""The stages of the one road, as functions: plan, build_ir, lower, run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .backends import backend_name, implementation, open_backend
+from .checkpoint import Checkpoint, Source
+from .documents import read_json
+from .errors import InputError, TensorRollError
+from .execution.record import Record, failure_path, record_path
+from .execution.runner import Run
+from .execution.verification import Verification, verify_artifact
+from .files import check_output
+from .ir.compiler import compile_plan
+from .ir.lowering import lower_ir
+from .ir.ops import Ir
+from .ir.program import HEADER, MANIFEST, Manifest, Program
+from .planning.document import Plan
+from .planning.planner import make_plans
+from .planning.request import Budget, PlanOptions, output_paths
+from .targets import target_for
+
+__all__ = ["Budget", "PlanOptions", "TensorRollError"]
+
+Model = str | Path | Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    backend: str = "auto"
+    threads: int | None = None
+    """All usable cores if None."""
+
+    def __post_init__(self) -> None:
+        backend_name(self.backend)
+        if self.threads is not None and self.threads < 1:
+            raise InputError(f"--threads {self.threads}: give 1 or more")
+
+
+def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
+    """`model` if there is one, else the checkpoint that a document names."""
+    if isinstance(model, Checkpoint):
+        return model
+    if model is not None:
+        return Checkpoint(model, revision)
+    if source is None:
+        raise InputError("the document names no checkpoint; give one with --model")
+    if not source.hub_revision and not Path(source.model).exists():
+        raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
+    return Checkpoint(source.model, source.hub_revision)
+
+
+def read_stage(path: str | Path) -> Plan | Ir | Program:
+    """A plan, an IR or a program, told apart by content."""
+    path = Path(path)
+    if path.is_dir():
+        return Program.read(path)
+    keys = read_json(path)
+    if "program_version" in keys:
+        return Program.read(path.parent)
+    if "record_version" in keys:
+        raise InputError(f"{path}: it is the record of a run; give a plan, an IR or a program's folder")
+    return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
+
+
+def source_of(document: Plan | Ir | Program) -> Source | None:
+    return document.manifest.ir.source if isinstance(document, Program) else document.source
+
+
+def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
+    backend = open_backend(running.backend)
+    checkpoint = open_checkpoint(model, revision=options.revision)
+    return make_plans(
+        checkpoint, budgets, options, lambda values, format: backend.encode(values, format).losses, running.threads
+    )
+
+
+def plan(model: Model, budget: Budget, options: PlanOptions | None = None, running: RunOptions | None = None) -> Plan:
+    """Measures a checkpoint and decides what each tensor becomes. Save the result with `.write(path)`."""
+    return plan_ladder(model, [budget], options or PlanOptions(), running or RunOptions())[0]
+
+
+def build_ir(plan: Plan | str | Path, model: Model | None = None) -> Ir:
+    """Compiles a plan, or a plan's file, to ops that name no back end."""
+    plan = plan if isinstance(plan, Plan) else Plan.read(plan)
+    return compile_plan(plan, open_checkpoint(model, plan.source))
+
+
+def lower(ir: Ir | str | Path, backend: str = "auto", model: Model | None = None) -> Program:
+    """Places ops on a back end and fixes every offset in the artifact."""
+    implementation(backend)
+    ir = ir if isinstance(ir, Ir) else Ir.read(ir)
+    return lower_ir(ir, open_checkpoint(model, ir.source), backend_name(backend))
+
+
+def run(
+    work: Plan | Ir | Program | str | Path,
+    output: str | Path,
+    model: Model | None = None,
+    running: RunOptions | None = None,
+) -> Record:
+    """Takes a plan, an IR or a program the rest of the way. Writes the artifact and, beside it, the record."""
+    output, running, read = Path(output), running or RunOptions(), []
+    if isinstance(work, str | Path):
+        read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
+    checkpoint = open_checkpoint(model, source_of(work))
+    target_for(output, work.manifest.ir.target if isinstance(work, Program) else work.target)
+    _check_artifact(output, [*read, *checkpoint.files()])
+
+    if isinstance(work, Plan):
+        work = compile_plan(work, checkpoint)
+    if isinstance(work, Ir):
+        work = lower_ir(work, checkpoint, backend_name(running.backend))
+    _check_backend(work.manifest, running.backend)
+    return Run(work, checkpoint, output, running.threads).execute()
+
+
+def quantize(
+    model: Model,
+    output: str | Path,
+    budgets: Budget | Sequence[Budget],
+    options: PlanOptions | None = None,
+    running: RunOptions | None = None,
+) -> list[Record]:
+    """All four stages, for each budget; `{budget}` in the output's name stands for it."""
+    budgets = [budgets] if isinstance(budgets, Budget) else budgets
+    options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
+    options = replace(options, target=target_for(outputs[0], options.target))
+    checkpoint = open_checkpoint(model, revision=options.revision)
+    for path in outputs:
+        _check_artifact(path, checkpoint.files())
+    plans = plan_ladder(checkpoint, budgets, options, running)
+    return [run(one, path, checkpoint, running) for one, path in zip(plans, outputs, strict=True)]
+
+
+def verify(artifact: str | Path, running: RunOptions | None = None) -> Verification:
+    """Compares an artifact with the checksums inside it and with its record; see `.ok` and `.problems`."""
+    return verify_artifact(Path(artifact), (running or RunOptions()).threads)
+
+
+def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:
+    check_output(output, inputs)
+    for path in (record_path(output), failure_path(output)):
+        check_output(path, inputs)
+
+
+def _check_backend(manifest: Manifest, asked: str) -> None:
+    if asked.strip().lower() != "auto" and backend_name(asked) != manifest.backend:
+        implementation(asked)
+        raise InputError(f"the program was lowered for {manifest.backend}, not {asked}; run `lower` again")

@@ -1,0 +1,127 @@
+"""A causal language model as llama.cpp loads it."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from ...checkpoint import Checkpoint, Source, Tensor
+from ...checkpoint.config import language_config
+from ...checkpoint.safetensors_file import ARRAY_TYPES
+from ...documents import parse
+from ...errors import InputError, some
+from ...observer import warn
+from ..model import Layout, Role, Slot, Stored, TargetOptions
+from . import container
+from .architectures import ARCHITECTURES
+from .architectures.base import Architecture, Part
+from .vocabulary import vocabulary_metadata
+
+_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
+
+
+class GgufModel:
+    def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
+        self._checkpoint, self._source, self._options = checkpoint, source, options
+        self._architecture = _architecture(checkpoint)
+        self.layers = self._architecture.layers
+        self.constants = self._architecture.constants()
+        self.slots = _fill(self._architecture, checkpoint)
+        used = {slot.source.name for slot in self.slots}
+        self.dropped = {
+            name: "a buffer that llama.cpp computes for itself"
+            if _BUFFERS.fullmatch(name)
+            else f"llama.cpp's {self._architecture.name} has no place for it"
+            for name in checkpoint.tensors
+            if name not in used
+        }
+        if unknown := [name for name in self.dropped if not _BUFFERS.fullmatch(name)]:
+            warn(f"dropped, because llama.cpp's {self._architecture.name} has no place for them: {some(unknown)}")
+
+    @cached_property
+    def _entries(self) -> list[bytes]:
+        name = self._architecture.name
+        rows = next(slot.shape[0] for slot in self.slots if slot.role == Role.EMBEDDING)
+        general: dict[str, container.Value | None] = {
+            "general.architecture": name,
+            "general.type": "model",
+            "general.name": self._source.name,
+            "general.license": self._source.license,
+            "general.quantized_by": "tensorroll",
+            "general.quantization_version": 2,
+            "tensorroll.source_revision": self._source.revision,
+            f"{name}.vocab_size": rows,
+        }
+        return container.encode_metadata(
+            {key: value for key, value in general.items() if value}
+            | {f"{name}.{key}": value for key, value in self._architecture.metadata().items()}
+            | vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
+        )
+
+    def padded(self, tensor_bytes: int) -> int:
+        return container.padded(tensor_bytes)
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        return container.lay_out(self._entries, tensors)
+
+
+def _architecture(checkpoint: Checkpoint) -> Architecture:
+    config = language_config(checkpoint)
+    named = config.get("architectures") or [""]
+    model_type = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(named[0]))).lower()
+    if model_type not in ARCHITECTURES:
+        raise InputError(
+            f"{checkpoint.source.model}: the architecture {model_type!r} cannot be written as GGUF; "
+            f"supported: {', '.join(ARCHITECTURES)}"
+        )
+    return parse(ARCHITECTURES[model_type], config, checkpoint.folder / "config.json")
+
+
+def _by_bare_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Without the prefixes that depend on which class saved the model."""
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in checkpoint.tensors.items():
+        bare = re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
+        if (first := tensors.setdefault(bare, tensor)) is not tensor:
+            raise InputError(f"{checkpoint.source.model}: {first.name} and {name} name the same weight; remove one")
+    return tensors
+
+
+def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
+    model, tensors = checkpoint.source.model, _by_bare_name(checkpoint)
+    if any(".lora_" in name for name in tensors):
+        raise InputError(f"{model} holds LoRA tensors; merge them (peft's `merge_and_unload`) and give the result")
+    embedding, head = architecture.embedding(), architecture.head()
+    if architecture.tie_word_embeddings and embedding.source not in tensors and head.source in tensors:
+        tensors[embedding.source] = tensors.pop(head.source)
+    if head.source not in tensors and embedding.source in tensors and not architecture.tie_word_embeddings:
+        raise InputError(
+            f"{model}: {head.source} is missing, and config.json does not tie it to the embedding; "
+            'restore it, or set "tie_word_embeddings": true if the model is tied'
+        )
+    if architecture.layers > len(tensors):
+        raise InputError(f"{model}: config.json has {architecture.layers} layers, more than there are tensors")
+
+    parts = [embedding, *architecture.body(), head]
+    if missing := [part.source for part in parts if part.source not in tensors and not part.optional]:
+        raise InputError(f"{model}: its config.json calls for {some(missing)}, which it lacks; is a shard missing?")
+    vocabulary = tensors[embedding.source].shape[:1]
+    twin = tensors[embedding.source].name
+    return [
+        _slot(part, tensors[part.source], vocabulary, twin if part is head else None)
+        for part in parts
+        if part.source in tensors
+    ]
+
+
+def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Slot:
+    if tensor.dtype not in ARRAY_TYPES:
+        raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; give a checkpoint in {', '.join(ARRAY_TYPES)}")
+    slot = Slot(part.name, tensor, part.role, part.layer, part.transposed, part.order, twin)
+    shape = (*vocabulary, *part.shape) if part.role in (Role.EMBEDDING, Role.HEAD) else part.shape
+    if slot.shape != shape:
+        expected = list(shape[::-1] if part.transposed else shape)
+        raise InputError(
+            f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {expected}; "
+            "use the config that belongs to these weights"
+        )
+    return slot

@@ -1,0 +1,52 @@
+"""Qwen2 and Qwen3: Llama with rows left in their order, and biases or norms on queries and keys."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from .base import Part
+from .llama import Llama
+
+
+class _Qwen(Llama):
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")
+
+    intermediate_size: PositiveInt = 22016
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
+    use_sliding_window: Literal[False] | None = False
+    mlp_bias: Literal[False] = False
+
+    def rotary_order(self) -> tuple[int, ...]:
+        return ()
+
+
+class Qwen2(_Qwen):
+    name: ClassVar[str] = "qwen2"
+
+    @property
+    def qkv_bias(self) -> bool:
+        return True
+
+    @property
+    def output_bias(self) -> bool:
+        return False
+
+    @model_validator(mode="after")
+    def _heads_fill_the_width(self) -> Self:
+        if self.head_size * self.num_attention_heads != self.hidden_size:
+            raise ValueError("llama.cpp's qwen2 needs head_dim to be hidden_size over num_attention_heads")
+        return self
+
+
+class Qwen3(_Qwen):
+    name: ClassVar[str] = "qwen3"
+
+    head_dim: PositiveInt | None = 128
+    attention_bias: Literal[False] = False
+
+    def layer_parts(self) -> Iterator[Part]:
+        yield from super().layer_parts()
+        yield Part("self_attn.q_norm.weight", "attn_q_norm.weight", (self.head_size,))
+        yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
