@@ -1,5 +1,7 @@
 """The `tensorroll` command."""
 
+import gc
+import os
 from typing import Annotated
 
 import typer
@@ -41,4 +43,8 @@ for module in (quantize, plan, build_ir, lower, run, inspect, verify, doctor):
 
 
 def main() -> None:
+    # Work is spread over our own threads; a pool in NumPy's BLAS would only compete with them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and vocabularies make many objects and no garbage, and collecting costs a tenth of a small job.
+    gc.set_threshold(200_000)
     app(prog_name="tensorroll")

@@ -66,9 +66,8 @@ def _plan(path: Path, plan: Plan) -> Listing:
     for name, entry in plan.tensors.items():
         bits = f"{entry.cost_params.bits} bits" if entry.cost_params and entry.cost_params.bits else ""
         format = (entry.format or bits if entry.decision == "QUANTIZE" else entry.dtype) or ""
-        edited = entry.candidates and (format, entry.bytes, entry.loss) not in (
-            (one.format, one.bytes, one.loss) for one in entry.candidates
-        )
+        planned = [one.format for one in entry.candidates if (one.bytes, one.loss) == (entry.bytes, entry.loss)]
+        edited = planned and format not in planned
         size, loss = "" if entry.bytes is None else show_size(entry.bytes), f"{entry.loss:.2e}" if entry.loss else ""
         facts = ("", "", "", "edited since it was planned") if edited else (size, loss, entry.runner_up, entry.why)
         rows.append((name, _shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))

@@ -141,8 +141,8 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
         for menu, offered, index in zip(menus, candidates, chosen, strict=True)
         if menu.instead_of
     )
-    for (format, wanted, why), count in replaced.items():
-        warn(f"{format} instead of {wanted} in {count} of the tensors: {why}")
+    for (format, wanted, refusal), count in replaced.items():
+        warn(f"{format} instead of {wanted} in {count} of the tensors: {refusal}")
     if limit is not None and total < 0.99 * limit:
         cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
         warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")

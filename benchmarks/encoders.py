@@ -1,0 +1,85 @@
+"""Each encoder against ggml_quantize_chunk: one core, packing included, on real weights."""
+
+import argparse
+import ctypes
+import time
+from collections.abc import Callable
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from peer import ggml
+
+from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.checkpoint import Checkpoint
+from tensorroll_cli.checkpoint.safetensors_file import widened
+from tensorroll_cli.formats import FORMATS, Format
+from tensorroll_cli.targets import open_model
+from tensorroll_cli.targets.model import Role, TargetOptions
+
+Floats = NDArray[np.float32]
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def matrices(model: str) -> list[Floats]:
+    """Up to 512 rows of the embedding and of each matrix in the middle layer, where rows suit every format."""
+    checkpoint = Checkpoint(model)
+    opened = open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
+    found = []
+    for slot in opened.slots:
+        if slot.role != Role.EXACT and slot.layer in (None, opened.layers // 2) and slot.shape[1] % 256 == 0:
+            values = widened(slot.source.read(range(slot.source.shape[0])))
+            found.append(np.ascontiguousarray((values.T if slot.transposed else values)[:512]))
+    return found
+
+
+def peer_encode(values: Floats, format: Format, importance: Floats | None) -> NDArray[np.uint8]:
+    blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
+    source, target, weights = (
+        ctypes.c_void_p(None if a is None else a.ctypes.data) for a in (values, blocks, importance)
+    )
+    GGML.ggml_quantize_chunk(format.ggml_type, source, target, *map(ctypes.c_int64, (0, *values.shape)), weights)
+    return blocks
+
+
+def our_encode(values: Floats, format: Format, importance: Floats | None) -> NDArray[np.uint8]:
+    return CPU.encode(values, format, importance).blocks
+
+
+def trial(
+    encode: Callable[[Floats, Format, Floats | None], NDArray[np.uint8]], format: Format, weighted: bool
+) -> tuple[float, list[float]]:
+    """Million weights a second, from each matrix's best time, and each matrix's error by the `gguf` decoder."""
+    seconds, errors = 0.0, []
+    for values in MATRICES:
+        importance = np.random.default_rng(0).lognormal(size=values.shape[1]).astype(np.float32) if weighted else None
+        times = []
+        for _ in range(arguments.repeats):
+            started = time.perf_counter()
+            blocks = encode(values, format, importance)
+            times.append(time.perf_counter() - started)
+        seconds += min(times)
+        squares = (gguf.dequantize(blocks, gguf.GGMLQuantizationType(format.ggml_type)) - values) ** 2
+        errors.append(float(np.sum(squares if importance is None else squares * importance, dtype=np.float64)))
+    return sum(values.size for values in MATRICES) / seconds / 1e6, errors
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("models", nargs="*", default=MODELS)
+parser.add_argument("--repeats", type=int, default=5)
+arguments = parser.parse_args()
+GGML, CPU = ggml(), CpuBackend()
+MATRICES = [values for model in arguments.models for values in matrices(model)]
+
+print(f"{sum(values.size for values in MATRICES):,} weights in {len(MATRICES)} matrices on {CPU.device}\n")
+print("| Format | Ours | ggml | Speed | Error | With importance: ours | ggml | Speed | Error |" + "\n|" + "---|" * 9)
+for format in (format for format in FORMATS.values() if format.block_size > 1):
+    cells = [format.name]
+    for weighted in (False, True):
+        (ours, our_errors), (theirs, their_errors) = (
+            trial(our_encode, format, weighted),
+            trial(peer_encode, format, weighted),
+        )
+        worst = max(a / b for a, b in zip(our_errors, their_errors, strict=True))
+        cells += [f"{ours:.0f}", f"{theirs:.1f}", f"{ours / theirs:.1f}x", f"{worst:.3f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)

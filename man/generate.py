@@ -1,0 +1,64 @@
+"""Writes the man pages from the commands' own help, so that the two cannot differ."""
+
+import inspect
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from tensorroll_cli import __version__
+from tensorroll_cli.commands.app import app
+
+EXIT_STATUSES = {
+    "0": "Done.",
+    "1": "The run, a verification or a gate failed.",
+    "2": "Bad usage or input.",
+    "3": "A toolchain that was asked for is unavailable.",
+    "130": "Interrupted.",
+}
+
+
+def roff(text: str) -> str:
+    escaped = text.replace("\\", "\\e").replace("-", "\\-").replace("`", "")
+    return "\n".join("\\&" + line if line.startswith((".", "'")) else line or ".PP" for line in escaped.split("\n"))
+
+
+def entries(items: dict[str, str]) -> str:
+    return "\n".join(f".TP\n.B {roff(term)}\n{roff(text)}" for term, text in items.items())
+
+
+def page(name: str, command: Any, usage: str, more: dict[str, str]) -> str:
+    text = inspect.cleandoc(command.help)
+    terms = {
+        " ".join(filter(None, [", ".join(opt for opt in param.opts if opt.startswith("-")), param.metavar])): param.help
+        for param in command.params
+    }
+    sections = {
+        "NAME": roff(f"{name} - {text.splitlines()[0].rstrip('.')}"),
+        "SYNOPSIS": roff(usage),
+        "DESCRIPTION": roff(text),
+        "OPTIONS": entries(terms | {"--help, -h": "Print the help."}),
+        "EXIT STATUS": entries(EXIT_STATUSES),
+        **more,
+    }
+    title = f'.TH {roff(name.upper())} 1 "" "tensorroll {__version__}" "Tensor Roll"\n'
+    return title + "".join(f".SH {heading}\n{body}\n" for heading, body in sections.items())
+
+
+def pages() -> dict[str, str]:
+    group: Any = typer.main.get_command(app)
+    listed = entries({f"tensorroll-{name}(1)": one.help.splitlines()[0] for name, one in group.commands.items()})
+    made = {"tensorroll.1": page("tensorroll", group, "tensorroll COMMAND [OPTIONS]", {"COMMANDS": listed})}
+    for name, command in group.commands.items():
+        needed = [("-o " * ("-o" in param.opts)) + param.metavar for param in command.params if param.required]
+        example = import_module(f"tensorroll_cli.commands.{name.replace('-', '_')}").EXAMPLE
+        more = {"EXAMPLE": f".nf\n{roff(example)}\n.fi", "SEE ALSO": ".BR tensorroll (1)"}
+        usage = " ".join(["tensorroll", name, *needed, "[OPTIONS]"])
+        made[f"tensorroll-{name}.1"] = page(f"tensorroll-{name}", command, usage, more)
+    return made
+
+
+if __name__ == "__main__":
+    for file, content in pages().items():
+        Path(__file__).with_name(file).write_text(content)

@@ -1,0 +1,68 @@
+import json
+import shutil
+
+import pytest
+import tiny
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from tensorroll_cli.commands.app import app
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """An untied llama whose rows suit every format. Never edited."""
+    folder = tmp_path_factory.mktemp("original") / "model"
+    return tiny.write_model(folder, hidden_size=256, intermediate_size=512, tie_word_embeddings=False)
+
+
+@pytest.fixture
+def model(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+class Cli:
+    def __call__(self, *arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--json", status=status).stdout)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Cli()
+
+
+@pytest.fixture
+def refused(cli, out):
+    """Runs `quantize`, which must exit with 2 and write nothing, and gives its message."""
+
+    def run(model, *arguments):
+        result = cli("quantize", model, "-o", out, *(arguments or ("--bits", 6)), status=2)
+        assert not list(out.parent.glob("out.gguf*"))
+        return result.stderr
+
+    return run
+
+
+@pytest.fixture
+def built(cli, out):
+    """Runs `quantize` and gives the file's bytes."""
+
+    def run(model, *arguments):
+        cli("quantize", model, "-o", out, *(arguments or ("--type", "Q8_0")))
+        return out.read_bytes()
+
+    return run
