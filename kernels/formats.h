@@ -48,7 +48,7 @@ struct Q5_1 : SmallBlock {
     using Grid = Integers<0, 31, 5>;
     using High = Plane<4, 1, 1>;
     using Low = Plane<8, 4, 16>;
-    static LANE_FN constexpr Search search() { return {10, 0, 1, -0.5f, 0.5f, 0}; }
+    static LANE_FN constexpr Search search() { return {12, 0, 1, -0.5f, 0.5f, 0}; }
 };
 
 struct Q5_0 : SmallBlock {

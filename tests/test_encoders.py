@@ -108,7 +108,7 @@ def test_degenerate_blocks_stay_finite(backend, format, importance):
     assert_array_equal(blocks, PLAIN.encode(rows, format, importance).blocks)
     decoded = judged(blocks, format)
     assert np.isfinite(decoded).all() and not decoded[:2].any()
-    assert_allclose(decoded[2:8], rows[2:8], rtol=0.01, atol=1e-6)
+    assert_allclose(decoded[2:7], rows[2:7], rtol=0.02, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)

@@ -5,9 +5,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata, real_model
+from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata, real_model, weights
 
+from tensorroll_cli.checkpoint import Checkpoint
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.targets import open_model
+from tensorroll_cli.targets.model import TargetOptions
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
@@ -59,10 +62,17 @@ def test_a_real_model_gives_its_ids_and_logits(name, built, out):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_runs(name, original, built, out):
-    built(original, "--type", name)
+def test_every_format_runs_as_it_decodes(name, model, built, out):
+    built(model, "--type", name)
     assert set(formats(out).values()) == {name, "F32"}
-    assert relative_miss(original, out) < min(0.03 + 16 * 2 ** -FORMATS[name].bits, 1.1)
+    checkpoint, decoded = Checkpoint(model), {}
+    stored = weights(out)
+    for slot in open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).slots:
+        runs = stored[slot.name].reshape(-1, len(slot.order) or 1, slot.shape[-1])
+        decoded[slot.source.name] = torch.tensor(runs[:, np.argsort(slot.order or [0])].reshape(slot.shape))
+    tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
+    # What is left is llama.cpp's rounding of activations to 8 bits.
+    assert relative_miss(model, out) < 0.1
 
 
 def test_the_readme_command(cli, out):

@@ -76,7 +76,7 @@ class Run:
             try:
                 values = evaluator.rows(manifest.ir.ops[piece.output.seq].outputs[0], piece.rows, trace)
                 write_at(file, values.data, piece.offset)
-            except Exception as error:
+            except BaseException as error:
                 self._ledger.failures[piece.output.seq if trace.running is None else trace.running] = cause(error)
                 raise
 

@@ -121,7 +121,8 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
     ]
     options = [[Option(one.bytes, one.loss) for one in offered] for offered in candidates]
     limit = budget.limit(survey.weights)
-    chosen = solve(options, sum(max(menu).bytes for menu in options) if limit is None else limit - survey.fixed_bytes)
+    room = sum(max(menu).bytes for menu in options) if limit is None else limit - survey.fixed_bytes
+    chosen = solve(options, room, slack=limit and limit // 100)
     price = marginal_value(options, chosen)
 
     tensors = {

@@ -12,6 +12,7 @@ import numpy as np
 
 _LARGE_ITEMS = 48
 _CELLS = 1 << 15
+_TOO_CLOSE = 0.05
 
 
 class Option(NamedTuple):
@@ -52,8 +53,12 @@ def _hull_steps(item: int, menu: Menu, frontier: list[int]) -> list[_Step]:
     return [_Step(_value(menu[a], menu[b]), item, b, menu[b].bytes - menu[a].bytes) for a, b in pairwise(hull)]
 
 
-def solve(menus: Sequence[Menu], budget: int) -> list[int]:
-    """An index into each menu. The budget must hold every menu's smallest option."""
+def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[int]:
+    """An index into each menu. The budget must hold every menu's smallest option.
+
+    Of choices whose losses are too close for their measurement to tell apart, one that leaves at most `slack`
+    bytes unused is preferred.
+    """
     frontiers = [_frontier(menu) for menu in menus]
     chosen = [frontier[0] for frontier in frontiers]
     floors = [menu[index] for menu, index in zip(menus, chosen, strict=True)]
@@ -68,11 +73,12 @@ def solve(menus: Sequence[Menu], budget: int) -> list[int]:
     large, small = by_size[:_LARGE_ITEMS], by_size[_LARGE_ITEMS:]
     steps = sorted((step for item in small for step in _hull_steps(item, menus[item], frontiers[item])), reverse=True)
 
-    # saved[c] is the most loss that c cells of bytes can save; at first, among the small items alone.
+    # saved[c] is the most loss that spending c cells of bytes can save; at first, among the small items alone.
     cell_bytes = max(-(-spare // _CELLS), 1)
     cells = spare // cell_bytes + 1
     taken = np.searchsorted(np.cumsum([step.bytes for step in steps]), np.arange(cells) * cell_bytes, side="right")
     saved = np.cumsum([0.0, *(step.value * step.bytes for step in steps)])[taken]
+    saved[-(-sum(step.bytes for step in steps) // cell_bytes) + 1 :] = -np.inf
 
     def cost(item: int, index: int) -> int:
         return -(-(menus[item][index].bytes - floors[item].bytes) // cell_bytes)
@@ -87,7 +93,12 @@ def solve(menus: Sequence[Menu], budget: int) -> list[int]:
                 np.maximum(saved[used:], offered, out=saved[used:])
         picks.append(pick)
 
-    cell = cells - 1
+    cell = int(saved.argmax())
+    if slack is not None:
+        first = min(max((spare - slack) // cell_bytes + len(large), 0), cells - 1)
+        fuller = first + int(saved[first:].argmax())
+        if saved[cell] - saved[fuller] <= _TOO_CLOSE * (sum(floor.loss for floor in floors) - saved[cell]):
+            cell = fuller
     for item, pick in zip(reversed(large), reversed(picks), strict=True):
         chosen[item] = int(pick[cell])
         cell -= cost(item, chosen[item])
