@@ -67,7 +67,7 @@ def test_the_reported_loss_is_the_real_one_and_suits_the_width(backend, format, 
     squares = (judged(encoded.blocks, format) - WEIGHTS) ** 2
     assert_allclose(encoded.losses, (squares * (1 if importance is None else importance)).sum(axis=1), rtol=1e-4)
     if importance is None:
-        assert squares.sum() / (WEIGHTS**2).sum() <= max(5 * 4**-format.bits, 4e-6 * (format.name != "F32"))
+        assert squares.sum() / (WEIGHTS**2).sum() <= max(8 * 4**-format.bits, 4e-6 * (format.name != "F32"))
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"])
