@@ -21,7 +21,9 @@ template <int Lowest, int Highest, int Bits, int Bias = -Lowest> struct Integers
     }
 
     template <class Codes> static LANE_FN auto level(Codes code) {
-        return to_float((code - uint32_t(Bias + Lowest)) & mask) + lowest;
+        // Two's complement has a code below a symmetric Lowest, which other encoders may use.
+        constexpr int bottom = Bias == 0 && Lowest < 0 ? -(1 << (Bits - 1)) : Lowest;
+        return to_float((code - uint32_t(Bias + bottom)) & mask) + float(bottom);
     }
 };
 
