@@ -41,5 +41,5 @@ llama-cpp:
 	touch $@
 
 .venv/dev: .venv/base
-	"$(BIN)/pip" install -q --no-build-isolation -e '.[dev]'
+	"$(BIN)/pip" install -q --no-build-isolation -e '.[calibrate,dev]'
 	touch $@

@@ -1,11 +1,12 @@
 // The loops around the block arithmetic. Compiled once an instruction set, named by TENSORROLL_SET.
 #include "tiles.h"
 
-#include "../kernels/block.h"
+#include "../kernels/feedback.h"
 
 namespace {
 
 using tensorroll::Codec;
+using tensorroll::Feedback;
 using tensorroll::Scan;
 
 constexpr int kTileColumns = 256;
@@ -23,7 +24,7 @@ void encode_rows(const Matrix& matrix, Weights importance, uint8_t* blocks, floa
             const int64_t count = matrix.columns - first < kTileColumns ? matrix.columns - first : kTileColumns;
             load_tile(matrix, source, first, count, tile);
             for (int c = 0; c < count; c += Format::size, sink.block_at += Format::bytes) {
-                loss += encode_block<Format, Floats>(TileBlock{tile + c}, importance + (first + c), sink);
+                loss += encode_block<Format, Floats>(BlockAt<Floats>{tile + c}, importance + (first + c), sink);
             }
         }
         memcpy(losses + row, &loss, sizeof(float) * source.count);
@@ -33,6 +34,34 @@ void encode_rows(const Matrix& matrix, Weights importance, uint8_t* blocks, floa
 template <class Format> void encode_blocks(const Matrix& matrix, const float* importance, uint8_t* blocks, float* losses) {
     if (importance) encode_rows<Format>(matrix, importance, blocks, losses);
     else encode_rows<Format>(matrix, Unweighted{}, blocks, losses);
+}
+
+template <class Item> struct Scratch {
+    Item* items;
+    explicit Scratch(int64_t count) : items(new Item[count]) {}
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { delete[] items; }
+};
+
+template <class Format>
+void encode_with_feedback(const Matrix& matrix, const Feedback& feedback, uint8_t* blocks, float* losses) {
+    const int columns = int(matrix.columns), row_blocks = columns / Format::size;
+    const Factor factor{columns, feedback.order, feedback.panels, feedback.pivots, feedback.importance};
+    const Scratch<Floats> values(columns), errors(columns);
+    const Scratch<Words> codes(columns);
+    const Scratch<Scales<Format, Floats>> scales(row_blocks);
+    const RowState<Format, Floats> state{values.items, errors.items, codes.items, scales.items};
+    for (int64_t row = 0; row < matrix.rows; row += kLanes) {
+        const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
+        const Band<uint8_t> target(blocks, int64_t(row_blocks) * Format::bytes, row, matrix.rows);
+        load_tile(matrix, source, 0, columns, values.items);
+        const Floats loss = round_row(state, factor);
+        for (int b = 0; b < row_blocks; ++b) {
+            BandSink sink{target, int64_t(b) * Format::bytes};
+            pack_block(state, b, sink);
+        }
+        memcpy(losses + row, &loss, sizeof(float) * source.count);
+    }
 }
 
 template <class Format> void decode_blocks(const uint8_t* blocks, int64_t count, float* values) {
@@ -107,8 +136,9 @@ Scan scan(const uint8_t* data, Dtype dtype, int64_t count) {
     return with_dtype(dtype, [&](auto source) { return scan_values<decltype(source)>(data, count); });
 }
 
-#define BLOCK_CODEC(Format) {#Format, Format::size, Format::bytes, encode_blocks<Format>, decode_blocks<Format>},
-#define FLOAT_CODEC(Format) {#Format, 1, sizeof(Format::Stored), encode_floats<Format>, decode_floats<Format>},
+#define BLOCK_CODEC(Format) \
+    {#Format, Format::size, Format::bytes, encode_blocks<Format>, encode_with_feedback<Format>, decode_blocks<Format>},
+#define FLOAT_CODEC(Format) {#Format, 1, sizeof(Format::Stored), encode_floats<Format>, nullptr, decode_floats<Format>},
 const Codec codecs[] = {TENSORROLL_BLOCK_FORMATS(BLOCK_CODEC) TENSORROLL_FLOAT_FORMATS(FLOAT_CODEC)};
 
 }  // namespace

@@ -14,6 +14,12 @@ struct Matrix {
     int64_t rows, columns, row_stride, column_stride;
 };
 
+// See Factor in kernels/feedback.h.
+struct Feedback {
+    const int32_t* order;
+    const float *panels, *pivots, *importance;
+};
+
 struct Scan {
     float largest;  // among the finite values, in magnitude
     int64_t non_finite, zeros;
@@ -24,6 +30,8 @@ struct Codec {
     int block_size, block_bytes;
     // `importance` is null or one positive number a column; `losses` gets each row's weighted squared error.
     void (*encode)(const Matrix& values, const float* importance, uint8_t* blocks, float* losses);
+    // Null for the formats without blocks. `losses` gets each row's e H e'.
+    void (*encode_with_feedback)(const Matrix& values, const Feedback& feedback, uint8_t* blocks, float* losses);
     void (*decode)(const uint8_t* blocks, int64_t block_count, float* values);
 };
 

@@ -82,6 +82,33 @@ void encode(const std::string& instruction_set, const std::string& format, const
     codec.encode(matrix, importance ? importance->data() : nullptr, blocks.data(), losses.data());
 }
 
+void encode_with_feedback(const std::string& instruction_set, const std::string& format, const AnyMatrix& values,
+                          const std::string& dtype, const Dense<const int32_t, 1>& order,
+                          const Dense<const float, 3>& panels, const Dense<const float, 1>& pivots,
+                          const Dense<const float, 1>& importance, const Dense<uint8_t, 2>& blocks,
+                          const Dense<float, 1>& losses) {
+    const Codec& codec = find_codec(instruction_set, format);
+    const size_t columns = values.shape(1);
+    require(codec.encode_with_feedback, "error feedback needs a format with blocks");
+    check_blocks(codec, values.shape(0), columns, blocks.size());
+    require(losses.size() == values.shape(0), "losses must have one item a row");
+    require(order.size() == columns && pivots.size() == columns && importance.size() == columns &&
+                panels.size() == columns * columns,
+            "the factor must have one item a column");
+    std::vector<bool> seen(columns);
+    for (size_t i = 0; i < columns; ++i) {
+        const size_t column = size_t(order(i));
+        require(column < columns && !seen[column], "the order must name each column once");
+        require(order(i) / 16 == order(i - i % 16) / 16 && order(i) / 32 == order(i - i % 32) / 32,
+                "the order must keep groups together");
+        seen[column] = true;
+    }
+    const Matrix matrix = as_matrix(values, dtype);
+    nb::gil_scoped_release released;
+    codec.encode_with_feedback(matrix, {order.data(), panels.data(), pivots.data(), importance.data()}, blocks.data(),
+                               losses.data());
+}
+
 void decode(const std::string& instruction_set, const std::string& format, const Dense<const uint8_t, 2>& blocks,
             const Dense<float, 2>& values) {
     const Codec& codec = find_codec(instruction_set, format);
@@ -105,6 +132,8 @@ NB_MODULE(_native, module) {
     module.def("instruction_sets", instruction_sets);
     module.def("encode", encode, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a, "importance"_a.none(),
                "blocks"_a.noconvert(), "losses"_a.noconvert());
+    module.def("encode_with_feedback", encode_with_feedback, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a,
+               "order"_a, "panels"_a, "pivots"_a, "importance"_a, "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
     module.def("scan", scan, "values"_a, "dtype"_a);
 }

@@ -74,11 +74,6 @@ inline void load_tile(const Matrix& matrix, const Band<const uint8_t>& band, int
     with_dtype(matrix.dtype, [&](auto source) { load_columns<decltype(source)>(matrix, band, first, count, tile); });
 }
 
-struct TileBlock {
-    const Floats* values;
-    template <int> LANE_FN const Floats* group(int first) const { return values + first; }
-};
-
 // Writes each lane's words into its own row, `block_at` bytes along.
 struct BandSink {
     const Band<uint8_t>& band;

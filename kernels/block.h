@@ -5,6 +5,11 @@
 
 namespace {
 
+template <class Lane> struct BlockAt {
+    const Lane* values;
+    template <int> LANE_FN const Lane* group(int first) const { return values + first; }
+};
+
 // Rounds values to one group's step and offset.
 template <class Format, class Lane> struct Rounder {
     Lane step, offset, per_step;

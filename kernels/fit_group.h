@@ -53,6 +53,15 @@ LANE_FN float spread(int i, int count, float least, float most) {
     return count > 1 ? least + (most - least) / float(count - 1) * float(i) : 0.0f;
 }
 
+// Points that cover the unit square evenly, however many are taken: a low-discrepancy sequence.
+struct Square {
+    float u = 0.5f, v = 0.5f;
+    LANE_FN void advance() {
+        u += u < 0.2451223f ? 0.7548777f : -0.2451223f;
+        v += v < 0.4301597f ? 0.5698403f : -0.4301597f;
+    }
+};
+
 // value = step * level. Each trial fixes the levels; least squares then gives their best step.
 template <class Format, class Lane, class Values, class Weights>
 LANE_FN GroupFit<Lane> fit_symmetric(const Values& x, Weights w) {
@@ -97,13 +106,10 @@ LANE_FN GroupFit<Lane> fit_affine(const Values& x, Weights w) {
 
     GroupFit<Lane> best{Lane{}, Lane{}, Lane{}, Lane{}, weight};
     Lane best_gain = splat<Lane>(-3e38f);
-    // The overhangs at the two ends follow a low-discrepancy sequence over their square.
-    float u = 0.5f, v = 0.5f;
-    for (int i = 0; i < search.trials + search.refits; ++i) {
-        const float under = search.least + (search.most - search.least) * u;
-        const float over = search.least + (search.most - search.least) * v;
-        u += u < 0.2451223f ? 0.7548777f : -0.2451223f;
-        v += v < 0.4301597f ? 0.5698403f : -0.4301597f;
+    Square point;
+    for (int i = 0; i < search.trials + search.refits; ++i, point.advance()) {
+        const float under = search.least + (search.most - search.least) * point.u;
+        const float over = search.least + (search.most - search.least) * point.v;
         Lane scale = per_range * (Format::Grid::highest + under + over);
         Lane shift = -(range.low * scale) - under;
         if (i >= search.trials) scale = inverse_or_zero(best.step), shift = -(best.offset * scale);

@@ -10,6 +10,8 @@ __all__ = [
     "RunOptions",
     "TensorRollError",
     "build_ir",
+    "calibrate",
+    "evaluate",
     "lower",
     "plan",
     "quantize",
@@ -18,7 +20,20 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .stages import Budget, PlanOptions, RunOptions, TensorRollError, build_ir, lower, plan, quantize, run, verify
+    from .stages import (
+        Budget,
+        PlanOptions,
+        RunOptions,
+        TensorRollError,
+        build_ir,
+        calibrate,
+        evaluate,
+        lower,
+        plan,
+        quantize,
+        run,
+        verify,
+    )
 else:
 
     def __getattr__(name: str) -> object:

@@ -13,5 +13,17 @@ def encode(
     blocks: NDArray[np.uint8],
     losses: NDArray[np.float32],
 ) -> None: ...
+def encode_with_feedback(
+    instruction_set: str,
+    format: str,
+    values: NDArray[Any],
+    dtype: str,
+    order: NDArray[np.int32],
+    panels: NDArray[np.float32],
+    pivots: NDArray[np.float32],
+    importance: NDArray[np.float32],
+    blocks: NDArray[np.uint8],
+    losses: NDArray[np.float32],
+) -> None: ...
 def decode(instruction_set: str, format: str, blocks: NDArray[np.uint8], values: NDArray[np.float32]) -> None: ...
 def scan(values: NDArray[Any], dtype: str) -> tuple[float, int, int]: ...

@@ -1,6 +1,8 @@
 """JSON files: read once at the edge, into frozen and typed values."""
 
+import io
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -22,13 +24,27 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
+def is_present(path: Path) -> bool:
+    """A broken link counts, so that reading it is an error and not a silent absence."""
+    return os.path.lexists(path)
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+        cause = "it is a link to a file that is gone; download it again" if path.is_symlink() else error.strerror
+        raise InputError(f"{path}: cannot be read: {cause}") from error
     if data.startswith(LFS_POINTER):
         raise InputError(f"{path}: {LFS_REMEDY}")
+    return data
+
+
+def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
+    if path.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"{path}: that is a model, and a JSON document is needed here; `quantize` takes a checkpoint")
+    if not (data := _read_bytes(path)).strip():
+        raise InputError(f"{path}: the file is empty; download or write it again")
     try:
         found = json.loads(data, object_pairs_hook=without_repeats if unique_keys else None)
     except (ValueError, RecursionError) as error:
@@ -40,9 +56,7 @@ def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+        return io.TextIOWrapper(io.BytesIO(_read_bytes(path)), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
 

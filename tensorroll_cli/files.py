@@ -24,6 +24,12 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
                 raise InputError(f"{written}: the output is the input {source}; give another -o")
 
 
+def check_document_output(path: Path, inputs: Iterable[Path]) -> None:
+    if path.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"{path}: this command writes JSON, not a model; end the name in .json, or use `quantize`")
+    check_output(path, inputs)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[int]:
     """A descriptor of an empty, locked file that takes the place of `path` once the block has finished."""

@@ -1,10 +1,14 @@
 """The stages of the one road, as functions: plan, build_ir, lower, run."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from .backends import backend_name, implementation, open_backend
+from .calibration import require_extra
+from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, Source
 from .documents import read_json
 from .errors import InputError, TensorRollError
@@ -16,10 +20,13 @@ from .ir.compiler import compile_plan
 from .ir.lowering import lower_ir
 from .ir.ops import Ir
 from .ir.program import HEADER, MANIFEST, Manifest, Program
+from .planning import statistics
 from .planning.document import Plan
 from .planning.planner import make_plans
 from .planning.request import Budget, PlanOptions, output_paths
-from .targets import target_for
+from .targets import open_model, target_for
+from .targets.model import Model as TargetModel
+from .targets.model import TargetOptions
 
 __all__ = ["Budget", "PlanOptions", "TensorRollError"]
 
@@ -55,6 +62,10 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     """A plan, an IR or a program, told apart by content."""
     path = Path(path)
     if path.is_dir():
+        if not (path / MANIFEST).exists():
+            raise InputError(
+                f"{path}: no {MANIFEST} here; give a folder that `lower` wrote, or `quantize` a checkpoint"
+            )
         return Program.read(path)
     keys = read_json(path)
     if "program_version" in keys:
@@ -64,16 +75,10 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
 
 
-def source_of(document: Plan | Ir | Program) -> Source | None:
-    return document.manifest.ir.source if isinstance(document, Program) else document.source
-
-
 def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
     backend = open_backend(running.backend)
     checkpoint = open_checkpoint(model, revision=options.revision)
-    return make_plans(
-        checkpoint, budgets, options, lambda values, format: backend.encode(values, format).losses, running.threads
-    )
+    return make_plans(checkpoint, budgets, options, lambda *what: backend.encode(*what).losses, running.threads)
 
 
 def plan(model: Model, budget: Budget, options: PlanOptions | None = None, running: RunOptions | None = None) -> Plan:
@@ -104,9 +109,10 @@ def run(
     output, running, read = Path(output), running or RunOptions(), []
     if isinstance(work, str | Path):
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
-    checkpoint = open_checkpoint(model, source_of(work))
-    target_for(output, work.manifest.ir.target if isinstance(work, Program) else work.target)
-    _check_artifact(output, [*read, *checkpoint.files()])
+    document = work.manifest.ir if isinstance(work, Program) else work
+    checkpoint = open_checkpoint(model, document.source)
+    target_for(output, document.target)
+    _check_artifact(output, [*read, *checkpoint.files(), *document.guide_files.paths])
 
     if isinstance(work, Plan):
         work = compile_plan(work, checkpoint)
@@ -122,16 +128,81 @@ def quantize(
     budgets: Budget | Sequence[Budget],
     options: PlanOptions | None = None,
     running: RunOptions | None = None,
+    *,
+    calibrated: bool = False,
+    text: str | Path | None = None,
 ) -> list[Record]:
-    """All four stages, for each budget; `{budget}` in the output's name stands for it."""
+    """All four stages, for each budget; `{budget}` in the output's name stands for it.
+
+    With `calibrated` or a `text`, `calibrate` runs first, and its statistics are not kept.
+    """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
     options = replace(options, target=target_for(outputs[0], options.target))
+    if calibrated or text:
+        if options.stats or options.imatrix:
+            raise InputError(
+                "--calibrate and --text measure afresh; leave them out, or leave out --stats and --imatrix"
+            )
+        require_extra()
     checkpoint = open_checkpoint(model, revision=options.revision)
     for path in outputs:
-        _check_artifact(path, checkpoint.files())
-    plans = plan_ladder(checkpoint, budgets, options, running)
-    return [run(one, path, checkpoint, running) for one, path in zip(plans, outputs, strict=True)]
+        _check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])])
+    with ExitStack() as scratch:
+        if calibrated or text:
+            plan_ladder(checkpoint, budgets, options, running)  # Takes seconds, and finds any fault in the request.
+            outputs[0].parent.mkdir(parents=True, exist_ok=True)
+            folder = scratch.enter_context(
+                TemporaryDirectory(prefix=f"{outputs[0].name}.stats-", dir=outputs[0].parent)
+            )
+            options = replace(options, stats=Path(folder, "stats"))
+            calibrate(checkpoint, Path(folder, "stats"), text, running=running)
+        plans = plan_ladder(checkpoint, budgets, options, running)
+        return [run(one, path, checkpoint, running) for one, path in zip(plans, outputs, strict=True)]
+
+
+def calibrate(
+    model: Model,
+    output: str | Path,
+    text: str | Path | None = None,
+    revision: str | None = None,
+    running: RunOptions | None = None,
+) -> statistics.Manifest:
+    """Writes the statistics file that `PlanOptions.stats` takes. Without a text file, the model writes its own."""
+    require_extra()
+    output, text, checkpoint = Path(output), Path(text) if text else None, open_checkpoint(model, revision=revision)
+    if output.suffix.lower() == ".gguf":
+        raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
+    check_output(output, [*checkpoint.files(), *([text] if text else [])])
+    opened = _language_model(checkpoint)
+    from .calibration.calibrate import write_statistics
+
+    return write_statistics(checkpoint, opened, output, text, (running or RunOptions()).threads)
+
+
+def evaluate(
+    artifacts: Sequence[str | Path],
+    against: Model,
+    text: str | Path | None = None,
+    revision: str | None = None,
+    running: RunOptions | None = None,
+) -> Evaluation:
+    """KL divergence, top-token agreement and perplexity of GGUF files against the checkpoint they were made from."""
+    require_extra()
+    from .targets.gguf.weights import GgufWeights
+
+    if not artifacts or isinstance(artifacts, str):
+        raise InputError("give a list of one or more artifacts to evaluate")
+    running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
+    opened, backend = _language_model(checkpoint), open_backend(running.backend)
+    weights = [GgufWeights(Path(path), opened.slots, backend.decode) for path in artifacts]
+    from .calibration.evaluation import compare_all
+
+    return compare_all(weights, checkpoint, opened, Path(text) if text else None, running.threads)
+
+
+def _language_model(checkpoint: Checkpoint) -> TargetModel:
+    return open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
 
 
 def verify(artifact: str | Path, running: RunOptions | None = None) -> Verification:

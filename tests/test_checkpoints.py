@@ -203,3 +203,10 @@ def test_config_spellings(model, built, refused):
 def test_configs_that_llama_cpp_would_misread(model, refused, change, message):
     tiny.edit_json(model / "config.json", **change)
     assert message in refused(model)
+
+
+def test_weights_that_the_config_would_leave_out(model, refused):
+    tiny.edit_weights(model, lambda tensors: tensors.update({DOWN.replace("weight", "bias"): torch.ones(256)}))
+    assert "mlp_bias" in refused(model)
+    tiny.edit_json(model / "config.json", num_hidden_layers=1)
+    assert "more layers than the 1" in refused(model)

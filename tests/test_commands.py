@@ -67,3 +67,8 @@ def test_doctor_notices_wrong_bytes(cli, monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "encode", wrong)
     assert "blocks are wrong" in cli("doctor", "--require", "cpu", status=3).stderr
+
+
+def test_a_usage_error_is_json_too():
+    done = subprocess.run([sys.executable, "-m", "tensorroll_cli", "quantize", "--json"], capture_output=True)
+    assert done.returncode == json.loads(done.stdout)["exit_status"] == 2

@@ -34,7 +34,7 @@ def assert_same_bytes_as_here(*command):
         seen.add(name)
         for way, values in enumerate(ways):
             encoded = CpuBackend().encode(values, FORMATS[name], importance if way % 2 else None)
-            expected = encoded.blocks.tobytes() + encoded.losses.tobytes()
+            expected = encoded.blocks.tobytes() + encoded.losses.astype(np.float32).tobytes()
             assert output.read(len(expected)) == expected, (name, way)
     assert seen == set(FORMATS)
 

@@ -98,7 +98,7 @@ def test_editing_a_plan(cli, model, plan, out):
     assert "more than the" in cli("run", plan, "-o", out).stderr
     assert formats(out)["blk.0.ffn_down.weight"] == "Q8_0"
     assert_array_equal(weights(out)["output.weight"], load_file(model / "model.safetensors")["lm_head.weight"])
-    assert cli("inspect", plan).stdout.count("edited since") == 2
+    assert cli("inspect", plan).stdout.count("edited since") == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -110,7 +110,7 @@ def test_a_plan_as_windows_saves_it(cli, model, plan, built, out, encoding):
 
 
 def test_a_short_plan(cli, model, tmp_path, out):
-    tiny.edit_json(tmp_path / "short.json", **{DOWN: {"decision": "QUANTIZE", "cost_params": {"bits": 4}}})
+    tiny.edit_json(tmp_path / "short.json", **{DOWN: {"decision": "QUANTIZE", "cost_params": {"bits": 4, "seed": 0}}})
     assert "--model" in cli("run", "short.json", "-o", out, status=2).stderr
     cli("run", "short.json", "--model", model, "-o", out)
     assert {name: format for name, format in formats(out).items() if format != "F32"} == {
@@ -205,3 +205,19 @@ def test_a_back_end_asked_for_is_never_swapped(cli, plan, out):
     assert "cudaq" in cli("run", plan, "--backend", "cuda-q", "-o", out, status=3).stderr
     record = json.loads(out.with_name("out.gguf.failed.json").read_text())
     assert {op["state"] for op in record["ops"]} == {"NOT EXECUTED"} and not out.exists()
+
+
+def test_a_merged_head_that_has_changed_is_not_dropped(cli, model, original, out):
+    tiny.edit_weights(model, lambda tensors: tensors["lm_head.weight"].copy_(tensors["model.embed_tokens.weight"]))
+    cli("plan", model, "--bits", 5, "-o", "plan.json")
+    assert "lm_head.weight in" in cli("run", "plan.json", "--model", original, "-o", out, status=2).stderr
+
+
+def test_an_ir_that_is_no_longer_a_model_gets_a_warning(cli, ir, out):
+    assert not cli("run", ir, "-o", out).stderr
+    edit(ir, lambda content: content["ops"].pop())
+    assert "output.weight is missing" in cli("run", ir, "-o", out).stderr
+
+
+def test_a_document_never_replaces_a_model(cli, model, out):
+    assert "writes JSON" in cli("plan", model, "--bits", 5, "-o", out, status=2).stderr

@@ -76,3 +76,14 @@ def test_a_tokenizer_that_is_missing_or_damaged(model, refused):
     assert "no tokenizer" in refused(model)
     (model / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     assert "not a SentencePiece model" in refused(model)
+
+
+def test_damaged_side_files_lose_no_template(model, original, refused, built, out):
+    (model / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "git lfs pull" in refused(model)
+    (model / "chat_template.jinja").unlink()
+    (model / "chat_template.jinja").symlink_to("gone")
+    assert "a link to a file that is gone" in refused(model)
+    (model / "chat_template.jinja").unlink()
+    (model / "chat_template.jinja").touch()
+    assert built(model) == built(original)

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..documents import read_json
+from ..documents import is_present, read_json
 from ..errors import InputError, nearest
 from .location import Location, Source, locate
 from .safetensors_file import Tensor
@@ -24,7 +24,7 @@ class Checkpoint:
     def side_file(self, name: str) -> dict[str, Any]:
         """A JSON file beside the weights; empty where there is none."""
         path = self.folder / name
-        return read_json(path) if path.exists() else {}
+        return read_json(path) if is_present(path) else {}
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -98,6 +98,10 @@ def read_tensors(path: Path) -> list[Tensor]:
     return tensors
 
 
+def read_metadata(path: Path) -> Any:
+    return _read_header(path)[0].get("__metadata__")
+
+
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
     try:
         with path.open("rb") as file:

@@ -88,6 +88,11 @@ def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
     }
 
 
+def check_unchanged(tensor: Tensor, chunks: Chunks) -> None:
+    for rows in windows(as_matrix(tensor.shape)[0], chunks.rows):
+        read_checked(tensor, rows, chunks)
+
+
 def read_checked(tensor: Tensor, rows: range, chunks: Chunks) -> Values:
     """Reads the chunks that cover these rows, and fails unless they are the ones that were scanned."""
     total, each = as_matrix(tensor.shape)[0], chunks.rows

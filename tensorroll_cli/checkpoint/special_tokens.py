@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..documents import Foreign, parse, read_text
+from ..documents import Foreign, is_present, parse, read_text
 from . import Checkpoint
 from .config import language_config
 from .tokenizer import Tokenizer
@@ -78,8 +78,8 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
 
 def chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """By name; the usual one is `default`. As in transformers, a file of its own overrides the config."""
-    if (path := checkpoint.folder / "chat_template.jinja").exists():
-        return {"default": read_text(path)}
+    if is_present(path := checkpoint.folder / "chat_template.jinja") and (text := read_text(path)).strip():
+        return {"default": text}
     for name in ("tokenizer_config.json", "chat_template.json"):
         if found := _settings(checkpoint, name).chat_template:
             return {"default": found} if isinstance(found, str) else {one.name: one.template for one in found}

@@ -60,6 +60,8 @@ class _Step(Foreign):
     use_regex: bool = True
     add_prefix_space: bool | None = None
     prepend_scheme: str | None = None
+    cls: tuple[str, int] | None = None
+    sep: tuple[str, int] | None = None
     single: tuple[dict[str, dict[str, str | int]], ...] = ()
 
 
@@ -136,6 +138,9 @@ def _with_added(tokenizer: Tokenizer, added: tuple[_Added, ...]) -> Tokenizer:
 
 
 def _wrapping(step: _Step | None) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+    for leaf in _steps(step):
+        if leaf.cls and leaf.sep:
+            return (leaf.cls[0],), (leaf.sep[0],)
     for template in (leaf.single for leaf in _steps(step) if leaf.type == "TemplateProcessing"):
         names = [str(part["SpecialToken"].get("id")) if "SpecialToken" in part else None for part in template]
         text_at = names.index(None) if None in names else len(names)

@@ -1,13 +1,15 @@
 """The `tensorroll` command."""
 
 import gc
+import json
 import os
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
 import typer
 
 from .. import __version__
-from . import build_ir, doctor, inspect, lower, plan, quantize, run, verify
+from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, run, verify
 
 app = typer.Typer(
     name="tensorroll",
@@ -37,7 +39,7 @@ def tensorroll(
     """
 
 
-for module in (quantize, plan, build_ir, lower, run, inspect, verify, doctor):
+for module in (quantize, calibrate, eval, plan, build_ir, lower, run, inspect, verify, doctor):
     name = module.__name__.rpartition(".")[2]
     app.command(name.replace("_", "-"), epilog=f"\b\nExample:\n  {module.EXAMPLE}")(getattr(module, name))
 
@@ -47,4 +49,11 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and vocabularies make many objects and no garbage, and collecting costs a tenth of a small job.
     gc.set_threshold(200_000)
-    app(prog_name="tensorroll")
+    try:
+        sys.exit(app(prog_name="tensorroll", standalone_mode=False))
+    except typer.TyperException as error:
+        usage: Any = error
+        usage.show()
+        if "--json" in sys.argv:
+            typer.echo(json.dumps({"error": usage.format_message(), "exit_status": usage.exit_code}))
+        sys.exit(usage.exit_code)

@@ -19,13 +19,13 @@ def build_ir(
     """Compile a plan to ops that name no back end."""
     with terminal(json, quiet) as shown:
         from .. import stages
-        from ..files import check_output
+        from ..files import check_document_output
         from ..planning.document import Plan
         from .summaries import ir_line, op_counts
 
         document = Plan.read(plan)
         checkpoint = stages.open_checkpoint(model, document.source)
-        check_output(output, [plan, *checkpoint.files()])
+        check_document_output(output, [plan, *checkpoint.files(), *document.guide_files.paths])
         ir = stages.build_ir(document, checkpoint)
         ir.write(output)
         shown.show({"path": str(output), "target": ir.target, "ops": op_counts(ir)}, [ir_line(output, ir)])

@@ -22,11 +22,11 @@ def doctor(
     """Find out what this host can do, by doing it."""
     with terminal(json, quiet) as shown:
         from ..execution.doctor import examine
-        from ..files import check_output
+        from ..files import check_document_output
 
         report = examine(require or ())
         if output:
-            check_output(output, [])
+            check_document_output(output, [])
             report.write(output)
         probes = [(one.name, "ok" if one.ok else "missing", one.detail) for one in (*report.backends, *report.tools)]
         lines = [

@@ -9,7 +9,9 @@ EXAMPLE = "tensorroll inspect plan.json"
 
 
 def inspect(
-    path: Annotated[str, Argument(metavar="PATH", help="A checkpoint, plan, IR, program, artifact or record.")],
+    path: Annotated[
+        str, Argument(metavar="PATH", help="A checkpoint, statistics file, plan, IR, program, artifact or record.")
+    ],
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:

@@ -12,6 +12,7 @@ from ..formats import FORMATS
 from ..ir.ops import Ir
 from ..ir.program import MANIFEST, Program
 from ..planning.document import Plan
+from ..planning.statistics import Statistics, is_statistics
 from ..sizes import show_size
 from ..stages import read_stage
 from ..targets.gguf.container import Scalar, read_header
@@ -29,7 +30,9 @@ def describe(text: str) -> Listing:
     if start == b"GGUF" or path.suffix == ".gguf":
         return _gguf(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
-        return _checkpoint(Checkpoint(text))
+        return (
+            _statistics(Statistics(path)) if path.is_file() and is_statistics(path) else _checkpoint(Checkpoint(text))
+        )
     if path.is_file() and "record_version" in read_json(path):
         return _record(path, Record.read(path))
     match read_stage(path):
@@ -61,18 +64,35 @@ def _checkpoint(checkpoint: Checkpoint) -> Listing:
     )
 
 
+def _statistics(found: Statistics) -> Listing:
+    manifest = found.manifest
+    rows = [(name, f"{entry.samples:.0f}") for name, entry in manifest.matrices.items()]
+    summary = f"{found.path}: statistics of {manifest.model}, from {manifest.tokens:,} tokens ({manifest.text})"
+    return {"kind": "statistics", **manifest.as_json()}, [
+        *table([("matrix", "effective tokens"), *rows], "<>"),
+        "",
+        summary,
+    ]
+
+
 def _plan(path: Path, plan: Plan) -> Listing:
     rows: list[tuple[object, ...]] = [("tensor", "shape", "decision", "format", "size", "loss", "runner-up", "why")]
     for name, entry in plan.tensors.items():
         bits = f"{entry.cost_params.bits} bits" if entry.cost_params and entry.cost_params.bits else ""
         format = (entry.format or bits if entry.decision == "QUANTIZE" else entry.dtype) or ""
-        planned = [one.format for one in entry.candidates if (one.bytes, one.loss) == (entry.bytes, entry.loss)]
-        edited = planned and format not in planned
         size, loss = "" if entry.bytes is None else show_size(entry.bytes), f"{entry.loss:.2e}" if entry.loss else ""
-        facts = ("", "", "", "edited since it was planned") if edited else (size, loss, entry.runner_up, entry.why)
+        facts = (
+            ("", "", "", "edited since it was planned")
+            if entry.edited
+            else (size, loss, entry.runner_up, "; ".join(filter(None, (entry.why, entry.note))))
+        )
         rows.append((name, _shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))
     rows += [(name, "", "dropped", "", "", "", "", why) for name, why in plan.dropped.items()]
-    return {"kind": "plan", **plan.as_json()}, [*table(rows, "<><<>><<"), "", *plan_lines(path, plan)]
+    return {"kind": "plan", "edited": any(entry.edited for entry in plan.tensors.values()), **plan.as_json()}, [
+        *table(rows, "<><<>><<"),
+        "",
+        *plan_lines(path, plan),
+    ]
 
 
 def _ir(path: Path, ir: Ir) -> Listing:

@@ -32,6 +32,13 @@ Revision = Annotated[str | None, Option("--revision", metavar="REV", help="A Hub
 PreTokenizer = Annotated[
     str | None, Option("--pre-tokenizer", metavar="NAME", help="llama.cpp's name for how the tokenizer splits text.")
 ]
+Stats = Annotated[
+    Path | None,
+    Option("--stats", metavar="STATS", help="Statistics from `calibrate`: a better mix, and error feedback."),
+]
+Imatrix = Annotated[Path | None, Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")]
+Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text that the model writes itself.")]
+CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 
 Backend = Annotated[str, Option("--backend", metavar="BACKEND", help="Where to encode: auto or cpu.")]
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]

@@ -16,6 +16,8 @@ def plan(
     bits: flag.Bits = None,
     type: flag.Types = None,
     target: flag.Target = None,
+    stats: flag.Stats = None,
+    imatrix: flag.Imatrix = None,
     formats: flag.Formats = None,
     set: flag.Settings = None,
     revision: flag.Revision = None,
@@ -32,22 +34,29 @@ def plan(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
-        from ..files import check_output
+        from ..files import check_document_output
         from ..planning.request import output_paths
         from .summaries import plan_lines, plan_shares
 
         budgets = flag.budgets(size, bits, type)
         paths = output_paths(output, budgets)
-        options = stages.PlanOptions(target=target, formats=formats or (), set=set or (), pre_tokenizer=pre_tokenizer)
+        options = stages.PlanOptions(
+            target=target,
+            formats=formats or (),
+            set=set or (),
+            pre_tokenizer=pre_tokenizer,
+            stats=stats,
+            imatrix=imatrix,
+        )
         running = stages.RunOptions(backend=backend, threads=threads)
         checkpoint = stages.open_checkpoint(model, revision=revision)
         for path in paths:
-            check_output(path, checkpoint.files())
+            check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])
         summaries, lines = [], []
         for path, made in zip(paths, stages.plan_ladder(checkpoint, budgets, options, running), strict=True):
             made.write(path)
             shares = {name: share.as_json() for name, share in plan_shares(made).items()}
-            sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights"})
+            sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
             summaries.append({"path": str(path), **sizes, "formats": shares})
             lines += plan_lines(path, made)
         shown.show({"plans": summaries}, lines)

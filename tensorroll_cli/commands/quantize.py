@@ -11,6 +11,10 @@ def quantize(
     bits: flag.Bits = None,
     type: flag.Types = None,
     target: flag.Target = None,
+    calibrate: flag.Calibrate = False,
+    text: flag.CalibrationText = None,
+    stats: flag.Stats = None,
+    imatrix: flag.Imatrix = None,
     formats: flag.Formats = None,
     set: flag.Settings = None,
     revision: flag.Revision = None,
@@ -31,9 +35,16 @@ def quantize(
 
         budgets = flag.budgets(size, bits, type)
         options = stages.PlanOptions(
-            target=target, formats=formats or (), set=set or (), revision=revision, pre_tokenizer=pre_tokenizer
+            target=target,
+            formats=formats or (),
+            set=set or (),
+            revision=revision,
+            pre_tokenizer=pre_tokenizer,
+            stats=stats,
+            imatrix=imatrix,
         )
-        records = stages.quantize(model, output, budgets, options, stages.RunOptions(backend=backend, threads=threads))
+        running = stages.RunOptions(backend=backend, threads=threads)
+        records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         paths = output_paths(output, budgets)
         lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]
         closing = f"Done in {shown.seconds:.1f} s on {records[0].backend}."

@@ -68,9 +68,14 @@ def plan_shares(plan: Plan) -> dict[str, FormatShare]:
 def plan_lines(path: Path, plan: Plan) -> list[str]:
     if plan.bytes is None or plan.weights is None:
         return [f"{path}: a plan for {len(plan.tensors)} tensors; the others are preserved"]
+    if any(entry.edited for entry in plan.tensors.values()):
+        return [f"{path}: edited since it was planned at {plan.bytes:,} bytes; `lower` gives its new size"]
     dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
+    estimate = [f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"] * bool(
+        plan.estimated_kl
+    )
     title = f"{path}, for a {plan.target} file at {plan.budget}"
-    return [headline(title, plan.bytes, plan.weights), *share_lines(plan_shares(plan)), *dropped]
+    return [headline(title, plan.bytes, plan.weights), *share_lines(plan_shares(plan)), *dropped, *estimate]
 
 
 def op_counts(ir: Ir) -> dict[str, int]:

@@ -13,6 +13,7 @@ from .. import __version__, _native
 from ..backends import BACKENDS, backend_name, open_backend
 from ..backends.cpu import CpuBackend
 from ..backends.protocol import Backend
+from ..calibration import require_extra
 from ..documents import Document
 from ..errors import TensorRollError
 from ..formats import FORMATS
@@ -47,7 +48,9 @@ def _encode_blocks(backend: Backend) -> Probe:
     for format in FORMATS.values():
         blocks = backend.encode(values, format).blocks
         error = np.mean((backend.decode(blocks, format) - values) ** 2) / np.mean(values**2)
-        if not (np.array_equal(blocks, reference.encode(values, format).blocks) and error < 8 * 4**-format.bits):
+        if not (
+            np.array_equal(blocks, reference.encode(values, format).blocks) and error < 8 * 4 ** -min(format.bits, 9)
+        ):
             detail = (
                 f"its {format.name} blocks are wrong on {backend.device}; reinstall, without flags like -ffast-math"
             )
@@ -60,6 +63,15 @@ def _probe(name: str) -> Probe:
         return _encode_blocks(open_backend(name))
     except TensorRollError as error:
         return Probe(name=name, ok=False, detail=str(error))
+
+
+def _calibration() -> Probe:
+    try:
+        require_extra()
+    except TensorRollError as error:
+        return Probe(name="calibrate", ok=False, detail=str(error))
+    versions = " and ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
+    return Probe(name="calibrate", ok=True, detail=f"{versions} are installed")
 
 
 def _llama_cpp() -> Probe:
@@ -79,6 +91,6 @@ def examine(required: Sequence[str]) -> Report:
         cores=usable_cores(),
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         backends=backends,
-        tools=(_llama_cpp(),),
+        tools=(_calibration(), _llama_cpp()),
         unmet=tuple(probe.name for probe in backends if probe.name in wanted and not probe.ok),
     )

@@ -10,13 +10,13 @@ from pydantic import JsonValue
 from ..backends.protocol import Backend
 from ..ir.ops import Emit, Quantize
 from ..ir.program import Manifest
-from .pieces import Piece, Step, Trace
+from .pieces import Piece, Step, Trace, times_needed
 from .record import OpRecord
 
 
 class Ledger:
     def __init__(self, manifest: Manifest, pieces: list[Piece]) -> None:
-        self._manifest, self._pieces = manifest, pieces
+        self._manifest, self._needed = manifest, times_needed(manifest.ir.ops, pieces)
         self.traces = {piece.offset: Trace() for piece in pieces}
         self.failures: dict[int, str] = {}
         self.checksums: dict[int, str] = {}
@@ -28,7 +28,7 @@ class Ledger:
         for trace in self.traces.values():
             for step in trace.steps:
                 steps[step.seq].append(step)
-        needed = self._times_needed()
+        needed = self._needed
 
         records = []
         for seq, (op, backend) in enumerate(zip(self._manifest.ir.ops, self._manifest.placement, strict=True)):
@@ -47,23 +47,14 @@ class Ledger:
             records.append(OpRecord.model_validate(named | outcome))
         return tuple(records)
 
-    def _times_needed(self) -> dict[str, int]:
-        ops = self._manifest.ir.ops
-        needed: dict[str, int] = defaultdict(int)
-        for piece in self._pieces:
-            needed[ops[piece.output.seq].outputs[0]] += 1
-        for op in reversed(ops):
-            for name in op.inputs:
-                needed[name] += needed[op.outputs[0]]
-        return needed
-
     def _detail(self, seq: int, steps: list[Step], backend: Backend) -> dict[str, JsonValue]:
         op = self._manifest.ir.ops[seq]
         digest = xxhash.xxh3_128_hexdigest("".join(step.digest for step in steps).encode())
         detail: dict[str, JsonValue] = {"device": backend.device, "pieces": len(steps), "digest": digest}
         if isinstance(op, Quantize):
             loss = math.fsum(step.loss or 0 for step in steps)
-            detail |= {"format": op.params.format, "loss": loss if math.isfinite(loss) else None}
+            guide = op.params.guide.as_json() if op.params.guide else None
+            detail |= {"format": op.params.format, "guide": guide, "loss": loss if math.isfinite(loss) else None}
         if isinstance(op, Emit):
             detail |= {"tensor": op.tensor, "sha256": self.checksums.get(seq), "artifact": op.params.artifact}
         return {key: value for key, value in detail.items() if value is not None}

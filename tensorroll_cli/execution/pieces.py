@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import Lock
 
 import numpy as np
 
@@ -11,8 +13,10 @@ from ..backends.protocol import Backend
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import ARRAY_TYPES, Values
 from ..checkpoint.scan import digest, extent, read_checked, refuse_non_finite, windows
+from ..formats.feedback import Guide
 from ..ir.ops import AnyOp, Emit, Gather, Load, Quantize, Transpose, ValueType
 from ..ir.program import Manifest, Output
+from ..planning.guides import Guides
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,42 @@ def list_pieces(manifest: Manifest, types: Mapping[str, ValueType]) -> list[Piec
     return pieces
 
 
+class Preparations:
+    """An op's prepare step runs once, for the first piece that needs it, and is dropped after the last."""
+
+    def __init__(self, guides: Guides, uses: Mapping[str, int]) -> None:
+        self._guides, self._left = guides, dict(uses)
+        self._locks = {name: Lock() for name in uses}
+        self._ready: dict[str, Guide] = {}
+
+    def guide(self, op: Quantize, shape: tuple[int, ...]) -> Guide:
+        name = op.outputs[0]
+        with self._locks[name]:
+            if name not in self._ready:
+                self._ready[name] = self._guides.prepare(op.params.guide, shape).guide
+            self._left[name] -= 1
+            return self._ready[name] if self._left[name] else self._ready.pop(name)
+
+
+def times_needed(ops: Sequence[AnyOp], pieces: Sequence[Piece]) -> Counter[str]:
+    """How often each value is evaluated."""
+    needed = Counter(ops[piece.output.seq].outputs[0] for piece in pieces)
+    for op in reversed(ops):
+        for name in op.inputs:
+            needed[name] += needed[op.outputs[0]]
+    return needed
+
+
 class Evaluator:
     def __init__(
-        self, ops: Sequence[AnyOp], placed: Sequence[Backend], types: Mapping[str, ValueType], checkpoint: Checkpoint
+        self,
+        ops: Sequence[AnyOp],
+        placed: Sequence[Backend],
+        types: Mapping[str, ValueType],
+        checkpoint: Checkpoint,
+        preparations: Preparations,
     ) -> None:
+        self._preparations = preparations
         self._ops, self._placed, self._types, self._checkpoint = ops, placed, types, checkpoint
         self._seq_of = {op.outputs[0]: seq for seq, op in enumerate(ops)}
 
@@ -97,7 +133,7 @@ class Evaluator:
                 if format.name != "F32":
                     refuse_non_finite(op.inputs[0], found.non_finite)
                 format.check(op.inputs[0], result.columns, found.largest)
-                encoded = backend.encode(inputs[0], format)
+                encoded = backend.encode(inputs[0], format, self._preparations.guide(op, result.shape))
                 return encoded.blocks.view(ARRAY_TYPES.get(format.name, np.uint8)), math.fsum(encoded.losses.tolist())
             case Emit():
                 return np.ascontiguousarray(inputs[0]), None

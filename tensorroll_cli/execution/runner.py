@@ -13,15 +13,17 @@ from .. import __version__
 from ..backends import open_backend
 from ..backends.protocol import Backend
 from ..checkpoint import Checkpoint
+from ..checkpoint.scan import check_unchanged
 from ..errors import TensorRollError
 from ..files import replacing, write_at
 from ..ir.lowering import check_program
 from ..ir.program import Program
 from ..parallel import run_jobs, usable_cores
+from ..planning.guides import Guides
 from ..targets import target_named
 from .checksums import checksums, sha256_of
 from .ledger import Ledger
-from .pieces import Evaluator, Piece, list_pieces
+from .pieces import Evaluator, Piece, Preparations, list_pieces, times_needed
 from .record import Artifact, Record, failure_path, format_shares, record_path
 
 
@@ -36,6 +38,7 @@ class Run:
         self._program, self._manifest, self._checkpoint, self._output = program, program.manifest, checkpoint, output
         self._threads = threads or usable_cores()
         self._types = check_program(program, checkpoint)
+        self._guides = Guides(checkpoint, self._manifest.ir.guide_files)
         self._pieces = list_pieces(self._manifest, self._types)
         self._ledger = Ledger(self._manifest, self._pieces)
         self._backends: dict[str, Backend] = {}
@@ -67,9 +70,12 @@ class Run:
         manifest = self._manifest
         if (free := shutil.disk_usage(self._output.parent).free) < manifest.bytes:
             raise OSError(errno.ENOSPC, f"it needs {manifest.bytes:,} bytes, and the disk has {free:,} free")
+        for name, chunks in manifest.ir.merged.items():
+            check_unchanged(self._checkpoint.tensor(name), chunks)
         os.ftruncate(file, manifest.bytes)
         placed = [self._backends[name] for name in manifest.placement]
-        evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._checkpoint)
+        preparations = Preparations(self._guides, times_needed(manifest.ir.ops, self._pieces))
+        evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._checkpoint, preparations)
 
         def make(piece: Piece) -> None:
             trace = self._ledger.traces[piece.offset]

@@ -24,9 +24,13 @@ class Verification(Document):
 
 def verify_artifact(path: Path, threads: int | None) -> Verification:
     if not path.is_file():
-        raise InputError(f"{path}: no such file; give an artifact that `quantize` or `run` wrote")
-    record = Record.read(record_path(path)) if record_path(path).exists() else None
-    problems, header = [], None
+        raise InputError(f"{path}: not a file; give an artifact that `quantize` or `run` wrote")
+    problems, header, record = [], None, None
+    if record_path(path).exists():
+        try:
+            record = Record.read(record_path(path))
+        except InputError as error:
+            problems.append(f"its record is damaged ({error}); remove the record to check the file on its own")
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         # Either key, even in a header that no longer parses, marks the file as ours.
@@ -40,7 +44,9 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
         spans = header.spans() if header else {}
         inside = [range(min(span.start, size), min(span.stop, size)) for span in spans.values()]
         whole, *digests = checksums(file.fileno(), [range(size), *inside], threads)
-        if header:
+        if any(span.start >= size for span in spans.values()):
+            problems.append("it is cut short")
+        elif header:
             file.seek(0)
             problems += _against_slots(
                 header, file.read(min(header.bytes, size)), dict(zip(spans, digests, strict=True))

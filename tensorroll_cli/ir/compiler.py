@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import Scan, refuse_non_finite, scan
 from ..errors import InputError
-from ..formats import F32, FORMATS, Format, for_bits
+from ..formats import BY_BITS, F32, FORMATS, Format, for_bits
 from ..observer import warn
 from ..planning.document import Plan, TensorPlan
+from ..planning.guides import GuideRef
 from ..planning.planner import is_copy_of_twin
 from ..targets import open_model, target_named
 from ..targets.model import Role, Slot
@@ -49,7 +50,7 @@ def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
         name = slot.source.name
         entry = plan.tensors.get(name, _LEFT_OUT)
         if entry.decision != "MERGED":
-            ops += _slot_ops(slot, _format(slot, entry, scans[name]), scans[name])
+            ops += _slot_ops(slot, _format(slot, entry, scans[name]), entry.guide, scans[name])
         elif not is_copy_of_twin(slot, scans):
             raise InputError(f"{name}: {plan.target} can merge only an output head that is identical to the embedding")
     for name, values in model.constants.items():
@@ -59,7 +60,11 @@ def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
         target=plan.target,
         source=source.model_copy(update={"model": checkpoint.source.model}),
         target_options=plan.target_options,
+        guide_files=plan.guide_files,
         budget_bytes=plan.budget_bytes,
+        merged={
+            name: scans[name].chunks for name, one in plan.tensors.items() if one.decision == "MERGED" and name in scans
+        },
         ops=tuple(ops),
     )
 
@@ -70,6 +75,8 @@ def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
     if entry.decision == "PRESERVE":
         if entry.format not in (None, slot.source.dtype):
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
+        if found.non_finite:
+            warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
         return F32 if slot.role == Role.EXACT else FORMATS[slot.source.dtype]
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
@@ -81,12 +88,14 @@ def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
         raise InputError(f"{name}: {error}") from error
     if slot.role == Role.EXACT and format != F32:
         raise InputError(f"{name}: the runtime reads it only as F32, not as {format.name}; say PRESERVE")
+    if bits is not None and format.name != BY_BITS[bits]:
+        warn(f"{name}: {format.name} instead of {bits} bits: {FORMATS[BY_BITS[bits]].refusal(columns, found.largest)}")
     refuse_non_finite(name, found.non_finite)
     format.check(name, columns, found.largest)
     return format
 
 
-def _slot_ops(slot: Slot, format: Format, found: Scan) -> Iterator[AnyOp]:
+def _slot_ops(slot: Slot, format: Format, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
     name = value = slot.source.name
     yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
     if slot.transposed:
@@ -95,6 +104,8 @@ def _slot_ops(slot: Slot, format: Format, found: Scan) -> Iterator[AnyOp]:
         yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=slot.order))
     if format.name != slot.source.dtype:
         yield Quantize(
-            inputs=(value,), outputs=(value := f"{name}:encoded",), params=QuantizeParams(format=format.name)
+            inputs=(value,),
+            outputs=(value := f"{name}:encoded",),
+            params=QuantizeParams(format=format.name, guide=guide),
         )
     yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import window_rows
-from ..errors import InputError
+from ..errors import InputError, some
+from ..formats import F32
 from ..observer import warn
 from ..targets import open_model
-from ..targets.model import Stored
+from ..targets.model import Model, Role, Stored
 from .ops import AnyOp, Emit, Ir, Quantize, QuantizeParams, Transpose, ValueType
 from .program import Manifest, Output, Program
 from .verifier import value_types
@@ -35,7 +36,10 @@ def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str) -> Program:
 
     emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
     model = open_model(ir.target, checkpoint, ir.source or checkpoint.source, ir.target_options)
-    layout = model.layout([Stored(op.tensor, value.format, value.shape) for _, op, value in emits])
+    stored = [Stored(op.tensor, value.format, value.shape) for _, op, value in emits]
+    layout = model.layout(stored)
+    if faults := _faults(model, stored, ir):
+        warn(f"as edited, the file is not a model that the runtime can run: {some(faults)}")
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
 
@@ -62,6 +66,19 @@ def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str) -> Program:
         ir=ir.model_copy(update={"ops": tuple(ops), "source": source}),
     )
     return Program(manifest, layout.header)
+
+
+def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
+    by_name = {tensor.name: tensor for tensor in stored}
+    faults = [f"{name} is missing" for name in model.constants if not by_name.pop(name, None)]
+    for slot in model.slots:
+        if (tensor := by_name.pop(slot.name, None)) is None:
+            faults += [f"{slot.name} is missing"] * (slot.source.name not in ir.merged)
+        elif tensor.shape != slot.shape:
+            faults.append(f"{slot.name} must have the shape {list(slot.shape)}")
+        elif slot.role == Role.EXACT and tensor.format != F32:
+            faults.append(f"{slot.name} must be F32")
+    return faults + [f"{name} has no place in it" for name in by_name]
 
 
 def _needs_every_row(ops: Sequence[AnyOp]) -> set[str]:

@@ -16,6 +16,7 @@ from ..checkpoint.scan import Chunks
 from ..documents import Document
 from ..errors import InputError, nearest
 from ..formats import F32, FORMATS, Format, FormatName, for_bits
+from ..planning.guides import GuideFiles, GuideRef
 from ..targets.model import TargetOptions
 
 
@@ -75,6 +76,8 @@ class LoadParams(Document):
     def array(self) -> NDArray[np.float32]:
         try:
             values = np.array(self.data, np.float32)
+            if np.isnan(values).any():
+                raise ValueError("it holds null or NaN")
             return values if self.shape is None else values.reshape(self.shape)
         except (ValueError, TypeError) as error:
             raise InputError(f"`data` must be evenly nested numbers that fill `shape`: {error}") from error
@@ -125,6 +128,7 @@ class Gather(BaseOp):
 class QuantizeParams(Document):
     format: FormatName | None = None
     bits: int | None = None
+    guide: GuideRef | None = None
 
     @model_validator(mode="after")
     def _one_width(self) -> Self:
@@ -183,5 +187,8 @@ class Ir(Document):
     target: str = "gguf"
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
+    guide_files: GuideFiles = GuideFiles()
     budget_bytes: int | None = None
+    merged: dict[str, Chunks] = {}
+    """Source tensors left out for being copies of another, which holds only while they are unchanged."""
     ops: tuple[Op, ...]

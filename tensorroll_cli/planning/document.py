@@ -1,25 +1,27 @@
 """The plan: what each tensor becomes, and why."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator
 
 from ..checkpoint import Source
 from ..checkpoint.scan import Scan
 from ..documents import Document, parse, read_json
-from ..errors import InputError
+from ..errors import InputError, nearest
 from ..formats import FormatName
 from ..targets.model import TargetOptions
-
-
-def upper_case(name: object) -> object:
-    return name.strip().upper() if isinstance(name, str) else name
-
+from .guides import GuideFiles, GuideRef
 
 Decision = Literal[
     "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED"
 ]
+
+
+def _decision_named(name: object) -> object:
+    if isinstance(name, str) and (name := name.strip().upper()) not in get_args(Decision):
+        raise ValueError(f"unknown decision {name!r}; {nearest(name, get_args(Decision))}")
+    return name
 
 
 class Candidate(Document):
@@ -30,14 +32,23 @@ class Candidate(Document):
 
 class CostParams(Document):
     bits: int | None = None
+    # These belong to decisions that GGUF cannot hold.
+    rank: int | None = None
+    depth: int | None = None
+    n_qubits: int | None = None
+    angles: float | tuple[float, ...] | None = None
+    shots: int | None = None
+    seed: int | None = None
 
 
 class TensorPlan(Document):
-    decision: Annotated[Decision, BeforeValidator(upper_case)]
+    decision: Annotated[Decision, BeforeValidator(_decision_named)]
     format: FormatName | None = None
     cost_params: CostParams | None = None
+    guide: GuideRef | None = None
     # The rest explains and checks; editing it changes no bytes.
     why: str | None = None
+    note: str | None = None
     runner_up: FormatName | None = None
     twin: str | None = None
     shape: tuple[int, ...] | None = None
@@ -47,17 +58,26 @@ class TensorPlan(Document):
     candidates: tuple[Candidate, ...] = ()
     scan: Scan | None = None
 
+    @property
+    def edited(self) -> bool:
+        """Whether the decision is no longer the one that `bytes` and `loss` describe."""
+        planned = [one.format for one in self.candidates if (one.bytes, one.loss) == (self.bytes, self.loss)]
+        return bool(planned) and {"QUANTIZE": self.format, "PRESERVE": self.dtype}.get(self.decision) not in planned
+
 
 class Plan(Document):
     plan_version: Literal[1] = 1
     target: str = "gguf"
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
+    guide_files: GuideFiles = GuideFiles()
     budget: str | None = None
     budget_bytes: int | None = None
     bytes: int | None = None
     """Of the finished file."""
     weights: int | None = None
+    estimated_kl: float | None = None
+    """The sum of the losses, where statistics make them estimates of KL divergence."""
     tensors: dict[str, TensorPlan]
     dropped: dict[str, str] = {}
 
@@ -67,6 +87,6 @@ class Plan(Document):
         data = read_json(Path(path), unique_keys=True)
         if "plan_version" in data or "tensors" in data:
             return parse(cls, data, path)
-        if "ops" in data:
-            raise InputError(f"{path}: it has ops, so it is not a plan; give the file that `plan` wrote")
+        if not all(isinstance(entry, dict) for entry in data.values()):
+            raise InputError(f"{path}: not a plan; give what `plan` wrote, or an object of tensor names and decisions")
         return parse(cls, {"tensors": data}, path)

@@ -2,28 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint.safetensors_file import Values, widened
 from ..formats import Format
+from ..formats.feedback import Factor, Floats, Guide
 from ..targets.model import Slot
+from .guides import Prepared
 
-Measure = Callable[[Values, Format], NDArray[np.float32]]
-"""The squared error of each row, once encoded in a format."""
+Measure = Callable[[Values, Format, Guide], NDArray[np.float64]]
+"""The loss of each row, once encoded in a format."""
 
 _LEAST_WEIGHTS, _MOST_WEIGHTS, _SHARE = 1 << 14, 1 << 20, 64
 
 
-def sample_rows(shape: tuple[int, ...]) -> list[int]:
-    """Spread by the golden ratio, which falls in step with no period in the rows, such as that of the heads."""
+@dataclass(frozen=True)
+class Measurement:
+    relative: dict[Format, float]
+    """Loss over the loss of leaving the tensor out."""
+    whole: float | None = None
+    """The loss of leaving it out, in KL divergence, where statistics tell."""
+    note: str | None = None
+
+
+def sample_rows(shape: tuple[int, ...], shares: Floats | None) -> list[int]:
+    """In proportion to their shares. The golden ratio falls in step with no period in the rows, such as the heads'."""
     rows, columns = shape
     weights = min(max(rows * columns // _SHARE, _LEAST_WEIGHTS), _MOST_WEIGHTS)
     count = -(-weights // (16 * columns)) * 16
-    if 2 * count >= rows:
+    if shares is None and 2 * count >= rows:
         return list(range(rows))
-    return sorted((i * 0x9E3779B9 & 0xFFFFFFFF) * rows >> 32 for i in range(1, count + 1))
+    points = np.sort(np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B9 % 2**32) / 2**32
+    reached = np.cumsum(np.ones(rows) if shares is None else shares, dtype=np.float64)
+    return [int(row) for row in np.searchsorted(reached, points * reached[-1])]
 
 
 def read_rows(slot: Slot, rows: Sequence[int]) -> Values:
@@ -32,9 +46,10 @@ def read_rows(slot: Slot, rows: Sequence[int]) -> Values:
     return slot.source.read(*(range(row, row + 1) for row in rows))
 
 
-def relative_errors(slot: Slot, formats: Sequence[Format], measure: Measure) -> dict[Format, float]:
-    """Squared error over the sample's own energy."""
-    sample = read_rows(slot, sample_rows(slot.shape))
-    energy = float(np.square(widened(sample), dtype=np.float64).sum()) or 1.0
-    # A row's error can overflow single precision where its values do not.
-    return {format: min(math.fsum(measure(sample, format).tolist()) / energy, 1.0) for format in formats}
+def measure_slot(slot: Slot, formats: Sequence[Format], prepared: Prepared, measure: Measure) -> Measurement:
+    sample, guide = read_rows(slot, sample_rows(slot.shape, prepared.shares)), prepared.guide
+    importance = guide.diagonal if isinstance(guide, Factor) else 1 if guide is None else guide
+    energy = float((np.square(widened(sample), dtype=np.float64) * importance).sum())
+    # A row's loss can overflow single precision where its values do not.
+    relative = {one: min(1.0, math.fsum(measure(sample, one, guide).tolist()) / (energy or 1)) for one in formats}
+    return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)

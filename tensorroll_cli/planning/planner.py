@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import Scan, refuse_non_finite, scan
-from ..errors import InputError
-from ..formats import F32, FORMATS, Format
+from ..errors import InputError, some
+from ..formats import F32, Format
 from ..observer import warn
-from ..parallel import run_jobs
 from ..sizes import show_size
 from ..targets import open_model
 from ..targets.model import Model, Role, Slot, Stored, TargetOptions
 from .document import Candidate, Plan, TensorPlan
-from .measuring import Measure, relative_errors
+from .guides import Guides
+from .losses import Losses, weigh
+from .measuring import Measure
 from .menus import Menu, Rules
 from .request import Budget, PlanOptions
-from .sensitivity import sensitivity
 from .solver import Option, marginal_value, solve
 
 
@@ -57,7 +57,10 @@ def make_plans(
     )
     model = open_model(blank.target, checkpoint, checkpoint.source, blank.target_options)
     rules = Rules(options, model.slots)
+    guides = Guides(checkpoint, options.guide_files)
     survey = _survey(model, threads)
+    _check_guides(survey, guides)
+    blank = blank.model_copy(update={"guide_files": guides.files})
 
     def menu(slot: Slot, budget: Budget) -> Menu:
         aliases = [other.source.name for other in survey.merged if other.twin == slot.source.name]
@@ -66,7 +69,8 @@ def make_plans(
     ladder = [[menu(slot, budget) for slot in survey.kept] for budget in budgets]
     for budget, menus in zip(budgets, ladder, strict=True):
         _check_room(survey, budget, menus)
-    losses = _losses(survey, ladder, measure, threads)
+    formats = [{format for menu in menus for format in menu.formats} for menus in zip(*ladder, strict=True)]
+    losses = weigh(survey.kept, formats, model.layers, guides, measure, threads)
     return [_decide(blank, survey, budget, menus, losses) for budget, menus in zip(budgets, ladder, strict=True)]
 
 
@@ -95,28 +99,23 @@ def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:
         )
 
 
-def _losses(
-    survey: _Survey, ladder: list[list[Menu]], measure: Measure, threads: int | None
-) -> list[dict[Format, float]]:
-    tied = all(slot.role != Role.HEAD for slot in survey.kept)
-
-    def measure_slot(index: int) -> dict[Format, float]:
-        slot = survey.kept[index]
-        formats = {format for menus in ladder for format in menus[index].formats}
-        lossless = dict.fromkeys(formats & {F32, FORMATS[slot.source.dtype]}, 0.0)
-        if not (lossy := list(formats - lossless.keys())):
-            return lossless
-        weight = sensitivity(slot, survey.model.layers, tied)
-        errors = relative_errors(slot, lossy, measure)
-        return lossless | {format: float(f"{weight * error:.5g}") for format, error in errors.items()}
-
-    indices = range(len(survey.kept))
-    return run_jobs("Measuring", measure_slot, indices, lambda index: survey.kept[index].source.bytes, threads)
+def _check_guides(survey: _Survey, guides: Guides) -> None:
+    matrices = [slot for slot in survey.kept if slot.role != Role.EXACT]
+    if guides.statistics:
+        for slot in matrices:
+            guides.statistics.check(slot.source.name, survey.scans[slot.source.name].chunks)
+    if guides.imatrix:
+        inner = [slot.name for slot in matrices if slot.layer is not None]
+        lacking = [name for name in inner if name not in guides.imatrix]
+        if lacking == inner:
+            raise InputError(f"{guides.imatrix.path}: it has none of this model's tensors; is it another model's?")
+        if lacking:
+            warn(f"{guides.imatrix.path} has nothing for {some(lacking)}, so they go by their weights alone")
 
 
-def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], losses: list[dict[Format, float]]) -> Plan:
+def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], losses: list[Losses]) -> Plan:
     candidates = [
-        [Candidate(format=f.name, bytes=survey.bytes_of(slot, f), loss=loss[f]) for f in menu.formats]
+        [Candidate(format=f.name, bytes=survey.bytes_of(slot, f), loss=loss.by_format[f]) for f in menu.formats]
         for slot, menu, loss in zip(survey.kept, menus, losses, strict=True)
     ]
     options = [[Option(one.bytes, one.loss) for one in offered] for offered in candidates]
@@ -126,8 +125,8 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
     price = marginal_value(options, chosen)
 
     tensors = {
-        slot.source.name: _entry(slot, survey.scans[slot.source.name], menu, offered, offered[index], price)
-        for slot, menu, offered, index in zip(survey.kept, menus, candidates, chosen, strict=True)
+        slot.source.name: _entry(slot, survey.scans[slot.source.name], menu, loss, offered, offered[index], price)
+        for slot, menu, loss, offered, index in zip(survey.kept, menus, losses, candidates, chosen, strict=True)
     }
     for slot in survey.merged:
         found = survey.scans[slot.source.name]
@@ -148,16 +147,25 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
         cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
         warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")
     sizes = {"budget": str(budget), "budget_bytes": limit, "bytes": total, "weights": survey.weights}
-    return blank.model_copy(update={**sizes, "tensors": tensors, "dropped": survey.model.dropped})
+    estimate = (
+        float(f"{sum(entry.loss or 0 for entry in tensors.values()):.3g}") if blank.guide_files.statistics else None
+    )
+    return blank.model_copy(
+        update={**sizes, "estimated_kl": estimate, "tensors": tensors, "dropped": survey.model.dropped}
+    )
 
 
-def _entry(slot: Slot, found: Scan, menu: Menu, offered: list[Candidate], best: Candidate, price: float) -> TensorPlan:
+def _entry(
+    slot: Slot, found: Scan, menu: Menu, losses: Losses, offered: list[Candidate], best: Candidate, price: float
+) -> TensorPlan:
     others = [one for one in offered if one is not best]
     second = min(others, key=lambda one: one.loss + price * one.bytes, default=None)
     copied = best.format == slot.source.dtype
     return TensorPlan(
         decision="PRESERVE" if copied else "QUANTIZE",
         format=None if copied else best.format,
+        guide=losses.guide,
+        note=losses.note,
         why=menu.why or (_comparison(best, second) if second else "the only format that its rows and values allow"),
         runner_up=second.format if second else None,
         shape=slot.source.shape,

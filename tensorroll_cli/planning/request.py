@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..formats import Format, format_named
 from ..sizes import parse_size
+from .guides import GuideFile, GuideFiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,19 @@ class PlanOptions:
     """`REGEX=FORMAT`, searched for in source tensor names; the last match wins."""
     revision: str | None = None
     pre_tokenizer: str | None = None
+    stats: str | Path | None = None
+    """A file from `calibrate`."""
+    imatrix: str | Path | None = None
+    """A file from llama-imatrix."""
+
+    def __post_init__(self) -> None:
+        if self.stats and self.imatrix:
+            raise InputError("--imatrix adds nothing to statistics; give only one of them")
+
+    @property
+    def guide_files(self) -> GuideFiles:
+        statistics, imatrix = (GuideFile(path=str(path)) if path else None for path in (self.stats, self.imatrix))
+        return GuideFiles(statistics=statistics, imatrix=imatrix)
 
 
 def parse_setting(text: str) -> tuple[re.Pattern[str], Format]:

@@ -42,6 +42,8 @@ class Slot:
     """A permutation of each run of that many rows; of values, in a vector."""
     twin: str | None = None
     """The source tensor that the runtime uses instead when this one is left out."""
+    gain: str | None = None
+    """The source tensor of the norm whose output this matrix reads."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from ...checkpoint import Checkpoint, Source, Tensor
 from ...checkpoint.config import language_config
@@ -64,24 +66,31 @@ class GgufModel:
         return container.lay_out(self._entries, tensors)
 
 
+def model_type(config: dict[str, Any]) -> str:
+    classes = config.get("architectures")
+    first = classes[0] if isinstance(classes, list) and classes else ""
+    return str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
+
+
+def bare_name(name: str) -> str:
+    """Without the prefixes that depend on which class saved the model."""
+    return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
+
+
 def _architecture(checkpoint: Checkpoint) -> Architecture:
     config = language_config(checkpoint)
-    named = config.get("architectures") or [""]
-    model_type = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(named[0]))).lower()
-    if model_type not in ARCHITECTURES:
+    if (name := model_type(config)) not in ARCHITECTURES:
         raise InputError(
-            f"{checkpoint.source.model}: the architecture {model_type!r} cannot be written as GGUF; "
+            f"{checkpoint.source.model}: the architecture {name!r} cannot be written as GGUF; "
             f"supported: {', '.join(ARCHITECTURES)}"
         )
-    return parse(ARCHITECTURES[model_type], config, checkpoint.folder / "config.json")
+    return parse(ARCHITECTURES[name], config, checkpoint.folder / "config.json")
 
 
 def _by_bare_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Without the prefixes that depend on which class saved the model."""
     tensors: dict[str, Tensor] = {}
     for name, tensor in checkpoint.tensors.items():
-        bare = re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
-        if (first := tensors.setdefault(bare, tensor)) is not tensor:
+        if (first := tensors.setdefault(bare_name(name), tensor)) is not tensor:
             raise InputError(f"{checkpoint.source.model}: {first.name} and {name} name the same weight; remove one")
     return tensors
 
@@ -104,13 +113,41 @@ def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
     parts = [embedding, *architecture.body(), head]
     if missing := [part.source for part in parts if part.source not in tensors and not part.optional]:
         raise InputError(f"{model}: its config.json calls for {some(missing)}, which it lacks; is a shard missing?")
+    _refuse_contradictions(model, architecture, tensors.keys() - {part.source for part in parts}, parts)
     vocabulary = tensors[embedding.source].shape[:1]
     twin = tensors[embedding.source].name
-    return [
+    slots = [
         _slot(part, tensors[part.source], vocabulary, twin if part is head else None)
         for part in parts
         if part.source in tensors
     ]
+    sources = {slot.name: slot.source.name for slot in slots}
+    tied = head.name not in sources or architecture.tie_word_embeddings
+    return [replace(slot, gain=sources.get(_norm_before(slot, tied))) for slot in slots]
+
+
+def _norm_before(slot: Slot, tied: bool) -> str:
+    if slot.role in (Role.QUERY, Role.KEY, Role.VALUE, Role.QKV):
+        return f"blk.{slot.layer}.attn_norm.weight"
+    if slot.role in (Role.GATE, Role.UP):
+        return f"blk.{slot.layer}.ffn_norm.weight"
+    return "output_norm.weight" if slot.role == Role.HEAD or (slot.role == Role.EMBEDDING and tied) else ""
+
+
+def _refuse_contradictions(model: str, architecture: Architecture, unused: set[str], parts: list[Part]) -> None:
+    """Other unused tensors can be dropped; without these the model would quietly be another one."""
+    sources = {part.source for part in parts}
+    next_layer = {
+        f"{architecture.layers_source}.{architecture.layers}.{part.source}" for part in architecture.layer_parts()
+    }
+    if next_layer <= unused:
+        raise InputError(
+            f"{model}: it has more layers than the {architecture.layers} in config.json; correct the config"
+        )
+    if biases := sorted(name for name in unused if re.sub(r"\.bias$", ".weight", name) in sources):
+        raise InputError(
+            f"{model}: it has {some(biases)}, but config.json calls for no such bias; correct attention_bias or mlp_bias"
+        )
 
 
 def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Slot:

@@ -1,0 +1,106 @@
+"""KL divergence from the F32 model, judged by llama-perplexity: ours against llama-quantize at no more bytes."""
+
+import argparse
+import hashlib
+import json
+import re
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from peer import TENSORROLL, converter, convertible, local_folder, program, timed
+
+PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
+MODES = ["calibrated", "imatrix", "plain"]
+STANDARD_LIBRARY_CODE = ("argparse.py", "heapq.py", "textwrap.py")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("--prose", type=Path, required=True, help="text to measure on")
+parser.add_argument("--imatrix-text", type=Path, required=True, help="other text, for the peer's importance matrix")
+parser.add_argument("--work", type=Path, required=True, help="keeps the peer's files, and results by file content")
+parser.add_argument("--presets", nargs="+", default=PRESETS)
+parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+parser.add_argument("--jobs", type=int, default=2, help="texts judged at once, on a core each")
+parser.add_argument("--peer-only", action="store_true")
+arguments = parser.parse_args()
+WORK: Path = arguments.work
+WORK.mkdir(parents=True, exist_ok=True)
+FOLDER = local_folder(arguments.model)
+CHUNKS = ("-c", 512, "-b", 512, "--chunks", 16)
+
+
+def made(path: Path, *command: object) -> Path:
+    """Runs the command unless its output is there; `...` stands for the output."""
+    if not path.exists():
+        unfinished = path.with_name(f"unfinished-{path.name}")
+        timed(*(unfinished if part is ... else part for part in command))
+        unfinished.rename(path)
+    return path
+
+
+def judge(model: Path, logits: Path) -> float:
+    against = ("--kl-divergence-base", logits, "--kl-divergence")
+    run = timed(program("llama-perplexity"), "-m", model, *CHUNKS, "-t", 1, "--no-warmup", *against)
+    return float(re.findall(r"Mean\s+KLD:\s+(\S+)", run.output)[0])
+
+
+def divergence(model: Path) -> dict[str, float]:
+    with model.open("rb") as file:
+        known = WORK / f"{hashlib.file_digest(file, 'sha256').hexdigest()}.json"
+    if not known.exists():
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            known.write_text(json.dumps(dict(zip(BASES, pool.map(partial(judge, model), BASES.values()), strict=True))))
+    return dict(json.loads(known.read_text()))
+
+
+code = WORK / "code.txt"
+code.write_text("".join(Path(sysconfig.get_path("stdlib"), name).read_text()[:14000] for name in STANDARD_LIBRARY_CODE))
+full = WORK / "f32.gguf"
+if not full.exists():
+    made(full, sys.executable, converter(), convertible(FOLDER, WORK), "--outtype", "f32", "--outfile", ...)
+BASES = {
+    name: made(
+        WORK / f"{name}.logits",
+        program("llama-perplexity"),
+        "-m",
+        full,
+        "-f",
+        text,
+        *CHUNKS,
+        "--kl-divergence-base",
+        ...,
+    )
+    for name, text in (("prose", arguments.prose), ("code", code))
+}
+importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl")
+imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
+
+statistics = WORK / "statistics.safetensors"
+if "calibrated" in arguments.modes and not arguments.peer_only and not statistics.exists():
+    cost = timed(TENSORROLL, "calibrate", FOLDER, "-o", statistics)
+    print(
+        f"calibrate: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {statistics.stat().st_size / 1e6:.0f} MB file\n"
+    )
+
+print("| Ours | Preset | Peer's bytes | Peer's KL, prose / code | Our KL | Ratio | Our seconds |\n" + "|---" * 7 + "|")
+for mode in arguments.modes:
+    for preset in arguments.presets:
+        given = () if mode == "plain" else ("--imatrix", imatrix)
+        theirs = made(
+            WORK / f"{preset}{'-imatrix' * bool(given)}.gguf", program("llama-quantize"), *given, full, ..., preset
+        )
+        size, peer = theirs.stat().st_size, divergence(theirs)
+        if arguments.peer_only:
+            print(mode, preset, size, peer, flush=True)
+            continue
+        ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode == "calibrated" else given
+        seconds = timed(TENSORROLL, "quantize", FOLDER, "--size", size, *given, "-o", ours).seconds
+        found = divergence(ours)
+        row = {"model": arguments.model, "mode": mode, "preset": preset, "bytes": size, "peer": peer, "ours": found}
+        (WORK / f"row-{mode}-{preset}.json").write_text(json.dumps(row))
+        cells = [" / ".join(f"{kl:.4f}" for kl in side.values()) for side in (peer, found)]
+        ratio = " / ".join(f"{found[name] / peer[name]:.2f}" for name in peer)
+        print(f"| {mode} | {preset} | {size:,} | {' | '.join(cells)} | {ratio} | {seconds:.0f} |", flush=True)

@@ -1,0 +1,13 @@
+"""Statistics and evaluation: all that runs a model. Only here are torch and transformers imported."""
+
+from importlib.util import find_spec
+
+from ..errors import UnavailableError
+
+
+def require_extra() -> None:
+    if lacking := [name for name in ("torch", "transformers") if find_spec(name) is None]:
+        raise UnavailableError(
+            f"this needs {' and '.join(lacking)}, from the calibrate extra; "
+            "in a clone of tensorroll, run: pip install '.[calibrate]'"
+        )

@@ -1,0 +1,98 @@
+"""How far quantized models' predictions are from their source's."""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Checkpoint
+from ..observer import stage
+from ..targets.gguf.weights import GgufWeights
+from ..targets.model import Model
+from .network import Network, torch_session
+from .scores import Evaluation, Score
+from .text import Text
+
+SEQUENCES, LENGTH = 16, 512
+
+
+def default_text(characters: int) -> str:
+    """Prose and code that come with Python, in equal parts. Calibration's own text is written by the model."""
+    topics = import_module("pydoc_data.topics").topics
+    prose = "".join(topics[name] for name in ("objects", "execmodel", "types"))
+    code = "".join(inspect.getsource(import_module(name))[-characters // 4 :] for name in ("bdb", "configparser"))
+    return prose[: characters // 2] + code
+
+
+def compare_all(
+    artifacts: Sequence[GgufWeights], checkpoint: Checkpoint, model: Model, text: Path | None, threads: int | None
+) -> Evaluation:
+    """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
+    words = Text(checkpoint)
+    with torch_session(threads) as device:
+        network = Network(checkpoint, model, device)
+        length = min(LENGTH, network.context)
+        if text:
+            tokens = words.file_windows(text, length, SEQUENCES, spread=False)
+        else:
+            tokens = words.windows(
+                default_text(5 * SEQUENCES * LENGTH), "the default text", length, SEQUENCES, spread=True
+            )
+        tokens, half = tokens.to(device), tokens.shape[1] // 2
+        labels, source_head = tokens[:, half + 1 :], network.head
+
+        def states(label: str) -> list[Tensor]:
+            found = []
+            with stage(label, tokens.numel(), "tokens") as advance:
+                for sequence in tokens:
+                    found.append(network.hidden(sequence[None, :-1])[0, half:])
+                    advance(len(sequence))
+            return found
+
+        source_states, scores = states("Source"), []
+        for artifact in artifacts:
+            network.load(artifact.in_source_order)
+            network.head = torch.from_numpy(artifact.of_head()).to(device)
+            rows = [
+                _compare(source @ source_head.T, ours @ network.head.T, wanted)
+                for source, ours, wanted in zip(source_states, states("Quantized"), labels, strict=True)
+            ]
+            divergence, same, surprise, source_surprise = torch.cat(rows, 1).double()
+            scores.append(_score(artifact, divergence, same, surprise))
+    return Evaluation(
+        against=checkpoint.source.name,
+        text=str(text) if text else "Python's reference manual and standard library",
+        tokens=labels.numel(),
+        tokens_sha256=hashlib.sha256(tokens.cpu().numpy().tobytes()).hexdigest(),
+        device=device.type,
+        perplexity=float(source_surprise.mean().exp()),
+        artifacts=tuple(scores),
+    )
+
+
+def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """[4, tokens]: KL divergence, whether the top tokens agree, and each side's surprise at the label."""
+    source, ours = source_logits.log_softmax(-1), logits.log_softmax(-1)
+    divergence = (source.exp() * (source - ours)).sum(-1).clamp(min=0)
+    surprises = (-side.gather(1, labels[:, None])[:, 0] for side in (ours, source))
+    return torch.stack([divergence, (source.argmax(-1) == ours.argmax(-1)).float(), *surprises])
+
+
+def _score(artifact: GgufWeights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
+    figures = {
+        "kl": divergence.mean(),
+        "kl_standard_error": divergence.std() / math.sqrt(len(divergence)),
+        "kl_99th_percentile": divergence.quantile(0.99),
+        "perplexity": surprise.mean().exp(),
+    }
+    return Score(
+        path=str(artifact.path),
+        bytes=artifact.bytes,
+        top_token_agreement=float(same.mean()),
+        **{name: float(value) for name, value in figures.items() if value.isfinite()},
+    )

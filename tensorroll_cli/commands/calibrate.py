@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..sizes import show_size
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll calibrate HuggingFaceTB/SmolLM2-135M-Instruct -o smol.stats"
+
+
+def calibrate(
+    model: flag.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="STATS", help="The statistics file to write.")],
+    text: flag.CalibrationText = None,
+    revision: flag.Revision = None,
+    threads: flag.Threads = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Measure what each matrix's errors would cost.
+
+    The model writes its own text unless --text is given. Pass the result to --stats, for any budget. Needs the
+    calibrate extra, and uses a GPU when torch has one.
+    """
+    with terminal(json, quiet) as shown:
+        from .. import stages
+
+        found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads))
+        size, count = output.stat().st_size, len(found.matrices)
+        summary = found.as_json() | {
+            "path": str(output),
+            "bytes": size,
+            "matrices": count,
+            "seconds": round(shown.seconds, 3),
+        }
+        line = f"{output}: {show_size(size)}, {count} matrices measured on {found.tokens:,} tokens ({found.text})"
+        shown.show(summary, [line, f"Done in {shown.seconds:.1f} s."])

@@ -1,0 +1,125 @@
+"""What tells the encoders which errors matter: statistics, an importance matrix, or a norm's gains."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from ..checkpoint import Checkpoint
+from ..checkpoint.safetensors_file import as_matrix, widened
+from ..documents import Document
+from ..errors import InputError
+from ..formats.feedback import Floats, Guide, factorize
+from ..targets.model import Slot
+from .imatrix import Imatrix
+from .statistics import Curvature, Statistics
+
+
+class GuideFile(Document):
+    path: str
+    digest: str | None = None
+
+
+class GuideFiles(Document):
+    statistics: GuideFile | None = None
+    imatrix: GuideFile | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(file.path) for file in (self.statistics, self.imatrix) if file]
+
+
+class GuideRef(Document):
+    """One of: a matrix of the statistics, an entry of the importance matrix, a norm's weight in the checkpoint."""
+
+    statistics: str | None = None
+    imatrix: str | None = None
+    gain: str | None = None
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        if [self.statistics, self.imatrix, self.gain].count(None) != 2:
+            raise ValueError("a guide is exactly one of `statistics`, `imatrix` and `gain`")
+        return self
+
+
+@dataclass(frozen=True)
+class Prepared:
+    guide: Guide
+    shares: Floats | None = None
+    """Of each row in the loss. With them, losses are estimates of KL divergence."""
+    note: str | None = None
+    """What was thin about the calibration."""
+
+
+def damping(found: Curvature) -> float:
+    """Correlations estimated from few tokens for their columns are mostly noise, and get less say."""
+    return min(0.01 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
+
+
+class Guides:
+    def __init__(self, checkpoint: Checkpoint, files: GuideFiles) -> None:
+        self._checkpoint = checkpoint
+        self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
+        self.imatrix = Imatrix(Path(files.imatrix.path)) if files.imatrix else None
+        self.files = GuideFiles(
+            statistics=_pinned(files.statistics, self.statistics), imatrix=_pinned(files.imatrix, self.imatrix)
+        )
+
+    def best_for(self, slot: Slot) -> GuideRef | None:
+        if self.statistics:
+            return GuideRef(statistics=slot.source.name)
+        if self.imatrix and slot.name in self.imatrix:
+            return GuideRef(imatrix=slot.name)
+        return GuideRef(gain=slot.gain) if slot.gain else None
+
+    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Prepared:
+        rows, columns = as_matrix(shape)
+        if ref is None:
+            return Prepared(None)
+        if ref.gain:
+            return Prepared(self._from_gain(ref.gain, columns))
+        if ref.imatrix and self.imatrix:
+            importance = self.imatrix.importance(ref.imatrix, columns)
+            return Prepared(importance) if importance.any() else Prepared(None, note="no token reached it")
+        if ref.statistics and self.statistics:
+            return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)))
+        raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
+
+    def _from_gain(self, name: str, columns: int) -> Floats | None:
+        tensor = self._checkpoint.tensor(name)
+        if tensor.shape != (columns,):
+            raise InputError(f"{name}: as a guide it must have the shape [{columns}], not {list(tensor.shape)}")
+        squares = np.square(widened(tensor.read(range(1)))[0], dtype=np.float64)
+        if not 0 < squares.max() < np.inf:
+            return None
+        return np.asarray((squares + np.median(squares)) / squares.max(), np.float32)
+
+
+def _pinned(named: GuideFile | None, opened: Statistics | Imatrix | None) -> GuideFile | None:
+    if named is None or opened is None:
+        return None
+    if named.digest not in (None, opened.digest):
+        raise InputError(f"{named.path}: it has changed since the plan was made; run `plan` again")
+    return GuideFile(path=str(opened.path.absolute()), digest=opened.digest)
+
+
+def _from_curvature(found: Curvature) -> Prepared:
+    diagonal = found.hessian.diagonal()
+    if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
+        return Prepared(None, note="its statistics overflowed, so it is encoded without them")
+    if not (diagonal.any() and found.shares.any()):
+        return Prepared(None, note="no token reached it, so it is encoded without statistics")
+    if len(diagonal) % 32:
+        return Prepared(diagonal.copy(), found.shares)
+    factor = factorize(found.hessian, damping(found))
+    if factor is None:
+        return Prepared(np.abs(diagonal), found.shares, "its Hessian is singular, so it gets no error feedback")
+    note = None
+    if factor.extra_damping > 1:
+        note = f"its Hessian is singular, so it gets {factor.extra_damping:g} times the damping"
+    elif dead := np.count_nonzero(diagonal == 0):
+        note = f"{dead} of its columns saw no input, so they rest on damping"
+    return Prepared(factor, found.shares, note)

@@ -1,0 +1,136 @@
+"""The statistics file: for each matrix, what its errors cost in KL divergence. A safetensors file.
+
+A row's error e costs about share * e H e' nats a token.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import xxhash
+
+from ..checkpoint.safetensors_file import read_metadata, read_tensors
+from ..checkpoint.scan import Chunks, digest
+from ..documents import Document, parse
+from ..errors import InputError
+from ..files import replacing, write_at
+from ..formats.feedback import Floats
+
+_KEY = "tensorroll.statistics"
+_SPARE_BYTES = 160
+"""For each matrix's entry in the manifest, which is written last."""
+
+
+@dataclass(frozen=True)
+class Curvature:
+    hessian: Floats
+    shares: Floats
+    """Of each row; they sum to 1."""
+    samples: float
+    """How many equally weighted tokens would have estimated the Hessian as well."""
+
+
+class MatrixEntry(Document):
+    weights: str
+    """A digest of the tensor that it was measured on."""
+    digest: str = ""
+    samples: float = 0
+
+
+class Manifest(Document):
+    statistics_version: Literal[1] = 1
+    model: str
+    revision: str | None = None
+    text: str
+    tokens: int
+    matrices: dict[str, MatrixEntry]
+
+
+def weights_digest(chunks: Chunks) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(chunks.digests).encode())
+
+
+def _lower_triangle(columns: int) -> np.ndarray:
+    return np.tri(columns, dtype=bool)
+
+
+def is_statistics(path: Path) -> bool:
+    """The manifest comes first in the header."""
+    try:
+        with path.open("rb") as file:
+            return f'"{_KEY}"'.encode() in file.read(128)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+class Statistics:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not is_statistics(path):
+            raise InputError(f"{path}: not a statistics file; make one with `tensorroll calibrate`")
+        self._tensors = {tensor.name: tensor for tensor in read_tensors(path)}
+        try:
+            self.manifest = parse(Manifest, json.loads(read_metadata(path)[_KEY]), path)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
+        self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_bytes())
+
+    def check(self, name: str, chunks: Chunks) -> None:
+        """Fails unless these are the weights that were calibrated."""
+        entry = self.manifest.matrices.get(name)
+        if entry is None or entry.weights != weights_digest(chunks):
+            raise InputError(
+                f"{self.path}: it was measured on {self.manifest.model}, whose {name} is not this checkpoint's; "
+                "run `tensorroll calibrate` on this one"
+            )
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Curvature:
+        entry, tensor, (rows, columns) = self.manifest.matrices.get(name), self._tensors.get(name), shape
+        if entry is None or tensor is None or tensor.shape != (rows + columns * (columns + 1) // 2,):
+            raise InputError(f"{self.path}: it has no statistics for {name} as a {rows}x{columns} matrix")
+        values = tensor.read(range(1))[0]
+        if digest(values) != entry.digest:
+            raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
+        hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
+        hessian[lower] = hessian.T[lower] = values[rows:]
+        return Curvature(hessian, values[:rows], entry.samples)
+
+
+class Writer:
+    """Takes the matrices in any order, one at a time."""
+
+    def __init__(self, file: int, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._file, self.manifest = file, manifest.model_copy(deep=True)
+        self._spans, reached = {}, 0
+        for name, (rows, columns) in shapes.items():
+            self._spans[name] = (reached, reached := reached + 4 * (rows + columns * (columns + 1) // 2))
+        self._header_bytes = (len(self._header()) + _SPARE_BYTES * len(shapes)) // 8 * 8
+
+    def _header(self) -> bytes:
+        tensors = {
+            name: {"dtype": "F32", "shape": [(end - begin) // 4], "data_offsets": [begin, end]}
+            for name, (begin, end) in self._spans.items()
+        }
+        return json.dumps({"__metadata__": {_KEY: json.dumps(self.manifest.as_json())}, **tensors}).encode()
+
+    def add(self, name: str, found: Curvature) -> None:
+        values = np.concatenate([found.shares, found.hessian[_lower_triangle(len(found.hessian))]], dtype=np.float32)
+        write_at(self._file, values.data, 8 + self._header_bytes + self._spans[name][0])
+        facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
+        self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)
+
+    def finish(self) -> None:
+        write_at(self._file, self._header_bytes.to_bytes(8, "little") + self._header().ljust(self._header_bytes), 0)
+
+
+@contextmanager
+def writing(path: Path, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Writer]:
+    with replacing(path) as file:
+        writer = Writer(file, manifest, shapes)
+        yield writer
+        writer.finish()

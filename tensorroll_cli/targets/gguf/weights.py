@@ -1,0 +1,70 @@
+"""Anyone's GGUF file, decoded back to the layout of the checkpoint that it was made from."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import InputError
+from ...formats import FORMATS, Format
+from ...formats.feedback import Floats
+from ..model import Role, Slot
+from .container import TensorInfo, read_header
+
+Decode = Callable[[NDArray[np.uint8], Format], Floats]
+_HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+
+
+class GgufWeights:
+    def __init__(self, path: Path, slots: Sequence[Slot], decode: Decode) -> None:
+        """Fails at once unless the file holds this model, whole."""
+        header = read_header(path)
+        self.path, self.bytes, self._decode = path, header.file_bytes, decode
+        self._tensors = {tensor.name: tensor for tensor in header.tensors}
+        if header.metadata.get("split.count", 1) not in (0, 1):
+            raise InputError(f"{path}: it is one part of a split file; join them with `llama-gguf-split --merge`")
+        shapes = {slot.name: slot.shape for slot in slots if slot.role != Role.HEAD}
+        if _HEAD in self._tensors:
+            shapes[_HEAD] = shapes[_EMBEDDING]
+        for name, shape in shapes.items():
+            tensor = self._tensors.get(name)
+            if tensor is None or tensor.shape != shape:
+                found = f"has the shape {list(tensor.shape)}, not {list(shape)}" if tensor else "is missing"
+                raise InputError(f"{path}: {name} {found}; give the checkpoint that it was made from with --against")
+            if tensor.offset + self._size(tensor) > self.bytes:
+                raise InputError(f"{path}: it is cut short at {name}; download or build it again")
+        if extra := [name for name in self._tensors if name.startswith("blk.") and name not in shapes]:
+            raise InputError(
+                f"{path}: the source has no {extra[0]}; give the checkpoint that it was made from with --against"
+            )
+
+    def _size(self, tensor: TensorInfo) -> int:
+        if tensor.ggml_type not in gguf.GGML_QUANT_SIZES:
+            raise InputError(f"{self.path}: {tensor.name} is of the unknown type {tensor.ggml_type}; upgrade `gguf`")
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(tensor.ggml_type)]
+        return math.prod(tensor.shape) // block_size * block_bytes
+
+    def _read(self, name: str) -> Floats:
+        tensor = self._tensors[name]
+        kind = gguf.GGMLQuantizationType(tensor.ggml_type)
+        blocks = np.fromfile(self.path, np.uint8, self._size(tensor), offset=tensor.offset)
+        blocks = blocks.reshape(math.prod(tensor.shape[:-1]), -1)
+        try:
+            values = self._decode(blocks, FORMATS[kind.name]) if kind.name in FORMATS else gguf.dequantize(blocks, kind)
+        except NotImplementedError as error:
+            raise InputError(
+                f"{self.path}: the `gguf` package cannot decode {kind.name}, the type of {name}"
+            ) from error
+        return values.reshape(tensor.shape)
+
+    def of_head(self) -> Floats:
+        return self._read(_HEAD if _HEAD in self._tensors else _EMBEDDING)
+
+    def in_source_order(self, slot: Slot) -> Floats:
+        values = self.of_head() if slot.role == Role.HEAD else self._read(slot.name)
+        if slot.order:
+            values = values.reshape(-1, len(slot.order), *slot.shape[1:])[:, np.argsort(slot.order)].reshape(slot.shape)
+        return np.ascontiguousarray(values.T) if slot.transposed else values
