@@ -78,7 +78,7 @@ BASES = {
 importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl")
 imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
 
-statistics = WORK / "statistics.safetensors"
+statistics = WORK / "model.stats"
 if "calibrated" in arguments.modes and not arguments.peer_only and not statistics.exists():
     cost = timed(TENSORROLL, "calibrate", FOLDER, "-o", statistics)
     print(

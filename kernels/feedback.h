@@ -89,28 +89,14 @@ template <class Lane> struct Placement {
     Lane step, offset;
 };
 
-#ifndef WIDE
-#define WIDE 16
-#endif
-#ifndef NEAR
-#define NEAR 8
-#endif
-#ifndef LO
-#define LO 1.5f
-#endif
-#ifndef HI
-#define HI 1.5f
-#endif
-#ifndef NUDGE
-#define NUDGE 0.3f
-#endif
-constexpr int kWideTrials = WIDE, kNearTrials = NEAR;
+// Four times as many trials lower the loss by a further 1 to 3 per cent.
+constexpr int kWideTrials = 20, kNearTrials = 8;
 
 // Puts the group's extremes near the ends of the grid, over a wider span than the plain search tries.
 template <class Format, class Lane> LANE_FN Placement<Lane> wide_trial(Range<Lane> range, Square point) {
     using Grid = typename Format::Grid;
     constexpr Search search = Format::search();
-    constexpr float least = LO * search.least, span = HI * search.most - least;
+    constexpr float least = 2.5f * search.least, span = 2 * search.most - least;
     const float under = least + span * point.u;
     if constexpr (Format::affine) {
         if (kGroups<Format> > 1) range.low = lesser(range.low, Lane{});
@@ -127,9 +113,9 @@ template <class Format, class Lane> LANE_FN Placement<Lane> near_trial(Placement
     constexpr float levels = float(1 << (Format::Low::bits + Format::High::bits));
     constexpr float counted = kGroups<Format> > 1 ? 1.4f : 0.0f;
     const Lane size = magnitude(best.step);
-    const Lane step_move = greater(size * (2 * NUDGE / levels), magnitude(units.step) * counted) * (2 * point.u - 1);
+    const Lane step_move = greater(size * (0.8f / levels), magnitude(units.step) * counted) * (2 * point.u - 1);
     if constexpr (!Format::affine) return {best.step + step_move, Lane{}};
-    const Lane offset_move = greater(size * (NUDGE / 2), magnitude(units.offset) * counted) * (2 * point.v - 1);
+    const Lane offset_move = greater(size * 0.2f, magnitude(units.offset) * counted) * (2 * point.v - 1);
     return {best.step + step_move, best.offset - step_move * (levels / 2) + offset_move};
 }
 

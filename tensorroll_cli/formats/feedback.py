@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 _PANEL = 8
-_FLOOR = 1e-3
+_FLOOR = 0.05
 _RETRIES = (1, 10, 100, 1e4)
 
 

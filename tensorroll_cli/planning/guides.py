@@ -55,8 +55,8 @@ class Prepared:
 
 
 def damping(found: Curvature) -> float:
-    """Correlations estimated from few tokens for their columns are mostly noise, and get less say."""
-    return min(0.01 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
+    """Correlations from one text carry over to another only in part, and less when few tokens back them."""
+    return min(0.12 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
 
 
 class Guides:
