@@ -12,6 +12,8 @@ from pathlib import Path
 
 from peer import TENSORROLL, converter, convertible, local_folder, program, timed
 
+from tensorroll_cli.checkpoint import Checkpoint
+
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MODES = ["calibrated", "imatrix", "plain"]
 STANDARD_LIBRARY_CODE = ("argparse.py", "heapq.py", "textwrap.py")
@@ -99,7 +101,7 @@ for mode in arguments.modes:
         ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode == "calibrated" else given
         seconds = timed(TENSORROLL, "quantize", FOLDER, "--size", size, *given, "-o", ours).seconds
         found = divergence(ours)
-        row = {"model": arguments.model, "mode": mode, "preset": preset, "bytes": size, "peer": peer, "ours": found}
+        row = {"model": Checkpoint(FOLDER).source.name, "mode": mode, "preset": preset, "bytes": size, "peer": peer, "ours": found}
         (WORK / f"row-{mode}-{preset}.json").write_text(json.dumps(row))
         cells = [" / ".join(f"{kl:.4f}" for kl in side.values()) for side in (peer, found)]
         ratio = " / ".join(f"{found[name] / peer[name]:.2f}" for name in peer)

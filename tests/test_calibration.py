@@ -98,7 +98,7 @@ def test_the_model_continues_each_opening_as_it_would_without_a_cache(original, 
 
 
 def test_draws_follow_the_probabilities():
-    drawn = sampling.draw(torch.tensor([[0.1, 0.0, 0.9]]).expand(4000, 3), torch.Generator().manual_seed(0))
+    drawn = sampling.draw(torch.tensor([[0.1, 0.0, 0.9]]).repeat(4000, 1), torch.Generator().manual_seed(0))
     assert_allclose(drawn.bincount() / 4000, [0.1, 0, 0.9], atol=0.02)
 
 

@@ -16,7 +16,7 @@ from .sampling import write_text
 from .sweep import Sweep
 from .text import Text
 
-SEQUENCES, LENGTH = 64, 256
+SEQUENCES, LENGTH = 64, 224
 
 
 def write_statistics(

@@ -33,8 +33,8 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """One index a row. Several times as fast as torch.multinomial."""
-    cumulative = probabilities.cumsum(-1)
+    """One index a row. Several times as fast as torch.multinomial, and it overwrites its argument."""
+    cumulative = probabilities.cumsum_(-1)
     points = torch.rand(len(cumulative), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points)[:, 0].clamp_(max=cumulative.shape[1] - 1)
 
@@ -43,8 +43,10 @@ def write_text(network: Network, openings: Sequence[Sequence[int]], length: int,
     """Continues each opening to `length` tokens, at temperature 1."""
     tokens = torch.tensor([[*opening[: length // 2], *[-1] * length][:length] for opening in openings])
     tokens = tokens.to(network.device)
-    layers, width = len(network.blocks), network.head.shape[1]
-    batches = tokens.tensor_split(min(-(-8 * layers * width * tokens.numel() // _CACHE_BYTES), len(tokens)))
+    layers, config = len(network.blocks), network.config
+    shared = config.num_attention_heads // getattr(config, "num_key_value_heads", config.num_attention_heads)
+    cache_bytes = 8 * layers * config.hidden_size // shared * tokens.numel()
+    batches = tokens.tensor_split(min(-(-cache_bytes // _CACHE_BYTES), len(tokens)))
     argument = "cache" if "cache" in inspect.signature(network.body.forward).parameters else "past_key_values"
     with stage("Writing text", len(tokens) * (length - 1), "tokens") as advance:
         for batch in batches:

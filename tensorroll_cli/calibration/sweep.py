@@ -19,7 +19,7 @@ from .network import Network
 from .sampling import draw
 
 _BATCH_TOKENS = 1024
-_LOGIT_ROWS = 128
+_LOGIT_ROWS = 512
 _STRIP = 192
 
 
@@ -54,6 +54,8 @@ class Sweep:
         self._batches = torch.split(tokens.to(network.device), max(_BATCH_TOKENS // tokens.shape[1], 1))
         self._count = tokens.numel()
         self._calls: dict[tuple[int, int], tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        # Many rows at once suit the matrix product, and a few at a time keep the softmax in the cache.
+        self._logits = network.head.new_empty(_LOGIT_ROWS, len(network.head))
         self._gradients: list[Tensor] = []
 
     def curvatures(self, slots: Sequence[Slot]) -> Iterator[tuple[Slot, Curvature]]:
@@ -113,11 +115,17 @@ class Sweep:
 
     def _through_head(self, hidden: Tensor, head: _Sums, uses: Tensor) -> Tensor:
         """At the head itself the expected squared gradient is known, p (1 - p), and needs no label."""
-        probabilities = (hidden @ self._network.head.T).softmax(-1)
-        variances = torch.addcmul(probabilities, probabilities, probabilities, value=-1).clamp_(min=0)
-        head.add(hidden * variances.sum(1, keepdim=True).sqrt())
-        uses += variances.sum(0)
-        return probabilities @ self._network.head - self._network.head[draw(probabilities, self._generator)]
+        weights, probabilities = self._network.head, self._logits[: len(hidden)]
+        torch.mm(hidden, weights.T, out=probabilities)
+        drawn, variances = [], []
+        for rows in probabilities.split(16):  # type: ignore[no-untyped-call]
+            rows.copy_(fresh := rows.softmax(-1))
+            variance = torch.addcmul(fresh, fresh, fresh, value=-1).clamp_(min=0)
+            uses += variance.sum(0)
+            variances.append(variance.sum(1, keepdim=True))
+            drawn.append(draw(fresh, self._generator))
+        head.add(hidden * torch.cat(variances).sqrt())
+        return probabilities @ weights - weights[torch.cat(drawn)]
 
     def _backward(self, layer: int, sums: dict[Slot, _Sums]) -> None:
         def watch(found: _Sums) -> Any:
