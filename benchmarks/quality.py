@@ -83,9 +83,8 @@ imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *imp
 statistics = WORK / "model.stats"
 if "calibrated" in arguments.modes and not arguments.peer_only and not statistics.exists():
     cost = timed(TENSORROLL, "calibrate", FOLDER, "-o", statistics)
-    print(
-        f"calibrate: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {statistics.stat().st_size / 1e6:.0f} MB file\n"
-    )
+    file_bytes = statistics.stat().st_size
+    print(f"calibrate: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {file_bytes / 1e6:.0f} MB file\n")
 
 print("| Ours | Preset | Peer's bytes | Peer's KL, prose / code | Our KL | Ratio | Our seconds |\n" + "|---" * 7 + "|")
 for mode in arguments.modes:
@@ -101,7 +100,14 @@ for mode in arguments.modes:
         ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode == "calibrated" else given
         seconds = timed(TENSORROLL, "quantize", FOLDER, "--size", size, *given, "-o", ours).seconds
         found = divergence(ours)
-        row = {"model": Checkpoint(FOLDER).source.name, "mode": mode, "preset": preset, "bytes": size, "peer": peer, "ours": found}
+        row = {
+            "model": Checkpoint(FOLDER).source.name,
+            "mode": mode,
+            "preset": preset,
+            "bytes": size,
+            "peer": peer,
+            "ours": found,
+        }
         (WORK / f"row-{mode}-{preset}.json").write_text(json.dumps(row))
         cells = [" / ".join(f"{kl:.4f}" for kl in side.values()) for side in (peer, found)]
         ratio = " / ".join(f"{found[name] / peer[name]:.2f}" for name in peer)

@@ -146,7 +146,8 @@ def _refuse_contradictions(model: str, architecture: Architecture, unused: set[s
         )
     if biases := sorted(name for name in unused if re.sub(r"\.bias$", ".weight", name) in sources):
         raise InputError(
-            f"{model}: it has {some(biases)}, but config.json calls for no such bias; correct attention_bias or mlp_bias"
+            f"{model}: it has {some(biases)}, but config.json calls for no such bias; "
+            "correct attention_bias or mlp_bias"
         )
 
 
