@@ -10,21 +10,24 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native cpu/module.cpp)
 
 # One build of the kernels an instruction set; the module picks among them at run time.
-# Fused multiply-add stays off, so that all of them write the same bytes.
+# Fused multiply-add stays off, so that all of them write the same bytes; only products may use it.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT cpu/kernels.cpp)
+  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/gemm.cpp)
   target_compile_definitions(kernels_${name} PRIVATE TENSORROLL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE
     -O3 -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
+set_source_files_properties(cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
 add_instruction_set(plain -DTENSORROLL_PLAIN)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 -mavx2)
+  add_instruction_set(avx2 -mavx2 -mfma)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorroll_cli)
+install(DIRECTORY kernels cuda DESTINATION tensorroll_cli/sources)

@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 LLAMA_CPP := $(CURDIR)/.tools/llama.cpp
-CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* kernels/*)
+CONDA := $(firstword $(shell command -v micromamba || command -v mamba || command -v conda || true))
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* kernels/*)
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
 .PHONY: demo test lint bench man llama-cpp

@@ -24,7 +24,7 @@ void encode_rows(const Matrix& matrix, Weights importance, uint8_t* blocks, floa
             const int64_t count = matrix.columns - first < kTileColumns ? matrix.columns - first : kTileColumns;
             load_tile(matrix, source, first, count, tile);
             for (int c = 0; c < count; c += Format::size, sink.block_at += Format::bytes) {
-                loss += encode_block<Format, Floats>(BlockAt<Floats>{tile + c}, importance + (first + c), sink);
+                loss += encode_block<Format, Floats>(BlockAt<const Floats*>{tile + c}, importance + (first + c), sink);
             }
         }
         memcpy(losses + row, &loss, sizeof(float) * source.count);
@@ -55,7 +55,9 @@ void encode_with_feedback(const Matrix& matrix, const Feedback& feedback, uint8_
         const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
         const Band<uint8_t> target(blocks, int64_t(row_blocks) * Format::bytes, row, matrix.rows);
         load_tile(matrix, source, 0, columns, values.items);
-        const Floats loss = round_row(state, factor);
+        Floats loss{};
+        for (int b = 0; b < row_blocks; ++b) begin_block(state, factor, b);
+        round_positions(state, factor, columns, loss);
         for (int b = 0; b < row_blocks; ++b) {
             BandSink sink{target, int64_t(b) * Format::bytes};
             pack_block(state, b, sink);
@@ -70,19 +72,15 @@ template <class Format> void decode_blocks(const uint8_t* blocks, int64_t count,
     }
 }
 
-// Errors are summed in kPartials interleaved runs on every instruction set, so that the loop vectorises.
 template <class Format, class Source, class Weights>
 LANE_FN float cast_row(const uint8_t* __restrict__ row, int64_t stride, int64_t count, Weights w, uint8_t* __restrict__ out) {
-    constexpr int kPartials = 32;
     float partials[kPartials] = {};
     for (int64_t first = 0; first < count; first += kPartials) {
         const int run = int(count - first < kPartials ? count - first : kPartials);
         for (int i = 0; i < run; ++i) {
             const float x = Source::widen(stored_at<Source>(row + (first + i) * stride));
-            const auto stored = typename Format::Stored(Format::narrow(x));
+            const auto stored = cast_value<Format>(x, w[first + i], partials[i]);
             memcpy(out + (first + i) * sizeof stored, &stored, sizeof stored);
-            const float miss = Format::widen(uint32_t(stored)) - x;
-            partials[i] += miss * miss * w[first + i];
         }
     }
     float loss = 0;

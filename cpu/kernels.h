@@ -44,4 +44,16 @@ struct Kernels {
 
 extern const Kernels plain, avx2, avx512, neon;
 
+// out[m][n] = activations[m][k] times the transpose of blocks[n][k].
+struct Product {
+    const float* activations;
+    const uint8_t* blocks;
+    float* out;
+    int64_t m, n, k;
+};
+
+// False for a format without blocks.
+using Multiply = bool(const char* format, const Product& product);
+Multiply multiply_plain, multiply_avx2, multiply_avx512, multiply_neon;
+
 }  // namespace tensorroll

@@ -22,35 +22,45 @@ void require(bool holds, const char* rule) {
     if (!holds) throw std::invalid_argument(rule);
 }
 
+struct Build {
+    const Kernels& kernels;
+    Multiply* multiply;
+};
+
 // Fastest first.
-std::vector<const Kernels*> usable_kernels() {
-    std::vector<const Kernels*> usable;
+std::vector<Build> usable_builds() {
+    std::vector<Build> usable;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back(&avx512);
+        usable.push_back({avx512, multiply_avx512});
     }
-    if (__builtin_cpu_supports("avx2")) usable.push_back(&avx2);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, multiply_avx2});
 #elif defined(__aarch64__)
-    usable.push_back(&neon);
+    usable.push_back({neon, multiply_neon});
 #endif
-    usable.push_back(&plain);
+    usable.push_back({plain, multiply_plain});
     return usable;
 }
 
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
-    for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->instruction_set);
+    for (const Build& build : usable_builds()) names.emplace_back(build.kernels.instruction_set);
     return names;
 }
 
-const Codec& find_codec(const std::string& instruction_set, const std::string& format) {
-    for (const Kernels* kernels : usable_kernels()) {
-        if (instruction_set != kernels->instruction_set) continue;
-        for (int i = 0; i < kernels->codec_count; ++i) {
-            if (format == kernels->codecs[i].name) return kernels->codecs[i];
-        }
+Build find_build(const std::string& instruction_set) {
+    for (const Build& build : usable_builds()) {
+        if (instruction_set == build.kernels.instruction_set) return build;
     }
-    throw std::invalid_argument("no " + format + " kernel for " + instruction_set + " on this processor");
+    throw std::invalid_argument("this processor does not run " + instruction_set);
+}
+
+const Codec& find_codec(const std::string& instruction_set, const std::string& format) {
+    const Kernels& kernels = find_build(instruction_set).kernels;
+    for (int i = 0; i < kernels.codec_count; ++i) {
+        if (format == kernels.codecs[i].name) return kernels.codecs[i];
+    }
+    throw std::invalid_argument("no kernel for " + format);
 }
 
 Dtype find_dtype(const std::string& name, size_t item_bytes) {
@@ -117,11 +127,21 @@ void decode(const std::string& instruction_set, const std::string& format, const
     codec.decode(blocks.data(), values.size() / codec.block_size, values.data());
 }
 
+void multiply(const std::string& instruction_set, const std::string& format, const Dense<const float, 2>& activations,
+              const Dense<const uint8_t, 2>& blocks, const Dense<float, 2>& out) {
+    const size_t m = activations.shape(0), n = blocks.shape(0), k = activations.shape(1);
+    check_blocks(find_codec(instruction_set, format), n, k, blocks.size());
+    require(out.shape(0) == m && out.shape(1) == n, "the result must have a row an activation and a column a weight row");
+    const Product product{activations.data(), blocks.data(), out.data(), int64_t(m), int64_t(n), int64_t(k)};
+    nb::gil_scoped_release released;
+    require(find_build(instruction_set).multiply(format.c_str(), product), "a packed product needs a format with blocks");
+}
+
 std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& values,
                                          const std::string& dtype) {
     const Dtype found = find_dtype(dtype, values.itemsize());
     nb::gil_scoped_release released;
-    const Scan result = usable_kernels().front()->scan(static_cast<const uint8_t*>(values.data()), found, values.size());
+    const Scan result = usable_builds()[0].kernels.scan(static_cast<const uint8_t*>(values.data()), found, values.size());
     return {result.largest, result.non_finite, result.zeros};
 }
 
@@ -135,5 +155,6 @@ NB_MODULE(_native, module) {
     module.def("encode_with_feedback", encode_with_feedback, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a,
                "order"_a, "panels"_a, "pivots"_a, "importance"_a, "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
+    module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("scan", scan, "values"_a, "dtype"_a);
 }

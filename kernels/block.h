@@ -5,9 +5,9 @@
 
 namespace {
 
-template <class Lane> struct BlockAt {
-    const Lane* values;
-    template <int> LANE_FN const Lane* group(int first) const { return values + first; }
+template <class Values> struct BlockAt {
+    Values values;
+    template <int> LANE_FN Values group(int first) const { return values + first; }
 };
 
 // Rounds values to one group's step and offset.

@@ -15,45 +15,61 @@ constexpr int kPanel = 8;
 struct Factor {
     int columns;
     const int32_t* order;     // position -> column; runs of 16 and of 32 positions stay within their group
-    const float* panels;      // U, as [columns / kPanel][columns][kPanel]
+    const float* panels;      // U from position `first` on, as [positions / kPanel][columns][kPanel]
     const float* pivots;      // D, by position
     const float* importance;  // D, by column
+    int first = 0;
 
-    LANE_FN const float* panel_row(int i, int j) const { return panels + (int64_t(j / kPanel) * columns + i) * kPanel; }
+    // U[i][j ... j + kPanel), for a j that starts a panel.
+    LANE_FN const float* panel_row(int i, int j) const {
+        return panels + (int64_t((j - first) / kPanel) * columns + i) * kPanel;
+    }
 };
 
-template <class Format, class Lane> struct RowState {
-    const Lane* values;            // by column
-    Lane* errors;                  // by position
-    Word<Lane>* codes;             // by column
+template <class Item> using Pointer = Item*;
+
+// `Items` is anything that can be indexed and offset like a pointer.
+template <class Format, class Lane, template <class> class Items = Pointer> struct RowState {
+    Items<Lane> values;            // by column
+    Items<Lane> errors;            // by position; until one is rounded, its value plus the errors carried to it
+    Items<Word<Lane>> codes;       // by column
     Scales<Format, Lane>* scales;  // by block
 };
 
+// Carries the errors of positions [from, to) to the panel at `at`. Splitting the range changes no bit.
+template <class Lane, class Errors> LANE_FN void carry_errors(Errors errors, const Factor& factor, int from, int to, int at) {
+    Lane sums[kPanel];
+    LANE_UNROLL
+    for (int j = 0; j < kPanel; ++j) sums[j] = errors[at + j];
+    const float* u = factor.panel_row(from, at);
+    for (int i = from; i < to; ++i, u += kPanel) {
+        const Lane error = errors[i];
+        LANE_UNROLL
+        for (int j = 0; j < kPanel; ++j) sums[j] += error * u[j];
+    }
+    LANE_UNROLL
+    for (int j = 0; j < kPanel; ++j) errors[at + j] = sums[j];
+}
+
 // One group in the order of rounding, once the groups before it are fixed.
 template <int Size, class Lane> struct Group {
-    Lane ideal[Size];  // what it would best hold if it were not rounded
-    float coupling[Size][Size];
+    Lane ideal[Size];                    // what it would best hold if it were not rounded
+    const float* panels[Size / kPanel];  // the part of U within the group
     const float* pivots;
+
+    LANE_FN const float* coupling(int i, int first) const { return panels[first / kPanel] + i * kPanel; }
 };
 
-template <int Size, class Lane>
-LANE_FN void gather_group(const Lane* values, const Lane* errors, const Factor& factor, int start, Group<Size, Lane>& group) {
+template <int Size, class Lane, class Row>
+LANE_FN void gather_group(const Row& row, const Factor& factor, int start, Group<Size, Lane>& group) {
     for (int first = 0; first < Size; first += kPanel) {
-        Lane sums[kPanel];
-        LANE_UNROLL
-        for (int j = 0; j < kPanel; ++j) sums[j] = values[factor.order[start + first + j]];
-        const float* u = factor.panel_row(0, start + first);
-        for (int i = 0; i < start; ++i, u += kPanel) {
-            LANE_UNROLL
-            for (int j = 0; j < kPanel; ++j) sums[j] += errors[i] * u[j];
-        }
-        LANE_UNROLL
-        for (int j = 0; j < kPanel; ++j) group.ideal[first + j] = sums[j];
-        for (int i = 0; i < Size; ++i, u += kPanel) memcpy(&group.coupling[i][first], u, sizeof(float) * kPanel);
+        carry_errors<Lane>(row.errors, factor, factor.first, start, start + first);
+        group.panels[first / kPanel] = factor.panel_row(start, start + first);
     }
+    for (int i = 0; i < Size; ++i) group.ideal[i] = row.errors[start + i];
     for (int i = 0; i < Size; ++i) {
-        const Lane moved = values[factor.order[start + i]] - group.ideal[i];
-        for (int j = i + 1; j < Size; ++j) group.ideal[j] += moved * group.coupling[i][j];
+        const Lane moved = row.values[factor.order[start + i]] - group.ideal[i];
+        for (int j = i + 1; j < Size; ++j) group.ideal[j] += moved * group.coupling(i, j)[j % kPanel];
     }
     group.pivots = factor.pivots + start;
 }
@@ -68,7 +84,7 @@ LANE_FN Lane round_group(const Group<Format::group, Lane>& group, const Rounder<
         for (int j = 0; j < kPanel; ++j) targets[j] = group.ideal[first + j];
         for (int i = 0; i < first; ++i) {
             LANE_UNROLL
-            for (int j = 0; j < kPanel; ++j) targets[j] += misses[i] * group.coupling[i][first + j];
+            for (int j = 0; j < kPanel; ++j) targets[j] += misses[i] * group.coupling(i, first)[j];
         }
         LANE_UNROLL
         for (int j = 0; j < kPanel; ++j) {
@@ -78,7 +94,7 @@ LANE_FN Lane round_group(const Group<Format::group, Lane>& group, const Rounder<
             loss += residual * residual * group.pivots[i];
             misses[i] = group.ideal[i] - rounded[i].level;
             LANE_UNROLL
-            for (int k = j + 1; k < kPanel; ++k) targets[k] += misses[i] * group.coupling[i][first + k];
+            for (int k = j + 1; k < kPanel; ++k) targets[k] += misses[i] * group.coupling(i, first)[k];
         }
     }
     return loss;
@@ -160,19 +176,23 @@ LANE_FN Lane search_group(const Group<Format::group, Lane>& group, Scales<Format
     return best_loss;
 }
 
-// Fills the state's codes and scales, and returns e H e'. A block's units come from its values as they are,
-// so that its groups can be taken in any order.
-template <class Format, class Lane> LANE_FN Lane round_row(const RowState<Format, Lane>& row, const Factor& factor) {
-    for (int first = 0; first < factor.columns; first += Format::size) {
-        Scales<Format, Lane>& scales = row.scales[first / Format::size];
-        if constexpr (kGroups<Format> == 1) scales.units = Units<Lane>{Lane{}, Lane{}};
-        else scales = fit_scales<Format, Lane>(BlockAt<Lane>{row.values + first}, factor.importance + first);
-    }
-    Lane loss{};
-    for (int start = 0; start < factor.columns; start += Format::group) {
+// A block's units come from its values as they are, so that its groups can be taken in any order.
+template <class Format, class Lane, template <class> class Items>
+LANE_FN void begin_block(const RowState<Format, Lane, Items>& row, const Factor& factor, int b) {
+    const int first = b * Format::size;
+    if constexpr (kGroups<Format> == 1) row.scales[b].units = Units<Lane>{Lane{}, Lane{}};
+    else row.scales[b] = fit_scales<Format, Lane>(BlockAt<Items<Lane>>{row.values + first}, factor.importance + first);
+    for (int i = first; i < first + Format::size; ++i) row.errors[i] = row.values[factor.order[i]];
+}
+
+// Rounds the positions from the factor's first up to `end`, to which all earlier errors have been carried.
+// Fills their codes and scales, and adds their part of e H e' to `loss`.
+template <class Format, class Lane, template <class> class Items>
+LANE_FN void round_positions(const RowState<Format, Lane, Items>& row, const Factor& factor, int end, Lane& loss) {
+    for (int start = factor.first; start < end; start += Format::group) {
         Group<Format::group, Lane> group;
         Rounded<Lane> rounded[Format::group];
-        gather_group(row.values, row.errors, factor, start, group);
+        gather_group(row, factor, start, group);
         const int at = factor.order[start];
         loss += search_group(group, row.scales[at / Format::size], at % Format::size / Format::group, rounded);
         for (int i = 0; i < Format::group; ++i) {
@@ -181,12 +201,12 @@ template <class Format, class Lane> LANE_FN Lane round_row(const RowState<Format
             row.codes[column] = rounded[i].code;
         }
     }
-    return loss;
 }
 
-template <class Format, class Lane, class Sink> LANE_FN void pack_block(const RowState<Format, Lane>& row, int b, Sink& sink) {
+template <class Format, class Lane, template <class> class Items, class Sink>
+LANE_FN void pack_block(const RowState<Format, Lane, Items>& row, int b, Sink& sink) {
     Codes<Format, Lane> codes;
-    for (int i = 0; i < Format::size; i += 4) codes.put(i, row.codes + b * Format::size + i);
+    for (int i = 0; i < Format::size; i += 4) codes.put(i, row.codes + (b * Format::size + i));
     store_scales(row.scales[b], sink);
     codes.store(sink);
 }

@@ -8,7 +8,7 @@ namespace {
 // Importance is one positive number a column, shared by all lanes: `const float*`, or this.
 struct Unweighted {
     LANE_FN float operator[](int) const { return 1.0f; }
-    LANE_FN Unweighted operator+(int) const { return {}; }
+    LANE_FN Unweighted operator+(int64_t) const { return {}; }
 };
 
 // With its levels q held fixed, moving a fit by (ds, do) adds qq ds^2 + 2 q ds do + weight do^2 to its error.

@@ -54,4 +54,14 @@ struct F16 {
     }
 };
 
+// A row's errors are summed in this many interleaved runs, and then the runs in order, so that they can go in parallel.
+constexpr int kPartials = 32;
+
+template <class Format> LANE_FN typename Format::Stored cast_value(float x, float importance, float& loss) {
+    const auto stored = typename Format::Stored(Format::narrow(x));
+    const float miss = Format::widen(uint32_t(stored)) - x;
+    loss += miss * miss * importance;
+    return stored;
+}
+
 }  // namespace

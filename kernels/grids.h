@@ -13,6 +13,7 @@ template <class Lane> struct Rounded {
 // The integers Lowest ... Highest, stored in Bits bits after adding Bias.
 template <int Lowest, int Highest, int Bits, int Bias = -Lowest> struct Integers {
     static constexpr float lowest = Lowest, highest = Highest;
+    static constexpr bool even = true;
     static constexpr uint32_t mask = (1u << Bits) - 1;
 
     template <class Lane> static LANE_FN Rounded<Lane> round(Lane x) {
@@ -20,10 +21,14 @@ template <int Lowest, int Highest, int Bits, int Bias = -Lowest> struct Integers
         return {shifted - kRounder, (bits_of(shifted) + uint32_t(Bias)) & mask};
     }
 
+    // Two's complement has a code below a symmetric Lowest, which other encoders may use.
+    static constexpr int bottom = Bias == 0 && Lowest < 0 ? -(1 << (Bits - 1)) : Lowest;
+    // A level is (code ^ flip) + bottom.
+    static constexpr uint32_t flip = uint32_t(Bias + bottom) & mask;
+
+    // Setting the code into 2^23 converts it, which a GPU does four times as fast as a conversion.
     template <class Codes> static LANE_FN auto level(Codes code) {
-        // Two's complement has a code below a symmetric Lowest, which other encoders may use.
-        constexpr int bottom = Bias == 0 && Lowest < 0 ? -(1 << (Bits - 1)) : Lowest;
-        return to_float((code - uint32_t(Bias + bottom)) & mask) + float(bottom);
+        return from_bits(code ^ (flip | 0x4b000000u)) - (0x1p23f - float(bottom));
     }
 };
 
@@ -37,6 +42,7 @@ constexpr uint64_t level_bytes(int a, int b, int c, int d, int e, int f, int g, 
 // The sixteen unevenly spaced levels of IQ4_NL and IQ4_XS.
 struct NonLinear {
     static constexpr float lowest = -127, highest = 113;
+    static constexpr bool even = false;
     static constexpr uint64_t low = level_bytes(-127, -104, -83, -65, -49, -35, -22, -10);
     static constexpr uint64_t high = level_bytes(1, 13, 25, 38, 53, 69, 89, 113);
 

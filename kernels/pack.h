@@ -39,7 +39,7 @@ template <class Format, class Lane> struct Codes {
     PlaneWords<typename Format::Low, Format::size, Lane> low;
     PlaneWords<typename Format::High, Format::size, Lane> high;
 
-    LANE_FN void put(int first, const Word<Lane>* four) {
+    template <class Four> LANE_FN void put(int first, Four four) {
         const Word<Lane> quad = (four[0] | four[1] << 8) | (four[2] << 16 | four[3] << 24);
         low.put(first, quad);
         high.put(first, quad >> Format::Low::bits);

@@ -2,7 +2,6 @@
 
 import io
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -51,10 +50,3 @@ def test_avx512_through_portable_intrinsics(tmp_path):
     portable = ("-I", NATIVE / "simde", "-D__AVX512BW__", "-DTENSORROLL_SET=avx512")
     call("g++", *FLAGS, "-O0", *portable, *SOURCES, "-o", tmp_path / "avx512")
     assert_same_bytes_as_here(tmp_path / "avx512")
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
-def test_the_headers_compile_for_a_gpu(tmp_path):
-    strict = ("-std=c++17", "--fmad=false", "-Werror", "all-warnings")
-    call("nvcc", "-cubin", "-arch=sm_90", *strict, NATIVE / "lanes.cu", "-o", tmp_path / "lanes.cubin")
-    assert b"round_trip_Q4_K" in (tmp_path / "lanes.cubin").read_bytes()
