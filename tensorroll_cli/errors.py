@@ -21,6 +21,11 @@ class UnavailableError(TensorRollError):
 
     exit_status = 3
 
+    def __init__(self, message: str, *causes: str) -> None:
+        super().__init__(message)
+        self.causes = causes
+        """Short names for scripts, such as `no-driver`."""
+
 
 def nearest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about a wrong name: the valid name most like it, or the first few."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .backends import backend_name, implementation, open_backend
+from .backends import backend_name, kind_of, open_backend, settled
+from .backends.protocol import Backend, Settings
 from .calibration import require_extra
 from .calibration.scores import Evaluation
-from .checkpoint import Checkpoint, Source
+from .checkpoint import Checkpoint, NoCheckpoint, Source
 from .documents import read_json
 from .errors import InputError, TensorRollError
 from .execution.record import Record, failure_path, record_path
@@ -36,13 +37,27 @@ Model = str | Path | Checkpoint
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     backend: str = "auto"
+    device: int | None = None
+    """Which GPU. Naming one makes `auto` mean cuda."""
     threads: int | None = None
     """All usable cores if None."""
 
     def __post_init__(self) -> None:
-        backend_name(self.backend)
+        name = backend_name(self.backend)
+        if self.device is not None and self.device < 0:
+            raise InputError(f"--device {self.device}: devices are numbered from 0, as `nvidia-smi` lists them")
+        if self.device is not None and name not in ("auto", "cuda"):
+            raise InputError(f"--device picks a GPU, which --backend {name} does not use; leave one of them out")
         if self.threads is not None and self.threads < 1:
             raise InputError(f"--threads {self.threads}: give 1 or more")
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.device)
+
+
+def _open(running: RunOptions) -> Backend:
+    return open_backend(settled(running.backend, running.settings), running.settings)
 
 
 def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
@@ -52,7 +67,7 @@ def open_checkpoint(model: Model | None, source: Source | None = None, revision:
     if model is not None:
         return Checkpoint(model, revision)
     if source is None:
-        raise InputError("the document names no checkpoint; give one with --model")
+        return NoCheckpoint()
     if not source.hub_revision and not Path(source.model).exists():
         raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
     return Checkpoint(source.model, source.hub_revision)
@@ -76,9 +91,9 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
 
 
 def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
-    backend = open_backend(running.backend)
+    backend = _open(running)
     checkpoint = open_checkpoint(model, revision=options.revision)
-    return make_plans(checkpoint, budgets, options, lambda *what: backend.encode(*what).losses, running.threads)
+    return make_plans(checkpoint, budgets, options, backend.losses, running.threads)
 
 
 def plan(model: Model, budget: Budget, options: PlanOptions | None = None, running: RunOptions | None = None) -> Plan:
@@ -94,9 +109,9 @@ def build_ir(plan: Plan | str | Path, model: Model | None = None) -> Ir:
 
 def lower(ir: Ir | str | Path, backend: str = "auto", model: Model | None = None) -> Program:
     """Places ops on a back end and fixes every offset in the artifact."""
-    implementation(backend)
+    kind_of(backend := settled(backend, Settings()))
     ir = ir if isinstance(ir, Ir) else Ir.read(ir)
-    return lower_ir(ir, open_checkpoint(model, ir.source), backend_name(backend))
+    return lower_ir(ir, open_checkpoint(model, ir.source), backend)
 
 
 def run(
@@ -117,9 +132,9 @@ def run(
     if isinstance(work, Plan):
         work = compile_plan(work, checkpoint)
     if isinstance(work, Ir):
-        work = lower_ir(work, checkpoint, backend_name(running.backend))
-    _check_backend(work.manifest, running.backend)
-    return Run(work, checkpoint, output, running.threads).execute()
+        work = lower_ir(work, checkpoint, settled(running.backend, running.settings))
+    _check_backend(work.manifest, running)
+    return Run(work, checkpoint, output, running.settings, running.threads).execute()
 
 
 def quantize(
@@ -194,7 +209,7 @@ def evaluate(
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
     running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
-    opened, backend = _language_model(checkpoint), open_backend(running.backend)
+    opened, backend = _language_model(checkpoint), _open(running)
     weights = [GgufWeights(Path(path), opened.slots, backend.decode) for path in artifacts]
     from .calibration.evaluation import compare_all
 
@@ -216,7 +231,8 @@ def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:
         check_output(path, inputs)
 
 
-def _check_backend(manifest: Manifest, asked: str) -> None:
-    if asked.strip().lower() != "auto" and backend_name(asked) != manifest.backend:
-        implementation(asked)
+def _check_backend(manifest: Manifest, running: RunOptions) -> None:
+    if backend_name(running.backend) == "auto" and running.device is None:
+        return
+    if (asked := settled(running.backend, running.settings)) != manifest.backend:
         raise InputError(f"the program was lowered for {manifest.backend}, not {asked}; run `lower` again")

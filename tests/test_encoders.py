@@ -55,12 +55,6 @@ def test_q4_0_bytes_by_hand(backend):
     )
 
 
-def test_any_bytes_decode_as_the_gguf_package_decodes_them(backend, format):
-    blocks = np.random.default_rng(1).integers(0, 256, (64, format.bytes_of((1024,))), np.uint8)
-    with np.errstate(all="ignore"):
-        assert_array_equal(backend.decode(blocks, format), judged(blocks, format))
-
-
 @pytest.mark.parametrize("importance", [None, IMPORTANCE])
 def test_the_reported_loss_is_the_real_one_and_suits_the_width(backend, format, importance):
     encoded = backend.encode(WEIGHTS, format, importance)

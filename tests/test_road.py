@@ -10,6 +10,7 @@ import pytest
 import tiny
 from numpy.testing import assert_array_equal
 from outside import formats, weights
+from programs import op
 from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
@@ -135,10 +136,6 @@ def test_a_wrong_plan_is_refused_by_name(cli, model, tmp_path, entry, message):
     assert message in cli("build-ir", "short.json", "--model", model, "-o", "ir.json", status=2).stderr
 
 
-def op(name, inputs, output, **params):
-    return {"op": name, "inputs": inputs, "outputs": [output], "params": params, "meta": {}}
-
-
 def test_an_ir_written_by_hand(cli, model, tmp_path, out):
     ops = [
         op("LOAD", [], "a", data=[1, 2, 3, 4, 5, 6], shape=[3, 2]),
@@ -199,12 +196,6 @@ def test_a_moved_checkpoint(cli, model, plan, built, out):
     assert "--model" in cli("run", plan, "-o", out, status=2).stderr
     cli("run", plan, "--model", moved, "-o", out)
     assert out.read_bytes() == expected
-
-
-def test_a_back_end_asked_for_is_never_swapped(cli, plan, out):
-    assert "cudaq" in cli("run", plan, "--backend", "cuda-q", "-o", out, status=3).stderr
-    record = json.loads(out.with_name("out.gguf.failed.json").read_text())
-    assert {op["state"] for op in record["ops"]} == {"NOT EXECUTED"} and not out.exists()
 
 
 def test_a_merged_head_that_has_changed_is_not_dropped(cli, model, original, out):

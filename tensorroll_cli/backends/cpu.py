@@ -1,6 +1,5 @@
 """The native kernels, on this processor."""
 
-import math
 import os
 import platform
 
@@ -11,10 +10,8 @@ from .. import _native
 from ..checkpoint.safetensors_file import Values, dtype_of
 from ..errors import UnavailableError
 from ..formats import Format
-from ..formats.feedback import Factor, Guide
-from .protocol import Encoded
-
-_LEAST_IMPORTANCE = 1e-6
+from ..formats.feedback import Factor, Floats, Guide
+from .protocol import Blocks, Encoded, Settings, column_weights
 
 
 class CpuBackend:
@@ -38,15 +35,27 @@ class CpuBackend:
                 *what, guide.order, guide.panels, guide.pivots, guide.pivots_by_column, blocks, losses
             )
             return Encoded(blocks, losses * np.float64(guide.scale))
-        importance, scale = guide.diagonal if isinstance(guide, Factor) else guide, 1.0
-        if importance is not None:
-            # The kernels want positive weights of about 1. A power of two scales them without rounding.
-            scale = math.ldexp(1, math.frexp(importance.max(initial=0))[1] - 1)
-            importance = np.maximum(importance / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32)
+        importance, scale = column_weights(guide)
         _native.encode(*what, importance, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
-    def decode(self, blocks: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
+    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
+        return self.encode(values, format, guide).losses
+
+    def decode(self, blocks: Blocks, format: Format) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         _native.decode(self.instruction_set, format.name, blocks, values)
         return values
+
+    def multiply(self, activations: Floats, weights: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            return activations @ weights
+
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+        product = np.empty((len(activations), len(blocks)), np.float32)
+        _native.multiply(self.instruction_set, format.name, activations, blocks, product)
+        return product
+
+
+def open_backend(settings: Settings) -> CpuBackend:
+    return CpuBackend()

@@ -1,5 +1,6 @@
 """What every back end does."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,15 +9,24 @@ from numpy.typing import NDArray
 
 from ..checkpoint.safetensors_file import Values
 from ..formats import Format
-from ..formats.feedback import Guide
+from ..formats.feedback import Factor, Floats, Guide
+
+Blocks = NDArray[np.uint8]
+"""[rows, bytes a row]"""
+
+_LEAST_IMPORTANCE = 1e-6
 
 
 @dataclass(frozen=True)
 class Encoded:
-    blocks: NDArray[np.uint8]
-    """[rows, bytes a row]"""
+    blocks: Blocks
     losses: NDArray[np.float64]
     """Each row's squared error, as the guide weighs it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: int | None = None
 
 
 class Backend(Protocol):
@@ -29,4 +39,22 @@ class Backend(Protocol):
     def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
         """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
 
-    def decode(self, blocks: NDArray[np.uint8], format: Format) -> NDArray[np.float32]: ...
+    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
+        """Those of `encode`, without the blocks."""
+
+    def decode(self, blocks: Blocks, format: Format) -> Floats: ...
+
+    def multiply(self, activations: Floats, weights: Floats) -> Floats:
+        """[m, k] times [k, n]."""
+
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+        """[m, k] times the transpose of n rows of k packed values. k is a multiple of the back end's `gemm_tile`."""
+
+
+def column_weights(guide: Guide) -> tuple[Floats | None, float]:
+    """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
+    importance = guide.diagonal if isinstance(guide, Factor) else guide
+    if importance is None:
+        return None, 1.0
+    scale = math.ldexp(1, math.frexp(importance.max(initial=0))[1] - 1)
+    return np.maximum(importance / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32), scale

@@ -10,7 +10,7 @@ from .location import Location, Source, locate
 from .safetensors_file import Tensor
 from .shards import find_tensors
 
-__all__ = ["Checkpoint", "Source", "Tensor"]
+__all__ = ["Checkpoint", "NoCheckpoint", "Source", "Tensor"]
 
 
 class Checkpoint:
@@ -38,3 +38,19 @@ class Checkpoint:
     def files(self) -> list[Path]:
         """Every file that may be read, and so must never be overwritten."""
         return self.location.files()
+
+
+class NoCheckpoint(Checkpoint):
+    """For an IR that brings all of its own data."""
+
+    def __init__(self) -> None:
+        self.source, self.tensors = Source(model="", name=""), {}
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        return {}
+
+    def tensor(self, name: str) -> Tensor:
+        raise InputError(f"{name} is a tensor, but the document names no checkpoint; give one with --model")
+
+    def files(self) -> list[Path]:
+        return []

@@ -53,7 +53,7 @@ def in_memory_order(values: Values) -> Values:
 
 
 def digest(values: Values) -> str:
-    return xxhash.xxh3_128_hexdigest(in_memory_order(values).data)
+    return xxhash.xxh3_128_hexdigest(in_memory_order(values).reshape(-1).view(np.uint8).data)
 
 
 def extent(values: Values) -> Extent:

@@ -8,7 +8,7 @@ from ..sizes import show_size
 from . import options as flag
 from .terminal import table, terminal
 
-EXAMPLE = "tensorroll doctor --require cpu -o report.json"
+EXAMPLE = "tensorroll doctor --require cuda -o report.json"
 
 
 def doctor(
@@ -16,6 +16,7 @@ def doctor(
         list[str] | None, Option("--require", metavar="BACKEND", help="Exit with 3 unless this back end works.")
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
+    device: flag.Device = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -23,8 +24,9 @@ def doctor(
     with terminal(json, quiet) as shown:
         from ..execution.doctor import examine
         from ..files import check_document_output
+        from ..stages import RunOptions
 
-        report = examine(require or ())
+        report = examine(require or (), RunOptions(device=device).settings)
         if output:
             check_document_output(output, [])
             report.write(output)

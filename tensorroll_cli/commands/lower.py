@@ -30,9 +30,14 @@ def lower(
         if not isinstance(document, Ir):
             raise InputError(f"{ir}: not an IR; give the file that `build-ir` wrote")
         checkpoint = stages.open_checkpoint(model, document.source)
-        for name in (MANIFEST, HEADER):
-            check_output(output / name, [ir, *checkpoint.files()])
         program = stages.lower(document, backend, checkpoint)
+        for name in (MANIFEST, HEADER, *program.sources):
+            check_output(output / name, [ir, *checkpoint.files()])
         program.write(output)
-        summary = {"path": str(output), "backend": program.manifest.backend, "bytes": program.manifest.bytes}
+        summary: dict[str, object] = {
+            "path": str(output),
+            "backend": program.manifest.backend,
+            "bytes": program.manifest.bytes,
+        }
+        summary["sources"] = list(program.manifest.sources)
         shown.show(summary, [program_line(output, program.manifest)])

@@ -40,7 +40,10 @@ Imatrix = Annotated[Path | None, Option("--imatrix", metavar="FILE", help="An im
 Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text that the model writes itself.")]
 CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 
-Backend = Annotated[str, Option("--backend", metavar="BACKEND", help="Where to encode: auto or cpu.")]
+Backend = Annotated[
+    str, Option("--backend", metavar="BACKEND", help="auto, cpu or cuda. auto is cuda where that works.")
+]
+Device = Annotated[int | None, Option("--device", metavar="N", help="Which GPU to use, from 0.")]
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]

@@ -23,6 +23,7 @@ def plan(
     revision: flag.Revision = None,
     pre_tokenizer: flag.PreTokenizer = None,
     backend: flag.Backend = "auto",
+    device: flag.Device = None,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -48,7 +49,7 @@ def plan(
             stats=stats,
             imatrix=imatrix,
         )
-        running = stages.RunOptions(backend=backend, threads=threads)
+        running = stages.RunOptions(backend=backend, device=device, threads=threads)
         checkpoint = stages.open_checkpoint(model, revision=revision)
         for path in paths:
             check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])

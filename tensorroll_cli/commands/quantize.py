@@ -20,6 +20,7 @@ def quantize(
     revision: flag.Revision = None,
     pre_tokenizer: flag.PreTokenizer = None,
     backend: flag.Backend = "auto",
+    device: flag.Device = None,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -43,7 +44,7 @@ def quantize(
             stats=stats,
             imatrix=imatrix,
         )
-        running = stages.RunOptions(backend=backend, threads=threads)
+        running = stages.RunOptions(backend=backend, device=device, threads=threads)
         records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         paths = output_paths(output, budgets)
         lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]

@@ -14,6 +14,7 @@ def run(
     output: flag.ArtifactPath,
     model: flag.ModelOverride = None,
     backend: flag.Backend = "auto",
+    device: flag.Device = None,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -26,6 +27,6 @@ def run(
         from .. import stages
         from .summaries import artifact_lines, artifacts_json
 
-        record = stages.run(work, output, model, stages.RunOptions(backend=backend, threads=threads))
+        record = stages.run(work, output, model, stages.RunOptions(backend=backend, device=device, threads=threads))
         closing = f"Done in {shown.seconds:.1f} s on {record.backend}."
         shown.show(artifacts_json([output], [record], shown.seconds), [*artifact_lines(output, record), closing])

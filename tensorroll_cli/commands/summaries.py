@@ -91,4 +91,6 @@ def program_line(path: Path, manifest: Manifest) -> str:
     return (
         f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {len(manifest.outputs)} tensors in {pieces} "
         f"pieces make a {manifest.ir.target} file of {manifest.bytes:,} bytes"
+        + f", with {len(manifest.sources)} kernel sources"
+        * bool(manifest.sources)
     )

@@ -8,19 +8,24 @@ import xxhash
 from pydantic import JsonValue
 
 from ..backends.protocol import Backend
-from ..ir.ops import Emit, Quantize
+from ..ir.ops import Emit, Gemm, Quantize
 from ..ir.program import Manifest
-from .pieces import Piece, Step, Trace, times_needed
+from ..ir.values import ValueType
+from .pieces import Piece, Schedule, Step, Trace
 from .record import OpRecord
 
 
 class Ledger:
-    def __init__(self, manifest: Manifest, pieces: list[Piece]) -> None:
-        self._manifest, self._needed = manifest, times_needed(manifest.ir.ops, pieces)
+    def __init__(
+        self, manifest: Manifest, types: Mapping[str, ValueType], pieces: list[Piece], schedule: Schedule
+    ) -> None:
+        self._manifest, self._types, self._needed = manifest, types, schedule.evaluations
         self.traces = {piece.offset: Trace() for piece in pieces}
         self.failures: dict[int, str] = {}
         self.checksums: dict[int, str] = {}
         """Of each EMIT's bytes in the file."""
+        self.source_states: dict[str, str] = {}
+        """Of each source file, where the back end could not be used."""
 
     def ops(self, backends: Mapping[str, Backend], stopped: str | None) -> tuple[OpRecord, ...]:
         """An op was executed only if it has done its share of every piece that needs it."""
@@ -39,7 +44,12 @@ class Ledger:
                 outcome = {"state": "NOT EXECUTED", "reason": "no EMIT depends on it"}
             elif len(steps[seq]) < needed[op.outputs[0]]:
                 begun = f" after {len(steps[seq])} of {needed[op.outputs[0]]} pieces" if steps[seq] else ""
-                outcome = {"state": "NOT EXECUTED", "reason": f"the run stopped{begun}: {stopped}"}
+                states = {
+                    name: state for name, state in self.source_states.items() if seq in self._manifest.sources[name]
+                }
+                sources = "".join(f"; {name}: {state}" for name, state in states.items())
+                outcome = {"state": "NOT EXECUTED", "reason": f"the run stopped{begun}: {stopped}{sources}"}
+                outcome |= {"detail": {"sources": states}} if states else {}
             else:
                 ms = round(1000 * sum(step.seconds for step in steps[seq]), 3)
                 outcome = {"state": "EXECUTED", "ms": ms, "detail": self._detail(seq, steps[seq], backends[backend])}
@@ -55,6 +65,10 @@ class Ledger:
             loss = math.fsum(step.loss or 0 for step in steps)
             guide = op.params.guide.as_json() if op.params.guide else None
             detail |= {"format": op.params.format, "guide": guide, "loss": loss if math.isfinite(loss) else None}
+        if isinstance(op, Gemm):
+            inputs = [self._types[name] for name in op.inputs]
+            packed = op.packed_operand(inputs)
+            detail["kernel"] = "dense" if packed is None else f"packed {inputs[packed].format.name}"
         if isinstance(op, Emit):
             detail |= {"tensor": op.tensor, "sha256": self.checksums.get(seq), "artifact": op.params.artifact}
         return {key: value for key, value in detail.items() if value is not None}

@@ -9,21 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from .. import __version__
-from ..backends import open_backend
-from ..backends.protocol import Backend
+from ..backends import kind_of, open_backend
+from ..backends.protocol import Backend, Settings
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import check_unchanged
-from ..errors import TensorRollError
+from ..errors import TensorRollError, UnavailableError, some
 from ..files import replacing, write_at
-from ..ir.lowering import check_program
+from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..parallel import run_jobs, usable_cores
 from ..planning.guides import Guides
 from ..targets import target_named
 from .checksums import checksums, sha256_of
+from .evaluator import Evaluator
 from .ledger import Ledger
-from .pieces import Evaluator, Piece, Preparations, list_pieces, times_needed
+from .operations import Operations
+from .pieces import Piece, list_pieces, make_schedule
 from .record import Artifact, Record, failure_path, format_shares, record_path
 
 
@@ -34,13 +38,16 @@ def cause(error: BaseException) -> str:
 
 
 class Run:
-    def __init__(self, program: Program, checkpoint: Checkpoint, output: Path, threads: int | None) -> None:
+    def __init__(
+        self, program: Program, checkpoint: Checkpoint, output: Path, settings: Settings, threads: int | None
+    ) -> None:
         self._program, self._manifest, self._checkpoint, self._output = program, program.manifest, checkpoint, output
-        self._threads = threads or usable_cores()
+        self._settings, self._threads = settings, threads or usable_cores()
         self._types = check_program(program, checkpoint)
         self._guides = Guides(checkpoint, self._manifest.ir.guide_files)
         self._pieces = list_pieces(self._manifest, self._types)
-        self._ledger = Ledger(self._manifest, self._pieces)
+        self._schedule = make_schedule(self._manifest.ir.ops, self._types, self._pieces)
+        self._ledger = Ledger(self._manifest, self._types, self._pieces, self._schedule)
         self._backends: dict[str, Backend] = {}
         self._started = time.perf_counter()
 
@@ -48,9 +55,7 @@ class Run:
         # The record is staged first and lands last, so it never describes a file that is not there.
         with replacing(record_path(self._output)) as record_file:
             try:
-                self._backends = {
-                    name: open_backend(name) for name in {self._manifest.backend, *self._manifest.placement}
-                }
+                self._open_backends()
                 with replacing(self._output) as file:
                     record = self._record(artifact=self._write(file))
                     write_at(record_file, record.as_bytes(), 0)
@@ -66,6 +71,26 @@ class Run:
         failure_path(self._output).unlink(missing_ok=True)
         return record
 
+    def _open_backends(self) -> None:
+        manifest, present = self._manifest, self._program.sources
+        try:
+            for name in {manifest.backend, *manifest.placement}:
+                self._backends[name] = open_backend(name, self._settings)
+            # The installed kernels are the ones that get compiled, so the program's must be the same.
+            expected = expected_sources(manifest, self._types)
+            if wrong := [name for name, text in expected.items() if present.get(name) != text]:
+                raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
+        except UnavailableError:
+            check = kind_of(manifest.backend).check_source or (lambda text: "not compiled")
+
+            def state(name: str) -> str:
+                return f"present, {check(present[name])}" if name in present else "missing"
+
+            names = list(manifest.sources)
+            states = run_jobs("Compiling", state, names, lambda name: len(present.get(name, "")), self._threads)
+            self._ledger.source_states = dict(zip(names, states, strict=True))
+            raise
+
     def _write(self, file: int) -> Artifact:
         manifest = self._manifest
         if (free := shutil.disk_usage(self._output.parent).free) < manifest.bytes:
@@ -74,14 +99,14 @@ class Run:
             check_unchanged(self._checkpoint.tensor(name), chunks)
         os.ftruncate(file, manifest.bytes)
         placed = [self._backends[name] for name in manifest.placement]
-        preparations = Preparations(self._guides, times_needed(manifest.ir.ops, self._pieces))
-        evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._checkpoint, preparations)
+        operations = Operations(self._types, self._checkpoint, self._guides, self._schedule.evaluations)
+        evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._schedule, operations)
 
         def make(piece: Piece) -> None:
             trace = self._ledger.traces[piece.offset]
             try:
                 values = evaluator.rows(manifest.ir.ops[piece.output.seq].outputs[0], piece.rows, trace)
-                write_at(file, values.data, piece.offset)
+                write_at(file, values.reshape(-1).view(np.uint8).data, piece.offset)
             except BaseException as error:
                 self._ledger.failures[piece.output.seq if trace.running is None else trace.running] = cause(error)
                 raise

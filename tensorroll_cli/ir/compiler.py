@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, NoCheckpoint
 from ..checkpoint.scan import Scan, refuse_non_finite, scan
 from ..errors import InputError
 from ..formats import BY_BITS, F32, FORMATS, Format, for_bits
@@ -30,6 +30,8 @@ _LEFT_OUT = TensorPlan(decision="PRESERVE")
 
 
 def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
+    if isinstance(checkpoint, NoCheckpoint):
+        raise InputError("the plan names no checkpoint; give one with --model")
     source = plan.source or checkpoint.source
     model = open_model(plan.target, checkpoint, source, plan.target_options)
     decisions = target_named(plan.target).decisions

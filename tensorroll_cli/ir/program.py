@@ -3,17 +3,18 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ..documents import Document
+from ..documents import Document, read_text
 from ..errors import InputError
 from ..files import write_whole
 from ..formats import FormatName
 from .ops import Ir
 
 MANIFEST, HEADER = "program.json", "header.bin"
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class Output(Document):
@@ -36,6 +37,8 @@ class Manifest(Document):
     outputs: tuple[Output, ...]
     placement: tuple[str, ...]
     """The back end of each op."""
+    sources: dict[FileName, tuple[int, ...]] = {}
+    """The kernel sources in the program's folder, and the ops that use each."""
     ir: Ir
 
 
@@ -43,6 +46,8 @@ class Manifest(Document):
 class Program:
     manifest: Manifest
     header: bytes
+    sources: dict[str, str]
+    """The text of those that are there."""
 
     @classmethod
     def read(cls, folder: str | Path) -> Self:
@@ -50,8 +55,11 @@ class Program:
         header = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(header).hexdigest() != manifest.header_sha256:
             raise InputError(f"{path}: missing, or not the one that {MANIFEST} was written with; run `lower` again")
-        return cls(manifest, header)
+        present = [name for name in manifest.sources if Path(folder, name).is_file()]
+        return cls(manifest, header, {name: read_text(Path(folder, name)) for name in present})
 
     def write(self, folder: str | Path) -> None:
         write_whole(Path(folder, HEADER), self.header)
+        for name, text in self.sources.items():
+            write_whole(Path(folder, name), text.encode())
         self.manifest.write(Path(folder, MANIFEST))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ..checkpoint import Checkpoint
 from ..errors import InputError, nearest
-from .ops import AnyOp, Emit, ValueType
+from .ops import AnyOp, Emit
+from .values import ValueType
 
 
 def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, ValueType]:

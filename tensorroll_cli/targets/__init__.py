@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..checkpoint import Checkpoint, Source
 from ..errors import InputError, nearest
-from .gguf import GgufModel
+from .gguf import BareGguf, GgufModel
 from .gguf.container import seal
 from .model import Model, TargetOptions
 
@@ -17,11 +17,13 @@ class Target:
     suffix: str
     decisions: tuple[str, ...]
     open: Callable[[Checkpoint, Source, TargetOptions], Model]
+    bare: Callable[[], Model]
+    """For tensors that are no model."""
     seal: Callable[[bytes, Sequence[bytes]], bytes]
     """The header, with the SHA-256 of each tensor and its padding in its slots."""
 
 
-TARGETS = {"gguf": Target(".gguf", ("PRESERVE", "QUANTIZE", "MERGED"), GgufModel, seal)}
+TARGETS = {"gguf": Target(".gguf", ("PRESERVE", "QUANTIZE", "MERGED"), GgufModel, BareGguf, seal)}
 
 
 def target_named(name: str) -> Target:
@@ -47,3 +49,7 @@ def target_for(output: Path, named: str | None) -> str:
 def open_model(target: str, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> Model:
     """Remembered, because each stage of one `quantize` asks for the same model and its vocabulary is large."""
     return target_named(target).open(checkpoint, source, options)
+
+
+def open_bare(target: str) -> Model:
+    return target_named(target).bare()

@@ -21,7 +21,27 @@ from .vocabulary import vocabulary_metadata
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 
 
-class GgufModel:
+class BareGguf:
+    """Tensors alone, with none of a model's metadata."""
+
+    def __init__(self) -> None:
+        self.slots: Sequence[Slot] = ()
+        self.constants: dict[str, tuple[float, ...]] = {}
+        self.dropped: dict[str, str] = {}
+        self.layers = 0
+
+    @cached_property
+    def _entries(self) -> list[bytes]:
+        return container.encode_metadata({"general.quantized_by": "tensorroll"})
+
+    def padded(self, tensor_bytes: int) -> int:
+        return container.padded(tensor_bytes)
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        return container.lay_out(self._entries, tensors)
+
+
+class GgufModel(BareGguf):
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source, self._options = checkpoint, source, options
         self._architecture = _architecture(checkpoint)
@@ -58,12 +78,6 @@ class GgufModel:
             | {f"{name}.{key}": value for key, value in self._architecture.metadata().items()}
             | vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
         )
-
-    def padded(self, tensor_bytes: int) -> int:
-        return container.padded(tensor_bytes)
-
-    def layout(self, tensors: Sequence[Stored]) -> Layout:
-        return container.lay_out(self._entries, tensors)
 
 
 def model_type(config: dict[str, Any]) -> str:

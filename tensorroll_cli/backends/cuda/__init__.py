@@ -1,0 +1,1 @@
+"""The kernels of cuda/, compiled and launched through pycuda."""

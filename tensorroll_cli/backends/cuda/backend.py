@@ -1,0 +1,88 @@
+"""The cuda back end: cuts work into windows and hands them to a device's lanes."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...checkpoint.safetensors_file import Values
+from ...checkpoint.scan import windows
+from ...errors import InputError
+from ...formats import FORMATS, Format
+from ...formats.feedback import Factor, Floats, Guide
+from ..probe import check_bytes
+from ..protocol import Blocks, Encoded, Settings, column_weights
+from . import device, feedback, gemm
+from .encoding import Encoder, Job
+from .sources import GEMM_TILE
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, index: int = 0) -> None:
+        self.gpu = device.Device(index)
+        self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
+
+    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
+        blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
+        return Encoded(blocks, self._encode(values, format, guide, blocks))
+
+    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
+        return self._encode(values, format, guide, None)
+
+    def _encode(self, values: Values, format: Format, guide: Guide, blocks: Blocks | None) -> NDArray[np.float64]:
+        rows, columns = values.shape
+        format.check("values", columns)
+        factor = guide if isinstance(guide, Factor) and format.block_size > 1 else None
+        (importance, scale), losses = column_weights(guide), np.zeros(rows)
+        # A row of floats takes 32 partial sums however short it is.
+        for window in windows(rows if columns else 0, max(device.WINDOW // max(columns, 32), 1)):
+            band = slice(window.start, window.stop)
+            if factor:
+                with self.gpu.lane() as lane:
+                    out = None if blocks is None else blocks[band]
+                    losses[band] = feedback.encode_rows(lane, values[band], format, factor, out)
+                continue
+            for run in windows(columns, device.WINDOW):
+                job = Job(
+                    values[band, run.start : run.stop],
+                    None if importance is None else importance[run.start : run.stop],
+                    None
+                    if blocks is None
+                    else blocks[band, format.bytes_of((run.start,)) : format.bytes_of((run.stop,))],
+                )
+                losses[band] += self._encoder.run(job, format)
+        return losses * (factor.scale if factor else scale)
+
+    def decode(self, blocks: Blocks, format: Format) -> Floats:
+        values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
+        stored, flat = blocks.reshape(-1), values.reshape(-1)
+        with self.gpu.lane() as lane:
+            for run in windows(len(flat), device.WINDOW):
+                (source,) = lane.send("inputs", [stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]])
+                (target,) = lane.reserve("results", [4 * len(run)])
+                lane.launch("encode.decode", format, -(-len(run) // 16), source, len(run), target)
+                flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
+        return values
+
+    def multiply(self, activations: Floats, weights: Floats) -> Floats:
+        return gemm.multiply(self.gpu, activations, weights.T, None)
+
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+        if (k := activations.shape[1]) % GEMM_TILE:
+            raise InputError(
+                f"a packed GEMM on cuda needs K to be a multiple of {GEMM_TILE}, not {k}; run `lower` again"
+            )
+        return gemm.multiply(self.gpu, activations, blocks, format)
+
+
+@cache
+def _checked(index: int) -> CudaBackend:
+    backend = CudaBackend(index)
+    check_bytes(backend, [FORMATS["Q4_K"]], "unset NVCC_APPEND_FLAGS and NVCC_PREPEND_FLAGS, or use --backend cpu")
+    return backend
+
+
+def open_backend(settings: Settings) -> CudaBackend:
+    return _checked(settings.device or 0)

@@ -1,0 +1,99 @@
+"""Finds out whether a back end works by using it, in a process of its own, which may crash or hang."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from ..documents import Document
+from ..errors import InputError, TensorRollError, UnavailableError
+from ..formats import FORMATS, Format
+from ..observer import warn
+from . import open_backend
+from .cpu import CpuBackend
+from .protocol import Backend, Settings
+
+
+class Probe(Document):
+    name: str
+    ok: bool
+    detail: str
+    """What was done or, if it failed, why, and the remedy."""
+    causes: tuple[str, ...] = ()
+
+
+def check_bytes(backend: Backend, formats: Sequence[Format], remedy: str) -> None:
+    """Its bytes must be those of the scalar kernels, and decode to something near the input."""
+    values, reference = np.sin(np.arange(3 * 256, dtype=np.float32) ** 2).reshape(3, 256), CpuBackend("plain")
+    for format in formats:
+        blocks = backend.encode(values, format).blocks
+        same = np.array_equal(blocks, reference.encode(values, format).blocks)
+        bound = 8 * 4 ** -min(format.bits, 9) * np.mean(values**2)
+        if not (same and np.mean((backend.decode(blocks, format) - values) ** 2) < bound):
+            raise UnavailableError(f"{format.name} blocks are wrong on {backend.device}; {remedy}", "wrong-bytes")
+
+
+def probe_here(name: str, settings: Settings) -> Probe:
+    try:
+        backend = open_backend(name, settings)  # Any back end but cpu checks itself as it opens.
+        if name == "cpu":
+            check_bytes(backend, list(FORMATS.values()), "reinstall, without flags like -ffast-math")
+    except TensorRollError as error:
+        causes = error.causes if isinstance(error, UnavailableError) else ("failed",)
+        return Probe(name=name, ok=False, detail=str(error), causes=causes)
+    done = f"encoded and decoded {len(FORMATS)} formats" if name == "cpu" else "compiled a kernel and wrote cpu's bytes"
+    return Probe(name=name, ok=True, detail=f"{done} on {backend.device}")
+
+
+def _seconds() -> float:
+    text = os.environ.get("TENSORROLL_PROBE_SECONDS", "120")
+    try:
+        return float(text)
+    except ValueError as error:
+        raise InputError(f"TENSORROLL_PROBE_SECONDS={text}: give a number of seconds") from error
+
+
+def probe_apart(name: str, settings: Settings) -> Probe:
+    seconds = _seconds()
+    with TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
+        answer = Path(folder, "probe.json")
+        # -P keeps the working folder off the path, where a folder named like a package would hide it.
+        command = [sys.executable, "-P", "-m", __name__, name, str(answer), str(settings.device or 0)]
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        try:
+            status = child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            detail = f"its probe gave no answer in {seconds:g} s; check the device, or raise TENSORROLL_PROBE_SECONDS"
+            return Probe(name=name, ok=False, detail=detail, causes=("hung",))
+        finally:
+            # Never waited for without limit: a process stuck inside a driver outlives SIGKILL.
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait(1)
+        if status == 0 and answer.exists():
+            return Probe.read(answer)
+        log.seek(0)
+        last = "".join(f": {line[:200]}" for line in log.read().strip().splitlines()[-1:])
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    detail = f"its probe crashed ({how}{last}); reinstall its driver and its Python package"
+    return Probe(name=name, ok=False, detail=detail, causes=("crashed",))
+
+
+@cache
+def cuda_works() -> bool:
+    """A host without a GPU is normal. One whose GPU cannot be used is worth a warning."""
+    found = probe_apart("cuda", Settings())
+    if not found.ok and not {"no-driver", "no-device"} & set(found.causes):
+        warn(f"using cpu, because cuda does not work: {found.detail}")
+    return found.ok
+
+
+if __name__ == "__main__":
+    probe_here(sys.argv[1], Settings(device=int(sys.argv[3]))).write(sys.argv[2])

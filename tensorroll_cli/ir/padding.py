@@ -1,0 +1,52 @@
+"""The pass that makes a packed GEMM's k a multiple of the back end's tile."""
+
+from collections.abc import Mapping, Sequence
+
+from ..backends import Kind
+from .ops import AnyOp, Gemm, LayoutStep, Pad, PadParams, Reshape, Transpose
+from .values import ValueType
+
+
+def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], kind: Kind) -> list[AnyOp]:
+    """Pads the weights with zero blocks, once for all GEMMs that see them alike, and the activations with zeros.
+
+    Only GEMMs read padded values, so the padding never reaches an artifact.
+    """
+    makers = {op.outputs[0]: op for op in ops}
+    padded: dict[tuple[str, PadParams], str] = {}
+    names, baked = set(makers), set[str]()
+    rewritten: list[AnyOp] = []
+
+    def pad(name: str, axis: int, length: int, bake: bool) -> str:
+        layout: list[LayoutStep] = []
+        while bake and isinstance(maker := makers[name], Reshape | Transpose):
+            baked.add(name)
+            layout.insert(0, maker.params)
+            name = maker.inputs[0]
+        key = name, PadParams(layout=tuple(layout), axis=axis, length=length)
+        if key not in padded:
+            output = f"{name}:padded"
+            while output in names:
+                output += "'"
+            names.add(padded.setdefault(key, output))
+            rewritten.append(Pad(inputs=(name,), outputs=(output,), params=key[1]))
+        return padded[key]
+
+    for op in ops:
+        if isinstance(op, Gemm):
+            packed, k = op.packed_operand([types[name] for name in op.inputs]), types[op.inputs[1]].shape[0]
+            if packed is not None and k % kind.gemm_tile:
+                length = -(-k // kind.gemm_tile) * kind.gemm_tile
+                inputs = pad(op.inputs[0], -1, length, packed == 0), pad(op.inputs[1], 0, length, packed == 1)
+                op = op.model_copy(update={"inputs": inputs})
+        rewritten.append(op)
+    return _without_unused(rewritten, baked)
+
+
+def _without_unused(ops: Sequence[AnyOp], candidates: set[str]) -> list[AnyOp]:
+    kept, used = [], set[str]()
+    for op in reversed(ops):
+        if op.outputs[0] in used or op.outputs[0] not in candidates:
+            kept.append(op)
+            used.update(op.inputs)
+    return kept[::-1]
