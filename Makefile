@@ -4,16 +4,21 @@ BIN := $(CURDIR)/.venv/bin
 LLAMA_CPP := $(CURDIR)/.tools/llama.cpp
 CONDA := $(firstword $(shell command -v micromamba || command -v mamba || command -v conda || true))
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* kernels/*)
+BUILD_TOOLS := scikit-build-core nanobind cmake ninja setuptools wheel
+CHECK_TOOLS := pytest safetensors
+KIT := $(CURDIR)/.tools/gpu-kit
+GPU_PYTHON ?= 3.12
+REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench man llama-cpp
+.PHONY: demo test lint bench man llama-cpp pycuda gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
 	@if command -v llama-completion >/dev/null; then \
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
-test: .venv/dev llama-cpp
+test: .venv/dev llama-cpp pycuda
 	"$(BIN)/pytest"
 
 lint: .venv/dev
@@ -24,6 +29,23 @@ lint: .venv/dev
 bench: .venv/dev llama-cpp
 	"$(BIN)/python" benchmarks/encoders.py
 	"$(BIN)/python" benchmarks/whole_job.py
+	"$(BIN)/python" benchmarks/gemm.py
+
+gpu-kit: .venv/base
+	"$(BIN)/pip" install -q $(CHECK_TOOLS)
+	"$(BIN)/python" benchmarks/sample.py
+	"$(BIN)/python" scripts/gpu_kit.py "$(KIT)" --python $(GPU_PYTHON) --also $(BUILD_TOOLS) $(CHECK_TOOLS)
+
+# It keeps apart from .venv, and sees the host's own packages: torch for cuBLAS, and any that were left out of the kit.
+gpu-check: BIN := $(CURDIR)/.tools/gpu-venv/bin
+gpu-check: export PYTHONPATH := $(CURDIR)/.tools/gpu-venv/pycuda
+gpu-check: OFFLINE := $(if $(wildcard $(KIT)),PIP_NO_INDEX=1 PIP_FIND_LINKS="$(KIT)")
+gpu-check:
+	$(PYTHON) -m venv --system-site-packages .tools/gpu-venv
+	$(OFFLINE) "$(BIN)/python" -m pip install -q $(BUILD_TOOLS) $(CHECK_TOOLS)
+	$(OFFLINE) "$(BIN)/python" -m pip install -q --no-build-isolation .
+	"$(BIN)/python" -c 'import pycuda' 2>/dev/null || $(OFFLINE) "$(BIN)/python" scripts/build_pycuda.py "$(PYTHONPATH)"
+	"$(BIN)/python" scripts/gpu_check.py "$(REPORT)"
 
 man: .venv/base
 	"$(BIN)/python" man/generate.py
@@ -34,9 +56,15 @@ llama-cpp:
 	  'llama.cpp=9222=cpu*' >/dev/null; then :; \
 	else echo "llama.cpp is not on PATH and could not be installed from conda-forge: what needs it is skipped"; fi
 
+# For the tests' stand-in. It stays out of .venv, where `auto` would probe it on every run.
+pycuda: .venv/base
+	@if [ -d .tools/pycuda/pycuda ]; then :; \
+	elif command -v nvcc >/dev/null; then "$(BIN)/python" scripts/build_pycuda.py .tools/pycuda; \
+	else echo "nvcc is not on PATH: the tests of the cuda back end are skipped"; fi
+
 .venv/base: $(NATIVE)
 	[ -x "$(BIN)/pip" ] || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install -q scikit-build-core nanobind cmake ninja
+	"$(BIN)/pip" install -q $(BUILD_TOOLS)
 	"$(BIN)/pip" install -q --no-build-isolation -e .
 	touch $@
 

@@ -12,7 +12,7 @@ from .calibration import require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
 from .documents import read_json
-from .errors import InputError, TensorRollError
+from .errors import InputError, TensorRollError, UnavailableError
 from .execution.record import Record, failure_path, record_path
 from .execution.runner import Run
 from .execution.verification import Verification, verify_artifact
@@ -45,7 +45,7 @@ class RunOptions:
     def __post_init__(self) -> None:
         name = backend_name(self.backend)
         if self.device is not None and self.device < 0:
-            raise InputError(f"--device {self.device}: devices are numbered from 0, as `nvidia-smi` lists them")
+            raise InputError(f"--device {self.device}: devices are numbered from 0")
         if self.device is not None and name not in ("auto", "cuda"):
             raise InputError(f"--device picks a GPU, which --backend {name} does not use; leave one of them out")
         if self.threads is not None and self.threads < 1:
@@ -153,7 +153,7 @@ def quantize(
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
-    options = replace(options, target=target_for(outputs[0], options.target))
+    options = replace(options, target=(target := target_for(outputs[0], options.target)))
     if calibrated or text:
         if options.stats or options.imatrix:
             raise InputError(
@@ -163,6 +163,13 @@ def quantize(
     checkpoint = open_checkpoint(model, revision=options.revision)
     for path in outputs:
         _check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])])
+    try:
+        _open(running)
+    except UnavailableError as error:
+        for path in outputs:
+            record = Record.unplanned(target, checkpoint.source, settled(running.backend, running.settings), str(error))
+            record.write(failure_path(path))
+        raise
     with ExitStack() as scratch:
         if calibrated or text:
             plan_ladder(checkpoint, budgets, options, running)  # Takes seconds, and finds any fault in the request.

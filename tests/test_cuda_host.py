@@ -1,4 +1,4 @@
-"""The cuda back end where there is no GPU: real pycuda and the real sources over a stand-in, and hosts that lack parts."""
+"""The cuda back end without a GPU: real pycuda and the real sources over a stand-in, and hosts that lack parts."""
 
 import json
 import os
@@ -147,7 +147,7 @@ def test_without_a_gpu_nothing_is_executed_and_each_source_is_accounted_for(cli,
 @without_a_gpu
 def test_a_back_end_asked_for_is_never_swapped(cli, model, out):
     cli("quantize", model, "--type", "Q8_0", "--backend", "cuda", "-o", out, status=3)
-    assert not out.exists()
+    assert failed_ops(out) == [] and "no NVIDIA driver" in cli("inspect", "out.gguf.failed.json").stdout
 
 
 def test_a_device_contradicts_the_cpu(refused, model):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import JsonValue
 
+from .. import __version__
 from ..checkpoint import Source
 from ..documents import Document
 from ..files import beside
@@ -48,6 +49,12 @@ class Record(Document):
     artifacts: tuple[Artifact, ...] = ()
     formats: dict[str, FormatShare] = {}
     ops: tuple[OpRecord, ...]
+
+    @classmethod
+    def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:
+        """Of a run whose back end could not even measure, so that it has no ops."""
+        known = {"tensorroll": __version__, "target": target, "source": source, "backend": backend, "error": error}
+        return cls.model_validate(known | {"threads": 0, "seconds": 0, "ops": ()})
 
 
 def format_shares(tensors: Iterable[tuple[str, int, int]]) -> dict[str, FormatShare]:

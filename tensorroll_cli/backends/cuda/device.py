@@ -39,6 +39,7 @@ class Device:
         with self._explained():
             self._context = card.retain_primary_context()  # Shared with torch, and with no thread of its own.
         self._modules: dict[str, Any] = {}
+        self._functions: dict[tuple[str, Format | None], Any] = {}
         self._compiling: dict[str, Lock] = defaultdict(Lock)
         self._idle: LifoQueue[Lane | None] = LifoQueue()
         for _ in range(LANES):
@@ -77,17 +78,24 @@ class Device:
         finally:
             self._idle.put(lane)
 
-    def module(self, kernel: str, format: Format | None) -> Any:
+    def function(self, kernel: str, format: Format | None, arguments: int) -> Any:
+        """`kernel` is FILE.FUNCTION."""
+        if (kernel, format) not in self._functions:
+            file, _, name = kernel.partition(".")
+            self._functions[kernel, format] = self._module(file, format).get_function(name).prepare("P" * arguments)
+        return self._functions[kernel, format]
+
+    def _module(self, kernel: str, format: Format | None) -> Any:
         name, text = sources.source(kernel, format.name if format else None)
         with self._compiling[name]:
             if name not in self._modules:
                 try:
-                    self._modules[name] = self.driver.module_from_buffer(self._compile(name, text, cached=True))
+                    self._modules[name] = self.driver.module_from_buffer(self.compile(name, text))
                 except self.driver.LogicError:  # pycuda's cache is not written atomically, so an entry can be torn.
-                    self._modules[name] = self.driver.module_from_buffer(self._compile(name, text, cached=False))
+                    self._modules[name] = self.driver.module_from_buffer(self.compile(name, text, cached=False))
             return self._modules[name]
 
-    def _compile(self, name: str, text: str, cached: bool) -> bytes:
+    def compile(self, name: str, text: str, cached: bool = True) -> bytes:
         from pycuda.compiler import compile
 
         where = {"arch": self._architecture, "cache_dir": None if cached else False}
@@ -160,8 +168,7 @@ class Lane:
         return [staging[span] for span in self._spans[role]]
 
     def launch(self, kernel: str, format: Format | None, threads: int, *arguments: int, height: int = 1) -> None:
-        """`kernel` is FILE.FUNCTION. It gets at least `threads` threads for each blockIdx.y below `height`."""
-        file, _, name = kernel.partition(".")
-        function = self._device.module(file, format).get_function(name).prepare("P" * len(arguments))
+        """The kernel gets at least `threads` threads for each blockIdx.y below `height`."""
+        function = self._device.function(kernel, format, len(arguments))
         grid = (-(-threads // _BLOCK_THREADS), height)
         function.prepared_async_call(grid, (_BLOCK_THREADS, 1, 1), self.stream, *arguments)

@@ -3,11 +3,13 @@
 import re
 import shutil
 import subprocess
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ... import _native
+from ...formats import Format
 
 GEMM_TILE = 512
 """kTile in cuda/gemm.cu."""
@@ -31,6 +33,14 @@ def source(kernel: str, format: str | None) -> tuple[str, str]:
     if format is None:
         return f"{kernel}.cu", top + text
     return f"{kernel}-{format}.cu", f"{top}#define FORMAT {format}\n{text}"
+
+
+def every_kernel(formats: Iterable[Format]) -> Iterator[tuple[str, str | None]]:
+    """The arguments of `source`."""
+    yield "dense", None
+    for format in formats:
+        for kernel in ("encode", "feedback", "gemm") if format.block_size > 1 else ("encode",):
+            yield kernel, format.name
 
 
 def check(text: str) -> str:
