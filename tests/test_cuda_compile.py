@@ -1,13 +1,9 @@
 """Every kernel through the real nvcc, for each generation of card."""
 
-import os
-import re
-from concurrent.futures import ThreadPoolExecutor
 
 from outside import call
 
 from tensorroll_cli.backends.cuda import sources
-from tensorroll_cli.formats import FORMATS
 
 ARCHITECTURES = (75, 80, 90, 120)
 
