@@ -1,7 +1,8 @@
 // Error feedback, over strips of positions so that only a strip of the factor is on the device at a time.
 // The host calls begin, then carry and round_strip for each strip, then pack.
-#include "../kernels/feedback.h"
 #include "memory.cuh"
+
+#include "../kernels/feedback.h"
 
 struct Rows {
     Matrix source;

@@ -2,12 +2,13 @@
 // Every array starts on a multiple of 16 bytes, and every kernel argument is 8 bytes wide.
 #pragma once
 
-#include "../kernels/block.h"
-
-// Each source is compiled for one format at a time.
+// Each source is compiled for one format at a time, which leaves the others declared but never referenced.
+#pragma nv_diag_suppress 177
 #ifndef FORMAT
 #define FORMAT Q4_K
 #endif
+
+#include "../kernels/block.h"
 
 #define KERNEL extern "C" __global__ __launch_bounds__(128, 2) void
 #define DEVICE_FN __device__ __forceinline__

@@ -28,9 +28,9 @@ def build(archive: Path, target: Path) -> None:
         with tarfile.open(archive) as opened:
             opened.extractall(name, filter="data")
         source = next(Path(name).iterdir())
-        # Linking needs only the driver's name, so an empty library will do.
-        link = ["g++", "-shared", "-Wl,-soname,libcuda.so.1", "-x", "c++", "/dev/null", "-o", Path(name, "libcuda.so")]
-        subprocess.run(link, check=True)
+        # Linking needs only the driver's name, and one of its symbols so that the linker keeps that name.
+        link = ["g++", "-shared", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", Path(name, "libcuda.so")]
+        subprocess.run(link, input=b"void cuInit(void) {}", check=True)
         settings = {
             "CUDA_ROOT": str(toolkit()),
             "CUDA_ENABLE_CURAND": False,

@@ -12,7 +12,7 @@ from .calibration import require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
 from .documents import read_json
-from .errors import InputError, TensorRollError, UnavailableError
+from .errors import InputError, TensorRollError
 from .execution.record import Record, failure_path, record_path
 from .execution.runner import Run
 from .execution.verification import Verification, verify_artifact
@@ -163,24 +163,26 @@ def quantize(
     checkpoint = open_checkpoint(model, revision=options.revision)
     for path in outputs:
         _check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])])
-    try:
-        _open(running)
-    except UnavailableError as error:
-        for path in outputs:
-            record = Record.unplanned(target, checkpoint.source, settled(running.backend, running.settings), str(error))
-            record.write(failure_path(path))
-        raise
+
+    def planned(options: PlanOptions) -> list[Plan]:
+        try:
+            return plan_ladder(checkpoint, budgets, options, running)
+        except TensorRollError as error:
+            for path in () if isinstance(error, InputError) else outputs:
+                backend = settled(running.backend, running.settings)
+                Record.unplanned(target, checkpoint.source, backend, str(error)).write(failure_path(path))
+            raise
+
     with ExitStack() as scratch:
         if calibrated or text:
-            plan_ladder(checkpoint, budgets, options, running)  # Takes seconds, and finds any fault in the request.
+            planned(options)  # Takes seconds, and finds any fault in the request.
             outputs[0].parent.mkdir(parents=True, exist_ok=True)
             folder = scratch.enter_context(
                 TemporaryDirectory(prefix=f"{outputs[0].name}.stats-", dir=outputs[0].parent)
             )
             options = replace(options, stats=Path(folder, "stats"))
             calibrate(checkpoint, Path(folder, "stats"), text, running=running)
-        plans = plan_ladder(checkpoint, budgets, options, running)
-        return [run(one, path, checkpoint, running) for one, path in zip(plans, outputs, strict=True)]
+        return [run(one, path, checkpoint, running) for one, path in zip(planned(options), outputs, strict=True)]
 
 
 def calibrate(

@@ -37,4 +37,5 @@ def run(environment, *command, status=0, **settings):
     environment = environment | {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout[-4000:] + done.stderr[-4000:]
+    assert "PyCUDA" not in done.stderr or status, done.stderr
     return done

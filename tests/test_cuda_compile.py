@@ -1,14 +1,35 @@
 """Every kernel through the real nvcc, for each generation of card."""
 
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
-from outside import call
+from outside import tool
 
 from tensorroll_cli.backends.cuda import sources
+from tensorroll_cli.formats import FORMATS
 
 ARCHITECTURES = (75, 80, 90, 120)
 
 
-def compile_for_all(folder, name, text, *options):
+def complaints(folder, name, text, architectures=ARCHITECTURES):
+    """What nvcc has to say, which includes any spill of registers."""
     (folder / name).write_text(text)
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES]
-    return call("nvcc", "-fatbin", *sources.OPTIONS, *targets, *options, folder / name, "-o", folder / f"{name}.fatbin")
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
+    command = [tool("nvcc"), "-fatbin", *sources.OPTIONS, *targets, "-Xptxas", "-warn-spills", name]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def test_every_kernel_compiles_without_a_spill(tmp_path):
+    texts = dict(sources.source(*kernel) for kernel in sources.every_kernel(FORMATS.values()))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        said = dict(zip(texts, pool.map(lambda name: complaints(tmp_path, name, texts[name]), texts), strict=True))
+    assert {name: words for name, words in said.items() if words} == {}
+
+
+def test_a_spill_is_noticed(tmp_path):
+    name, text = sources.source("encode", "Q4_0")
+    cramped = text.replace("__launch_bounds__(128, 2)", "__launch_bounds__(1024, 2)")
+    assert "spilled" in complaints(tmp_path, name, cramped, [90])

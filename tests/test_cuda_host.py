@@ -9,7 +9,7 @@ import pytest
 import stand_in
 import tiny
 from numpy.testing import assert_allclose
-from outside import ROOT, call, tool, weights
+from outside import ROOT, SMOL, call, real_model, tool, weights
 from programs import write_ir
 from test_gemm import EXPECTED, attention_output
 
@@ -41,17 +41,9 @@ def failed_ops(out):
 
 def test_the_back_end_suite_on_the_stand_in(host):
     def run(choice):
-        suite = (
-            "-m",
-            "pytest",
-            ROOT / "tests/test_backends.py",
-            "--noconftest",
-            "-p",
-            "no:cacheprovider",
-            "-k",
-            choice,
-        )
-        return stand_in.run(host | {"REQUIRE_CUDA": "1"}, sys.executable, *suite).stdout
+        options = ("--noconftest", "-p", "no:cacheprovider", "-x", "--tb=short", "-k", choice)
+        suite = (sys.executable, "-m", "pytest", ROOT / "tests/test_backends.py", *options)
+        return stand_in.run(host | {"REQUIRE_CUDA": "1"}, *suite).stdout
 
     with ThreadPoolExecutor() as pool:
         for report in pool.map(run, ["cuda and _K", "cuda and not _K"]):
@@ -91,6 +83,19 @@ def test_a_device_that_gives_out_fails_the_op(host, gemm_ir, out, fault, message
     done = stand_in.run(host, *TENSORROLL, "run", gemm_ir, "--backend", "cuda", "-o", out, status=1, **fault)
     (failed,) = (op for op in failed_ops(out) if op["state"] == "FAILED")
     assert message in failed["reason"] and "--backend cpu" in failed["reason"] and "Traceback" not in done.stderr
+
+
+def test_a_device_that_gives_out_while_measuring_leaves_a_record(host, model, out):
+    command = (*TENSORROLL, "quantize", model, "--type", "Q4_K", "--backend", "cuda", "-o", out)
+    assert "is out of memory" in stand_in.run(host, *command, status=1, memory=20_000).stderr
+    assert failed_ops(out) == []
+
+
+def test_the_gpu_benchmarks_run_to_their_end(host):
+    """Only a rehearsal: their figures mean nothing here."""
+    real_model(SMOL)
+    kernels = (ROOT / "benchmarks/gpu_kernels.py", "--side", 512, "--launches", 1, "--formats", "Q4_K")
+    assert "| Q4_K |" in stand_in.run(host, sys.executable, *kernels).stdout
 
 
 def test_a_torn_cache_entry_is_compiled_again(host, tmp_path):

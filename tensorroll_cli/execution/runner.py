@@ -90,6 +90,10 @@ class Run:
             states = run_jobs("Compiling", state, names, lambda name: len(present.get(name, "")), self._threads)
             self._ledger.source_states = dict(zip(names, states, strict=True))
             raise
+        except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.
+            if manifest.backend in manifest.placement:
+                self._ledger.failures[manifest.placement.index(manifest.backend)] = str(error)
+            raise
 
     def _write(self, file: int) -> Artifact:
         manifest = self._manifest

@@ -50,7 +50,8 @@ void* allocate(std::map<uintptr_t, size_t>& blocks, size_t bytes) {
 
 CUresult copy(void* to, const void* from, const void* host, CUdeviceptr device, size_t bytes, CUstream stream) {
     if (!stream || !within(pinned, uintptr_t(host), bytes) || !within(on_device, device, bytes)) return CUDA_ERROR_INVALID_VALUE;
-    stream->queued.push_back([=] { memcpy(to, from, bytes), *static_cast<char*>(to) ^= char(setting("FLIPPED_BITS", 0)); });
+    const char flipped = to == host ? setting("FLIPPED_BITS", 0) : 0;
+    stream->queued.push_back([=] { memcpy(to, from, bytes), *static_cast<char*>(to) ^= flipped; });
     return CUDA_SUCCESS;
 }
 
@@ -83,10 +84,9 @@ CUresult cuDeviceGetCount(int* count) { return *count = setting("DEVICES", 1), C
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int room, CUdevice) { return strncpy(name, "a stand-in on the CPU", room), CUDA_SUCCESS; }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) {
     const int capability = setting("CAPABILITY", 90);
-    *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10;
-    return CUDA_SUCCESS;
+    return *major = capability / 10, *minor = capability % 10, CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = CUcontext(&mutex), CUDA_SUCCESS; }

@@ -1,5 +1,6 @@
 """One GPU: its context, its compiled kernels, and a few lanes on which work overlaps."""
 
+import atexit
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,13 +32,16 @@ class Device:
         if index >= (count := driver.Device.count()):
             choice = f"give --device 0 to {count - 1}" if count else "check `nvidia-smi`"
             raise UnavailableError(f"there is no CUDA device {index}: the driver sees {count}; {choice}", "no-device")
-        card = driver.Device(index)
-        self.name = f"{card.name()} (device {index})"
-        self._architecture = toolchain.choose_architecture(
-            card.name(), card.compute_capability(), driver.get_driver_version()
-        )
+        self.name = f"device {index}"
         with self._explained():
+            card = driver.Device(index)
+            self.name = f"{card.name()} (device {index})"
+            self._architecture = toolchain.choose_architecture(
+                card.name(), card.compute_capability(), driver.get_driver_version()
+            )
             self._context = card.retain_primary_context()  # Shared with torch, and with no thread of its own.
+        # Left to its destructor, pycuda would end it with cuCtxDetach, which is not for primary contexts.
+        atexit.register(self._context.detach)
         self._modules: dict[str, Any] = {}
         self._functions: dict[tuple[str, Format | None], Any] = {}
         self._compiling: dict[str, Lock] = defaultdict(Lock)
