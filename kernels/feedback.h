@@ -78,6 +78,7 @@ LANE_FN void gather_group(const Row& row, const Factor& factor, int start, Group
 template <class Format, class Lane>
 LANE_FN Lane round_group(const Group<Format::group, Lane>& group, const Rounder<Format, Lane>& round, Rounded<Lane>* rounded) {
     Lane misses[Format::group], loss{};
+    LANE_ROLLED
     for (int first = 0; first < Format::group; first += kPanel) {
         Lane targets[kPanel];
         LANE_UNROLL

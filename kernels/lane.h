@@ -9,9 +9,11 @@
 #ifdef __CUDACC__
 #define LANE_FN __host__ __device__ __forceinline__
 #define LANE_UNROLL _Pragma("unroll")
+#define LANE_ROLLED _Pragma("unroll 1")  // where unrolling would run a GPU thread out of registers
 #else
 #define LANE_FN inline __attribute__((always_inline))
 #define LANE_UNROLL _Pragma("GCC unroll 32")
+#define LANE_ROLLED
 #endif
 
 // Unnamed, because these headers are compiled once an instruction set and the copies must not merge.
