@@ -25,6 +25,7 @@ void require(bool holds, const char* rule) {
 struct Build {
     const Kernels& kernels;
     Multiply* multiply;
+    const RunKernels& runs;
 };
 
 // Fastest first.
@@ -32,13 +33,13 @@ std::vector<Build> usable_builds() {
     std::vector<Build> usable;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back({avx512, multiply_avx512});
+        usable.push_back({avx512, multiply_avx512, runs_avx512});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, multiply_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, multiply_avx2, runs_avx2});
 #elif defined(__aarch64__)
-    usable.push_back({neon, multiply_neon});
+    usable.push_back({neon, multiply_neon, runs_neon});
 #endif
-    usable.push_back({plain, multiply_plain});
+    usable.push_back({plain, multiply_plain, runs_plain});
     return usable;
 }
 
@@ -137,6 +138,37 @@ void multiply(const std::string& instruction_set, const std::string& format, con
     require(find_build(instruction_set).multiply(format.c_str(), product), "a packed product needs a format with blocks");
 }
 
+Levels as_levels(const Dense<const float, 1>& levels, bool trellis, size_t runs, size_t run_values, size_t stored_runs, size_t run_bytes) {
+    require(runs == stored_runs && run_values == 256, "there must be 256 values for each stored run");
+    require(run_bytes % (trellis ? 4 : 32) == 0 && run_bytes >= 64 && run_bytes <= 256, "a code takes 2 to 8 bits");
+    require(levels.size() >= 4 && levels.size() <= 512 && (!trellis || levels.size() % 4 == 0), "a wrong number of levels");
+    return {levels.data(), int(levels.size()), int(run_bytes), trellis};
+}
+
+void encode_runs(const std::string& instruction_set, const Dense<const float, 1>& levels, bool trellis,
+                 const Dense<const float, 2>& values, const Dense<uint8_t, 2>& stored) {
+    const Levels book = as_levels(levels, trellis, values.shape(0), values.shape(1), stored.shape(0), stored.shape(1));
+    nb::gil_scoped_release released;
+    find_build(instruction_set).runs.encode(book, values.data(), values.shape(0), stored.data());
+}
+
+void decode_runs(const std::string& instruction_set, const Dense<const float, 1>& levels, bool trellis,
+                 const Dense<const uint8_t, 2>& stored, const Dense<float, 2>& values) {
+    const Levels book = as_levels(levels, trellis, values.shape(0), values.shape(1), stored.shape(0), stored.shape(1));
+    require(trellis || book.count == 1 << book.run_bytes / 32, "every code must have a level");
+    nb::gil_scoped_release released;
+    find_build(instruction_set).runs.decode(book, stored.data(), values.shape(0), values.data());
+}
+
+void apply_gates(const std::string& instruction_set, int qubits, const Dense<const float, 2>& turns, bool entangled,
+                 bool inverse, const Dense<const float, 2>& values, const Dense<float, 2>& out) {
+    require(qubits >= 1 && qubits <= 8 && values.shape(1) == size_t(1) << qubits, "a block is 2 to 256 amplitudes");
+    require(out.size() == values.size() && (!turns.size() || turns.size() == size_t(4 * qubits)), "sizes differ");
+    const Gates gates{turns.size() ? turns.data() : nullptr, qubits, entangled, inverse};
+    nb::gil_scoped_release released;
+    find_build(instruction_set).runs.apply_gates(gates, values.data(), values.shape(0), out.data());
+}
+
 std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& values,
                                          const std::string& dtype) {
     const Dtype found = find_dtype(dtype, values.itemsize());
@@ -156,5 +188,9 @@ NB_MODULE(_native, module) {
                "order"_a, "panels"_a, "pivots"_a, "importance"_a, "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
+    module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());
+    module.def("decode_runs", decode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "stored"_a, "values"_a.noconvert());
+    module.def("apply_gates", apply_gates, "instruction_set"_a, "qubits"_a, "turns"_a, "entangled"_a, "inverse"_a, "values"_a,
+               "out"_a.noconvert());
     module.def("scan", scan, "values"_a, "dtype"_a);
 }

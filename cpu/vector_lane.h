@@ -41,6 +41,12 @@ VECTOR_FN Words bits_of(Floats x) { return (Words)x; }
 VECTOR_FN Floats from_bits(Words bits) { return (Floats)bits; }
 VECTOR_FN Floats to_float(Words small) { return __builtin_convertvector((SignedWords)small, Floats); }
 
+VECTOR_FN Floats lookup(const float* table, Words index) {
+    Floats found{};
+    _Pragma("GCC unroll 16") for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[index[lane]];
+    return found;
+}
+
 // In a byte shuffle, an index with its top bit set gives zero.
 VECTOR_FN Words byte_indices(Words index) { return (index & 15u) | 0x80808000u; }
 

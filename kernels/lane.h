@@ -35,6 +35,8 @@ LANE_FN float to_float(uint32_t small) { return float(int32_t(small)); }
 LANE_FN float lesser(float a, float b) { return a < b ? a : b; }
 LANE_FN float greater(float a, float b) { return a > b ? a : b; }
 
+LANE_FN float lookup(const float* table, uint32_t index) { return table[index]; }
+
 // Byte `index & 15` of a table of sixteen, given as two little-endian halves.
 LANE_FN uint32_t table_byte(uint64_t low, uint64_t high, uint32_t index) {
     return uint32_t(((index & 8) ? high : low) >> (8 * (index & 7))) & 0xff;

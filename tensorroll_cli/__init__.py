@@ -8,6 +8,7 @@ __all__ = [
     "Budget",
     "PlanOptions",
     "RunOptions",
+    "TensorRoll",
     "TensorRollError",
     "build_ir",
     "calibrate",
@@ -15,6 +16,7 @@ __all__ = [
     "lower",
     "plan",
     "quantize",
+    "restore",
     "run",
     "verify",
 ]
@@ -31,13 +33,15 @@ if TYPE_CHECKING:
         lower,
         plan,
         quantize,
+        restore,
         run,
         verify,
     )
+    from .tensor_roll import TensorRoll
 else:
 
     def __getattr__(name: str) -> object:
         # On first use, so that `tensorroll --help` never waits for NumPy.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(".stages", __name__), name)
+        return getattr(import_module(".tensor_roll" if name == "TensorRoll" else ".stages", __name__), name)

@@ -33,4 +33,27 @@ def multiply(
     blocks: NDArray[np.uint8],
     out: NDArray[np.float32],
 ) -> None: ...
+def encode_runs(
+    instruction_set: str,
+    levels: NDArray[np.float32],
+    trellis: bool,
+    values: NDArray[np.float32],
+    stored: NDArray[np.uint8],
+) -> None: ...
+def decode_runs(
+    instruction_set: str,
+    levels: NDArray[np.float32],
+    trellis: bool,
+    stored: NDArray[np.uint8],
+    values: NDArray[np.float32],
+) -> None: ...
+def apply_gates(
+    instruction_set: str,
+    qubits: int,
+    turns: NDArray[np.float32],
+    entangled: bool,
+    inverse: bool,
+    values: NDArray[np.float32],
+    out: NDArray[np.float32],
+) -> None: ...
 def scan(values: NDArray[Any], dtype: str) -> tuple[float, int, int]: ...

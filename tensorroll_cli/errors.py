@@ -16,6 +16,10 @@ class InputError(TensorRollError):
     exit_status = 2
 
 
+class DamagedError(InputError):
+    """An artifact is not as it was written."""
+
+
 class UnavailableError(TensorRollError):
     """A toolchain that was asked for cannot be used on this host."""
 

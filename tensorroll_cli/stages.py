@@ -11,12 +11,15 @@ from .backends.protocol import Backend, Settings
 from .calibration import require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
+from .checkpoint.safetensors_file import is_container
 from .documents import read_json
 from .errors import InputError, TensorRollError
 from .execution.record import Record, failure_path, record_path
 from .execution.runner import Run
-from .execution.verification import Verification, verify_artifact
+from .execution.verification import Verification, refuse_damaged, verify_artifact
 from .files import check_output
+from .formats.codec import Codec
+from .ir import restoring
 from .ir.compiler import compile_plan
 from .ir.lowering import lower_ir
 from .ir.ops import Ir
@@ -25,9 +28,12 @@ from .planning import statistics
 from .planning.document import Plan
 from .planning.planner import make_plans
 from .planning.request import Budget, PlanOptions, output_paths
-from .targets import open_model, target_for
+from .planning.roll.planner import RollPlanner
+from .targets import implied_target, open_model, target_for, usual_target
+from .targets.gguf.container import read_header
 from .targets.model import Model as TargetModel
 from .targets.model import TargetOptions
+from .targets.roll.container import Container, RollWeights
 
 __all__ = ["Budget", "PlanOptions", "TensorRollError"]
 
@@ -93,6 +99,8 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
 def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
     backend = _open(running)
     checkpoint = open_checkpoint(model, revision=options.revision)
+    if target_for(Path(), options.target or usual_target(checkpoint)) == "roll":
+        return RollPlanner(checkpoint, options, backend, running.threads).plans(budgets)
     return make_plans(checkpoint, budgets, options, backend.losses, running.threads)
 
 
@@ -126,13 +134,21 @@ def run(
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
     document = work.manifest.ir if isinstance(work, Program) else work
     checkpoint = open_checkpoint(model, document.source)
-    target_for(output, document.target)
+    if (
+        isinstance(work, Program)
+        and (ir := work.manifest.open_ir)
+        and implied_target(output) not in (None, work.manifest.target)
+    ):
+        _check_backend(work.manifest, running)
+        work = lower_ir(ir, checkpoint, work.manifest.backend, implied_target(output))
+    target = work.manifest.target if isinstance(work, Program) else document.target
+    target = target_for(output, target) if target else implied_target(output)
     _check_artifact(output, [*read, *checkpoint.files(), *document.guide_files.paths])
 
     if isinstance(work, Plan):
-        work = compile_plan(work, checkpoint)
+        work = compile_plan(work, checkpoint, target)
     if isinstance(work, Ir):
-        work = lower_ir(work, checkpoint, settled(running.backend, running.settings))
+        work = lower_ir(work, checkpoint, settled(running.backend, running.settings), target)
     _check_backend(work.manifest, running)
     return Run(work, checkpoint, output, running.settings, running.threads).execute()
 
@@ -211,7 +227,7 @@ def evaluate(
     revision: str | None = None,
     running: RunOptions | None = None,
 ) -> Evaluation:
-    """KL divergence, top-token agreement and perplexity of GGUF files against the checkpoint they were made from."""
+    """KL divergence, top-token agreement and perplexity of artifacts against the checkpoint they were made from."""
     require_extra()
     from .targets.gguf.weights import GgufWeights
 
@@ -219,7 +235,14 @@ def evaluate(
         raise InputError("give a list of one or more artifacts to evaluate")
     running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
     opened, backend = _language_model(checkpoint), _open(running)
-    weights = [GgufWeights(Path(path), opened.slots, backend.decode) for path in artifacts]
+
+    def weights_of(path: Path) -> GgufWeights | RollWeights:
+        if not is_container(path):
+            return GgufWeights(path, opened.slots, backend.decode)
+        refuse_damaged(path, running.threads)
+        return RollWeights(Container(path), list(opened.slots), Codec(backend))
+
+    weights = [weights_of(Path(path)) for path in artifacts]
     from .calibration.evaluation import compare_all
 
     return compare_all(weights, checkpoint, opened, Path(text) if text else None, running.threads)
@@ -232,6 +255,21 @@ def _language_model(checkpoint: Checkpoint) -> TargetModel:
 def verify(artifact: str | Path, running: RunOptions | None = None) -> Verification:
     """Compares an artifact with the checksums inside it and with its record; see `.ok` and `.problems`."""
     return verify_artifact(Path(artifact), (running or RunOptions()).threads)
+
+
+def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
+    """Writes a container's tensors, or our GGUF file's, as plain safetensors with their names, shapes and dtypes."""
+    artifact, output, running = Path(artifact), Path(output), running or RunOptions()
+    if output.suffix.lower() in (".gguf", ".json"):
+        raise InputError(f"{output}: this command writes safetensors; end the name in .safetensors")
+    _check_artifact(output, [artifact])
+    refuse_damaged(artifact, running.threads)
+    if is_container(artifact):
+        ir, stored = restoring.from_container(Container(artifact))
+    else:
+        ir, stored = restoring.from_gguf(artifact, read_header(artifact))
+    program = lower_ir(ir, stored, settled(running.backend, running.settings))
+    return Run(program, stored, output, running.settings, running.threads).execute()
 
 
 def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:

@@ -51,7 +51,7 @@ def refused(cli, out):
 
     def run(model, *arguments):
         result = cli("quantize", model, "-o", out, *(arguments or ("--bits", 6)), status=2)
-        assert not list(out.parent.glob("out.gguf*"))
+        assert not list(out.parent.glob(f"{out.name}*"))
         return result.stderr
 
     return run

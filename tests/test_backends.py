@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from roll_reader import unitary
 
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
@@ -16,7 +17,10 @@ from tensorroll_cli.backends.cuda import device
 from tensorroll_cli.backends.cuda.backend import CudaBackend
 from tensorroll_cli.errors import UnavailableError
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.codec import Codec
 from tensorroll_cli.formats.feedback import factorize
+from tensorroll_cli.formats.forms import Leaf
+from tensorroll_cli.formats.kernels import Gates
 
 RANDOM = np.random.default_rng(5)
 WEIGHTS = (RANDOM.standard_t(6, (19, 1536)) * 0.05).astype(np.float32)
@@ -148,3 +152,20 @@ def test_cuda_small_tensors_share_a_launch(cuda, counters):
         for part, future in zip(parts, futures, strict=True):
             assert_array_equal(future.result().blocks, PLAIN.encode(part, Q4_K).blocks)
     assert (counters.stand_in_launches(), counters.stand_in_tallest_grid()) == (2, len(parts))
+
+
+@pytest.mark.parametrize("name", ["INT2", "INT5:3x50", "INT8", "FP8", "CB3", "TCQ2", "TCQ4.375", "TCQ8"])
+def test_codes_are_the_scalar_kernels(backend, name):
+    leaf, values = Leaf(format=name), np.ascontiguousarray(WEIGHTS[:, :301])
+    assert_array_equal(data := Codec(backend).encode(leaf, values), Codec(PLAIN).encode(leaf, values))
+    assert_array_equal(*(Codec(one).decode(leaf, values.shape, data) for one in (backend, PLAIN)))
+
+
+@pytest.mark.parametrize("qubits", range(1, 9))
+def test_the_butterfly_is_the_circuit(backend, qubits):
+    blocks, angles = np.ascontiguousarray(WEIGHTS[:7, : 2**qubits]), tuple(0.3 + 0.7 * q for q in range(qubits))
+    for turns, entangled in ((angles, True), (angles, False), ((), True)):
+        found = backend.apply_gates(blocks, gates := Gates(qubits, turns, entangled))
+        assert_array_equal(found, PLAIN.apply_gates(blocks, gates))
+        assert_allclose(found, blocks @ unitary(qubits, turns or 0, entangled).T, atol=1e-6)
+        assert_allclose(backend.apply_gates(found, Gates(qubits, turns, entangled, inverse=True)), blocks, atol=1e-6)

@@ -129,6 +129,23 @@ def test_other_architectures_with_a_text(cli, settings, text, tmp_path, out):
     assert ours["kl"] < 0.9 * plain["kl"]
 
 
+@pytest.mark.parametrize("settings", [{"model_type": "gpt2"}, {"intermediate_size": 172}])
+def test_statistics_lower_a_containers_divergence(cli, settings, text, tmp_path):
+    folder = tiny.write_model(tmp_path / "model", **settings)
+    cli("calibrate", folder, "--text", text, "-o", "m.stats")
+    for name, guide in (("plain", ()), ("guided", ("--stats", "m.stats"))):
+        assert (
+            cli.json("quantize", folder, "--bits", 6, *guide, "-o", f"{name}.safetensors")["artifacts"][0][
+                "bits_per_weight"
+            ]
+            <= 6
+        )
+    plain, guided = cli.json("eval", "plain.safetensors", "guided.safetensors", "--against", folder, "--text", text)[
+        "artifacts"
+    ]
+    assert 0 < guided["kl"] < 0.8 * plain["kl"]
+
+
 def test_a_text_as_windows_saves_it_and_texts_that_will_not_do(cli, original, text, tmp_path):
     lines = text.read_text().replace(" the ", "\n")[:1500]
     for name, encoding, newline in (("a", "utf-8", "\n"), ("b", "utf-8-sig", "\r\n")):

@@ -125,12 +125,19 @@ def test_tied_heads(cli, model, out, refused, tie, head):
     assert 4.95 < artifact["bits_per_weight"] <= 5
 
 
+def but_for_source_names(data):
+    """Those are kept for `restore`, and the header's checksum covers them."""
+    at = data.index(b"tensorroll.origins") + len("tensorroll.origins") + 4
+    end, start = at + 8 + int.from_bytes(data[at : at + 8], "little"), data.index(b"general.file_type")
+    return data[104:at], data[end:start], data[start:].replace(b"\0", b"")
+
+
 def test_a_tied_model_saved_with_only_its_head(model, built):
     tiny.edit_json(model / "config.json", tie_word_embeddings=True)
     tiny.edit_weights(model, lambda tensors: tensors.pop(HEAD))
     expected = built(model)
     tiny.edit_weights(model, lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}))
-    assert built(model) == expected
+    assert but_for_source_names(built(model)) == but_for_source_names(expected)
 
 
 def test_every_odd_tensor_is_accounted_for(cli, model, built):
@@ -189,7 +196,7 @@ def test_config_spellings(model, built, refused):
     assert built(model) == expected
     config.write_text(f'{{"model_type": "llava",\n"text_config": {config.read_text()}}}', "utf-8-sig", newline="\r\n")
     tiny.edit_weights(model, lambda t: [t.update({f"language_model.{name}": t.pop(name)}) for name in list(t)])
-    assert built(model) == expected
+    assert but_for_source_names(built(model)) == but_for_source_names(expected)
 
 
 @pytest.mark.parametrize(

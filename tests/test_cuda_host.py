@@ -11,6 +11,7 @@ import tiny
 from numpy.testing import assert_allclose
 from outside import ROOT, SMOL, call, real_model, tool, weights
 from programs import write_ir
+from rolls import normal, save
 from test_gemm import EXPECTED, attention_output
 
 from tensorroll_cli.backends.cuda import toolchain
@@ -59,6 +60,17 @@ def test_quantize_on_the_stand_in_writes_the_cpus_bytes(host, tmp_path, built, o
     ops = json.loads(out.with_name("out.gguf.run.json").read_text())["ops"]
     placed = {(op["backend"], op["detail"]["device"]) for op in ops if op["op"] == "QUANTIZE"}
     assert placed == {("cuda", "a stand-in on the CPU (device 1)")}
+
+
+def test_a_container_on_the_stand_in_has_the_cpus_bytes(host, cli, tmp_path):
+    source = save(tmp_path / "m.safetensors", {"w": normal(40, 128) * normal(40, 1, seed=1)})
+    request = ("quantize", source, "--bits", 8, "--quantum-policy", "force", "--formats", "TCQ", "-o")
+    for name, command in (("rolled", request), ("plain", ("restore", "rolled.safetensors", "-o"))):
+        cli(*command, f"{name}.safetensors", "--backend", "cpu")
+        stand_in.run(host, *TENSORROLL, *command, f"cuda-{name}.safetensors", "--backend", "cuda")
+        assert (tmp_path / f"cuda-{name}.safetensors").read_bytes() == (tmp_path / f"{name}.safetensors").read_bytes()
+    ops = json.loads((tmp_path / "cuda-rolled.safetensors.run.json").read_text())["ops"]
+    assert {op["op"] for op in ops if op["backend"] == "cuda"} == {"ROTATE", "ENTANGLE", "MEASURE", "QUANTIZE"}
 
 
 def test_a_padded_program_on_the_stand_in(host, cli, gemm_ir, tmp_path, out):

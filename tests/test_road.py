@@ -125,7 +125,7 @@ def test_a_short_plan(cli, model, tmp_path, out):
         ({DOWN[:-1]: {"decision": "PRESERVE"}}, f"did you mean {DOWN}"),
         ({DOWN: {"decision": "QUANTIZE", "fromat": "Q4_0"}}, "did you mean format"),
         ({DOWN: {"decision": "QUANTIZE", "format": "Q4K"}}, "did you mean Q4_K"),
-        ({DOWN: {"decision": "FACTORIZE"}}, "gguf cannot hold FACTORIZE"),
+        ({"target": "gguf", "tensors": {DOWN: {"decision": "FACTORIZE"}}}, "gguf cannot hold FACTORIZE"),
         ({"lm_head.weight": {"decision": "MERGED"}}, "identical to the embedding"),
         ({"model.norm.weight": {"decision": "QUANTIZE"}}, "only as F32"),
         ({"plan_version": 99, "tensors": {}}, "upgrade tensorroll"),

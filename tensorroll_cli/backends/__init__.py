@@ -28,7 +28,13 @@ class Kind:
 # The names without a Kind are reserved: asking for them is not a usage error.
 BACKENDS = {
     "cpu": Kind("cpu"),
-    "cuda": Kind("cuda.backend", ("QUANTIZE", "GEMM"), cuda_sources.GEMM_TILE, cuda_sources.source, cuda_sources.check),
+    "cuda": Kind(
+        "cuda.backend",
+        ("QUANTIZE", "GEMM", "ROTATE", "ENTANGLE", "MEASURE", "RECONSTRUCT"),
+        cuda_sources.GEMM_TILE,
+        cuda_sources.source,
+        cuda_sources.check,
+    ),
     "cudaq": None,
     "qsharp": None,
 }

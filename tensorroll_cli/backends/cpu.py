@@ -10,7 +10,9 @@ from .. import _native
 from ..checkpoint.safetensors_file import Values, dtype_of
 from ..errors import UnavailableError
 from ..formats import Format
+from ..formats.codes import RUN, Code
 from ..formats.feedback import Factor, Floats, Guide
+from ..formats.kernels import Gates
 from .protocol import Blocks, Encoded, Settings, column_weights
 
 
@@ -46,6 +48,23 @@ class CpuBackend:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         _native.decode(self.instruction_set, format.name, blocks, values)
         return values
+
+    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
+        stored = np.empty((len(runs), code.run_bytes), np.uint8)
+        _native.encode_runs(self.instruction_set, levels, code.trellis, runs, stored)
+        return stored
+
+    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats:
+        runs = np.empty((len(stored), RUN), np.float32)
+        _native.decode_runs(self.instruction_set, levels, code.trellis, stored, runs)
+        return runs
+
+    def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
+        out = np.empty(blocks.shape, np.float32)
+        _native.apply_gates(
+            self.instruction_set, gates.qubits, gates.turns(), gates.entangled, gates.inverse, blocks, out
+        )
+        return out
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         with np.errstate(all="ignore"):

@@ -10,18 +10,11 @@ from numpy.typing import NDArray
 from ..checkpoint.safetensors_file import Values
 from ..formats import Format
 from ..formats.feedback import Factor, Floats, Guide
+from ..formats.kernels import Blocks, Encoded, Kernels
 
-Blocks = NDArray[np.uint8]
-"""[rows, bytes a row]"""
+__all__ = ["Backend", "Blocks", "Encoded", "Settings", "column_weights"]
 
 _LEAST_IMPORTANCE = 1e-6
-
-
-@dataclass(frozen=True)
-class Encoded:
-    blocks: Blocks
-    losses: NDArray[np.float64]
-    """Each row's squared error, as the guide weighs it."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +22,15 @@ class Settings:
     device: int | None = None
 
 
-class Backend(Protocol):
+class Backend(Kernels, Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def device(self) -> str: ...
 
-    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
-        """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
-
     def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
         """Those of `encode`, without the blocks."""
-
-    def decode(self, blocks: Blocks, format: Format) -> Floats: ...
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         """[m, k] times [k, n]."""

@@ -14,6 +14,7 @@ from ..checkpoint import Checkpoint
 from ..observer import stage
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
+from ..targets.roll.container import RollWeights
 from .network import Network, torch_session
 from .scores import Evaluation, Score
 from .text import Text
@@ -30,7 +31,11 @@ def default_text(characters: int) -> str:
 
 
 def compare_all(
-    artifacts: Sequence[GgufWeights], checkpoint: Checkpoint, model: Model, text: Path | None, threads: int | None
+    artifacts: Sequence[GgufWeights | RollWeights],
+    checkpoint: Checkpoint,
+    model: Model,
+    text: Path | None,
+    threads: int | None,
 ) -> Evaluation:
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
     words = Text(checkpoint)
@@ -83,7 +88,7 @@ def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([divergence, (source.argmax(-1) == ours.argmax(-1)).float(), *surprises])
 
 
-def _score(artifact: GgufWeights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
+def _score(artifact: GgufWeights | RollWeights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
     figures = {
         "kl": divergence.mean(),
         "kl_standard_error": divergence.std() / math.sqrt(len(divergence)),

@@ -7,7 +7,7 @@ from typing import Any
 from ..documents import is_present, read_json
 from ..errors import InputError, nearest
 from .location import Location, Source, locate
-from .safetensors_file import Tensor
+from .safetensors_file import Tensor, read_metadata
 from .shards import find_tensors
 
 __all__ = ["Checkpoint", "NoCheckpoint", "Source", "Tensor"]
@@ -29,6 +29,13 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return find_tensors(self.folder, self.location.fetch_weights())
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """Of its files; the first has the last word."""
+        paths = sorted({tensor.path for tensor in self.tensors.values()}, reverse=True)
+        found = [keys for keys in map(read_metadata, paths) if isinstance(keys, dict)]
+        return {key: str(text) for keys in found for key, text in keys.items() if not key.startswith("tensorroll.")}
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:

@@ -6,20 +6,24 @@ from ..errors import InputError
 from . import Checkpoint
 
 
-def language_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The top level, overridden by `text_config`. Refuses what is not a full, unquantized model."""
+def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The top level, overridden by `text_config`; or nothing. Refuses what is not a full, unquantized model."""
     model, config = checkpoint.source.model, checkpoint.side_file("config.json")
     if not config and (adapter := checkpoint.side_file("adapter_config.json")):
         raise InputError(
             f"{model} is a LoRA adapter for {adapter.get('base_model_name_or_path')}, not a full model; "
             "merge it into that model (peft's `merge_and_unload`) and give the result"
         )
-    if not config:
-        _ = checkpoint.tensors  # A fault in the weights themselves is the more useful thing to hear.
-        raise InputError(f"{checkpoint.folder}: no config.json beside the weights; copy it from the model's source")
     if isinstance(nested := config.get("text_config"), dict):
         config |= nested
     if isinstance(quantization := config.get("quantization_config"), dict) and quantization:
         method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "unnamed")
         raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")
     return config
+
+
+def language_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    if config := full_config(checkpoint):
+        return config
+    _ = checkpoint.tensors  # A fault in the weights themselves is the more useful thing to hear.
+    raise InputError(f"{checkpoint.folder}: no config.json beside the weights; copy it from the model's source")

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..documents import Document
 from ..errors import InputError
 from . import hub
+from .safetensors_file import is_container
 from .shards import INDEX
 
 
@@ -37,7 +38,8 @@ class Location:
 
     def files(self) -> list[Path]:
         named = [self.file] if self.file else []
-        return [*named, *self.folder.glob("*.safetensors"), *(self.folder / name for name in hub.SIDE_FILES)]
+        weights = [path for path in self.folder.glob("*.safetensors") if not is_container(path)]
+        return [*named, *weights, *(self.folder / name for name in hub.SIDE_FILES)]
 
 
 def locate(model: str, revision: str | None) -> Location:

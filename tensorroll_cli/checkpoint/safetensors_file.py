@@ -3,9 +3,9 @@
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ Values = NDArray[Any]
 """Weights as stored. NumPy has no BF16, so those travel as their bits, in uint16."""
 
 ARRAY_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
-_DTYPE_BITS = {
+DTYPE_BITS = {
     **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
     **dict.fromkeys(("F32", "I32", "U32"), 32),
     **dict.fromkeys(("F16", "BF16", "I16", "U16"), 16),
@@ -26,6 +26,7 @@ _DTYPE_BITS = {
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
     "F4": 4,
 }
+ROLL_CHECKSUMS, ROLL_MANIFEST = "tensorroll.sha256", "tensorroll.roll"
 _MOST_HEADER_BYTES = 100_000_000
 _AGAIN = "download or copy it again"
 
@@ -54,9 +55,18 @@ class Tensor:
     offset: int
     bytes: int
 
+    @property
+    def numeric(self) -> bool:
+        """Whether it has values to compute with. Other tensors are only copied."""
+        return self.dtype in ARRAY_TYPES and self.bytes > 0
+
+    def raw(self) -> Self:
+        """As one row of bytes."""
+        return replace(self, dtype="U8", shape=(self.bytes,))
+
     def read(self, *windows: range) -> Values:
         """The rows of these windows, one after another."""
-        values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES[self.dtype])
+        values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
         row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8).data
         with self.path.open("rb") as file:
             for rows in windows:
@@ -82,9 +92,9 @@ def read_tensors(path: Path) -> list[Tensor]:
             continue
         entry = parse(_Entry, fields, f"{path}: tensor {name}")
         begin, end = entry.data_offsets
-        if entry.dtype not in _DTYPE_BITS:
+        if entry.dtype not in DTYPE_BITS:
             raise InputError(f"{path}: tensor {name} has the dtype {entry.dtype!r}, which safetensors does not define")
-        if (end - begin) * 8 != math.prod(entry.shape) * _DTYPE_BITS[entry.dtype]:
+        if (end - begin) * 8 != math.prod(entry.shape) * DTYPE_BITS[entry.dtype]:
             raise InputError(f"{path}: tensor {name} has {end - begin} bytes, which is not its shape's size; {_AGAIN}")
         tensors.append(Tensor(name, entry.dtype, entry.shape, path, data_at + begin, end - begin))
 
@@ -96,6 +106,15 @@ def read_tensors(path: Path) -> list[Tensor]:
     if reached > file_bytes:
         raise InputError(f"{path}: cut short: it has {file_bytes:,} of {reached:,} bytes; {_AGAIN}")
     return tensors
+
+
+def is_container(path: Path) -> bool:
+    """Whether we wrote it as a roll container, whole or not."""
+    try:
+        with path.open("rb") as file:
+            return f'"{ROLL_CHECKSUMS}"'.encode() in file.read(128)
+    except OSError:
+        return False
 
 
 def read_metadata(path: Path) -> Any:

@@ -68,11 +68,12 @@ def refuse_non_finite(name: str, count: int) -> None:
 def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
     def scan_chunk(job: tuple[Tensor, range]) -> tuple[str, Extent]:
         values = job[0].read(job[1])
-        return digest(values), extent(values)
+        return digest(values), extent(values) if job[0].numeric else Extent(0, 0, 0)
 
     def size(job: tuple[Tensor, range]) -> int:
         return job[0].bytes * len(job[1]) // math.prod(job[0].shape[:-1])
 
+    tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
     jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
     found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
     for (tensor, _), result in zip(jobs, run_jobs("Scanning", scan_chunk, jobs, size, threads), strict=True):
@@ -89,6 +90,7 @@ def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
 
 
 def check_unchanged(tensor: Tensor, chunks: Chunks) -> None:
+    tensor = tensor if tensor.numeric else tensor.raw()
     for rows in windows(as_matrix(tensor.shape)[0], chunks.rows):
         read_checked(tensor, rows, chunks)
 

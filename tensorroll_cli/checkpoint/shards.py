@@ -5,7 +5,7 @@ from pathlib import Path
 from ..documents import Foreign, parse, read_json
 from ..errors import InputError, some
 from ..observer import warn
-from .safetensors_file import PICKLE_REMEDY, Tensor, read_tensors
+from .safetensors_file import PICKLE_REMEDY, Tensor, is_container, read_tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -27,6 +27,12 @@ def read_index(path: Path) -> dict[str, str]:
 def find_tensors(folder: Path, named: Path | None) -> dict[str, Tensor]:
     """A named file stands alone, unless the folder's index lists it as a shard."""
     present = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    present = [path for path in present if not is_container(path)] or present
+    for path in [named] if named else present:
+        if is_container(path):
+            raise InputError(
+                f"{path}: it is a roll container, already quantized; give its source, or `restore` it first"
+            )
     index: dict[str, str] = {}
     if (folder / INDEX).exists():
         try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, run, verify
+from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, restore, run, verify
 
 app = typer.Typer(
     name="tensorroll",
@@ -39,7 +39,7 @@ def tensorroll(
     """
 
 
-for module in (quantize, calibrate, eval, plan, build_ir, lower, run, inspect, verify, doctor):
+for module in (quantize, calibrate, eval, plan, build_ir, lower, run, restore, inspect, verify, doctor):
     name = module.__name__.rpartition(".")[2]
     app.command(name.replace("_", "-"), epilog=f"\b\nExample:\n  {module.EXAMPLE}")(getattr(module, name))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import Checkpoint
+from ..checkpoint.safetensors_file import is_container
 from ..checkpoint.shards import INDEX
 from ..documents import read_json
 from ..execution.record import Record, format_shares
@@ -16,8 +17,10 @@ from ..planning.statistics import Statistics, is_statistics
 from ..sizes import show_size
 from ..stages import read_stage
 from ..targets.gguf.container import Scalar, read_header
+from ..targets.roll.container import Container
 from .summaries import headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
+from .trees import container_nodes, plan_nodes, show_shape, total_lines, totals, tree_lines
 
 Listing = tuple[dict[str, Any], list[str]]
 
@@ -27,6 +30,8 @@ def describe(text: str) -> Listing:
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(4)
+    if is_container(path):
+        return _container(Container(path))
     if start == b"GGUF" or path.suffix == ".gguf":
         return _gguf(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
@@ -44,8 +49,21 @@ def describe(text: str) -> Listing:
             return _program(path, program)
 
 
-def _shape(shape: tuple[int, ...] | None) -> str:
-    return "" if shape is None else "x".join(map(str, shape)) or "scalar"
+def _container(container: Container) -> Listing:
+    nodes = container_nodes(container)
+    decisions = totals(nodes)
+    weights = sum(one["weights"] for name, one in decisions.items() if name != "MERGED")
+    tensors = {name: described.as_json() for name, described in container.tensors.items()}
+    return (
+        {
+            "kind": "roll",
+            "bytes": container.bytes,
+            **container.manifest.as_json(),
+            "tensors": tensors,
+            "decisions": decisions,
+        },
+        [*tree_lines(nodes), "", headline(container.path, container.bytes, weights), *total_lines(nodes)],
+    )
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Listing:
@@ -54,7 +72,7 @@ def _checkpoint(checkpoint: Checkpoint) -> Listing:
         {"name": one.name, "dtype": one.dtype, "shape": one.shape, "bytes": one.bytes, "file": one.path.name}
         for one in tensors
     ]
-    rows = [(one.name, one.dtype, _shape(one.shape), show_size(one.bytes)) for one in tensors]
+    rows = [(one.name, one.dtype, show_shape(one.shape), show_size(one.bytes)) for one in tensors]
     weights, size = sum(math.prod(one.shape) for one in tensors), sum(one.bytes for one in tensors)
     model_type = checkpoint.side_file("config.json").get("model_type")
     summary = f"{checkpoint.source.name} ({model_type or 'no model type'}): {len(rows)} tensors, {weights:,} values"
@@ -76,6 +94,10 @@ def _statistics(found: Statistics) -> Listing:
 
 
 def _plan(path: Path, plan: Plan) -> Listing:
+    document = {"kind": "plan", "edited": any(entry.edited for entry in plan.tensors.values()), **plan.as_json()}
+    if plan.target != "gguf":
+        nodes = plan_nodes(plan)
+        return document | {"decisions": totals(nodes)}, [*tree_lines(nodes), "", *plan_lines(path, plan)]
     rows: list[tuple[object, ...]] = [("tensor", "shape", "decision", "format", "size", "loss", "runner-up", "why")]
     for name, entry in plan.tensors.items():
         bits = f"{entry.cost_params.bits} bits" if entry.cost_params and entry.cost_params.bits else ""
@@ -86,9 +108,9 @@ def _plan(path: Path, plan: Plan) -> Listing:
             if entry.edited
             else (size, loss, entry.runner_up, "; ".join(filter(None, (entry.why, entry.note))))
         )
-        rows.append((name, _shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))
+        rows.append((name, show_shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))
     rows += [(name, "", "dropped", "", "", "", "", why) for name, why in plan.dropped.items()]
-    return {"kind": "plan", "edited": any(entry.edited for entry in plan.tensors.values()), **plan.as_json()}, [
+    return document, [
         *table(rows, "<><<>><<"),
         "",
         *plan_lines(path, plan),
@@ -109,7 +131,7 @@ def _ir(path: Path, ir: Ir) -> Listing:
 
 def _program(path: Path, program: Program) -> Listing:
     manifest = program.manifest
-    rows = [(one.tensor, one.format, _shape(one.shape), one.offset, one.bytes) for one in manifest.outputs]
+    rows = [(one.tensor, one.format, show_shape(one.shape), one.offset, one.bytes) for one in manifest.outputs]
     lines = table([("tensor", "format", "shape", "offset", "bytes"), *rows], "<<>>>")
     return {"kind": "program", **manifest.as_json()}, [*lines, "", program_line(path, manifest)]
 
@@ -144,7 +166,7 @@ def _gguf(path: Path) -> Listing:
         key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()
     }
     shares = format_shares((format, math.prod(shape), size) for _, format, shape, _, size in tensors)
-    rows = [(name, format, _shape(shape), show_size(size)) for name, format, shape, _, size in tensors]
+    rows = [(name, format, show_shape(shape), show_size(size)) for name, format, shape, _, size in tensors]
     lines = [
         *table(
             [(key, f"{value:.7g}" if isinstance(value, float) else str(value)[:72]) for key, value in metadata.items()],

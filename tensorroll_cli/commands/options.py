@@ -22,7 +22,7 @@ Sizes = Annotated[
 Bits = Annotated[list[str] | None, Option("--bits", metavar="BITS", help="Budget: the file's bits for each weight.")]
 Types = Annotated[list[str] | None, Option("--type", metavar="FORMAT", help="Budget: one format for every matrix.")]
 
-Target = Annotated[str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf.")]
+Target = Annotated[str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf or roll.")]
 Formats = Annotated[list[str] | None, Option("--formats", metavar="A,B", help="Choose only among these formats.")]
 Settings = Annotated[
     list[str] | None,
@@ -37,6 +37,23 @@ Stats = Annotated[
     Option("--stats", metavar="STATS", help="Statistics from `calibrate`: a better mix, and error feedback."),
 ]
 Imatrix = Annotated[Path | None, Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")]
+Axis = Annotated[
+    int | None, Option("--axis", metavar="N", help="Roll: halve tensors along this axis; by default the first.")
+]
+Depth = Annotated[
+    int | None, Option("--depth", metavar="N", help="Roll: try halving up to this many times; by default 1.")
+]
+Rank = Annotated[
+    int | None, Option("--rank", metavar="N", help="Roll: the rank of factors; by default the best up to 32.")
+]
+QuantumPolicy = Annotated[
+    str | None,
+    Option(
+        "--quantum-policy", metavar="POLICY", help="Roll: the circuit is off, auto (where it measures better) or force."
+    ),
+]
+Shots = Annotated[int | None, Option("--shots", metavar="N", help="Roll: read the circuit out from this many samples.")]
+Seed = Annotated[int | None, Option("--seed", metavar="N", help="Roll: for signs, rotations and shots; by default 0.")]
 Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text that the model writes itself.")]
 CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 

@@ -22,6 +22,12 @@ def plan(
     set: flag.Settings = None,
     revision: flag.Revision = None,
     pre_tokenizer: flag.PreTokenizer = None,
+    axis: flag.Axis = None,
+    depth: flag.Depth = None,
+    rank: flag.Rank = None,
+    quantum_policy: flag.QuantumPolicy = None,
+    shots: flag.Shots = None,
+    seed: flag.Seed = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
     threads: flag.Threads = None,
@@ -48,6 +54,12 @@ def plan(
             pre_tokenizer=pre_tokenizer,
             stats=stats,
             imatrix=imatrix,
+            axis=axis,
+            depth=depth,
+            rank=rank,
+            quantum_policy=quantum_policy,
+            shots=shots,
+            seed=seed,
         )
         running = stages.RunOptions(backend=backend, device=device, threads=threads)
         checkpoint = stages.open_checkpoint(model, revision=revision)

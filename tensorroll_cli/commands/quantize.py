@@ -19,6 +19,12 @@ def quantize(
     set: flag.Settings = None,
     revision: flag.Revision = None,
     pre_tokenizer: flag.PreTokenizer = None,
+    axis: flag.Axis = None,
+    depth: flag.Depth = None,
+    rank: flag.Rank = None,
+    quantum_policy: flag.QuantumPolicy = None,
+    shots: flag.Shots = None,
+    seed: flag.Seed = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
     threads: flag.Threads = None,
@@ -28,6 +34,7 @@ def quantize(
     """Write the best model that fits a budget.
 
     Give one of --size, --bits and --type. Repeat them for a ladder of sizes from one measurement, with {budget} in OUT.
+    An OUT that ends in .gguf is for llama.cpp; one that ends in .safetensors is a roll container, for any checkpoint.
     """
     with terminal(json, quiet) as shown:
         from .. import stages
@@ -43,6 +50,12 @@ def quantize(
             pre_tokenizer=pre_tokenizer,
             stats=stats,
             imatrix=imatrix,
+            axis=axis,
+            depth=depth,
+            rank=rank,
+            quantum_policy=quantum_policy,
+            shots=shots,
+            seed=seed,
         )
         running = stages.RunOptions(backend=backend, device=device, threads=threads)
         records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)

@@ -12,6 +12,7 @@ from ..ir.program import Manifest
 from ..planning.document import Plan
 from ..sizes import show_size
 from .terminal import table
+from .trees import plan_nodes, total_lines, totals
 
 
 def headline(path: object, size: int, weights: int) -> str:
@@ -50,7 +51,7 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
             "record": str(record_path(path)),
             "backend": record.backend,
             "weights": weights,
-            "bits_per_weight": 8 * record.artifacts[0].bytes / weights,
+            "bits_per_weight": 8 * record.artifacts[0].bytes / max(weights, 1),
             "formats": record.as_json()["formats"],
         }
 
@@ -58,6 +59,11 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
 
 
 def plan_shares(plan: Plan) -> dict[str, FormatShare]:
+    if plan.target == "roll":
+        found = totals(plan_nodes(plan)).items()
+        return {
+            name: FormatShare(tensors=one["leaves"], weights=one["weights"], bytes=one["bytes"]) for name, one in found
+        }
     return format_shares(
         (entry.format or entry.dtype or entry.decision, math.prod(entry.shape or ()), entry.bytes)
         for entry in plan.tensors.values()
@@ -75,7 +81,8 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
         plan.estimated_kl
     )
     title = f"{path}, for a {plan.target} file at {plan.budget}"
-    return [headline(title, plan.bytes, plan.weights), *share_lines(plan_shares(plan)), *dropped, *estimate]
+    shares = total_lines(plan_nodes(plan)) if plan.target == "roll" else share_lines(plan_shares(plan))
+    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *estimate]
 
 
 def op_counts(ir: Ir) -> dict[str, int]:
@@ -87,10 +94,10 @@ def ir_line(path: Path, ir: Ir) -> str:
 
 
 def program_line(path: Path, manifest: Manifest) -> str:
-    pieces = sum(-(-math.prod(output.shape[:-1]) // output.piece_rows) for output in manifest.outputs)
+    pieces = sum(-(-output.rows // output.piece_rows) for output in manifest.outputs)
     return (
         f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {len(manifest.outputs)} tensors in {pieces} "
-        f"pieces make a {manifest.ir.target} file of {manifest.bytes:,} bytes"
+        f"pieces make a {manifest.target} file of {manifest.bytes:,} bytes"
         + f", with {len(manifest.sources)} kernel sources"
         * bool(manifest.sources)
     )

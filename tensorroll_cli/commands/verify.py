@@ -26,6 +26,7 @@ def verify(
         found = stages.verify(artifact, stages.RunOptions(threads=threads))
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
         passed = f"OK: the header and {found.tensors_checked} tensors match their checksums, {record}"
+        passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"
         shown.show(found.as_json(), [f"{artifact}: {passed if found.ok else 'FAILED'}"])
         if not found.ok:
             raise TensorRollError(f"{artifact}: {'; '.join(found.problems)}; copy or build it again")

@@ -20,7 +20,7 @@ class Ledger:
         self, manifest: Manifest, types: Mapping[str, ValueType], pieces: list[Piece], schedule: Schedule
     ) -> None:
         self._manifest, self._types, self._needed = manifest, types, schedule.evaluations
-        self.traces = {piece.offset: Trace() for piece in pieces}
+        self.traces = {piece: Trace() for piece in pieces}
         self.failures: dict[int, str] = {}
         self.checksums: dict[int, str] = {}
         """Of each EMIT's bytes in the file."""
@@ -34,6 +34,14 @@ class Ledger:
             for step in trace.steps:
                 steps[step.seq].append(step)
         needed = self._needed
+
+        # A fused op has run only once the op that carries its gates has.
+        ops, carriers = self._manifest.ir.ops, dict[int, int]()
+        consumers = {name: seq for seq, op in enumerate(ops) for name in op.inputs}
+        for seq, op in reversed(list(enumerate(ops))):
+            if self._types[op.outputs[0]].wires.waiting and (after := consumers.get(op.outputs[0])):
+                carriers[seq] = carriers.get(after, after)
+                steps[seq] = steps[seq] if steps[after] else []
 
         records = []
         for seq, (op, backend) in enumerate(zip(self._manifest.ir.ops, self._manifest.placement, strict=True)):
@@ -52,7 +60,10 @@ class Ledger:
                 outcome |= {"detail": {"sources": states}} if states else {}
             else:
                 ms = round(1000 * sum(step.seconds for step in steps[seq]), 3)
-                outcome = {"state": "EXECUTED", "ms": ms, "detail": self._detail(seq, steps[seq], backends[backend])}
+                detail = self._detail(seq, steps[seq], backends[backend])
+                if seq in carriers:
+                    detail = {"device": detail["device"], "fused_into": carriers[seq]}
+                outcome = {"state": "EXECUTED", "ms": ms, "detail": detail}
             named = {"seq": seq, "op": op.op, "inputs": op.inputs, "outputs": op.outputs, "backend": backend}
             records.append(OpRecord.model_validate(named | outcome))
         return tuple(records)
@@ -62,9 +73,13 @@ class Ledger:
         digest = xxhash.xxh3_128_hexdigest("".join(step.digest for step in steps).encode())
         detail: dict[str, JsonValue] = {"device": backend.device, "pieces": len(steps), "digest": digest}
         if isinstance(op, Quantize):
-            loss = math.fsum(step.loss or 0 for step in steps)
+            loss = math.fsum(math.nan if step.loss is None else step.loss for step in steps)
             guide = op.params.guide.as_json() if op.params.guide else None
-            detail |= {"format": op.params.format, "guide": guide, "loss": loss if math.isfinite(loss) else None}
+            detail |= {
+                "format": op.params.format or " ".join(op.params.formats or ()),
+                "guide": guide,
+                "loss": loss if math.isfinite(loss) else None,
+            }
         if isinstance(op, Gemm):
             inputs = [self._types[name] for name in op.inputs]
             packed = op.packed_operand(inputs)

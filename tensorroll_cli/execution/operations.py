@@ -10,8 +10,15 @@ from ..backends.protocol import Backend, Blocks
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import ARRAY_TYPES, Values, as_matrix, widened
 from ..checkpoint.scan import extent, read_checked, refuse_non_finite
+from ..checkpoint.windows import spans_of
+from ..errors import InputError
+from ..formats.codec import UNWEIGHED, Codec, joined
+from ..formats.codes import LARGEST
 from ..formats.feedback import Floats, Guide
-from ..ir.ops import AnyOp, Emit, Gather, Gemm, LayoutStep, Load, Pad, Quantize, Reshape, Transpose, TransposeParams
+from ..ir.ops import AnyOp, RefiningOp
+from ..ir.ops.data import Emit, Gemm, Load, Quantize
+from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
+from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
 from ..planning.guides import Guides
 
@@ -27,11 +34,17 @@ class Operations:
     def apply(self, op: AnyOp, backend: Backend, inputs: list[Values], rows: range) -> tuple[Values, float | None]:
         """The rows of the result, and their loss where the op has one."""
         kinds, result = [self._types[name] for name in op.inputs], self._types[op.outputs[0]]
+        if not op.takes_forms:
+            inputs = [_reconstructed(values, kind, backend) for values, kind in zip(inputs, kinds, strict=True)]
+            kinds = [kind.reconstructed() for kind in kinds]
         match op:
             case Load(params=params):
                 if params.tensor is None:
                     return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop], None
                 tensor = self._checkpoint.tensor(params.tensor)
+                tensor = tensor.raw() if result.form else tensor
+                start = params.band[0] * math.prod(tensor.shape[1:-1]) if params.band else 0
+                rows = range(start + rows.start, start + rows.stop)
                 return read_checked(tensor, rows, params.chunks) if params.chunks else tensor.read(rows), None
             case Transpose() | Reshape():
                 return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items)), None
@@ -42,13 +55,38 @@ class Operations:
                 at = np.arange(result.columns) if vector else np.array(rows, int) - rows.start // run * run
                 order = at - at % run + np.take(params.order, at % run)
                 return _unpacked(inputs[0], kinds[0], backend).take(order, axis=int(vector)), None
-            case Quantize():
+            case Slice(params=params):
+                whole = _unpacked(inputs[0], kinds[0], backend).reshape(kinds[0].shape)
+                return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape)), None
+            case Quantize() if not result.form:
                 return self._quantize(op, _unpacked(inputs[0], kinds[0], backend), result, backend)
             case Gemm():
                 return _product(inputs, kinds, backend), None
             case Emit():
                 kept = inputs[0] if result == kinds[0] else _unpacked(inputs[0], kinds[0], backend)
                 return np.ascontiguousarray(kept), None
+            case Reconstruct(params=params):
+                return _assembled(inputs, kinds, params, result, backend), None
+            case Residual():
+                first = _reconstructed(inputs[1], kinds[1], backend)
+                residual = (
+                    _checked(op.inputs[0], _reconstructed(inputs[0], kinds[0], backend), kinds[0], backend) - first
+                )
+                return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None], None
+        return self._refined(op, inputs[0], kinds[0], result, backend), None
+
+    def _refined(
+        self, op: RefiningOp | Quantize, values: Values, kind: ValueType, result: ValueType, backend: Backend
+    ) -> Values:
+        """The result's form says all that the op does."""
+        if not result.form or result.form == kind.form:
+            return values
+        guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
+        weighing = self._guides.weighing(guide, kind.shape) or UNWEIGHED
+        if kind.form:
+            return Codec(backend).refine(kind.form, result.form, kind.shape, values[0], weighing)[None]
+        floats = _checked(op.inputs[0], values, kind, backend).reshape(kind.shape)
+        return Codec(backend).encode(result.form, floats, weighing)[None]
 
     def _quantize(self, op: Quantize, values: Values, result: ValueType, backend: Backend) -> tuple[Values, float]:
         found, format = extent(values), result.format
@@ -84,6 +122,40 @@ def _unpacked(values: Values, kind: ValueType, backend: Backend) -> Values:
     return np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis).reshape(
         as_matrix(kind.shape)
     )
+
+
+def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Floats:
+    found = extent(values := _unpacked(values, kind, backend))
+    refuse_non_finite(name, found.non_finite)
+    if found.largest > LARGEST:
+        raise InputError(
+            f"{name}: a value of {found.largest:.3g} is beyond {LARGEST:g}, the reach of forms; preserve it"
+        )
+    return np.ascontiguousarray(widened(values))
+
+
+def _reconstructed(values: Values, kind: ValueType, backend: Backend) -> Values:
+    return (
+        Codec(backend).decode(kind.form, kind.shape, values[0]).reshape(as_matrix(kind.shape)) if kind.form else values
+    )
+
+
+def _assembled(
+    inputs: Sequence[Values], kinds: Sequence[ValueType], params: ReconstructParams, result: ValueType, backend: Backend
+) -> Values:
+    codec, dtype = Codec(backend), result.format.name
+
+    def restored(values: Values, kind: ValueType) -> Values:
+        if kind.form:
+            return codec.restore(kind.form, kind.shape, values[0], dtype)
+        return codec.narrowed(widened(_unpacked(values, kind, backend)), dtype).reshape(kind.shape)
+
+    if len(inputs) == 1:
+        return restored(inputs[0], kinds[0]).reshape(as_matrix(result.shape))
+    whole = np.empty(result.shape, ARRAY_TYPES[dtype])
+    for values, kind, slices in zip(inputs, kinds, params.slices or (), strict=True):
+        whole[spans_of(slices, result.shape)] = restored(values, kind)
+    return whole.reshape(as_matrix(result.shape))
 
 
 def _laid_out(values: Values, kind: ValueType, steps: Sequence[LayoutStep], backend: Backend) -> Values:

@@ -10,11 +10,12 @@ from ..ir.program import Manifest, Output
 from ..ir.values import ValueType
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
     output: Output
     rows: range
     offset: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def list_pieces(manifest: Manifest, types: Mapping[str, ValueType]) -> list[Piec
     for output in manifest.outputs:
         value = types[manifest.ir.ops[output.seq].outputs[0]]
         for rows in windows(value.rows, output.piece_rows):
-            pieces.append(Piece(output, rows, output.offset + rows.start * value.row_bytes))
+            pieces.append(
+                Piece(output, rows, output.offset + rows.start * value.row_bytes, len(rows) * value.row_bytes)
+            )
     return pieces
 
 
@@ -58,7 +61,8 @@ def make_schedule(ops: Sequence[AnyOp], types: Mapping[str, ValueType], pieces: 
     for op in reversed(ops):
         if not uses[name := op.outputs[0]]:
             continue
-        if not op.by_rows or any(types[source].axis != -1 for source in op.inputs[:1]):
+        formed = any(types[value].form for value in (name, *op.inputs))
+        if formed or not op.by_rows or any(types[source].axis != -1 for source in op.inputs[:1]):
             held.add(name)
         evaluations[name] = 1 if name in held else uses[name]
         for position, source in enumerate(op.inputs):

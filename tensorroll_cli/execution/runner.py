@@ -18,11 +18,12 @@ from ..checkpoint import Checkpoint
 from ..checkpoint.scan import check_unchanged
 from ..errors import TensorRollError, UnavailableError, some
 from ..files import replacing, write_at
+from ..formats.codes import rounded
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..parallel import run_jobs, usable_cores
 from ..planning.guides import Guides
-from ..targets import target_named
+from ..targets import RESTORED, target_named
 from .checksums import checksums, sha256_of
 from .evaluator import Evaluator
 from .ledger import Ledger
@@ -107,7 +108,7 @@ class Run:
         evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._schedule, operations)
 
         def make(piece: Piece) -> None:
-            trace = self._ledger.traces[piece.offset]
+            trace = self._ledger.traces[piece]
             try:
                 values = evaluator.rows(manifest.ir.ops[piece.output.seq].outputs[0], piece.rows, trace)
                 write_at(file, values.reshape(-1).view(np.uint8).data, piece.offset)
@@ -115,16 +116,20 @@ class Run:
                 self._ledger.failures[piece.output.seq if trace.running is None else trace.running] = cause(error)
                 raise
 
-        def size(piece: Piece) -> int:
-            return piece.output.bytes * len(piece.rows) // math.prod(piece.output.shape[:-1])
-
-        run_jobs("Encoding", make, self._pieces, size, self._threads)
+        run_jobs(
+            "Restoring" if manifest.target == RESTORED else "Encoding",
+            make,
+            self._pieces,
+            lambda piece: piece.bytes,
+            self._threads,
+        )
 
         with ThreadPoolExecutor(1) as background:
             flushed = background.submit(os.fsync, file)
-            starts = [output.offset for output in manifest.outputs]
-            digests = checksums(file, list(map(range, starts, [*starts[1:], manifest.bytes])), self._threads)
-            write_at(file, target_named(manifest.ir.target).seal(self._program.header, digests), 0)
+            target = target_named(manifest.target)
+            spans = [range(out.offset, out.offset + rounded(out.bytes, target.alignment)) for out in manifest.outputs]
+            digests = checksums(file, spans, self._threads)
+            write_at(file, target.seal(self._program.header, digests), 0)
             whole = sha256_of(file, range(manifest.bytes))
             flushed.result()
         self._ledger.checksums = {out.seq: digest.hex() for out, digest in zip(manifest.outputs, digests, strict=True)}
@@ -135,7 +140,7 @@ class Run:
         stored = [(output.format, math.prod(output.shape), output.bytes) for output in manifest.outputs]
         return Record(
             tensorroll=__version__,
-            target=manifest.ir.target,
+            target=manifest.target,
             source=manifest.ir.source,
             backend=manifest.backend,
             threads=self._threads,

@@ -1,12 +1,16 @@
 """Checks an artifact against the checksums inside it and against its record."""
 
 import hashlib
-import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container
 from ..documents import Document
-from ..errors import InputError, some
-from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, DamagedHeaderError, Header, read_header
+from ..errors import DamagedError, InputError, some
+from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, read_header
+from ..targets.roll.container import Container
 from .checksums import checksums
 from .record import Record, record_path
 
@@ -22,35 +26,68 @@ class Verification(Document):
     problems: tuple[str, ...]
 
 
-def verify_artifact(path: Path, threads: int | None) -> Verification:
+@dataclass(frozen=True)
+class _Contents:
+    spans: dict[str, range] = field(default_factory=dict)
+    problems: Callable[[dict[str, bytes]], list[str]] = lambda digests: []
+    """From the digests of those spans."""
+
+
+def _is_ours(path: Path) -> bool:
+    """A key of ours marks it, even in a header that no longer parses."""
     if not path.is_file():
         raise InputError(f"{path}: not a file; give an artifact that `quantize` or `run` wrote")
-    problems, header, record = [], None, None
+    with path.open("rb") as file:
+        start = file.read(256)
+    return any(key.encode() in start for key in (HEADER_CHECKSUM, TENSOR_CHECKSUMS, ROLL_CHECKSUMS))
+
+
+def _contents(path: Path) -> _Contents:
+    try:
+        if is_container(path):
+            container = Container(path)
+            return _Contents(container.spans(), container.problems)
+        header = read_header(path)
+    except DamagedError as error:
+        cause = str(error).removeprefix(f"{path}: ").removeprefix("it is damaged: ").partition("; ")[0]
+        return _Contents(problems=lambda digests: [cause])
+    if any(span.start >= header.file_bytes for span in header.spans().values()):
+        return _Contents(problems=lambda digests: ["it is cut short"])
+    with path.open("rb") as file:
+        return _Contents(
+            header.spans(), partial(_against_slots, header, file.read(min(header.bytes, header.file_bytes)))
+        )
+
+
+def _digests(path: Path, spans: list[range], threads: int | None) -> list[bytes]:
+    with path.open("rb") as file:
+        return checksums(file.fileno(), spans, threads)
+
+
+def refuse_damaged(path: Path, threads: int | None) -> None:
+    """By the checksums inside it."""
+    if not _is_ours(path):
+        raise InputError(
+            f"{path}: it holds none of our checksums; give a container or a GGUF file that tensorroll wrote"
+        )
+    contents = _contents(path)
+    digests = _digests(path, list(contents.spans.values()), threads)
+    if problems := contents.problems(dict(zip(contents.spans, digests, strict=True))):
+        raise DamagedError(f"{path}: it is damaged: {'; '.join(problems)}; copy or build it again")
+
+
+def verify_artifact(path: Path, threads: int | None) -> Verification:
+    ours, problems, record = _is_ours(path), [], None
     if record_path(path).exists():
         try:
             record = Record.read(record_path(path))
         except InputError as error:
             problems.append(f"its record is damaged ({error}); remove the record to check the file on its own")
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        # Either key, even in a header that no longer parses, marks the file as ours.
-        start = file.read(256)
-        if not record and not any(key.encode() in start for key in (HEADER_CHECKSUM, TENSOR_CHECKSUMS)):
-            raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
-        try:
-            header = read_header(path)
-        except DamagedHeaderError as error:
-            problems.append(str(error).removeprefix(f"{path}: "))
-        spans = header.spans() if header else {}
-        inside = [range(min(span.start, size), min(span.stop, size)) for span in spans.values()]
-        whole, *digests = checksums(file.fileno(), [range(size), *inside], threads)
-        if any(span.start >= size for span in spans.values()):
-            problems.append("it is cut short")
-        elif header:
-            file.seek(0)
-            problems += _against_slots(
-                header, file.read(min(header.bytes, size)), dict(zip(spans, digests, strict=True))
-            )
+    if not (ours or record):
+        raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
+    size, contents = path.stat().st_size, _contents(path) if ours else _Contents()
+    whole, *digests = _digests(path, [range(size), *contents.spans.values()], threads)
+    problems += contents.problems(dict(zip(contents.spans, digests, strict=True)))
 
     if record and (size, whole.hex()) not in [(artifact.bytes, artifact.sha256) for artifact in record.artifacts]:
         sizes = "".join(f" ({size:,} bytes, not {one.bytes:,})" for one in record.artifacts if one.bytes != size)
@@ -60,7 +97,7 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
         ok=not problems,
         bytes=size,
         sha256=whole.hex(),
-        tensors_checked=len(spans),
+        tensors_checked=len(contents.spans),
         record=str(record_path(path)) if record else None,
         problems=tuple(problems),
     )

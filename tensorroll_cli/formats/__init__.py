@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from ..errors import InputError, nearest
+from .codes import Code, code_named
 
 _HALF = 65504.0
 
@@ -80,7 +81,14 @@ def format_named(text: str) -> Format:
             f"{text} is a llama.cpp preset, a mix of formats; for a measured mix give --bits (or --size), "
             f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
         )
-    raise InputError(f"unknown format {text!r}; {nearest(name, FORMATS)}")
+    if code_named(name):
+        raise InputError(f"GGUF cannot hold {name}; the roll container can: end the output's name in .safetensors")
+    raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
+
+
+def any_format(text: str) -> Format | Code:
+    """One of GGUF's, or one that only the roll container holds."""
+    return FORMATS.get(text) or code_named(text) or format_named(text)
 
 
 def legal(formats: Iterable[Format], columns: int, largest: float) -> list[Format]:
@@ -103,9 +111,16 @@ def for_bits(bits: int, columns: int, largest: float = 0) -> Format:
     return no_narrower(FORMATS[BY_BITS[bits]], columns, largest)[0]
 
 
+def format_for_bits(bits: int) -> Format | Code:
+    """What `bits` means in the roll container."""
+    if bits not in (*range(2, 9), 16, 32):
+        raise InputError(f"no format has {bits} bits; choose from 2 to 8, 16 and 32")
+    return any_format(f"INT{bits}" if bits <= 8 else f"F{bits}")
+
+
 def _canonical(text: str) -> str:
     try:
-        return format_named(text).name
+        return any_format(text).name
     except InputError as error:
         raise ValueError(str(error)) from error
 

@@ -48,16 +48,20 @@ def rounding_order(importance: NDArray[np.float64]) -> NDArray[np.int32]:
     return runs[np.argsort(-importance[runs].sum((1, 2)), kind="stable")].reshape(-1)
 
 
-def factorize(hessian: Floats, damping: float) -> Factor | None:
-    """Raises each diagonal entry by `damping` of itself, and a little of their median. None if that cannot mend H."""
+def added_damping(diagonal: NDArray[np.float64], damping: float, floor: float = _FLOOR) -> NDArray[np.float64]:
+    """`damping` of each entry, and `floor` of their median."""
+    return damping * diagonal + floor * float(np.median(diagonal[diagonal > 0]))
+
+
+def factorize(hessian: Floats, damping: float, floor: float = _FLOOR) -> Factor | None:
+    """None if damping cannot mend H."""
     columns, diagonal = len(hessian), hessian.diagonal().astype(np.float64)
-    floor = _FLOOR * np.median(diagonal[diagonal > 0])
     order = rounding_order(diagonal)
     # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
     backwards = order[::-1]
     matrix = hessian.take(backwards, 0).take(backwards, 1).astype(np.float64)
     for extra in _RETRIES:
-        damped = diagonal + extra * (damping * diagonal + floor)
+        damped = diagonal + extra * added_damping(diagonal, damping, floor)
         np.fill_diagonal(matrix, damped[backwards])
         try:
             lower = np.linalg.cholesky(matrix)

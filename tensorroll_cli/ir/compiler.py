@@ -2,43 +2,55 @@
 
 from collections.abc import Iterator
 
-from ..checkpoint import Checkpoint, NoCheckpoint
-from ..checkpoint.scan import Scan, refuse_non_finite, scan
+from ..checkpoint import Checkpoint, NoCheckpoint, Source
+from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
 from ..errors import InputError
-from ..formats import BY_BITS, F32, FORMATS, Format, for_bits
+from ..formats import BY_BITS, F32, FORMATS, Format, for_bits, format_named
 from ..observer import warn
 from ..planning.document import Plan, TensorPlan
 from ..planning.guides import GuideRef
 from ..planning.planner import is_copy_of_twin
-from ..targets import open_model, target_named
+from ..targets import open_model, target_named, usual_target
 from ..targets.model import Role, Slot
-from .ops import (
-    AnyOp,
-    Emit,
-    EmitParams,
-    Gather,
-    GatherParams,
-    Ir,
-    Load,
-    LoadParams,
-    Quantize,
-    QuantizeParams,
-    Transpose,
-)
+from .ops import AnyOp, Ir
+from .ops.data import Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
+from .ops.layout import Gather, GatherParams, Transpose
+from .roll_compiler import roll_ops
+from .verifier import value_types
 
+_GGUF_DECISIONS = ("PRESERVE", "QUANTIZE", "MERGED")
 _LEFT_OUT = TensorPlan(decision="PRESERVE")
 
 
-def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
+def compile_plan(plan: Plan, checkpoint: Checkpoint, target: str | None = None) -> Ir:
+    """For the plan's target, else `target`, else GGUF if the checkpoint and the decisions suit it."""
     if isinstance(checkpoint, NoCheckpoint):
         raise InputError("the plan names no checkpoint; give one with --model")
+    held = all(entry.decision in _GGUF_DECISIONS for entry in plan.tensors.values())
+    target_named(target := plan.target or target or (usual_target(checkpoint) if held else "roll"))
     source = plan.source or checkpoint.source
-    model = open_model(plan.target, checkpoint, source, plan.target_options)
-    decisions = target_named(plan.target).decisions
+    ops, merged = _gguf_ops(plan, checkpoint, source) if target == "gguf" else roll_ops(plan, checkpoint)
+    value_types(ops, checkpoint)
+    return Ir(
+        target=target,
+        source=source.model_copy(update={"model": checkpoint.source.model}),
+        target_options=plan.target_options,
+        guide_files=plan.guide_files,
+        budget_bytes=plan.budget_bytes,
+        merged=merged,
+        ops=tuple(ops),
+    )
+
+
+def _gguf_ops(plan: Plan, checkpoint: Checkpoint, source: Source) -> tuple[list[AnyOp], dict[str, Chunks]]:
+    model = open_model("gguf", checkpoint, source, plan.target_options)
     for name, entry in plan.tensors.items():
         checkpoint.tensor(name)
-        if entry.decision not in decisions:
-            raise InputError(f"{name}: {plan.target} cannot hold {entry.decision}; choose from {', '.join(decisions)}")
+        if entry.decision not in _GGUF_DECISIONS:
+            choices = ", ".join(_GGUF_DECISIONS)
+            raise InputError(
+                f"{name}: gguf cannot hold {entry.decision}; choose from {choices}, or write a roll container"
+            )
         if name in model.dropped:
             warn(f"{name} is planned, but dropped: {model.dropped[name]}")
 
@@ -54,21 +66,12 @@ def compile_plan(plan: Plan, checkpoint: Checkpoint) -> Ir:
         if entry.decision != "MERGED":
             ops += _slot_ops(slot, _format(slot, entry, scans[name]), entry.guide, scans[name])
         elif not is_copy_of_twin(slot, scans):
-            raise InputError(f"{name}: {plan.target} can merge only an output head that is identical to the embedding")
+            raise InputError(f"{name}: gguf can merge only an output head that is identical to the embedding")
     for name, values in model.constants.items():
         ops.append(Load(outputs=(f"{name}:data",), params=LoadParams(data=list(values))))
         ops.append(Emit(inputs=(f"{name}:data",), outputs=(f"{name}:stored",), params=EmitParams(tensor=name)))
-    return Ir(
-        target=plan.target,
-        source=source.model_copy(update={"model": checkpoint.source.model}),
-        target_options=plan.target_options,
-        guide_files=plan.guide_files,
-        budget_bytes=plan.budget_bytes,
-        merged={
-            name: scans[name].chunks for name, one in plan.tensors.items() if one.decision == "MERGED" and name in scans
-        },
-        ops=tuple(ops),
-    )
+    merged = [name for name, entry in plan.tensors.items() if entry.decision == "MERGED" and name in scans]
+    return ops, {name: scans[name].chunks for name in merged}
 
 
 def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
@@ -84,7 +87,9 @@ def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
     try:
         format = (
-            FORMATS[entry.format] if entry.format else for_bits(8 if bits is None else bits, columns, found.largest)
+            format_named(entry.format)
+            if entry.format
+            else for_bits(8 if bits is None else bits, columns, found.largest)
         )
     except InputError as error:
         raise InputError(f"{name}: {error}") from error

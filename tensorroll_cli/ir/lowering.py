@@ -1,19 +1,23 @@
 """From IR to a program: named passes, then offsets."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import starmap
 
 from ..backends import Kind, kind_of
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import window_rows
 from ..errors import InputError, some
-from ..formats import F32
+from ..formats import F32, Format, any_format, for_bits
+from ..formats.forms import Leaf, every_form
 from ..observer import warn
-from ..targets import open_bare, open_model
+from ..targets import open_model, target_named
 from ..targets.model import Model, Role, Stored
-from .ops import AnyOp, Emit, Gemm, Ir, Quantize, QuantizeParams, Transpose
+from .fusion import fuse_circuits
+from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate, Transpose
 from .padding import pad_gemm_operands
 from .program import Manifest, Output, Program
 from .values import ValueType
@@ -22,81 +26,119 @@ from .verifier import value_types
 Types = dict[str, ValueType]
 
 
-def name_formats(ops: Sequence[AnyOp], types: Types, kind: Kind) -> list[AnyOp]:
-    """Replaces `bits` by the format that it stands for."""
+def name_formats(ops: Sequence[AnyOp], types: Types, kind: Kind, target: str) -> list[AnyOp]:
+    """Replaces `bits` by the format that it stands for in the target."""
 
     def named(op: Quantize) -> Quantize:
-        params: QuantizeParams = op.params.model_copy(update={"format": types[op.outputs[0]].format.name, "bits": None})
-        return op.model_copy(update={"params": params})
+        value, bits = types[op.inputs[0]], 8 if op.params.bits is None else op.params.bits
+        format = for_bits(bits, value.columns) if target == "gguf" else op.formats(value)[0]
+        return op.model_copy(update={"params": op.params.model_copy(update={"format": format.name, "bits": None})})
 
-    return [named(op) if isinstance(op, Quantize) and not op.params.format else op for op in ops]
+    return [named(op) if isinstance(op, Quantize) and not (op.params.format or op.params.formats) else op for op in ops]
 
 
-def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str) -> Program:
+def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str, target: str | None = None) -> Program:
+    """For the IR's target, else `target`, else GGUF if that can hold it."""
+    if target := ir.target or target:
+        return _lower(ir, checkpoint, backend, target)
+    try:
+        return _lower(ir, checkpoint, backend, "gguf")
+    except InputError:
+        return _lower(ir, checkpoint, backend, "roll")
+
+
+def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program:
     ops: Sequence[AnyOp] = ir.ops
     kind, types = kind_of(backend), value_types(ops, checkpoint)
-    for rewrite in (name_formats, pad_gemm_operands):
-        ops = rewrite(ops, types, kind)
-        types = value_types(ops, checkpoint)
+    for rewrite in (partial(name_formats, target=target), pad_gemm_operands, fuse_circuits):
+        if (rewritten := rewrite(ops, types, kind)) != list(ops):
+            ops, types = rewritten, value_types(rewritten, checkpoint)
 
     emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
-    if ir.source or checkpoint.side_file("config.json"):
-        model = open_model(ir.target, checkpoint, ir.source or checkpoint.source, ir.target_options)
+    if (bare := target_named(target).bare) and not (ir.source or checkpoint.side_file("config.json")):
+        model = bare()
     else:
-        model = open_bare(ir.target)
-    stored = [Stored(op.tensor, value.format, value.shape) for _, op, value in emits]
+        model = open_model(target, checkpoint, ir.source or checkpoint.source, ir.target_options)
+    stored = [
+        Stored(op.tensor, value.format, value.shape, value.form, op.params.slices, op.params.also or ())
+        for _, op, value in emits
+    ]
     layout = model.layout(stored)
     if model.slots and (faults := _faults(model, stored, ir)):
         warn(f"as edited, the file is not a model that the runtime can run: {some(faults)}")
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
 
-    whole = _transposed(ops)
+    whole = _made_whole(ops, types)
     outputs = tuple(
         Output(
             seq=seq,
             tensor=op.tensor,
-            format=value.format.name,
+            format=value.label,
             shape=value.shape,
             offset=offset,
-            bytes=value.format.bytes_of(value.shape),
-            piece_rows=value.rows if op.outputs[0] in whole else window_rows(value.shape),
+            bytes=value.bytes,
+            piece_rows=max(math.prod(value.shape[:-1]), 1) if op.outputs[0] in whole else window_rows(value.shape),
         )
         for (seq, op, value), offset in zip(emits, layout.offsets, strict=True)
     )
     source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
-    texts, uses = _sources(ops, types, kind)
+    placement = tuple(_backend_of(op, types, kind, backend) for op in ops)
+    texts, uses = _sources(ops, placement, types, kind)
     manifest = Manifest(
+        target=target,
         backend=backend,
         bytes=layout.bytes,
         header_sha256=hashlib.sha256(layout.header).hexdigest(),
         outputs=outputs,
-        placement=tuple(backend if op.op in kind.ops else "cpu" for op in ops),
+        placement=placement,
         sources=uses,
         ir=ir.model_copy(update={"ops": tuple(ops), "source": source if source.model else None}),
+        open_ir=None if ir.target else ir,
     )
     return Program(manifest, layout.header, texts)
 
 
+def _backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
+    """Haar blocks are NumPy's work, and so is reading out a state that no gate is waiting for."""
+    hosted = (isinstance(op, Rotate) and op.params.haar) or (
+        isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
+    )
+    return backend if op.op in kind.ops and not hosted else "cpu"
+
+
 def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
     """The kernels that a placed op launches, each with its format."""
-    inputs, result = [types[name] for name in op.inputs], types[op.outputs[0]].format
+    inputs, result = [types[name] for name in op.inputs], types[op.outputs[0]]
     kernels: list[tuple[str, str | None]] = []
+    forms = [form for value in (*inputs, result) if value.form for form in every_form(value.form)]
+    made = [any_format(form.format) for form in forms if isinstance(form, Leaf)]
     if isinstance(op, Gemm):
         packed = op.packed_operand(inputs)
         kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format.name))
-    if isinstance(op, Quantize):
-        kernels.append(("encode", result.name))
-        if op.params.guide and op.params.guide.statistics and result.block_size > 1:
-            kernels.append(("feedback", result.name))
+    if isinstance(op, Quantize | Reconstruct) and not result.form:
+        made.append(result.format)
+    for format in (format for format in made if isinstance(format, Format)):
+        kernels.append(("encode", format.name))
+        if (
+            isinstance(op, Quantize)
+            and (guide := op.params.guide)
+            and (guide.statistics or forms)
+            and format.block_size > 1
+        ):
+            kernels.append(("feedback", format.name))
+    if forms or isinstance(op, GateOp):
+        kernels.append(("runs", None))
     return kernels + [("encode", value.format.name) for value in inputs if value.packed]
 
 
-def _sources(ops: Sequence[AnyOp], types: Types, kind: Kind) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
+def _sources(
+    ops: Sequence[AnyOp], placement: Sequence[str], types: Types, kind: Kind
+) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
     """Each source file's text, and the ops that use it."""
     texts, uses = {}, defaultdict(set)
     for seq, op in enumerate(ops):
-        if kind.source and op.op in kind.ops:
+        if kind.source and placement[seq] != "cpu":
             for name, text in starmap(kind.source, _kernels(op, types)):
                 texts[name] = text
                 uses[name].add(seq)
@@ -116,17 +158,17 @@ def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
     return faults + [f"{name} has no place in it" for name in by_name]
 
 
-def _transposed(ops: Sequence[AnyOp]) -> set[str]:
-    """Values whose rows are scattered through memory, so that windows of them would each have to be gathered."""
+def _made_whole(ops: Sequence[AnyOp], types: Types) -> set[str]:
+    """Values for which windows gain nothing: they are made at once, or their rows are scattered through memory."""
     whole: set[str] = set()
     for op in ops:
-        if isinstance(op, Transpose) or whole.intersection(op.inputs[:1]):
+        if isinstance(op, Transpose | Reconstruct) or types[op.outputs[0]].form or whole.intersection(op.inputs[:1]):
             whole.add(op.outputs[0])
     return whole
 
 
 def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:
-    return _sources(manifest.ir.ops, types, kind_of(manifest.backend))[0]
+    return _sources(manifest.ir.ops, manifest.placement, types, kind_of(manifest.backend))[0]
 
 
 def check_program(program: Program, checkpoint: Checkpoint) -> Types:
@@ -134,11 +176,12 @@ def check_program(program: Program, checkpoint: Checkpoint) -> Types:
     manifest = program.manifest
     ops, types = manifest.ir.ops, value_types(manifest.ir.ops, checkpoint)
     emitted = [(seq, op.tensor, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
-    made = [(seq, name, value.format.name, value.shape) for seq, name, value in emitted]
-    starts = [len(program.header), *(output.offset + output.bytes for output in manifest.outputs)]
-    ends = [*(output.offset for output in manifest.outputs), manifest.bytes]
+    made = [(seq, name, value.label, value.shape, value.bytes) for seq, name, value in emitted]
+    spans = sorted((output.offset, output.offset + output.bytes) for output in manifest.outputs)
+    starts = [len(program.header), *(stop for _, stop in spans)]
+    ends = [*(start for start, _ in spans), manifest.bytes]
     if (
-        made != [(output.seq, output.tensor, output.format, output.shape) for output in manifest.outputs]
+        made != [(output.seq, output.tensor, output.format, output.shape, output.bytes) for output in manifest.outputs]
         or any(start > end for start, end in zip(starts, ends, strict=True))
         or len(manifest.placement) != len(ops)
     ):

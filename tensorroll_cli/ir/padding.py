@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ..backends import Kind
-from .ops import AnyOp, Gemm, LayoutStep, Pad, PadParams, Reshape, Transpose
+from .ops import AnyOp
+from .ops.data import Gemm
+from .ops.layout import LayoutStep, Pad, PadParams, Reshape, Transpose
 from .values import ValueType
 
 

@@ -1,6 +1,7 @@
 """The program: ops placed on back ends, and every byte's place in the artifact."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,7 +11,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..documents import Document, read_text
 from ..errors import InputError
 from ..files import write_whole
-from ..formats import FormatName
 from .ops import Ir
 
 MANIFEST, HEADER = "program.json", "header.bin"
@@ -22,15 +22,20 @@ class Output(Document):
 
     seq: NonNegativeInt
     tensor: str
-    format: FormatName
+    format: str
     shape: tuple[int, ...]
     offset: NonNegativeInt
     bytes: NonNegativeInt
     piece_rows: PositiveInt
 
+    @property
+    def rows(self) -> int:
+        return max(math.prod(self.shape[:-1]), 1)
+
 
 class Manifest(Document):
     program_version: Literal[1] = 1
+    target: str = "gguf"
     backend: str
     bytes: int
     header_sha256: str
@@ -40,6 +45,8 @@ class Manifest(Document):
     sources: dict[FileName, tuple[int, ...]] = {}
     """The kernel sources in the program's folder, and the ops that use each."""
     ir: Ir
+    open_ir: Ir | None = None
+    """The IR as it was written, if it named no target: it is lowered again for an output of another kind."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,32 @@
 """The type of a value in the IR."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from ..checkpoint.safetensors_file import as_matrix
+from ..errors import InputError
 from ..formats import F32, Format
+from ..formats.codes import Shape
+from ..formats.forms import MOST_HEIGHT, OPEN, Angles, Form, Raw, family_names, grown
+
+
+@dataclass(frozen=True)
+class Wires:
+    """What earlier ops have settled for later gates."""
+
+    n_qubits: int | None = None
+    shots: int | None = None
+    seed: int | None = None
+    angles: Angles | None = None
+    entangled: bool = False
+    """These two are gates that wait to run together with the next op's."""
+
+    @property
+    def waiting(self) -> bool:
+        return self.angles is not None or self.entangled
 
 
 @dataclass(frozen=True)
@@ -16,6 +37,30 @@ class ValueType:
     format: Format
     axis: int = -1
     """The one that blocks lie along, counted from the end."""
+    form: Form | None = None
+    """A value in a form is one row of bytes."""
+    wires: Wires = Wires()
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def label(self) -> str:
+        """Its format, or the families of those in its form."""
+        if self.form is None or isinstance(self.form, Raw):
+            return self.form.dtype if self.form else self.format.name
+        return family_names(self.form)
+
+    def grown(self, grow: Callable[[Shape], Form]) -> Self:
+        """With that form in place of each leaf. A plain value is one leaf."""
+        form = grown(self.form or OPEN, self.shape, grow)
+        if form.height > MOST_HEIGHT:
+            raise InputError(f"forms nest at most {MOST_HEIGHT} deep; RECONSTRUCT it first")
+        return replace(self, format=F32, axis=-1, form=form)
+
+    def reconstructed(self) -> Self:
+        return type(self)(self.shape, F32) if self.form else self
 
     @property
     def packed(self) -> bool:
@@ -34,15 +79,15 @@ class ValueType:
 
     @property
     def rows(self) -> int:
-        return as_matrix(self.items)[0]
+        return 1 if self.form else as_matrix(self.items)[0]
 
     @property
     def columns(self) -> int:
         return as_matrix(self.shape)[1]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
-        return as_matrix(self.items)[1] * self.format.block_bytes
+        return self.form.bytes_of(self.shape) if self.form else as_matrix(self.items)[1] * self.format.block_bytes
 
     def unpacked(self) -> Self:
         return replace(self, format=F32, axis=-1) if self.packed else self

@@ -3,30 +3,44 @@
 from collections.abc import Sequence
 
 from ..checkpoint import Checkpoint
+from ..checkpoint.windows import Slices
 from ..errors import InputError, nearest
-from .ops import AnyOp, Emit
+from ..formats.forms import Raw
+from .ops import AnyOp, Emit, Entangle, Measure
 from .values import ValueType
 
 
 def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, ValueType]:
     types: dict[str, ValueType] = {}
-    emitted: set[str] = set()
+    emitted: set[tuple[str, Slices | None]] = set()
     for seq, op in enumerate(ops):
         try:
-            if len(op.inputs) not in op.input_counts:
-                raise InputError(f"it takes {' or '.join(map(str, op.input_counts))} inputs, not {len(op.inputs)}")
+            if len(op.inputs) not in (counts := op.input_counts or (max(len(op.inputs), 1),)):
+                raise InputError(f"it takes {' or '.join(map(str, counts))} inputs, not {len(op.inputs)}")
             if undefined := [name for name in op.inputs if name not in types]:
                 hint = nearest(undefined[0], types) if types else "LOAD it first"
                 raise InputError(f"no earlier op defines its input {undefined[0]!r}; {hint}")
             if op.outputs[0] in types:
                 raise InputError("an earlier op has the same output; rename one")
             if isinstance(op, Emit):
-                if op.tensor in emitted:
+                if (op.tensor, op.params.slices) in emitted:
                     raise InputError(f"an earlier op has stored {op.tensor!r}; rename one")
-                emitted.add(op.tensor)
-            types[op.outputs[0]] = op.result([types[name] for name in op.inputs], checkpoint)
+                emitted.add((op.tensor, op.params.slices))
+            types[op.outputs[0]] = op.result([_as_seen(op, name, types[name]) for name in op.inputs], checkpoint)
         except InputError as error:
             raise InputError(f"op {seq} ({op.op} {op.outputs[0]}): {error}") from error
     if not emitted:
         raise InputError("the IR stores nothing; end it with an EMIT")
     return types
+
+
+def _as_seen(op: AnyOp, name: str, value: ValueType) -> ValueType:
+    if isinstance(value.form, Raw) and not isinstance(op, Emit):
+        raise InputError(
+            f"{name} is {value.form.dtype} {list(value.shape)}, with no floats to compute on; only EMIT takes it"
+        )
+    if value.wires.waiting and not (
+        isinstance(op, Measure) or (isinstance(op, Entangle) and not value.wires.entangled)
+    ):
+        raise InputError(f"the gates of {name} are `fused` with the next op, which cannot run them")
+    return value if op.takes_forms else value.reconstructed()

@@ -3,18 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator
+import xxhash
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ..checkpoint import Source
 from ..checkpoint.scan import Scan
 from ..documents import Document, parse, read_json
 from ..errors import InputError, nearest
 from ..formats import FormatName
+from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
 from ..targets.model import TargetOptions
 from .guides import GuideFiles, GuideRef
 
 Decision = Literal[
-    "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED"
+    "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED", "SPLIT"
 ]
 
 
@@ -33,12 +35,24 @@ class Candidate(Document):
 class CostParams(Document):
     bits: int | None = None
     # These belong to decisions that GGUF cannot hold.
-    rank: int | None = None
-    depth: int | None = None
-    n_qubits: int | None = None
-    angles: float | tuple[float, ...] | None = None
-    shots: int | None = None
-    seed: int | None = None
+    rank: PositiveInt | None = None
+    keep: NonNegativeInt | None = None
+    depth: Depth | None = None
+    n_qubits: Qubits | None = None
+    angles: Angles | None = None
+    shots: Shots | None = None
+    size: HaarSize | None = None
+    seed: Seed | None = None
+
+    @model_validator(mode="after")
+    def _an_angle_a_qubit(self) -> Self:
+        check_angles(self.angles, self.n_qubits)
+        return self
+
+
+class Group(Document):
+    rows: PositiveInt
+    format: FormatName
 
 
 class TensorPlan(Document):
@@ -46,6 +60,13 @@ class TensorPlan(Document):
     format: FormatName | None = None
     cost_params: CostParams | None = None
     guide: GuideRef | None = None
+    # These are for the roll container.
+    axis: NonNegativeInt | None = None
+    halves: tuple["TensorPlan", "TensorPlan"] | None = None
+    first: "TensorPlan | None" = None
+    balance: Literal["columns", "rows"] | None = None
+    rotation: Literal["circuit", "haar"] | None = None
+    groups: tuple[Group, ...] | None = None
     # The rest explains and checks; editing it changes no bytes.
     why: str | None = None
     note: str | None = None
@@ -55,26 +76,34 @@ class TensorPlan(Document):
     dtype: str | None = None
     bytes: int | None = None
     loss: float | None = None
-    candidates: tuple[Candidate, ...] = ()
+    candidates: tuple[Candidate, ...] = Field((), exclude_if=lambda candidates: not candidates)
     scan: Scan | None = None
+    signature: str | None = None
+    """Of a tree as it was planned."""
+
+    def signed(self) -> Self:
+        deciding = self.model_dump_json(exclude={"why", "scan", "signature"}, exclude_none=True)
+        return self.model_copy(update={"signature": xxhash.xxh32_hexdigest(deciding.encode())})
 
     @property
     def edited(self) -> bool:
         """Whether the decision is no longer the one that `bytes` and `loss` describe."""
+        if self.signature:
+            return self.signature != self.signed().signature
         planned = [one.format for one in self.candidates if (one.bytes, one.loss) == (self.bytes, self.loss)]
         return bool(planned) and {"QUANTIZE": self.format, "PRESERVE": self.dtype}.get(self.decision) not in planned
 
 
 class Plan(Document):
     plan_version: Literal[1] = 1
-    target: str = "gguf"
+    target: str | None = None
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
     guide_files: GuideFiles = GuideFiles()
     budget: str | None = None
     budget_bytes: int | None = None
     bytes: int | None = None
-    """Of the finished file."""
+    """Of the finished file; of a roll container, at most."""
     weights: int | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
@@ -85,7 +114,7 @@ class Plan(Document):
     def read(cls, path: str | Path) -> Self:
         """Accepts the short form too: tensor names and their decisions, with nothing around them."""
         data = read_json(Path(path), unique_keys=True)
-        if "plan_version" in data or "tensors" in data:
+        if "plan_version" in data or (isinstance(data.get("tensors"), dict) and "decision" not in data["tensors"]):
             return parse(cls, data, path)
         if not all(isinstance(entry, dict) for entry in data.values()):
             raise InputError(f"{path}: not a plan; give what `plan` wrote, or an object of tensor names and decisions")

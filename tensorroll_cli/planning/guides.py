@@ -2,19 +2,24 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import model_validator
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import as_matrix, widened
+from ..checkpoint.windows import Slices, shape_of, spans_of
 from ..documents import Document
 from ..errors import InputError
-from ..formats.feedback import Floats, Guide, factorize
+from ..formats.feedback import Floats, Guide, added_damping, factorize
+from ..formats.weighing import Hessian, Weighing
 from ..targets.model import Slot
 from .imatrix import Imatrix
 from .statistics import Curvature, Statistics
+
+_LEAST_SHARE = 0.1
+"""Of the mean. A row that the calibration text hardly used must not be starved of bits."""
 
 
 class GuideFile(Document):
@@ -37,6 +42,10 @@ class GuideRef(Document):
     statistics: str | None = None
     imatrix: str | None = None
     gain: str | None = None
+    tensor: str | None = None
+    """For forms: the source tensor that it speaks of, `transposed` or not, and the `slices` of it in use."""
+    transposed: Literal[True] | None = None
+    slices: Slices | None = None
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:
@@ -88,6 +97,33 @@ class Guides:
             return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)))
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
 
+    def weighing(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Weighing | None:
+        """For the roll container. None where the calibration is too thin."""
+        if ref is None:
+            return None
+        whole = self._checkpoint.tensor(ref.tensor).shape if ref.tensor else shape
+        spans = spans_of(ref.slices, whole)
+        if len(whole) != 2 or shape_of(ref.slices, whole) != shape:
+            raise InputError(f"its guide is not for a matrix of the shape {list(shape)}")
+        rows, columns = whole[::-1] if ref.transposed else whole
+        if ref.statistics and self.statistics:
+            found = self.statistics.read(ref.statistics, (rows, columns))
+            if _unusable(found):
+                return None
+            hessian, shares = found.hessian, found.shares + np.float64(_LEAST_SHARE / rows)
+            diagonal = np.abs(hessian.diagonal().astype(np.float64))
+            np.fill_diagonal(hessian, diagonal + added_damping(diagonal, damping(found)))
+        elif isinstance(importance := self.prepare(ref, (rows, columns)).guide, np.ndarray):
+            hessian, shares = (
+                np.diag(importance + added_damping(importance.astype(np.float64), 0)).astype(np.float32),
+                np.ones(rows),
+            )
+        else:
+            return None
+        level = hessian.diagonal().mean()
+        weighing = Weighing(shares * level, Hessian(hessian / level), bool(ref.transposed))
+        return weighing.sliced(0, spans[0]).sliced(1, spans[1])
+
     def _from_gain(self, name: str, columns: int) -> Floats | None:
         tensor = self._checkpoint.tensor(name)
         if tensor.shape != (columns,):
@@ -106,12 +142,18 @@ def _pinned(named: GuideFile | None, opened: Statistics | Imatrix | None) -> Gui
     return GuideFile(path=str(opened.path.absolute()), digest=opened.digest)
 
 
+def _unusable(found: Curvature) -> str | None:
+    if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
+        return "its statistics overflowed, so it is encoded without them"
+    if not (found.hessian.diagonal().any() and found.shares.any()):
+        return "no token reached it, so it is encoded without statistics"
+    return None
+
+
 def _from_curvature(found: Curvature) -> Prepared:
     diagonal = found.hessian.diagonal()
-    if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
-        return Prepared(None, note="its statistics overflowed, so it is encoded without them")
-    if not (diagonal.any() and found.shares.any()):
-        return Prepared(None, note="no token reached it, so it is encoded without statistics")
+    if cause := _unusable(found):
+        return Prepared(None, note=cause)
     if len(diagonal) % 32:
         return Prepared(diagonal.copy(), found.shares)
     factor = factorize(found.hessian, damping(found))

@@ -28,7 +28,7 @@ class Measurement:
     note: str | None = None
 
 
-def sample_rows(shape: tuple[int, ...], shares: Floats | None) -> list[int]:
+def sample_rows(shape: tuple[int, ...], shares: Floats | NDArray[np.float64] | None) -> list[int]:
     """In proportion to their shares. The golden ratio falls in step with no period in the rows, such as the heads'."""
     rows, columns = shape
     weights = min(max(rows * columns // _SHARE, _LEAST_WEIGHTS), _MOST_WEIGHTS)

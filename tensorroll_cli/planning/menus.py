@@ -23,7 +23,7 @@ class Rules:
     def __init__(self, options: PlanOptions, slots: Sequence[Slot]) -> None:
         names = [name for text in options.formats for name in text.split(",") if name.strip()]
         self._allowed = [format for format in FORMATS.values() if format in map(format_named, names)]
-        self._settings = [parse_setting(text) for text in options.set]
+        self._settings = [parse_setting(text, format_named) for text in options.set]
         matrices = [slot.source.name for slot in slots if slot.role != Role.EXACT]
         for pattern, format in self._settings:
             matched = [slot.source.name for slot in slots if pattern.search(slot.source.name)]

@@ -49,13 +49,14 @@ def make_plans(
     checkpoint: Checkpoint, budgets: Sequence[Budget], options: PlanOptions, measure: Measure, threads: int | None
 ) -> list[Plan]:
     """All budgets share one scan and one measurement."""
+    options.check_for_gguf()
     blank = Plan(
-        target=options.target or "gguf",
+        target="gguf",
         source=checkpoint.source,
         target_options=TargetOptions(pre_tokenizer=options.pre_tokenizer),
         tensors={},
     )
-    model = open_model(blank.target, checkpoint, checkpoint.source, blank.target_options)
+    model = open_model("gguf", checkpoint, checkpoint.source, blank.target_options)
     rules = Rules(options, model.slots)
     guides = Guides(checkpoint, options.guide_files)
     survey = _survey(model, threads)
@@ -91,12 +92,7 @@ def _survey(model: Model, threads: int | None) -> _Survey:
 
 def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:
     smallest = (survey.bytes_of(slot, menu.formats[0]) for slot, menu in zip(survey.kept, menus, strict=True))
-    least, limit = survey.fixed_bytes + sum(smallest), budget.limit(survey.weights)
-    if limit is not None and limit < least:
-        raise InputError(
-            f"{budget} is {limit:,} bytes, but the smallest possible file is {least:,} bytes ({show_size(least)}); "
-            f"give at least --size {least} or --bits {math.ceil(800 * least / survey.weights) / 100}"
-        )
+    budget.check_room(survey.fixed_bytes + sum(smallest), survey.weights)
 
 
 def _check_guides(survey: _Survey, guides: Guides) -> None:

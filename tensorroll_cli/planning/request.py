@@ -2,15 +2,26 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import InputError
-from ..formats import Format, format_named
-from ..sizes import parse_size
+from ..formats import Format, any_format, format_named
+from ..formats.forms import MOST_DEPTH
+from ..sizes import parse_size, show_size
 from .guides import GuideFile, GuideFiles
+
+Named = TypeVar("Named")
+_RANGES = {
+    "axis": (-64, 63),
+    "depth": (0, MOST_DEPTH),
+    "rank": (1, 1 << 20),
+    "shots": (1, 1 << 31),
+    "seed": (0, (1 << 63) - 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +35,7 @@ class Budget:
     def __post_init__(self) -> None:
         if [self.size, self.bits, self.type].count(None) != 2:
             raise InputError("a budget is exactly one of a size, bits a weight and a type")
-        _ = self.format, self.limit(weights=1)
+        _ = self.type is None or any_format(self.type), self.limit(weights=1)
 
     @property
     def label(self) -> str:
@@ -46,6 +57,13 @@ class Budget:
             raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
         return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
 
+    def check_room(self, least: int, weights: int) -> None:
+        if (limit := self.limit(weights)) is not None and limit < least:
+            raise InputError(
+                f"{self} is {limit:,} bytes, but the smallest possible file is {least:,} bytes ({show_size(least)}); "
+                f"give at least --size {least} or --bits {math.ceil(800 * least / weights) / 100}"
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
@@ -60,10 +78,34 @@ class PlanOptions:
     """A file from `calibrate`."""
     imatrix: str | Path | None = None
     """A file from llama-imatrix."""
+    axis: int | None = None
+    """This and the rest are for the roll container."""
+    depth: int | None = None
+    rank: int | None = None
+    quantum_policy: str | None = None
+    shots: int | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         if self.stats and self.imatrix:
             raise InputError("--imatrix adds nothing to statistics; give only one of them")
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"--{name} {value}: give a whole number from {least} to {most}")
+        if self.quantum_policy not in (None, "off", "auto", "force"):
+            raise InputError(f"--quantum-policy {self.quantum_policy}: choose from off, auto and force")
+        if self.shots and self.quantum_policy == "off":
+            raise InputError(
+                "--shots reads the circuit out, which --quantum-policy off rules out; leave one of them out"
+            )
+
+    def check_for_gguf(self) -> None:
+        given = {"axis": self.axis, "depth": self.depth or None, "rank": self.rank, "shots": self.shots}
+        given["quantum-policy"] = 1 if self.quantum_policy == "force" else None
+        if flags := [f"--{name}" for name, value in given.items() if value is not None]:
+            raise InputError(
+                f"GGUF holds one format a tensor, so it has no use for {', '.join(flags)}; give --target roll"
+            )
 
     @property
     def guide_files(self) -> GuideFiles:
@@ -71,12 +113,12 @@ class PlanOptions:
         return GuideFiles(statistics=statistics, imatrix=imatrix)
 
 
-def parse_setting(text: str) -> tuple[re.Pattern[str], Format]:
+def parse_setting(text: str, named: Callable[[str], Named]) -> tuple[re.Pattern[str], Named]:
     pattern, _, name = text.rpartition("=")
     if not pattern.strip():
         raise InputError(f"--set {text!r}: write REGEX=FORMAT, for example 'down_proj=Q6_K'")
     try:
-        return re.compile(pattern.strip()), format_named(name)
+        return re.compile(pattern.strip()), named(name)
     except re.error as error:
         raise InputError(f"--set {text!r}: not a regular expression ({error}); for any text write .*") from error
 

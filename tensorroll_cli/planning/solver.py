@@ -31,7 +31,7 @@ class _Step(NamedTuple):
 Menu = Sequence[Option]
 
 
-def _frontier(menu: Menu) -> list[int]:
+def frontier_of(menu: Menu) -> list[int]:
     """The options that no other beats, smallest first."""
     kept: list[int] = []
     for index in sorted(range(len(menu)), key=menu.__getitem__):
@@ -44,7 +44,7 @@ def _value(small: Option, large: Option) -> float:
     return (small.loss - large.loss) / (large.bytes - small.bytes)
 
 
-def _hull_steps(item: int, menu: Menu, frontier: list[int]) -> list[_Step]:
+def hull_steps(item: int, menu: Menu, frontier: list[int]) -> list[_Step]:
     hull: list[int] = []
     for index in frontier:
         while len(hull) > 1 and _value(menu[hull[-2]], menu[hull[-1]]) <= _value(menu[hull[-1]], menu[index]):
@@ -59,7 +59,7 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
     Of choices whose losses are too close for their measurement to tell apart, one that leaves at most `slack`
     bytes unused is preferred.
     """
-    frontiers = [_frontier(menu) for menu in menus]
+    frontiers = [frontier_of(menu) for menu in menus]
     chosen = [frontier[0] for frontier in frontiers]
     floors = [menu[index] for menu, index in zip(menus, chosen, strict=True)]
     spans = [
@@ -71,7 +71,7 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
 
     by_size = sorted(range(len(menus)), key=lambda item: -spans[item])
     large, small = by_size[:_LARGE_ITEMS], by_size[_LARGE_ITEMS:]
-    steps = sorted((step for item in small for step in _hull_steps(item, menus[item], frontiers[item])), reverse=True)
+    steps = sorted((step for item in small for step in hull_steps(item, menus[item], frontiers[item])), reverse=True)
 
     # saved[c] is the most loss that spending c cells of bytes can save; at first, among the small items alone.
     cell_bytes = max(-(-spare // _CELLS), 1)

@@ -7,41 +7,60 @@ from pathlib import Path
 
 from ..checkpoint import Checkpoint, Source
 from ..errors import InputError, nearest
-from .gguf import BareGguf, GgufModel
-from .gguf.container import seal
+from . import roll
+from .gguf import BareGguf, GgufModel, container, is_language_model
 from .model import Model, TargetOptions
+from .plain import PlainModel
 
 
 @dataclass(frozen=True)
 class Target:
     suffix: str
-    decisions: tuple[str, ...]
     open: Callable[[Checkpoint, Source, TargetOptions], Model]
-    bare: Callable[[], Model]
-    """For tensors that are no model."""
     seal: Callable[[bytes, Sequence[bytes]], bytes]
     """The header, with the SHA-256 of each tensor and its padding in its slots."""
+    alignment: int = 1
+    bare: Callable[[], Model] | None = None
+    """For tensors that are no model, where `open` needs one."""
 
 
-TARGETS = {"gguf": Target(".gguf", ("PRESERVE", "QUANTIZE", "MERGED"), GgufModel, BareGguf, seal)}
+TARGETS = {
+    "gguf": Target(".gguf", GgufModel, container.seal, container.ALIGNMENT, BareGguf),
+    "roll": Target(".safetensors", roll.RollModel, roll.seal),
+}
+RESTORED = "restored"
+_RESTORED = Target(".safetensors", PlainModel, lambda header, digests: header)
 
 
 def target_named(name: str) -> Target:
-    if name not in TARGETS:
+    if name not in (*TARGETS, RESTORED):
         raise InputError(f"this release has no target {name!r}; {nearest(name, TARGETS)}")
-    return TARGETS[name]
+    return TARGETS.get(name, _RESTORED)
+
+
+def implied_target(output: Path) -> str | None:
+    return next((name for name, target in TARGETS.items() if target.suffix == output.suffix.lower()), None)
+
+
+def usual_target(checkpoint: Checkpoint) -> str:
+    return "gguf" if is_language_model(checkpoint) else "roll"
 
 
 def target_for(output: Path, named: str | None) -> str:
     """The named target, which the output's suffix must not contradict, or else the one that the suffix implies."""
-    implied = {".gguf": "gguf", ".safetensors": "roll"}.get(output.suffix.lower())
+    implied = implied_target(output)
     if named is None:
-        if implied not in TARGETS:
-            raise InputError(f"{output}: this release writes GGUF; end the name in .gguf, or give --target gguf")
+        if implied is None:
+            raise InputError(
+                f"{output}: end the name in .gguf, or in .safetensors for a roll container, or give --target"
+            )
         return implied
-    suffix = target_named(named).suffix
+    if named not in TARGETS:
+        raise InputError(f"this release has no target {named!r}; {nearest(named, TARGETS)}")
     if implied not in (None, named):
-        raise InputError(f"{output}: the target is {named}, which this name contradicts; end it in {suffix}")
+        raise InputError(
+            f"{output}: the target is {named}, which this name contradicts; end it in {TARGETS[named].suffix}"
+        )
     return named
 
 
@@ -49,7 +68,3 @@ def target_for(output: Path, named: str | None) -> str:
 def open_model(target: str, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> Model:
     """Remembered, because each stage of one `quantize` asks for the same model and its vocabulary is large."""
     return target_named(target).open(checkpoint, source, options)
-
-
-def open_bare(target: str) -> Model:
-    return target_named(target).bare()

@@ -6,8 +6,10 @@ from enum import StrEnum
 from typing import Protocol
 
 from ..checkpoint import Tensor
+from ..checkpoint.windows import Slices
 from ..documents import Document
 from ..formats import Format
+from ..formats.forms import Form
 
 
 class TargetOptions(Document):
@@ -50,11 +52,24 @@ class Slot:
         return self.source.shape[::-1] if self.transposed else self.source.shape
 
 
+class Place(Document):
+    tensor: str
+    slices: Slices | None = None
+
+
 @dataclass(frozen=True)
 class Stored:
     name: str
     format: Format
     shape: tuple[int, ...]
+    form: Form | None = None
+    """In place of the format."""
+    slices: Slices | None = None
+    also: tuple[Place, ...] = ()
+
+    @property
+    def place(self) -> Place:
+        return Place(tensor=self.name, slices=self.slices)
 
 
 @dataclass(frozen=True)
@@ -84,4 +99,4 @@ class Model(Protocol):
         """What a tensor of this size adds to the file."""
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
-        """The size of the header does not depend on the formats."""
+        """The size of a GGUF header does not depend on the formats."""

@@ -9,7 +9,9 @@ from ...checkpoint.safetensors_file import Values
 from ...checkpoint.scan import windows
 from ...errors import InputError
 from ...formats import FORMATS, Format
+from ...formats.codes import RUN, Code
 from ...formats.feedback import Factor, Floats, Guide
+from ...formats.kernels import Gates
 from ..probe import check_bytes
 from ..protocol import Blocks, Encoded, Settings, column_weights
 from . import device, feedback, gemm
@@ -65,6 +67,32 @@ class CudaBackend:
                 lane.launch("encode.decode", format, -(-len(run) // 16), source, len(run), target)
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
         return values
+
+    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
+        stored = np.empty((len(runs), code.run_bytes), np.uint8)
+        self._by_rows("runs.encode", runs, stored, levels, len(levels), code.run_bytes, code.trellis)
+        return stored
+
+    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats:
+        runs = np.empty((len(stored), RUN), np.float32)
+        self._by_rows("runs.decode", stored, runs, levels, len(levels), code.run_bytes, code.trellis)
+        return runs
+
+    def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
+        out = np.empty(blocks.shape, np.float32)
+        self._by_rows("runs.apply_gates", blocks, out, gates.turns(), gates.qubits, gates.entangled, gates.inverse)
+        return out
+
+    def _by_rows(self, kernel: str, rows: Values, results: Values, table: Floats, *settings: int) -> None:
+        """A thread for each row. An empty table is a null pointer."""
+        with self.gpu.lane() as lane:
+            for window in windows(len(rows), max(device.WINDOW // max(rows.shape[1], results.shape[1]), 1)):
+                band = slice(window.start, window.stop)
+                source, sent = lane.send("inputs", [rows[band], table])
+                (target,) = lane.reserve("results", [results[band].nbytes])
+                arguments = source, len(window), sent if table.size else 0, *map(int, settings), target
+                lane.launch(kernel, None, len(window), *arguments)
+                results[band] = lane.fetch("results")[0].view(results.dtype).reshape(len(window), -1)
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         return gemm.multiply(self.gpu, activations, weights.T, None)

@@ -38,6 +38,7 @@ def source(kernel: str, format: str | None) -> tuple[str, str]:
 def every_kernel(formats: Iterable[Format]) -> Iterator[tuple[str, str | None]]:
     """The arguments of `source`."""
     yield "dense", None
+    yield "runs", None
     for format in formats:
         for kernel in ("encode", "feedback", "gemm") if format.block_size > 1 else ("encode",):
             yield kernel, format.name

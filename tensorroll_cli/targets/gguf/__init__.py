@@ -13,7 +13,7 @@ from ...documents import parse
 from ...errors import InputError, some
 from ...observer import warn
 from ..model import Layout, Role, Slot, Stored, TargetOptions
-from . import container
+from . import container, origins
 from .architectures import ARCHITECTURES
 from .architectures.base import Architecture, Part
 from .vocabulary import vocabulary_metadata
@@ -71,6 +71,7 @@ class GgufModel(BareGguf):
             "general.quantized_by": "tensorroll",
             "general.quantization_version": 2,
             "tensorroll.source_revision": self._source.revision,
+            origins.KEY: origins.describe(self.slots),
             f"{name}.vocab_size": rows,
         }
         return container.encode_metadata(
@@ -177,3 +178,10 @@ def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | N
             "use the config that belongs to these weights"
         )
     return slot
+
+
+def is_language_model(checkpoint: Checkpoint) -> bool:
+    """Whether its config says that it is a causal language model, supported or not."""
+    config = checkpoint.side_file("config.json")
+    classes = str(config.get("architectures"))
+    return model_type(config) in ARCHITECTURES or "ForCausalLM" in classes or "LMHeadModel" in classes

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import DamagedError, InputError
 from ..model import Layout, Stored
 
 ALIGNMENT = 32
@@ -59,6 +59,12 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored]) -> Layout:
     infos, offsets, data_bytes = [], [], 0
     for tensor in tensors:
         rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
+        if tensor.form or tensor.slices or tensor.also:
+            raise InputError(
+                f"{tensor.name}: GGUF holds a whole tensor in one of its own formats; write a .safetensors"
+            )
+        if not size:
+            raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
         if not 1 <= rank <= 4 or len(tensor.name.encode()) > 63:
             raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.ggml_type, data_bytes)
@@ -111,10 +117,6 @@ class Header:
         return {tensor.name: range(tensor.offset, end) for tensor, end in zip(ordered, ends, strict=False)}
 
 
-class DamagedHeaderError(InputError):
-    pass
-
-
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at = data, 0
@@ -154,7 +156,7 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:
-        raise DamagedHeaderError(f"{path}: not a whole GGUF header: {error}") from error
+        raise DamagedError(f"{path}: not a whole GGUF header: {error}") from error
 
 
 def _parse(reader: _Reader) -> Header:

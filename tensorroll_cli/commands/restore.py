@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from . import options as flag
+from .terminal import terminal
+
+EXAMPLE = "tensorroll restore whisper.roll.safetensors -o whisper.safetensors"
+
+
+def restore(
+    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A roll container, or a GGUF file that we wrote.")],
+    output: flag.ArtifactPath,
+    backend: flag.Backend = "auto",
+    device: flag.Device = None,
+    threads: flag.Threads = None,
+    json: flag.Json = False,
+    quiet: flag.Quiet = False,
+) -> None:
+    """Write an artifact's weights as plain safetensors again.
+
+    Every tensor gets its source's name, shape and dtype. The artifact's checksums are checked first.
+    """
+    with terminal(json, quiet) as shown:
+        from .. import stages
+        from .summaries import artifact_lines, artifacts_json
+
+        record = stages.restore(artifact, output, stages.RunOptions(backend=backend, device=device, threads=threads))
+        closing = f"Done in {shown.seconds:.1f} s on {record.backend}."
+        shown.show(artifacts_json([output], [record], shown.seconds), [*artifact_lines(output, record), closing])

@@ -1,0 +1,148 @@
+"""Roll trees as lines, with what each decision took and saved."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..checkpoint.safetensors_file import DTYPE_BITS
+from ..checkpoint.windows import Slices, halves, shape_of
+from ..formats.forms import Form, Leaf, Raw, decision_of
+from ..planning.document import Plan, TensorPlan
+from ..sizes import show_size
+from ..targets.roll.container import Container
+from .terminal import table
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str
+    shape: tuple[int, ...] | None
+    decision: str
+    how: str
+    bytes: int | None = None
+    source_bytes: int = 0
+    why: str = ""
+    children: Sequence["Node"] = ()
+
+
+def show_shape(shape: tuple[int, ...] | None) -> str:
+    return "" if shape is None else "x".join(map(str, shape)) or "scalar"
+
+
+def _label(slices: Slices | None) -> str:
+    return f"[{', '.join(':' if pair is None else f'{pair[0]}:{pair[1]}' for pair in slices or ())}]"
+
+
+def _source_bytes(shape: tuple[int, ...] | None, dtype: str | None) -> int:
+    return math.prod((0,) if shape is None else shape) * DTYPE_BITS.get(dtype or "", 0) // 8
+
+
+def _recipe(entry: TensorPlan) -> str:
+    params = entry.cost_params.as_json() if entry.cost_params else {}
+    steps = [
+        f"({_recipe(entry.first)}) +" if entry.first else None,
+        *(f"{key} {params[key]}" for key in ("rank", "keep", "depth", "bits", "shots") if key in params),
+        entry.balance and f"balanced {entry.balance}",
+        entry.rotation
+        and f"{entry.rotation} {params.get('size') or 1 << params.get('n_qubits', 0)}".removesuffix(" 1"),
+        entry.format,
+        *(f"{group.rows} rows {group.format}" for group in entry.groups or ()),
+    ]
+    return ", ".join(filter(None, steps)).replace("+,", "+")
+
+
+def plan_nodes(plan: Plan) -> list[Node]:
+    def node(label: str, entry: TensorPlan, top: TensorPlan, slices: Slices | None) -> Node:
+        known = top.shape is not None and not top.edited
+        shape, children = shape_of(slices, top.shape or ()) if known else None, []
+        if entry.decision == "SPLIT" and entry.halves:
+            places = halves(slices, top.shape or (), entry.axis or 0) if known else (None, None)
+            children = [
+                node(_label(at) if at else "half", half, top, at) for half, at in zip(entry.halves, places, strict=True)
+            ]
+        how = f"axis {entry.axis or 0}" if children else entry.twin or _recipe(entry)
+        why = "edited since it was planned" if entry is top and top.edited else entry.why or ""
+        return Node(
+            label,
+            shape,
+            entry.decision,
+            how,
+            entry.bytes if known else None,
+            _source_bytes(shape, top.dtype),
+            why,
+            children,
+        )
+
+    return [node(name, entry, entry, None) for name, entry in plan.tensors.items()]
+
+
+def _spelt(form: Form) -> str:
+    if isinstance(form, Leaf | Raw):
+        return form.format if isinstance(form, Leaf) else form.dtype
+    return f"{form.form}({', '.join(map(_spelt, form.parts))})"
+
+
+def container_nodes(container: Container) -> list[Node]:
+    """Of parts that share bytes, the one whose name those bear holds them."""
+    nodes, seen = [], set()
+    for name, described in container.tensors.items():
+        parts = []
+        for part in described.parts:
+            shape, stored = shape_of(part.slices, described.shape), container.stored[part.data]
+            own = part.data not in seen and name in (part.data, part.data.rstrip("#").rpartition("#")[0])
+            seen |= {part.data} if own else set()
+            facts = (
+                (decision_of(part.form, described.dtype), _spelt(part.form), stored.bytes)
+                if own
+                else ("MERGED", part.data, 0)
+            )
+            parts.append(
+                Node(_label(part.slices) if part.slices else name, shape, *facts, _source_bytes(shape, described.dtype))
+            )
+        took, source = sum(part.bytes or 0 for part in parts), sum(part.source_bytes for part in parts)
+        nodes.append(Node(name, described.shape, "SPLIT", "", took, source, "", parts) if len(parts) > 1 else parts[0])
+    return nodes
+
+
+def _walk(node: Node, lead: str = "", below: str = "") -> Iterator[tuple[str, Node]]:
+    yield lead, node
+    for child in node.children:
+        last = child is node.children[-1]
+        yield from _walk(child, below + ("`- " if last else "|- "), below + ("   " if last else "|  "))
+
+
+def totals(nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
+    found: dict[str, Counter[str]] = {}
+    for leaf in (one for node in nodes for _, one in _walk(node) if not one.children and one.bytes is not None):
+        size = leaf.bytes or 0
+        facts = {"leaves": 1, "weights": math.prod(leaf.shape or ()), "bytes": size, "saved": leaf.source_bytes - size}
+        found.setdefault(leaf.decision, Counter()).update(facts)
+    return {decision: dict(facts) for decision, facts in sorted(found.items(), key=lambda item: -item[1]["bytes"])}
+
+
+def _signed(size: int) -> str:
+    return "-" * (size < 0) + show_size(abs(size))
+
+
+def tree_lines(nodes: Sequence[Node]) -> list[str]:
+    rows = [("tensor", "shape", "decision", "took", "saved", "how")]
+    for lead, one in (found for node in nodes for found in _walk(node)):
+        sizes = ("", "") if one.bytes is None else (show_size(one.bytes), _signed(one.source_bytes - one.bytes))
+        rows.append(
+            (lead + one.label, show_shape(one.shape), one.decision, *sizes, "; ".join(filter(None, (one.how, one.why))))
+        )
+    return table(rows, "<><>><")
+
+
+def total_lines(nodes: Sequence[Node]) -> list[str]:
+    rows = [
+        (
+            f"  {name}",
+            f"{one['leaves']} {'leaf  ' if one['leaves'] == 1 else 'leaves'}",
+            f"took {show_size(one['bytes'])}",
+            f"saved {_signed(one['saved'])}",
+        )
+        for name, one in totals(nodes).items()
+    ]
+    return table(rows, "<><<") if rows else []

@@ -1,0 +1,53 @@
+"""The arithmetic that storing a form needs of a back end."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checkpoint.safetensors_file import Values
+from . import Format
+from .codes import Code
+from .feedback import Floats, Guide
+
+Blocks = NDArray[np.uint8]
+"""[rows, bytes a row]"""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    blocks: Blocks
+    losses: NDArray[np.float64]
+    """Each row's squared error, as the guide weighs it."""
+
+
+@dataclass(frozen=True)
+class Gates:
+    """An RY on each qubit, then CNOT q -> q + 1; or the inverse of both."""
+
+    qubits: int
+    angles: tuple[float, ...]
+    """Empty for no RY."""
+    entangled: bool
+    inverse: bool = False
+
+    def turns(self) -> Floats:
+        halves = [(math.cos(angle / 2), math.sin(angle / 2)) for angle in self.angles]
+        return np.array([(cos, -sin, sin, cos) for cos, sin in halves], np.float32).reshape(-1, 4)
+
+
+class Kernels(Protocol):
+    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
+        """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
+
+    def decode(self, blocks: Blocks, format: Format) -> Floats: ...
+
+    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
+        """Rows of 256 scaled values. `levels` ascend."""
+
+    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats: ...
+
+    def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
+        """A row for each state, times its norm."""

@@ -1,0 +1,30 @@
+"""The pass that runs a circuit's gates, and its readout, in one go."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..backends import Kind
+from .ops import AnyOp, Entangle, Measure, Rotate
+from .values import ValueType
+
+
+def fuse_circuits(ops: Sequence[AnyOp], types: Mapping[str, ValueType], kind: Kind) -> list[AnyOp]:
+    """Every op stays in the program, so that the record can speak of it."""
+    consumers: dict[str, list[AnyOp]] = defaultdict(list)
+    for op in ops:
+        for name in op.inputs:
+            consumers[name].append(op)
+
+    def fused(op: Rotate | Entangle) -> AnyOp:
+        match op, consumers[op.outputs[0]]:
+            case Rotate(), [Entangle(params=params)] if params.n_qubits in (None, types[op.outputs[0]].wires.n_qubits):
+                pass
+            case _, [Measure()]:
+                pass
+            case _:
+                return op
+        return op.model_copy(update={"params": op.params.model_copy(update={"fused": True})})
+
+    return [
+        fused(op) if isinstance(op, Entangle) or (isinstance(op, Rotate) and not op.params.haar) else op for op in ops
+    ]

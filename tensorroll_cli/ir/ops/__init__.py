@@ -1,0 +1,61 @@
+"""The IR: each op's parameters, and the type of its result."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ...checkpoint import Source
+from ...checkpoint.scan import Chunks
+from ...documents import Document
+from ...errors import nearest
+from ...planning.guides import GuideFiles
+from ...targets.model import TargetOptions
+from .data import Emit, Gemm, Load, Quantize
+from .gates import Entangle, Measure, Rotate
+from .layout import Gather, Pad, Reshape, Slice, Transpose
+from .roll import Balance, Factor, Prune, Reconstruct, Residual, Roll, Route
+
+__all__ = [
+    "AnyOp",
+    "Emit",
+    "Entangle",
+    "GateOp",
+    "Gather",
+    "Gemm",
+    "Ir",
+    "Measure",
+    "Quantize",
+    "Reconstruct",
+    "RefiningOp",
+    "Rotate",
+    "Transpose",
+]
+
+GateOp = Rotate | Entangle | Measure
+RefiningOp = Roll | Factor | Prune | Balance | Route | GateOp
+AnyOp = Load | Transpose | Reshape | Pad | Gather | Slice | Quantize | Gemm | Emit | RefiningOp | Residual | Reconstruct
+_NAMES = [kind.model_fields["op"].default for kind in AnyOp.__args__]
+
+
+def _named(data: object) -> object:
+    if not isinstance(data, dict) or not isinstance(data.get("op"), str):
+        return data
+    if (name := data["op"].strip().upper()) not in _NAMES:
+        raise ValueError(f"this release has no op {data['op']!r}; {nearest(name, _NAMES)}")
+    return {**data, "op": name}
+
+
+Op = Annotated[AnyOp, Field(discriminator="op"), BeforeValidator(_named)]
+
+
+class Ir(Document):
+    ir_version: Literal[1] = 1
+    target: str | None = None
+    """Left out, it goes by the name of the output."""
+    source: Source | None = None
+    target_options: TargetOptions = TargetOptions()
+    guide_files: GuideFiles = GuideFiles()
+    budget_bytes: int | None = None
+    merged: dict[str, Chunks] = {}
+    """Source tensors left out for being copies of another, which holds only while they are unchanged."""
+    ops: tuple[Op, ...]

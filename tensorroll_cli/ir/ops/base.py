@@ -1,0 +1,33 @@
+"""What all ops have."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import JsonValue
+
+from ...checkpoint import Checkpoint
+from ...documents import Document
+from ..values import ValueType
+
+
+class NoParams(Document):
+    pass
+
+
+class BaseOp(Document):
+    input_counts: ClassVar[tuple[int, ...]] = (1,)
+    """Empty for one or more."""
+    by_rows: ClassVar[bool] = True
+    """Whether a window of its rows can be made without making them all."""
+    takes_forms: ClassVar[bool] = False
+    """Other ops get an input that is in a form reconstructed."""
+
+    op: str
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str]
+    meta: dict[str, JsonValue] = {}
+
+    @abstractmethod
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        """Raises InputError with the rule that is broken."""

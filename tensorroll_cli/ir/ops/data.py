@@ -1,0 +1,160 @@
+"""The ops that read, quantize, multiply and store."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, JsonValue, NonNegativeInt, model_validator
+
+from ...checkpoint import Checkpoint
+from ...checkpoint.scan import Chunks
+from ...checkpoint.windows import Slices, shape_of
+from ...documents import Document
+from ...errors import InputError
+from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits
+from ...formats.codes import Code, Shape
+from ...formats.forms import Form, Leaf, Raw
+from ...planning.guides import GuideRef
+from ...targets.model import Place
+from ..values import ValueType
+from .base import BaseOp, NoParams
+
+
+class LoadParams(Document):
+    tensor: str | None = None
+    chunks: Chunks | None = None
+    band: tuple[int, int] | None = None
+    """Only this part of the first axis."""
+    form: Form | None = None
+    """The tensor's bytes are values of `shape`, in this form."""
+    data: JsonValue = None
+    shape: tuple[NonNegativeInt, ...] | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.tensor is None) == (self.data is None):
+            raise ValueError("LOAD takes either `tensor` or `data`")
+        if (self.form or self.band) and not (
+            self.tensor and (self.shape is None) == (self.form is None) != (self.band is None)
+        ):
+            raise ValueError("a `tensor` takes either a `band`, or a `form` and a `shape`")
+        return self
+
+    def array(self) -> NDArray[np.float32]:
+        try:
+            values = np.array(self.data, np.float32)
+            if np.isnan(values).any():
+                raise ValueError("it holds null or NaN")
+            return values if self.shape is None else values.reshape(self.shape)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"`data` must be evenly nested numbers that fill `shape`: {error}") from error
+
+
+class Load(BaseOp):
+    input_counts: ClassVar[tuple[int, ...]] = (0,)
+
+    op: Literal["LOAD"] = "LOAD"
+    params: LoadParams
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        if self.params.tensor is None:
+            if not (values := self.params.array()).size:
+                raise InputError("`data` has no values")
+            return ValueType(values.shape, F32)
+        tensor = checkpoint.tensor(self.params.tensor)
+        if form := self.params.form:
+            if (size := form.bytes_of(shape := self.params.shape or ())) != tensor.bytes:
+                raise InputError(f"that form takes {size} bytes, and {tensor.name} has {tensor.bytes}")
+            return ValueType(shape, F32, form=form)
+        if self.params.band and (len(tensor.shape) < 2 or not tensor.numeric):
+            raise InputError("`band` needs a tensor of floats with two axes or more")
+        if not tensor.numeric:
+            return ValueType(tensor.shape, F32, form=Raw(dtype=tensor.dtype))
+        return ValueType(shape_of(self.params.band and (self.params.band,), tensor.shape), FORMATS[tensor.dtype])
+
+
+class QuantizeParams(Document):
+    format: FormatName | None = None
+    formats: Annotated[tuple[FormatName, ...], Field(min_length=1)] | None = None
+    """For the leaves, in turn."""
+    bits: int | None = None
+    guide: GuideRef | None = None
+
+    @model_validator(mode="after")
+    def _one_width(self) -> Self:
+        if [self.format, self.formats, self.bits].count(None) < 2:
+            raise ValueError("QUANTIZE takes either `format` or `bits`, or `formats` for several leaves")
+        return self
+
+
+class Quantize(BaseOp):
+    takes_forms: ClassVar[bool] = True
+
+    op: Literal["QUANTIZE"] = "QUANTIZE"
+    params: QuantizeParams = QuantizeParams()
+
+    def formats(self, value: ValueType) -> list[Format | Code]:
+        if names := self.params.formats or (self.params.format and [self.params.format]):
+            return list(map(any_format, names))
+        bits = 8 if self.params.bits is None else self.params.bits
+        fitting = not value.form and bits in BY_BITS and not FORMATS[BY_BITS[bits]].refusal(value.columns)
+        return [FORMATS[BY_BITS[bits]] if fitting else format_for_bits(bits)]
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        value, formats = inputs[0], self.formats(inputs[0])
+        if isinstance(formats[0], Format) and not (value.form or self.params.formats):
+            formats[0].check(self.inputs[0], value.columns)
+            return ValueType(value.shape, formats[0])
+        turns = count()
+
+        def leaf(shape: Shape) -> Leaf:
+            return Leaf.of(formats[next(turns) % len(formats)], shape, guided=bool(self.params.guide))
+
+        result = value.grown(leaf)
+        if (leaves := next(turns)) % len(formats):
+            raise InputError(f"{len(formats)} formats do not go evenly into its {leaves} leaves")
+        return result
+
+
+class Gemm(BaseOp):
+    input_counts: ClassVar[tuple[int, ...]] = (2,)
+
+    op: Literal["GEMM"] = "GEMM"
+    params: NoParams = NoParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        left, right = (list(value.shape) for value in inputs)
+        if len(right) != 2 or left[-1:] != right[:1]:
+            hint = "; TRANSPOSE the second" if len(right) == 2 and left[-1:] == right[1:] else ""
+            raise InputError(f"it multiplies [..., k] by [k, n], not {left} by {right}{hint}")
+        return ValueType((*left[:-1], right[1]), F32)
+
+    @staticmethod
+    def packed_operand(inputs: Sequence[ValueType]) -> int | None:
+        """Which input is multiplied without unpacking it: one whose blocks lie along k."""
+        return 1 if inputs[1].packed_along(-2) else 0 if inputs[0].packed_along(-1) else None
+
+
+class EmitParams(Document):
+    tensor: str | None = None
+    artifact: str | None = None
+    slices: Slices | None = None
+    """The part of the source tensor of that name which it stands for."""
+    also: tuple[Place, ...] | None = None
+    """Other places that have the same values."""
+
+
+class Emit(BaseOp):
+    takes_forms: ClassVar[bool] = True
+
+    op: Literal["EMIT"] = "EMIT"
+    params: EmitParams = EmitParams()
+
+    @property
+    def tensor(self) -> str:
+        return self.params.tensor or self.outputs[0]
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        return inputs[0] if inputs[0].axis == -1 else inputs[0].unpacked()

@@ -1,0 +1,156 @@
+"""The ops that put a value in a form, each acting on every leaf; and the one that takes it out again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ...checkpoint import Checkpoint
+from ...checkpoint.windows import Slices, shape_of
+from ...documents import Document
+from ...errors import InputError
+from ...formats import F32, FORMATS
+from ...formats.codes import Shape, matrix_of
+from ...formats.forms import OPEN, Balanced, Depth, Form, Product, Routed, Seed, Shots, Sparse, Split, Sum, first_half
+from ...planning.guides import GuideRef
+from ...targets.roll.manifest import check_tiling
+from ..values import ValueType
+from .base import BaseOp, NoParams
+
+
+class FormOp(BaseOp):
+    by_rows: ClassVar[bool] = False
+    takes_forms: ClassVar[bool] = True
+
+
+class RollParams(Document):
+    depth: Depth = 1
+    axis: int | None = None
+    """By default the first that can be halved."""
+    shots: Shots | None = None
+    seed: Seed | None = None
+    """These two are for a later MEASURE that gives none."""
+
+
+class Roll(FormOp):
+    op: Literal["ROLL"] = "ROLL"
+    params: RollParams = RollParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        value, axis = inputs[0], self.params.axis
+        if axis is not None and not -len(value.shape) <= axis < len(value.shape):
+            raise InputError(f"{list(value.shape)} has no axis {axis}")
+
+        def halved(shape: Shape, depth: int) -> Form:
+            axes = [one for one, length in enumerate(shape) if length > 1 and axis in (None, one, one - len(shape))]
+            if not depth or not axes:
+                return OPEN
+            shapes = Split(axis=axes[0]).part_shapes(shape)
+            return Split(axis=axes[0], parts=tuple(halved(half, depth - 1) for half in shapes))
+
+        wires = replace(value.wires, shots=self.params.shots, seed=self.params.seed)
+        return replace(value.grown(lambda shape: halved(shape, self.params.depth)), wires=wires)
+
+
+class FactorParams(Document):
+    rank: PositiveInt = 4
+
+
+class Factor(FormOp):
+    op: Literal["FACTOR"] = "FACTOR"
+    params: FactorParams = FactorParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        return inputs[0].grown(lambda shape: Product(rank=min(self.params.rank, *matrix_of(shape)), parts=(OPEN, OPEN)))
+
+
+class PruneParams(Document):
+    keep: NonNegativeInt | None = None
+    """How many values of each leaf; by default half."""
+
+
+class Prune(FormOp):
+    op: Literal["PRUNE"] = "PRUNE"
+    params: PruneParams = PruneParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        def sparse(shape: Shape) -> Form:
+            keep = first_half(math.prod(shape)) if self.params.keep is None else self.params.keep
+            (form := Sparse(keep=keep, parts=(OPEN,) * bool(keep))).own_bytes(shape)
+            return form
+
+        return inputs[0].grown(sparse)
+
+
+class Residual(FormOp):
+    input_counts: ClassVar[tuple[int, ...]] = (2,)
+
+    op: Literal["RESIDUAL"] = "RESIDUAL"
+    params: NoParams = NoParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        whole, first = inputs
+        if not first.form or first.shape != whole.shape:
+            raise InputError(f"its second input must be a first stage of {list(whole.shape)}, from FACTOR or PRUNE")
+        return ValueType(whole.shape, F32, form=Sum(parts=(first.form, OPEN)))
+
+
+class BalanceParams(Document):
+    transposed: bool = False
+    block: PositiveInt | None = None
+    seed: Seed = 0
+    guide: GuideRef | None = None
+
+
+class Balance(FormOp):
+    op: Literal["BALANCE"] = "BALANCE"
+    params: BalanceParams = BalanceParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        params = self.params
+        form = Balanced(transposed=params.transposed or None, seed=params.seed, block=params.block, parts=(OPEN,))
+        return inputs[0].grown(lambda shape: form)
+
+
+class RouteParams(Document):
+    counts: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=256)] | None = None
+    """Of rows in each group; by default two halves."""
+    guide: GuideRef | None = None
+
+
+class Route(FormOp):
+    op: Literal["ROUTE"] = "ROUTE"
+    params: RouteParams = RouteParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        def routed(shape: Shape) -> Form:
+            if (rows := matrix_of(shape)[0]) < 2:
+                raise InputError(f"it regroups rows, and {list(shape)} has only one")
+            counts = self.params.counts or (first_half(rows), rows // 2)
+            (form := Routed(counts=counts, parts=(OPEN,) * len(counts))).inside(shape)
+            return form
+
+        return inputs[0].grown(routed)
+
+
+class ReconstructParams(Document):
+    dtype: Literal["F32", "F16", "BF16"] = "F32"
+    shape: tuple[PositiveInt, ...] | None = None
+    slices: tuple[Slices | None, ...] | None = None
+    """For several inputs: where each goes within `shape`."""
+
+
+class Reconstruct(FormOp):
+    input_counts: ClassVar[tuple[int, ...]] = ()
+
+    op: Literal["RECONSTRUCT"] = "RECONSTRUCT"
+    params: ReconstructParams = ReconstructParams()
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        shape, windows = self.params.shape or inputs[0].shape, self.params.slices or (None,)
+        if [shape_of(slices, shape) for slices in windows] != [value.shape for value in inputs]:
+            raise InputError("`slices` must give each input a place of its own shape within `shape`")
+        check_tiling(shape, windows)
+        return ValueType(shape, FORMATS[self.params.dtype])

@@ -1,0 +1,177 @@
+"""From a plan's trees to the ops that fill a roll container."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.config import full_config
+from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
+from ..checkpoint.windows import Slices, halves, read_window, shape_of, slices_of, spans_of
+from ..documents import parse
+from ..errors import InputError
+from ..formats import Format, any_format, format_for_bits
+from ..formats.forms import Balanced, usual_haar_size, usual_qubits
+from ..observer import warn
+from ..planning.document import CostParams, Plan, TensorPlan
+from ..planning.guides import GuideRef
+from ..planning.roll.survey import identity
+from .ops import AnyOp, Ir
+
+_LEFT_OUT = TensorPlan(decision="PRESERVE")
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    entry: TensorPlan
+    places: tuple[Slices | None, ...]
+    """Where it is read from, then the others that have the same values."""
+
+
+def roll_ops(plan: Plan, checkpoint: Checkpoint) -> tuple[Sequence[AnyOp], dict[str, Chunks]]:
+    """The ops, and the digests of the tensors that they do not read whole."""
+    full_config(checkpoint)
+    entries = dict.fromkeys(checkpoint.tensors, _LEFT_OUT) | plan.tensors
+    tensors = {name: checkpoint.tensor(name) for name in entries}
+    scans = {name: entry.scan for name, entry in entries.items() if entry.scan}
+    scans |= scan([tensor for name, tensor in tensors.items() if name not in scans], threads=None)
+
+    alike = defaultdict(list)
+    for name in sorted(entries, key=lambda name: entries[name].decision == "MERGED"):
+        alike[identity(tensors[name], scans[name])].append(name)
+    copies, merged = defaultdict(list), {}
+    for name in [name for name, entry in entries.items() if entry.decision == "MERGED"]:
+        twins = alike[identity(tensors[name], scans[name])]
+        if len(twins) < 2:
+            raise InputError(f"{name}: it is MERGED, but no other tensor is identical to it; say PRESERVE or QUANTIZE")
+        if name == twins[0]:
+            entries[name] = _LEFT_OUT
+        else:
+            named = entries[name].twin
+            copies[named if named in twins and entries[named].decision != "MERGED" else twins[0]].append(name)
+            merged[name] = scans[name].chunks
+
+    ops: list[AnyOp] = []
+    for name, entry in entries.items():
+        if entry.decision != "MERGED":
+            try:
+                leaves = list(_leaves(tensors[name], entry, None))
+                written = _Writer(tensors[name], scans[name], entry.guide).ops(leaves, copies[name])
+            except InputError as error:
+                raise InputError(f"{name}: {str(error).removeprefix(f'{name}: ')}") from error
+            ops += parse(Ir, {"ops": written}, name).ops
+            if any(len(leaf.places) > 1 for leaf in leaves):
+                merged[name] = scans[name].chunks
+    return ops, merged
+
+
+def _leaves(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> Iterator[_Leaf]:
+    if entry.decision != "PRESERVE" and not tensor.numeric:
+        raise InputError(f"it is {tensor.dtype} {list(tensor.shape)}, with no floats to compute on; say PRESERVE")
+    if entry.decision == "MERGED":
+        raise InputError("only a tensor, or the second of two halves, can be MERGED")
+    if entry.decision != "SPLIT":
+        yield _Leaf(entry, (slices,))
+        return
+    if not entry.halves:
+        raise InputError("a SPLIT needs its two `halves`")
+    first, second = halves(slices, tensor.shape, axis := entry.axis or 0)
+    if entry.halves[1].decision != "MERGED":
+        yield from _leaves(tensor, entry.halves[0], first)
+        yield from _leaves(tensor, entry.halves[1], second)
+        return
+    if not np.array_equal(read_window(tensor, first), read_window(tensor, second)):
+        raise InputError("a half is MERGED, but is not identical to the half before it")
+
+    def moved(place: Slices | None) -> Slices | None:
+        spans, by = list(spans_of(place, tensor.shape)), shape_of(first, tensor.shape)[axis]
+        spans[axis] = slice(spans[axis].start + by, spans[axis].stop + by)
+        return slices_of(tuple(spans), tensor.shape)
+
+    for leaf in _leaves(tensor, entry.halves[0], first):
+        yield replace(leaf, places=(*leaf.places, *map(moved, leaf.places)))
+
+
+class _Writer:
+    """One tensor's ops, as a user would write them."""
+
+    def __init__(self, tensor: Tensor, found: Scan, guide: GuideRef | None) -> None:
+        self._tensor, self._found, self._guide = tensor, found, guide
+        self._ops: list[dict[str, object]] = []
+
+    def _add(self, op: str, *inputs: str, **params: object) -> str:
+        name = f"{self._tensor.name}:{len(self._ops)}:{op.lower()}"
+        given = {key: value for key, value in params.items() if value is not None}
+        self._ops.append({"op": op, "inputs": inputs, "outputs": [name], "params": given})
+        return name
+
+    def ops(self, leaves: Sequence[_Leaf], copies: Sequence[str]) -> list[dict[str, object]]:
+        name, shape, loaded = self._tensor.name, self._tensor.shape, dict[tuple[int, int] | None, str]()
+        for leaf in leaves:
+            slices = leaf.places[0]
+            band, rest = (slices[0], (None, *slices[1:])) if slices and len(shape) > 1 else (None, slices or ())
+            if band not in loaded:
+                loaded[band] = self._add("LOAD", tensor=name, chunks=self._found.chunks, band=band)
+            value = self._add("SLICE", loaded[band], slices=rest) if any(rest) else loaded[band]
+            if leaf.entry.decision != "PRESERVE":
+                refuse_non_finite(name, self._found.non_finite)
+                guide = self._guide and self._guide.model_copy(update={"tensor": name, "slices": slices})
+                value = self._decided(value, leaf.entry, shape_of(slices, shape), guide)
+            elif self._found.non_finite:
+                warn(f"{name} is preserved with {self._found.non_finite:,} values that are NaN or infinite")
+            also = [{"tensor": other, "slices": place} for other in (name, *copies) for place in leaf.places][1:]
+            self._add("EMIT", value, tensor=name, slices=slices, also=also or None)
+        return self._ops
+
+    def _decided(self, value: str, entry: TensorPlan, shape: tuple[int, ...], guide: GuideRef | None) -> str:
+        decision, params, source = entry.decision, entry.cost_params or CostParams(), value
+        if decision == "RECONSTRUCTED":
+            first = entry.first or TensorPlan(decision="FACTORIZE", cost_params=CostParams(rank=params.rank))
+            if first.decision not in ("FACTORIZE", "PRUNED"):
+                raise InputError(f"a `first` stage is FACTORIZE or PRUNED, not {first.decision}")
+            value = self._add("RESIDUAL", value, self._decided(value, first, shape, None))
+        if params.depth:
+            value = self._add("ROLL", value, depth=params.depth, axis=entry.axis)
+        if decision == "FACTORIZE":
+            value, guide = self._add("FACTOR", value, rank=params.rank), None
+        if decision == "PRUNED":
+            value, guide = self._add("PRUNE", value, keep=params.keep), None
+            if params.keep == 0:
+                return value
+        value = self._rotated(value, entry, params, shape, guide)
+
+        bits = 8 if params.bits is None else params.bits
+        if entry.format and params.bits is not None:
+            raise InputError("it has both a format and cost_params.bits; keep one")
+        formats = [entry.format or format_for_bits(bits).name]
+        if entry.groups and decision in ("ROUTED", "RECONSTRUCTED", "PRUNED"):
+            value = self._add("ROUTE", value, counts=[group.rows for group in entry.groups], guide=guide)
+            formats = [group.format for group in entry.groups]
+        elif decision == "ROUTED":
+            value = self._add("ROUTE", value, guide=guide)
+            formats = formats * 2 if entry.format or bits > 8 else [f"INT{min(bits + 1, 8)}", f"INT{max(bits - 1, 2)}"]
+        # Alone and on plain values, one of GGUF's formats would need rows of whole blocks.
+        if len(formats) > 1 or (value == source and isinstance(any_format(formats[0]), Format)):
+            return self._add("QUANTIZE", value, formats=formats, guide=guide)
+        return self._add("QUANTIZE", value, format=formats[0], guide=guide)
+
+    def _rotated(
+        self, value: str, entry: TensorPlan, params: CostParams, shape: tuple[int, ...], guide: GuideRef | None
+    ) -> str:
+        rotation = "circuit" if entry.decision == "QUANTUM-ENCODED" else entry.rotation
+        shape = Balanced(transposed=entry.balance == "rows" or None, seed=0).part_shapes(shape)[0]
+        qubits = len(params.angles) if isinstance(params.angles, tuple) else params.n_qubits or usual_qubits(shape)
+        size = params.size or usual_haar_size(shape) if rotation == "haar" else 1 << qubits
+        if entry.balance:
+            block = size if rotation else None
+            value = self._add(
+                "BALANCE", value, transposed=entry.balance == "rows", block=block, seed=params.seed, guide=guide
+            )
+        if rotation == "haar":
+            return self._add("ROTATE", value, haar=size, seed=params.seed)
+        if rotation == "circuit":
+            value = self._add("ENTANGLE", self._add("ROTATE", value, n_qubits=params.n_qubits, angles=params.angles))
+            return self._add("MEASURE", value, shots=params.shots, seed=params.seed)
+        return value

@@ -1,0 +1,172 @@
+"""Everything that one leaf offers."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from ...formats import Format
+from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of, rounded
+from ...formats.forms import (
+    OPEN,
+    Balanced,
+    Circuit,
+    Form,
+    Haar,
+    Leaf,
+    Product,
+    Routed,
+    Sparse,
+    Sum,
+    grown,
+    usual_haar_size,
+    usual_qubits,
+)
+from .offers import Offer, given, together
+from .search import Search
+from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
+from .trials import Stage
+
+_LONGEST_NAME = Code("TCQ", 4.125, "channel")
+_LEAST_ZEROS = 0.2
+_WHOLE_IN_FACTORS = 0.01
+"""Factors alone are offered only where they leave less than this share of the energy."""
+
+
+class Leaves:
+    """For one band of a tensor. The rotation that measures best on the first stage is kept for the others."""
+
+    def __init__(self, search: Search, dtype: str) -> None:
+        self._search, self._dtype = search, dtype
+        self._trellis = [
+            one for one in search.formats if isinstance(one, Code) and one.trellis and one.scales == "channel"
+        ]
+        self._plain = [one for one in search.formats if one not in self._trellis]
+        self._way: tuple[str | None, str | None] | None = None
+
+    def offers(self, stage: Stage, index_bytes: Callable[[Form], int]) -> list[Offer[Form]]:
+        search, values, first = self._search, stage.values, self._way is None
+
+        def offer(form: Form, loss: float) -> Offer[Form]:
+            return Offer(form.bytes_of(stage.shape) + index_bytes(form), loss, given(form))
+
+        def allowed(decision: str) -> bool:
+            return decision not in search.without
+
+        kept = int(np.count_nonzero(values))
+        if not kept and allowed("PRUNED"):
+            return [offer(Sparse(keep=0), 0)]
+        # The usual formats seldom win, so halves are spared measuring them.
+        plain = self._plain
+        if search.free:
+            few = first and takes_few_values(values)
+            plain = [one for one in plain if (few if isinstance(one, Code) else first)]
+        direct = self._rotated(stage, None, "circuit") if search.quantum_policy == "force" and plain else stage
+        found = [offer(*_in_format(direct, format)) for format in plain]
+        found += self._in_trellis(stage, index_bytes)
+        if search.free and allowed("PRESERVE"):
+            found.append(offer(Leaf(format=self._dtype), 0))
+        if 0 < kept < (1 - _LEAST_ZEROS) * values.size and allowed("PRUNED"):
+            survivors = stage.through(Sparse(keep=kept, parts=(OPEN,)), guided=False)
+            found += [offer(*_in_format(survivors, format)) for format in self._plain]
+            found += self._in_trellis(survivors, index_bytes)
+            found += [offer(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
+        if not (search.free and (energy := float(np.square(stage.matrix).sum(1).sum(dtype=np.float64)))):
+            return found
+
+        stages: list[Form] = []
+        if (allowed("FACTORIZE") or allowed("RECONSTRUCTED")) and (
+            low := paying_rank(stage.matrix, energy, search.rank)
+        ):
+            rank, bits, left = low
+            stages.append(Product(rank=rank, parts=(Leaf(format=f"INT{bits}"),) * 2))
+            for name in ("INT6", "INT8", "F32") if left < _WHOLE_IN_FACTORS and allowed("FACTORIZE") else ():
+                form: Form = Product(rank=rank, parts=(Leaf(format=name),) * 2)
+                rest = stage.after(form, form)
+                found.append(offer(form, rest.estimate(lambda values, _: np.zeros_like(values))))
+        if allowed("RECONSTRUCTED"):
+            if outliers := paying_outliers(values, energy):
+                stages.append(Sparse(keep=outliers, parts=(Leaf(format="BF16"),)))
+            for form in stages:
+                found += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form), index_bytes)
+        return found
+
+    def _rotated(self, stage: Stage, balance: str | None, rotation: str | None) -> Stage:
+        search, shape = self._search, matrix_of(stage.values.shape)
+        if balance and len(stage.values.shape) > 1:
+            shape = shape[::-1] if balance == "rows" else shape
+            block = {"haar": usual_haar_size(shape), "circuit": 1 << usual_qubits(shape)}.get(rotation or "")
+            stage = stage.through(
+                Balanced(transposed=balance == "rows" or None, seed=search.seed, block=block, parts=(OPEN,))
+            )
+        if rotation == "haar":
+            return stage.through(Haar(size=usual_haar_size(shape), seed=search.seed, parts=(OPEN,)))
+        if rotation == "circuit":
+            readout = {"shots": search.shots, "seed": search.seed if search.shots else None}
+            gates = {"n_qubits": usual_qubits(shape), "angles": math.pi / 2, "entangled": True, "parts": (OPEN,)}
+            return stage.through(Circuit.model_validate(gates | readout))
+        return stage
+
+    def _best_rotated(self, stage: Stage) -> Stage:
+        if self._way:
+            return self._rotated(stage, *self._way)
+        search, weighing = self._search, stage.weighing
+        circuit = search.quantum_policy != "off" and "QUANTUM-ENCODED" not in search.without
+        rotations: list[str | None] = [*["circuit"] * circuit, *["haar"] * ("haar" not in search.without)]
+        rotations = rotations or [None]
+        by_rows = weighing.transposed if weighing.hessian else better_transposed(stage.matrix)
+        balances = [
+            *["rows" if by_rows else "columns"] * ("balance" not in search.without and len(stage.matrix) >= 16),
+            None,
+        ]
+        tried: dict[tuple[str | None, str | None], Stage] = {}
+        for balance in balances[:1] if weighing.hessian else balances:
+            tried[balance, rotations[0]] = self._rotated(stage, balance, rotations[0])
+        balance = min(tried, key=lambda way: tried[way].merit())[0]
+        for rotation in rotations[1:]:
+            tried[balance, rotation] = self._rotated(stage, balance, rotation)
+        self._way = min(tried, key=lambda way: tried[way].merit())
+        return tried[self._way]
+
+    def _in_trellis(self, stage: Stage, index_bytes: Callable[[Form], int]) -> Iterator[Offer[Form]]:
+        if not (codes := self._trellis):
+            return
+        stage = self._best_rotated(stage)
+        costs, (rows, columns), guided = stage.trellis_costs(codes), stage.matrix.shape, stage.guided
+        groupings = [[(rows, float(stage.weights.sum()))]]
+        if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
+            groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
+        for groups in groupings:
+            counts = tuple(count for count, _ in groups)
+            whole = partial(_grouped, stage.template, stage.shape, counts, columns, guided)
+            example = whole([_LONGEST_NAME] * len(groups))
+            menus, fixed = [], example.bytes_of(stage.shape) + index_bytes(example)
+            for count, weight in groups:
+                by_columns = guided and count >= RUN // STRIP
+                runs, scales = codes[0].runs((count, columns), by_columns), 4 + count
+                sizes = [rounded(code.table_bytes + scales, 4) + runs * code.run_bytes for code in codes]
+                noise = stage.noise / len(groups)
+                menus.append(
+                    [
+                        Offer(size, noise + weight * cost, given(code))
+                        for size, cost, code in zip(sizes, costs, codes, strict=True)
+                    ]
+                )
+                fixed -= _LONGEST_NAME.bytes_of((count, columns), by_columns)
+            if len(groups) > 1:
+                yield from together(menus, whole, fixed)
+            else:
+                yield from (together([[one]], whole, fixed)[0] for one in menus[0])
+
+
+def _grouped(
+    template: Form, shape: Shape, counts: tuple[int, ...], columns: int, guided: bool, codes: list[Code]
+) -> Form:
+    leaves = tuple(Leaf.of(code, (count, columns), guided) for code, count in zip(codes, counts, strict=True))
+    return grown(template, shape, lambda _: Routed(counts=counts, parts=leaves) if len(counts) > 1 else leaves[0])
+
+
+def _in_format(stage: Stage, format: Format | Code) -> tuple[Form, float]:
+    leaf = Leaf.of(format, stage.values.shape, stage.guided)
+    return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, Code) and "x" in format.scales)

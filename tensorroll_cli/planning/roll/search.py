@@ -1,0 +1,83 @@
+"""What may be tried on a tensor."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ...checkpoint import Tensor
+from ...errors import InputError, some
+from ...formats import FORMATS, Format, any_format, no_narrower
+from ...formats.codes import RUN, Code, trellis_codes
+from ...observer import warn
+from ..request import PlanOptions, parse_setting
+
+_USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")
+"""Beside the trellis: for values that take few levels, and for budgets above its 8 bits."""
+
+
+@dataclass(frozen=True)
+class Search:
+    formats: tuple[Format | Code, ...]
+    """The trellis codes among them go with a rotation."""
+    free: bool
+    """Whether it may also use formats of its own choosing, for factors and outliers, or keep the source."""
+    depth: int
+    axis: int | None
+    rank: int | None
+    quantum_policy: str
+    shots: int | None
+    seed: int
+    without: frozenset[str] = frozenset()
+    """Decisions, `SPLIT`, `balance` or `haar`."""
+    why: str | None = None
+    """Set where a rule has decided."""
+
+    @classmethod
+    def of(cls, options: PlanOptions, without: frozenset[str]) -> Self:
+        names = [name.strip() for text in options.formats for name in text.split(",") if name.strip()]
+        formats = [
+            format
+            for name in names or ("TCQ", *_USUAL)
+            for format in (trellis_codes() if name.upper() == "TCQ" else [any_format(name)])
+        ]
+        depth, policy = 1 if options.depth is None else options.depth, options.quantum_policy or "auto"
+        if policy == "force":
+            without |= {"PRESERVE", "FACTORIZE", "PRUNED", "ROUTED", "RECONSTRUCTED", "haar"}
+        return cls(
+            tuple(formats),
+            not names,
+            depth,
+            options.axis,
+            options.rank,
+            policy,
+            options.shots,
+            options.seed or 0,
+            without,
+        )
+
+    def only(self, format: Format | Code, why: str) -> Self:
+        return replace(
+            self, formats=(format,), free=False, depth=0, without=self.without | {"PRUNED", "ROUTED"}, why=why
+        )
+
+    def within_reach(self, name: str, largest: float) -> Self:
+        """Without GGUF formats whose scales would overflow. A rotation can gather a block into one value."""
+        largest *= RUN**0.5 if self.quantum_policy == "force" else 1
+        formats = [one for one in self.formats if isinstance(one, Code) or largest <= one.largest]
+        if not formats and isinstance(wanted := self.formats[0], Format):
+            formats = [no_narrower(wanted, RUN, largest)[0]]
+            warn(f"{name}: {formats[0].name} instead of {wanted.name}: {wanted.refusal(RUN, largest)}")
+        return replace(self, formats=tuple(formats))
+
+
+def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[tuple[re.Pattern[str], Format | Code]]:
+    """Those of --set, the last first."""
+    settings = [parse_setting(text, any_format) for text in options.set]
+    names = [tensor.name for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS]
+    for pattern, _ in settings:
+        if not any(map(pattern.search, names)):
+            raise InputError(
+                f"--set '{pattern.pattern}' matches no tensor of floats; their names are like {some(names)}"
+            )
+    return settings[::-1]

@@ -1,0 +1,143 @@
+"""The recursion: a region is offered whole and as two halves, and what is never the better buy is dropped."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ...checkpoint import Tensor
+from ...checkpoint.windows import Slices, halves, shape_of
+from ...formats.codec import Codec
+from ...formats.feedback import Floats
+from ...formats.forms import (
+    OPEN,
+    Balanced,
+    Circuit,
+    Form,
+    Haar,
+    Leaf,
+    Product,
+    Routed,
+    Sparse,
+    Sum,
+    decision_of,
+    first_half,
+)
+from ...formats.weighing import Weighing
+from ..document import CostParams, Group, TensorPlan
+from .leaves import Leaves
+from .offers import Offer, together, unbeaten
+from .search import Search
+from .trials import Stage
+
+IndexBytes = Callable[[Slices | None, Form, bool], int]
+"""What a part adds to the header; less if it shares another's bytes."""
+_LEAST_HALF = 1 << 10
+
+
+def entry_of(form: Form, dtype: str) -> TensorPlan:
+    """The plan that compiles to this form."""
+    fields: dict[str, object] = {"decision": decision_of(form, dtype)}
+    params: dict[str, object] = {}
+    while fields["decision"] != "PRESERVE":
+        match form:
+            case Sum():
+                fields["first"] = entry_of(form.parts[0], dtype)
+            case Product():
+                params["rank"] = form.rank
+            case Sparse():
+                params["keep"] = form.keep
+            case Balanced():
+                fields["balance"], params["seed"] = "rows" if form.transposed else "columns", form.seed
+            case Haar():
+                fields["rotation"], params["size"], params["seed"] = "haar", form.size, form.seed
+            case Circuit():
+                fields["rotation"] = "circuit"
+                params |= form.model_dump(include={"n_qubits", "angles", "shots", "seed"}, exclude_none=True)
+            case Routed():
+                leaves = zip(form.counts, form.parts, strict=True)
+                fields["groups"] = [
+                    Group(rows=rows, format=leaf.format) for rows, leaf in leaves if isinstance(leaf, Leaf)
+                ]
+                break
+            case Leaf():
+                fields["format"] = form.format
+        if not form.parts:
+            break
+        form = form.parts[-1]
+    return TensorPlan.model_validate(fields | {"cost_params": CostParams.model_validate(params) if params else None})
+
+
+def leaf_offer(offer: Offer[Form], dtype: str) -> Offer[TensorPlan]:
+    def make() -> TensorPlan:
+        return entry_of(offer.make(), dtype).model_copy(update={"bytes": offer.bytes, "loss": offer.loss})
+
+    return Offer(offer.bytes, offer.loss, make)
+
+
+def split_entry(axis: int, parts: list[TensorPlan]) -> TensorPlan:
+    if parts[1].decision == "MERGED":
+        parts = [parts[0], parts[1].model_copy(update={"loss": parts[0].loss})]
+    size, loss = sum(part.bytes or 0 for part in parts), sum(part.loss or 0 for part in parts)
+    return TensorPlan(decision="SPLIT", axis=axis, halves=(parts[0], parts[1]), bytes=size, loss=loss)
+
+
+class Tree:
+    def __init__(self, tensor: Tensor, search: Search, codec: Codec, index_bytes: IndexBytes) -> None:
+        self._tensor, self._search, self._codec, self._index_bytes = tensor, search, codec, index_bytes
+        self._leaves = Leaves(search, tensor.dtype)
+
+    def offers(
+        self, values: Floats, weighing: Weighing, slices: Slices | None, depth: int, copies: int = 0
+    ) -> list[Offer[TensorPlan]]:
+        """`copies` is how many other places of the tensor will share these bytes."""
+
+        def index_bytes(form: Form) -> int:
+            # No slices are longer to write than the tensor's far corner.
+            corner = tuple((length, length) for length in self._tensor.shape)
+            return self._index_bytes(slices, form, False) + (copies and copies * self._index_bytes(corner, form, True))
+
+        stage = Stage(self._codec, values.shape, OPEN, values, weighing, guided=weighing.hessian is not None)
+        whole = unbeaten(self._leaves.offers(stage, index_bytes))
+        found = [leaf_offer(offer, self._tensor.dtype) for offer in whole]
+        axis = self._axis(values.shape)
+        if not depth or axis is None or not whole[0].loss or "SPLIT" in self._search.without:
+            return found
+
+        middle, places = first_half(values.shape[axis]), halves(slices, self._tensor.shape, axis)
+        first, second = (np.ascontiguousarray(half) for half in np.split(values, [middle], axis))
+        weighings = [
+            weighing.sliced(axis, span) if weighing.hessian else weighing
+            for span in (slice(middle), slice(middle, None))
+        ]
+        same = first.shape == second.shape and np.array_equal(first.view(np.uint32), second.view(np.uint32))
+        if same and "MERGED" not in self._search.without:
+            once = self.offers(first, weighings[0], places[0], depth - 1, 2 * copies + 1)
+            merged = Offer(0, 0.0, partial(TensorPlan, decision="MERGED", bytes=0))
+            menus = [[offer._replace(loss=2 * offer.loss) for offer in once], [merged]]
+        else:
+            menus = [
+                self.offers(*half, depth - 1, copies) for half in zip((first, second), weighings, places, strict=True)
+            ]
+        return unbeaten(found + together(menus, partial(split_entry, axis)))
+
+    def _axis(self, shape: tuple[int, ...]) -> int | None:
+        wanted = self._search.axis
+        axes = [axis for axis, length in enumerate(shape) if length > 1 and wanted in (None, axis, axis - len(shape))]
+        return axes[0] if axes and math.prod(shape) >= 2 * _LEAST_HALF else None
+
+
+def bands(shape: tuple[int, ...], most: int, slices: Slices | None = None) -> list[Slices | None]:
+    """Halves of halves of the first axis, each of at most so many weights if it can be."""
+    if len(part := shape_of(slices, shape)) < 2 or part[0] < 2 or math.prod(part) <= most:
+        return [slices]
+    return [band for half in halves(slices, shape, 0) for band in bands(shape, most, half)]
+
+
+def of_bands(
+    shape: tuple[int, ...], entries: dict[Slices | None, TensorPlan], slices: Slices | None = None
+) -> TensorPlan:
+    if slices in entries:
+        return entries[slices]
+    return split_entry(0, [of_bands(shape, entries, half) for half in halves(slices, shape, 0)])

@@ -1,0 +1,56 @@
+"""What a GGUF file says of where its tensors came from, so that `restore` can put them back."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from ...documents import Document, parse
+from ...errors import InputError
+from ..model import Slot
+from .container import Header
+
+KEY = "tensorroll.origins"
+
+
+class Origin(Document):
+    source: str
+    dtype: Literal["F32", "F16", "BF16"]
+    transposed: Literal[True] | None = None
+    order: tuple[int, ...] | None = None
+    twin: str | None = None
+    """The tensor of the file that stands for it, if it is left out."""
+
+
+class Origins(Document):
+    origins_version: Literal[1] = 1
+    tensors: dict[str, Origin]
+    """A `*` in both names stands for any layer."""
+
+    def of(self, name: str) -> Origin | None:
+        if name in self.tensors or not (layer := re.match(r"blk\.(\d+)\.", name)):
+            return self.tensors.get(name)
+        found = self.tensors.get(name.replace(layer[1], "*", 1))
+        return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
+
+
+def describe(slots: Sequence[Slot]) -> str:
+    names, tensors = {slot.source.name: slot.name for slot in slots}, dict[str, Origin]()
+    for slot in slots:
+        facts = {"transposed": slot.transposed or None, "order": slot.order or None, "twin": names.get(slot.twin or "")}
+        origin = Origin.model_validate({"source": slot.source.name, "dtype": slot.source.dtype, **facts})
+        name, source = (text.replace(f".{slot.layer}.", ".*.", 1) for text in (slot.name, origin.source))
+        general = origin.model_copy(update={"source": source})
+        if tensors.setdefault(name, general) != general:
+            tensors[slot.name] = origin
+    return json.dumps(Origins(tensors=tensors).as_json(), separators=(",", ":"))
+
+
+def read_origins(path: Path, header: Header) -> Origins:
+    try:
+        return parse(Origins, json.loads(str(header.metadata[KEY])), path)
+    except KeyError:
+        return Origins(tensors={})
+    except ValueError as error:
+        raise InputError(f"{path}: its {KEY} is damaged; copy or build it again") from error

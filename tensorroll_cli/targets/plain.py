@@ -1,0 +1,32 @@
+"""An ordinary safetensors file, as `restore` writes it."""
+
+from collections.abc import Sequence
+
+from ..checkpoint import Checkpoint, Source
+from ..formats.forms import Raw
+from .model import Layout, Slot, Stored, TargetOptions
+from .safetensors_header import Entry, lay_out
+
+
+def native_entry(tensor: Stored) -> Entry | None:
+    """None unless safetensors itself has its format."""
+    if isinstance(tensor.form, Raw):
+        return Entry(tensor.name, tensor.form.dtype, tensor.shape, tensor.form.bytes_of(tensor.shape))
+    if tensor.form is None and tensor.format.block_size == 1:
+        return Entry(tensor.name, tensor.format.name, tensor.shape, tensor.format.bytes_of(tensor.shape))
+    return None
+
+
+class PlainModel:
+    def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
+        self._checkpoint, self._source = checkpoint, source
+        self.slots: Sequence[Slot] = ()
+        self.constants: dict[str, tuple[float, ...]] = {}
+        self.dropped: dict[str, str] = {}
+        self.layers = 0
+
+    def padded(self, tensor_bytes: int) -> int:
+        return tensor_bytes
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        return lay_out(self._checkpoint.metadata, [entry for entry in map(native_entry, tensors) if entry])

@@ -1,0 +1,98 @@
+"""Writing the roll container: a safetensors file with a manifest and checksums. docs/container.md specifies it."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+
+from ...checkpoint import Tensor
+from ...checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST
+from ...checkpoint.windows import Slices, shape_of
+from ...errors import InputError
+from ...formats.forms import Form, Leaf, Raw
+from ..model import Layout, Place, Stored
+from ..plain import PlainModel, native_entry
+from ..safetensors_header import Entry, compact, lay_out
+from .manifest import Described, Manifest, Part, check_tiling
+
+DIGITS = 64
+SLOTS_AT = 8 + len(f'{{"__metadata__":{{"{ROLL_CHECKSUMS}":"')
+"""Where the checksums start: the header's own, then one for each tensor of the file, in the header's order."""
+
+
+class RollModel(PlainModel):
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
+        entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
+        for tensor in tensors:
+            form, entry = tensor.form or Leaf(format=tensor.format.name), native_entry(tensor)
+            native = entry and not tensor.slices and entry.dtype == self._whole(tensor.place, tensor, form)[0]
+            if not (entry and native):
+                key = f"{tensor.name}#{len(parts.get(tensor.name, ()))}"
+                while key in taken:
+                    key += "#"
+                taken.add(key)
+                entry = Entry(key, "U8", (size := form.bytes_of(tensor.shape),), size)
+            entries.append(entry)
+            for place in tensor.also if native else (tensor.place, *tensor.also):
+                wholes[place.tensor] = self._whole(place, tensor, form)
+                parts.setdefault(place.tensor, []).append(Part(data=entry.key, slices=place.slices, form=form))
+        for entry in entries:
+            if entry.key in parts or entry.key == "__metadata__":
+                raise InputError(f"{entry.key}: it is stored twice, or its name is reserved")
+        for name, found in parts.items():
+            try:
+                check_tiling(wholes[name][1], [part.slices for part in found])
+            except InputError as error:
+                raise InputError(f"{name}: {error}; EMIT each slice of it once") from error
+        described = {
+            name: Described(dtype=d, shape=shape, parts=tuple(parts[name])) for name, (d, shape) in wholes.items()
+        }
+        return self._lay_out(described, entries)
+
+    def _whole(self, place: Place, tensor: Stored, form: Form) -> tuple[str, tuple[int, ...]]:
+        """The dtype and shape to restore: those of the source tensor whose name it takes, if it fits there."""
+        dtype = form.dtype if isinstance(form, Raw) else (native_entry(tensor) or Entry("", "F32", (), 0)).dtype
+        source = self._checkpoint.tensors.get(place.tensor)
+        alike = source and (source.dtype == dtype if isinstance(form, Raw) else source.dtype in ARRAY_TYPES)
+        if source and alike and shape_of(place.slices, source.shape) == tensor.shape:
+            return source.dtype, source.shape
+        if place.slices:
+            raise InputError(f"{place.tensor}: `slices` must mark {list(tensor.shape)} values of a source tensor")
+        return dtype, tensor.shape
+
+    def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
+        source = self._source
+        manifest = Manifest(
+            name=source.name or None, revision=source.revision, license=source.license, tensors=described
+        )
+        ours = {ROLL_CHECKSUMS: "0" * DIGITS * (len(entries) + 1), ROLL_MANIFEST: compact(manifest.as_json())}
+        return lay_out(ours | self._checkpoint.metadata, entries)
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        """With `index_bytes` for every part, no less than the header takes."""
+        return self._lay_out({}, []).bytes + 7
+
+    @cached_property
+    def _most_bytes(self) -> int:
+        return 4 * sum(tensor.bytes + 4096 for tensor in self._checkpoint.tensors.values())
+
+    def index_bytes(
+        self, tensor: Tensor, slices: Slices | None, form: Form | None, shares: Tensor | None = None
+    ) -> int:
+        """What a part adds to the header. `form` is None for a tensor kept whole; `shares` is a merged one's twin."""
+        key, offsets = f"{(shares or tensor).name}{'#0000' * bool(form)}", [self._most_bytes] * 2
+        entry = {"dtype": "U8", "shape": offsets[:1]} if form else {"dtype": tensor.dtype, "shape": tensor.shape}
+        size = 0 if shares else len(compact({key: entry | {"data_offsets": offsets}})) + DIGITS
+        if form:
+            part = Part(data=key, slices=slices, form=form)
+            described = Described(dtype=tensor.dtype, shape=tensor.shape, parts=(part,))
+            size += len(compact(compact({tensor.name: described.as_json()})))
+        return size
+
+
+def seal(header: bytes, digests: Sequence[bytes]) -> bytes:
+    """The header's own checksum is taken with the tensors' filled in and its own digits 0."""
+    slots = b"".join(digests).hex().encode()
+    before, after = header[:SLOTS_AT], slots + header[SLOTS_AT + DIGITS + len(slots) :]
+    return before + hashlib.sha256(before + b"0" * DIGITS + after).hexdigest().encode() + after

@@ -1,0 +1,119 @@
+"""Reading the roll container."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ...checkpoint.safetensors_file import (
+    ARRAY_TYPES,
+    ROLL_CHECKSUMS,
+    ROLL_MANIFEST,
+    Values,
+    read_metadata,
+    read_tensors,
+    widened,
+)
+from ...checkpoint.windows import shape_of, spans_of
+from ...documents import parse
+from ...errors import DamagedError, InputError, some
+from ...formats.codec import Codec
+from ...formats.feedback import Floats
+from ...formats.forms import Leaf, Raw, every_form
+from ..model import Role, Slot
+from . import DIGITS, SLOTS_AT
+from .manifest import Described, Manifest, Part, check_tiling
+
+
+class Container:
+    def __init__(self, path: Path) -> None:
+        """Checks the header. The tensors' checksums are `problems`' business."""
+        self.path, self.bytes = path, path.stat().st_size
+        try:
+            self.stored = {tensor.name: tensor for tensor in read_tensors(path)}
+            metadata = read_metadata(path)
+            fields, self._slots = json.loads(metadata[ROLL_MANIFEST]), str(metadata[ROLL_CHECKSUMS])
+            version = int(fields["roll_version"])
+        except InputError as error:
+            raise DamagedError(str(error)) from error
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self._damaged("its manifest cannot be read") from error
+        if version > 1:
+            raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")
+        with path.open("rb") as file:
+            header = (start := file.read(8)) + file.read(int.from_bytes(start, "little"))
+        blank = header[:SLOTS_AT] + b"0" * DIGITS + header[SLOTS_AT + DIGITS :]
+        if hashlib.sha256(blank).hexdigest() != self._slots[:DIGITS]:
+            raise self._damaged("its header does not match its checksum")
+        if self.bytes != len(header) + sum(tensor.bytes for tensor in self.stored.values()):
+            raise self._damaged("it has bytes that belong to no tensor")
+        self.manifest = parse(Manifest, fields, path)
+        for name, described in self.manifest.tensors.items():
+            try:
+                self._check(described)
+            except InputError as error:
+                raise self._damaged(f"{name}: {error}") from error
+
+        parts = [part for described in self.manifest.tensors.values() for part in described.parts]
+        blobs = {p.data for p in parts if self.stored[p.data].dtype == "U8" and p.form != Raw(dtype="U8")}
+        native = {
+            name: Described(dtype=one.dtype, shape=one.shape, parts=(Part(data=name, form=Raw(dtype=one.dtype)),))
+            for name, one in self.stored.items()
+            if name not in blobs
+        }
+        self.tensors = dict(sorted((native | self.manifest.tensors).items()))
+        """Every tensor that it restores."""
+
+    def _damaged(self, cause: str) -> DamagedError:
+        return DamagedError(f"{self.path}: it is damaged: {cause}; copy or build it again")
+
+    def _check(self, described: Described) -> None:
+        check_tiling(described.shape, [part.slices for part in described.parts])
+        for part in described.parts:
+            size = part.form.bytes_of(shape_of(part.slices, described.shape))
+            if part.data not in self.stored or self.stored[part.data].bytes != size:
+                raise InputError(f"{part.data} is missing, or is not the {size} bytes that its form takes")
+            raw = any(isinstance(form, Raw) for form in every_form(part.form))
+            if (raw or described.dtype not in ARRAY_TYPES) and (part.slices or part.form != Raw(dtype=described.dtype)):
+                raise InputError(f"a {part.form.form} form cannot hold it as {described.dtype}")
+
+    def spans(self) -> dict[str, range]:
+        return {name: range(one.offset, one.offset + one.bytes) for name, one in self.stored.items()}
+
+    def problems(self, digests: Mapping[str, bytes]) -> list[str]:
+        slots = [self._slots[at : at + DIGITS] for at in range(DIGITS, DIGITS * (len(digests) + 1), DIGITS)]
+        wrong = [name for name, slot in zip(self.stored, slots, strict=True) if digests[name].hex() != slot]
+        return [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
+
+    def read(self, name: str, codec: Codec) -> Values:
+        """Of a tensor of floats."""
+        described = self.tensors[name]
+        values = np.empty(described.shape, ARRAY_TYPES[described.dtype])
+        for part in described.parts:
+            form = Leaf(format=described.dtype) if isinstance(part.form, Raw) else part.form
+            data, shape = self.stored[part.data].raw().read(range(1))[0], shape_of(part.slices, described.shape)
+            values[spans_of(part.slices, described.shape)] = codec.restore(form, shape, data, described.dtype)
+        return values
+
+
+class RollWeights:
+    """A container as `eval` sees it."""
+
+    def __init__(self, container: Container, slots: list[Slot], codec: Codec) -> None:
+        self.path, self.bytes, self._container, self._codec = container.path, container.bytes, container, codec
+        self._head = [slot for slot in slots if slot.role in (Role.EMBEDDING, Role.HEAD)][-1]
+        for slot in slots:
+            found = container.tensors.get(slot.source.name)
+            if not found or found.shape != slot.source.shape or found.dtype not in ARRAY_TYPES:
+                raise InputError(
+                    f"{self.path}: it has no {slot.source.name} of the shape {list(slot.source.shape)}; "
+                    "give the checkpoint that it was made from with --against"
+                )
+
+    def of_head(self) -> Floats:
+        return self.in_source_order(self._head)
+
+    def in_source_order(self, slot: Slot) -> Floats:
+        return widened(self._container.read(slot.source.name, self._codec))
