@@ -58,7 +58,7 @@ def test_each_decision_wins_where_it_should_and_loses_what_was_planned(cli, sour
     assert 0.99 * plan["budget_bytes"] < out.stat().st_size <= plan["bytes"] <= plan["budget_bytes"]
     back = restored(cli, out)
     for name, entry in plan["tensors"].items():
-        loss = relative_error(back[name], TENSORS[name]) * TENSORS[name].size / plan["weights"]
+        loss = relative_error(back[name], TENSORS[name]) * (0.75 * TENSORS[name].size / plan["weights"] + 0.25 / 8)
         assert loss == pytest.approx(plan["tensors"][entry.get("twin", name)]["loss"], rel=0.2, abs=1e-9), name
     for name, values in roll_reader.read(out).items():
         assert_allclose(back[name], values, atol=1e-5 * np.abs(values).max())

@@ -128,11 +128,11 @@ class Run:
             flushed = background.submit(os.fsync, file)
             target = target_named(manifest.target)
             spans = [range(out.offset, out.offset + rounded(out.bytes, target.alignment)) for out in manifest.outputs]
-            digests = checksums(file, spans, self._threads)
+            digests = checksums(file, spans, self._threads) if manifest.target != RESTORED else []
             write_at(file, target.seal(self._program.header, digests), 0)
             whole = sha256_of(file, range(manifest.bytes))
             flushed.result()
-        self._ledger.checksums = {out.seq: digest.hex() for out, digest in zip(manifest.outputs, digests, strict=True)}
+        self._ledger.checksums = {out.seq: digest.hex() for out, digest in zip(manifest.outputs, digests, strict=False)}
         return Artifact(path=self._output.name, bytes=manifest.bytes, sha256=whole.hex())
 
     def _record(self, artifact: Artifact | None = None, error: str | None = None) -> Record:

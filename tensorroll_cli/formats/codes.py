@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from ..errors import InputError
 from .scales import ScaleLayout, scale_bytes
@@ -40,7 +40,7 @@ class Code:
     scales: str
     """`tensor`; `channel`, a row; a number of values along a row; or a block's shape, such as `128x128`."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.family}{self.bits:g}" + (f":{self.scales}" if self.scales != _USUAL_SCALES[self.family] else "")
 
@@ -48,18 +48,18 @@ class Code:
     def trellis(self) -> bool:
         return self.family == "TCQ"
 
-    @property
+    @cached_property
     def run_bytes(self) -> int:
         return int(self.bits * RUN / 8)
 
-    @property
+    @cached_property
     def level_count(self) -> int:
         """A trellis spends a bit on its branch, and the rest on a level of one of four subsets."""
         if self.trellis:
             return 4 * math.isqrt(math.isqrt(math.isqrt(2 ** int(8 * (self.bits - 1)))))
         return 1 << int(self.bits)
 
-    @property
+    @cached_property
     def table_bytes(self) -> int:
         return self.level_count * {"CB": 4, "TCQ": 2}.get(self.family, 0)
 

@@ -16,6 +16,7 @@ from .scales import HALF_STEP, pack_scales, rounded_up, unpack_scales
 from .seeded import haar_matrix, signs
 from .weighing import Hessian, Weighing
 
+_CACHED_BLOCKS = 512
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -124,7 +125,10 @@ def _rotated(form: Circuit | Haar, blocks: Floats, kernels: Kernels) -> Floats:
     if isinstance(form, Circuit):
         return kernels.apply_gates(blocks, gates_of(form))
     # In double precision, so that the order of the sums all but never shows in the result.
-    return (blocks @ haar_matrix(form.seed, form.size).astype(np.float64)).astype(np.float32)
+    turn, rotated = haar_matrix(form.seed, form.size).astype(np.float64), np.empty(blocks.shape, np.float32)
+    for first in range(0, len(blocks), _CACHED_BLOCKS):
+        rotated[first : first + _CACHED_BLOCKS] = blocks[first : first + _CACHED_BLOCKS].astype(np.float64) @ turn
+    return rotated
 
 
 def _balance(matrix: Floats, block: int | None, weighing: Weighing) -> Blocks:

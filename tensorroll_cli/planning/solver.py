@@ -6,7 +6,7 @@ the budget. It is not for large ones, such as an embedding, so the largest get a
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,19 +28,27 @@ class _Step(NamedTuple):
     bytes: int
 
 
-Menu = Sequence[Option]
+class Priced(Protocol):
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def loss(self) -> float: ...
+
+
+Menu = Sequence[Priced]
 
 
 def frontier_of(menu: Menu) -> list[int]:
     """The options that no other beats, smallest first."""
     kept: list[int] = []
-    for index in sorted(range(len(menu)), key=menu.__getitem__):
+    for index in sorted(range(len(menu)), key=[(one.bytes, one.loss) for one in menu].__getitem__):
         if not kept or menu[index].loss < menu[kept[-1]].loss:
             kept.append(index)
     return kept
 
 
-def _value(small: Option, large: Option) -> float:
+def _value(small: Priced, large: Priced) -> float:
     return (small.loss - large.loss) / (large.bytes - small.bytes)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...formats import Format
-from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of, rounded
+from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of
 from ...formats.forms import (
     OPEN,
     Balanced,
@@ -23,7 +23,7 @@ from ...formats.forms import (
     usual_haar_size,
     usual_qubits,
 )
-from .offers import Offer, given, together
+from .offers import Offer, convex, given, together
 from .search import Search
 from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
 from .trials import Stage
@@ -43,6 +43,7 @@ class Leaves:
             one for one in search.formats if isinstance(one, Code) and one.trellis and one.scales == "channel"
         ]
         self._plain = [one for one in search.formats if one not in self._trellis]
+        self._low_rank = not {"FACTORIZE", "RECONSTRUCTED"} <= search.without
         self._way: tuple[str | None, str | None] | None = None
 
     def offers(self, stage: Stage, index_bytes: Callable[[Form], int]) -> list[Offer[Form]]:
@@ -76,9 +77,10 @@ class Leaves:
             return found
 
         stages: list[Form] = []
-        if (allowed("FACTORIZE") or allowed("RECONSTRUCTED")) and (
-            low := paying_rank(stage.matrix, energy, search.rank)
-        ):
+        low = paying_rank(stage.matrix, energy, search.rank) if self._low_rank else None
+        # What does not pay in the whole is not looked for in its halves.
+        self._low_rank &= bool(low) or not first
+        if low:
             rank, bits, left = low
             stages.append(Product(rank=rank, parts=(Leaf(format=f"INT{bits}"),) * 2))
             for name in ("INT6", "INT8", "F32") if left < _WHOLE_IN_FACTORS and allowed("FACTORIZE") else ():
@@ -100,12 +102,13 @@ class Leaves:
             stage = stage.through(
                 Balanced(transposed=balance == "rows" or None, seed=search.seed, block=block, parts=(OPEN,))
             )
+        turn = stage.through if self._plain and search.quantum_policy == "force" else stage.turned
         if rotation == "haar":
-            return stage.through(Haar(size=usual_haar_size(shape), seed=search.seed, parts=(OPEN,)))
+            return turn(Haar(size=usual_haar_size(shape), seed=search.seed, parts=(OPEN,)))
         if rotation == "circuit":
             readout = {"shots": search.shots, "seed": search.seed if search.shots else None}
             gates = {"n_qubits": usual_qubits(shape), "angles": math.pi / 2, "entangled": True, "parts": (OPEN,)}
-            return stage.through(Circuit.model_validate(gates | readout))
+            return turn(Circuit.model_validate(gates | readout))
         return stage
 
     def _best_rotated(self, stage: Stage) -> Stage:
@@ -137,27 +140,28 @@ class Leaves:
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
             groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
+        rates = [Offer(code.run_bytes, cost, given(code)) for code, cost in zip(codes, costs, strict=True)]
+        efficient = convex(rates)
         for groups in groupings:
             counts = tuple(count for count, _ in groups)
             whole = partial(_grouped, stage.template, stage.shape, counts, columns, guided)
             example = whole([_LONGEST_NAME] * len(groups))
             menus, fixed = [], example.bytes_of(stage.shape) + index_bytes(example)
             for count, weight in groups:
-                by_columns = guided and count >= RUN // STRIP
-                runs, scales = codes[0].runs((count, columns), by_columns), 4 + count
-                sizes = [rounded(code.table_bytes + scales, 4) + runs * code.run_bytes for code in codes]
-                noise = stage.noise / len(groups)
+                by_columns, noise = guided and count >= RUN // STRIP, stage.noise / len(groups)
+                runs = _LONGEST_NAME.runs((count, columns), by_columns)
+                fixed -= _LONGEST_NAME.table_bytes + runs * _LONGEST_NAME.run_bytes
+                offered = efficient if len(groups) > 1 else rates
                 menus.append(
                     [
-                        Offer(size, noise + weight * cost, given(code))
-                        for size, cost, code in zip(sizes, costs, codes, strict=True)
+                        Offer(make().table_bytes + runs * size, noise + weight * cost, make)
+                        for size, cost, make in offered
                     ]
                 )
-                fixed -= _LONGEST_NAME.bytes_of((count, columns), by_columns)
             if len(groups) > 1:
                 yield from together(menus, whole, fixed)
             else:
-                yield from (together([[one]], whole, fixed)[0] for one in menus[0])
+                yield from (Offer(fixed + size, loss, partial(whole, [make()])) for size, loss, make in menus[0])
 
 
 def _grouped(

@@ -29,12 +29,14 @@ from ..document import Plan, TensorPlan
 from ..guides import GuideRef, Guides
 from ..request import Budget, PlanOptions
 from ..solver import solve
-from .offers import Offer, convex, given, options
+from .offers import Offer, convex, given
 from .search import Search, settings_for
 from .survey import exact_form, identity, why_exact
 from .tree import Tree, bands, leaf_offer, of_bands
 
 _BAND_WEIGHTS = 1 << 22
+_EVEN_SHARE = 0.25
+"""Of the loss without statistics, this much counts each tensor alike: a small one can matter as much as a large one."""
 _MANY_BANDS = 16
 """With more, the convex offers alone fill any budget closely."""
 
@@ -187,17 +189,19 @@ class RollPlanner:
         matrix = values.reshape(matrix_of(values.shape))
         rows = (weighing or UNWEIGHED).row_weights(matrix.T if weighing and weighing.transposed else matrix)
         # A few huge values must not make the errors of all the other rows look small.
-        energy = min(rows.sum(), 64 * len(rows) * np.quantile(rows, 0.9) or math.inf)
+        energy = min(rows.sum(), 4 * len(rows) * np.quantile(rows, 0.9) or math.inf)
         return _Measured(offers, float(energy), weighing is not None)
 
     def _scales(self, measured: dict[_Band, _Measured]) -> dict[Tensor, float]:
-        """From a tensor's own losses to the plan's: estimates of KL divergence, or relative error averaged by size."""
+        """From a tensor's own losses to the plan's: estimates of KL divergence, or a mean of relative errors."""
         energies, guided = defaultdict[Tensor, float](float), set()
         for band, one in measured.items():
             energies[band.tensor] += one.energy
             guided |= {band.tensor} if one.guided else set()
         if not (self._guides.statistics and guided):
-            return {one: math.prod(one.shape) / self._weights / (energy or 1) for one, energy in energies.items()}
+            even = _EVEN_SHARE / max(sum(map(bool, energies.values())), 1)
+            shares = {one: even + (1 - _EVEN_SHARE) * math.prod(one.shape) / self._weights for one in energies}
+            return {one: shares[one] / (energy or 1) for one, energy in energies.items()}
         # What the statistics say nothing of is taken to matter as much as anything that they do.
         most = max(energies[tensor] for tensor in guided)
         return {tensor: 1 if tensor in guided else most / (energy or 1) for tensor, energy in energies.items()}
@@ -214,7 +218,7 @@ class RollPlanner:
         fixed, limit = self._model.fixed_bytes, budget.limit(self._weights)
         budget.check_room(fixed + sum(menu[0].bytes for menu in menus), self._weights)
         room = sum(menu[-1].bytes for menu in menus) if limit is None else limit - fixed
-        chosen = solve(list(map(options, menus)), room, slack=limit and limit // 100)
+        chosen = solve(menus, room, slack=limit and limit // 100)
 
         parts, guided = defaultdict[Tensor, dict[Slices | None, TensorPlan]](dict), set()
         for (band, one), menu, index in zip(measured.items(), menus, chosen, strict=True):

@@ -58,7 +58,7 @@ def paying_rank(matrix: Floats, energy: float, asked: int | None) -> tuple[int, 
     most = min(asked, *matrix.shape) if asked else min(_MOST_RANK, min(matrix.shape) // 4)
     if not most:
         return None
-    held = np.square(np.square(factors(matrix, most)[0], dtype=np.float64).sum(1))
+    held = np.square(np.square(factors(matrix, most, rounds=1)[0], dtype=np.float64).sum(1))
     left = np.maximum(1 - np.cumsum(held) / energy, 1e-7)
     # The factors' own rounding errors stay in the residual, and should be a small part of it.
     bits = np.ceil(np.log(60 * np.maximum(1 - left, 1e-7) / left) / _BIT).clip(3, 8)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from ...formats import transforms
 from ...formats.codec import Codec
 from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of
 from ...formats.feedback import Floats
-from ...formats.forms import OPEN, Circuit, Form, Leaf, grown
+from ...formats.forms import OPEN, Circuit, Form, Haar, Leaf, grown
 from ...formats.levels import gaussian_error
 from ...formats.weighing import Doubles, Weighing
 from ..measuring import sample_rows
@@ -32,6 +32,8 @@ class Stage:
     guided: bool
     noise: float = 0
     """The loss that it has already taken."""
+    known: tuple[Doubles, Floats, Weighing] | None = None
+    """The rows' weights and the sample, where `values` stands only for its shape."""
 
     def around(self, inner: Form) -> Form:
         return grown(self.template, self.shape, lambda shape: inner)
@@ -48,6 +50,17 @@ class Stage:
         noise = stage.estimate(lambda rows, _: transforms.sampled(rows.reshape(-1, size), shots, 0).reshape(rows.shape))
         return Stage(self.codec, self.shape, stage.template, inner, weighing, stage.guided, noise)
 
+    def turned(self, form: Circuit | Haar) -> "Stage":
+        """`through`, for measuring only. A rotation within rows keeps their weights, so only the sample is rotated."""
+        sample, weighing = self._sample
+        if sample is self.values or form.part_shapes(self.values.shape) != [self.matrix.shape]:
+            return self.through(form)
+        small = replace(
+            self, values=sample, weighing=weighing, known=(weighing.row_weights(sample), sample, weighing)
+        ).through(form)
+        weighing = Weighing(self.weighing.facing(False).shares, small.weighing.hessian)
+        return replace(small, values=self.matrix, weighing=weighing, known=(self.weights, small.values, small.weighing))
+
     def after(self, template: Form, first: Form) -> "Stage":
         """What a first stage leaves."""
         residual = self.values - self.codec.decode(first, self.shape, self.codec.encode(first, self.values))
@@ -59,7 +72,7 @@ class Stage:
 
     @cached_property
     def weights(self) -> Doubles:
-        return self.weighing.facing(False).row_weights(self.matrix)
+        return self.known[0] if self.known else self.weighing.facing(False).row_weights(self.matrix)
 
     @cached_property
     def _sample(self) -> tuple[Floats, Weighing]:
@@ -67,6 +80,8 @@ class Stage:
 
         Half of a row's chance goes by its weight and half is even, so that neither heavy nor light rows are missed.
         """
+        if self.known:
+            return self.known[1:]
         weighing, rows = self.weighing.facing(False), len(self.matrix)
         if self.values.size <= _SMALL or rows <= 16 or not (total := self.weights.sum()):
             return self.values, weighing

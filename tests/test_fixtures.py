@@ -1,0 +1,42 @@
+"""What each release wrote must open, whole, for good. Add a folder for a new version; never write an old one again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from rolls import relative_error, restored
+from safetensors.torch import load_file
+
+SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors"}
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("fixtures").iterdir()), ids=lambda path: path.name)
+def written(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+
+
+def assert_near(found, expected, most):
+    assert {name: (t.shape, t.dtype) for name, t in found.items()} == {
+        name: (t.shape, t.dtype) for name, t in expected.items()
+    }
+    assert max(relative_error(found[name], expected[name]) for name in expected) <= most
+
+
+@pytest.mark.parametrize("name", SUFFIXES)
+def test_artifacts_and_their_records(cli, written, name):
+    artifact = written / f"{name}{SUFFIXES[name]}"
+    report = cli.json("verify", artifact)
+    assert report["ok"] and ("record" in report) == (name != "forms")
+    # A last bit of F32 may tip a rounding to BF16.
+    assert_near(restored(cli, artifact), load_file(written / f"{name}-restored.safetensors"), 1e-7)
+
+
+@pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program"])
+@pytest.mark.parametrize("target", ["gguf", "roll"])
+def test_plans_ir_programs_and_statistics(cli, written, target, stage):
+    """Error feedback may choose other codes on another machine, so they are held to the error that they had."""
+    cli("inspect", f"{target}-{stage}")
+    cli("run", f"{target}-{stage}", "--model", "model", "-o", out := written / f"again{SUFFIXES[target]}")
+    source, found = load_file(written / "model/model.safetensors"), restored(cli, out)
+    for name, values in load_file(written / f"{target}-restored.safetensors").items():
+        assert relative_error(found[name], source[name]) == pytest.approx(relative_error(values, source[name]), rel=0.3)
