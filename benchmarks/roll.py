@@ -2,8 +2,13 @@
 
 import argparse
 import math
+import os
 import tempfile
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As the command sets it.
 
 import numpy as np
 from outputs import model_outputs
@@ -13,7 +18,9 @@ from safetensors.numpy import load_file
 import tensorroll_cli as tensorroll
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.checkpoint import Checkpoint
+from tensorroll_cli.formats.codec import Codec
 from tensorroll_cli.planning.roll.planner import RollPlanner
+from tensorroll_cli.targets.roll.container import Container
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]
 RIVALS = [["Q3_K"], ["Q4_K", "IQ4_NL", "IQ4_XS", "Q4_0"], ["Q5_K", "Q5_0", "Q4_1"]]
@@ -30,6 +37,12 @@ arguments = parser.parse_args()
 def restored(container: Path) -> dict[str, np.ndarray]:
     tensorroll.restore(container, PLAIN)
     return load_file(PLAIN)
+
+
+def decode_in_memory() -> None:
+    container, codec = Container(ROLL), Codec(CpuBackend())
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sum(pool.map(lambda name: container.read(name, codec).size, container.manifest.tensors))
 
 
 def weight_error(found: dict[str, np.ndarray], source: dict[str, np.ndarray]) -> float:
@@ -59,9 +72,10 @@ def compare(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
         size = sizes[formats.index(best)]
         encoding = timed(TENSORROLL, "quantize", folder, "--size", size, "-o", ROLL).seconds
         restoring = min(timed(TENSORROLL, "restore", ROLL, "-o", PLAIN).seconds for _ in range(3))
+        decoding = min(timeit.repeat(decode_in_memory, number=1, repeat=3))
         ours, theirs, millions = errors(), singles[best], sum(values.size for values in source.values()) / 1e6
         cells = [f"{mine:.3g} / {other:.3g} = {mine / other:.2f}" for mine, other in zip(ours, theirs, strict=True)]
-        speeds = f"{millions / encoding:.1f} | {millions / restoring:.0f}"
+        speeds = f"{millions / encoding:.1f} | {millions / restoring:.0f} | {millions / decoding:.0f}"
         print(f"| {model} | {best} | {size:,} | {' | '.join(cells)} | {speeds} |", flush=True)
 
 
@@ -79,7 +93,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
     print(f"| {model} | {' | '.join(f'{error(switch) / full:.3f}' for switch in SWITCHES)} |", flush=True)
 
 
-titles = ["Single format", "Bytes", "Weight error, ours / its", "Output error", "Encode, M/s", "Restore, M/s"]
+titles = ["Single format", "Bytes", "Weight error, ours / its", "Output error", "`quantize`", "`restore`", "Decoding"]
 titles = SWITCHES if arguments.ablate else titles
 print(f"| Model | {' | '.join(titles)} |\n{'|---' * (len(titles) + 1)}|")
 with tempfile.TemporaryDirectory() as scratch:
