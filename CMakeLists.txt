@@ -30,4 +30,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorroll_cli)
-install(DIRECTORY kernels cuda DESTINATION tensorroll_cli/sources)
+install(DIRECTORY kernels cuda cudaq qsharp DESTINATION tensorroll_cli/sources PATTERN __pycache__ EXCLUDE)

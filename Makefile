@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 LLAMA_CPP := $(CURDIR)/.tools/llama.cpp
 CONDA := $(firstword $(shell command -v micromamba || command -v mamba || command -v conda || true))
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* kernels/*)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* cudaq/*.py qsharp/*.* qsharp/src/* kernels/*)
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja setuptools wheel
 CHECK_TOOLS := pytest safetensors
 KIT := $(CURDIR)/.tools/gpu-kit
@@ -11,14 +11,14 @@ GPU_PYTHON ?= 3.12
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench man llama-cpp pycuda gpu-kit gpu-check
+.PHONY: demo test lint bench man llama-cpp pycuda simulators gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
 	@if command -v llama-completion >/dev/null; then \
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
-test: .venv/dev llama-cpp pycuda
+test: .venv/dev llama-cpp pycuda simulators
 	"$(BIN)/pytest"
 
 lint: .venv/dev
@@ -61,6 +61,12 @@ pycuda: .venv/base
 	@if [ -d .tools/pycuda/pycuda ]; then :; \
 	elif command -v nvcc >/dev/null; then "$(BIN)/python" scripts/build_pycuda.py .tools/pycuda; \
 	else echo "nvcc is not on PATH: the tests of the cuda back end are skipped"; fi
+
+# Likewise apart, so that the tests see a host with them and one without. CUDA-Q's GPU libraries (2 GB) are left out.
+simulators: .venv/base
+	@[ -d .tools/simulators/qdk ] || "$(BIN)/pip" install -q --no-deps --target .tools/simulators 'qdk==1.35.*'
+	@[ -d .tools/simulators/cudaq ] || "$(BIN)/pip" install -q --no-deps --target .tools/simulators \
+	  'cuda-quantum-cu13==0.16.*' || echo "CUDA-Q has no build for this host: its tests are skipped"
 
 .venv/base: $(NATIVE)
 	[ -x "$(BIN)/pip" ] || $(PYTHON) -m venv .venv

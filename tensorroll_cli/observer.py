@@ -18,6 +18,9 @@ class Observer:
     def warn(self, message: str) -> None:
         logging.getLogger("tensorroll").warning(message)
 
+    def note(self, message: str) -> None:
+        logging.getLogger("tensorroll").info(message)
+
 
 current: ContextVar[Observer] = ContextVar("observer", default=Observer())  # noqa: B039 (it has no state)
 
@@ -30,3 +33,7 @@ def stage(label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
 
 def warn(message: str) -> None:
     current.get().warn(message)
+
+
+def note(message: str) -> None:
+    current.get().note(message)

@@ -23,3 +23,10 @@ def show_size(count: int) -> str:
         if count >= 1000**power:
             return f"{count / 1000**power:.2f} {unit}"
     return f"{count} B"
+
+
+def show_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.{1 if seconds >= 0.1 else 3}f} s"

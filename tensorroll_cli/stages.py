@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .backends import backend_name, kind_of, open_backend, settled
-from .backends.protocol import Backend, Settings
+from .backends import backend_name, kind_of, open_backend, owner_of, settled
+from .backends.circuits.backend import SimulatorBackend
+from .backends.cpu import CpuBackend
+from .backends.protocol import TIME_LIMIT_SECONDS, Backend, Settings
 from .calibration import require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
@@ -15,6 +17,7 @@ from .checkpoint.safetensors_file import is_container
 from .documents import read_json
 from .errors import InputError, TensorRollError
 from .execution.record import Record, failure_path, record_path
+from .execution.replay import NOTHING_TO_REPLAY, USUAL_BLOCKS, replay
 from .execution.runner import Run
 from .execution.verification import Verification, refuse_damaged, verify_artifact
 from .files import check_output
@@ -24,6 +27,8 @@ from .ir.compiler import compile_plan
 from .ir.lowering import lower_ir
 from .ir.ops import Ir
 from .ir.program import HEADER, MANIFEST, Manifest, Program
+from .ir.qir import with_qir
+from .observer import note
 from .planning import statistics
 from .planning.document import Plan
 from .planning.planner import make_plans
@@ -47,9 +52,21 @@ class RunOptions:
     """Which GPU. Naming one makes `auto` mean cuda."""
     threads: int | None = None
     """All usable cores if None."""
+    simulator: str | None = None
+    """Naming one makes `auto` mean the back end that has it."""
+    time_limit: float = TIME_LIMIT_SECONDS
+    """A simulation that is estimated to take more seconds than this is refused."""
 
     def __post_init__(self) -> None:
         name = backend_name(self.backend)
+        if self.simulator is not None:
+            if name not in ("auto", owner := owner_of(self.simulator)):
+                raise InputError(
+                    f"--simulator {self.simulator} is for --backend {owner}, not {name}; change one of them"
+                )
+            name = owner
+        if not self.time_limit > 0:
+            raise InputError(f"--time-limit {self.time_limit:g}: give a number of seconds above 0, or inf")
         if self.device is not None and self.device < 0:
             raise InputError(f"--device {self.device}: devices are numbered from 0")
         if self.device is not None and name not in ("auto", "cuda"):
@@ -59,11 +76,18 @@ class RunOptions:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.device)
+        return Settings(self.device, self.simulator, self.threads, self.time_limit)
 
 
 def _open(running: RunOptions) -> Backend:
     return open_backend(settled(running.backend, running.settings), running.settings)
+
+
+def _open_to_measure(running: RunOptions) -> Backend:
+    if isinstance(backend := _open(running), SimulatorBackend):
+        note(f"measuring on cpu, whose butterfly computes the gates that {backend.name} simulates")
+        return CpuBackend()
+    return backend
 
 
 def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
@@ -91,13 +115,15 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     keys = read_json(path)
     if "program_version" in keys:
         return Program.read(path.parent)
+    if "trace_version" in keys:
+        raise InputError(f"{path}: it is a gate trace; give the program's folder")
     if "record_version" in keys:
         raise InputError(f"{path}: it is the record of a run; give a plan, an IR or a program's folder")
     return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
 
 
 def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
-    backend = _open(running)
+    backend = _open_to_measure(running)
     checkpoint = open_checkpoint(model, revision=options.revision)
     if target_for(Path(), options.target or usual_target(checkpoint)) == "roll":
         return RollPlanner(checkpoint, options, backend, running.threads).plans(budgets)
@@ -119,7 +145,7 @@ def lower(ir: Ir | str | Path, backend: str = "auto", model: Model | None = None
     """Places ops on a back end and fixes every offset in the artifact."""
     kind_of(backend := settled(backend, Settings()))
     ir = ir if isinstance(ir, Ir) else Ir.read(ir)
-    return lower_ir(ir, open_checkpoint(model, ir.source), backend)
+    return with_qir(lower_ir(ir, open_checkpoint(model, ir.source), backend))
 
 
 def run(
@@ -234,7 +260,7 @@ def evaluate(
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
     running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
-    opened, backend = _language_model(checkpoint), _open(running)
+    opened, backend = _language_model(checkpoint), _open_to_measure(running)
 
     def weights_of(path: Path) -> GgufWeights | RollWeights:
         if not is_container(path):
@@ -252,9 +278,21 @@ def _language_model(checkpoint: Checkpoint) -> TargetModel:
     return open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
 
 
-def verify(artifact: str | Path, running: RunOptions | None = None) -> Verification:
-    """Compares an artifact with the checksums inside it and with its record; see `.ok` and `.problems`."""
-    return verify_artifact(Path(artifact), (running or RunOptions()).threads)
+def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: int | None = None) -> Verification:
+    """Compares an artifact with the checksums inside it and with its record; see `.ok` and `.problems`.
+
+    With `blocks`, or a simulator's back end, sampled blocks of a container are also replayed through its gates.
+    """
+    artifact, running = Path(artifact), running or RunOptions()
+    if blocks is not None and blocks < 1:
+        raise InputError(f"--blocks {blocks}: give 1 or more")
+    found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
+    if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
+        return found
+    if not is_container(artifact):
+        raise InputError(f"{artifact}: {NOTHING_TO_REPLAY}")
+    done, problems = replay(Container(artifact), _open(running), blocks or USUAL_BLOCKS)
+    return found.model_copy(update={"ok": not problems, "problems": tuple(problems), "replay": done})
 
 
 def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
@@ -279,7 +317,7 @@ def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:
 
 
 def _check_backend(manifest: Manifest, running: RunOptions) -> None:
-    if backend_name(running.backend) == "auto" and running.device is None:
+    if backend_name(running.backend) == "auto" and running.device is None and running.simulator is None:
         return
     if (asked := settled(running.backend, running.settings)) != manifest.backend:
         raise InputError(f"the program was lowered for {manifest.backend}, not {asked}; run `lower` again")

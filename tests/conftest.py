@@ -1,11 +1,15 @@
 import json
 import shutil
+from functools import cache
 
 import pytest
 import tiny
 from hypothesis import settings
+from outside import ROOT, SIMULATORS, missing
 from typer.testing import CliRunner
 
+from tensorroll_cli.backends import open_backend
+from tensorroll_cli.backends.protocol import Settings
 from tensorroll_cli.commands.app import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -66,3 +70,21 @@ def built(cli, out):
         return out.read_bytes()
 
     return run
+
+
+@pytest.fixture
+def installed(name, monkeypatch):
+    """Lets the processes that a test starts find the toolchain of the back end `name`."""
+    if not (folder := ROOT / ".tools/simulators").joinpath(SIMULATORS[name]).exists():
+        missing(f"{SIMULATORS[name]} (run `make simulators`)")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+@cache
+def _simulator(name, threads):
+    return open_backend(name, Settings(threads=threads))
+
+
+@pytest.fixture
+def simulators(installed):
+    return lambda name, threads=2: _simulator(name, threads)

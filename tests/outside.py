@@ -15,6 +15,8 @@ from tensorroll_cli.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SIMULATORS = {"cudaq": "cudaq", "qsharp": "qdk"}
+"""Back ends, and their packages."""
 
 
 def missing(what):

@@ -4,11 +4,14 @@ import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import combinations
 
 import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from outside import SIMULATORS
 from roll_reader import unitary
 
 from tensorroll_cli import _native
@@ -19,7 +22,7 @@ from tensorroll_cli.errors import UnavailableError
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.codec import Codec
 from tensorroll_cli.formats.feedback import factorize
-from tensorroll_cli.formats.forms import Leaf
+from tensorroll_cli.formats.forms import OPEN, Circuit, Leaf
 from tensorroll_cli.formats.kernels import Gates
 
 RANDOM = np.random.default_rng(5)
@@ -161,11 +164,59 @@ def test_codes_are_the_scalar_kernels(backend, name):
     assert_array_equal(*(Codec(one).decode(leaf, values.shape, data) for one in (backend, PLAIN)))
 
 
+@pytest.fixture(params=[*_native.instruction_sets(), "cuda", *SIMULATORS])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def gated(name, request):
+    """Every back end. In all but their gates, the simulators are cpu."""
+    if name in SIMULATORS:
+        return request.getfixturevalue("simulators")(name)
+    return request.getfixturevalue("cuda") if name == "cuda" else CpuBackend(name)
+
+
 @pytest.mark.parametrize("qubits", range(1, 9))
-def test_the_butterfly_is_the_circuit(backend, qubits):
-    blocks, angles = np.ascontiguousarray(WEIGHTS[:7, : 2**qubits]), tuple(0.3 + 0.7 * q for q in range(qubits))
+def test_the_gates_are_the_circuit(gated, qubits):
+    size, angles = 2**qubits, tuple(0.3 + 0.7 * q for q in range(qubits))
+    blocks = np.concatenate([WEIGHTS[2:7, :size], -np.eye(size, dtype=np.float32)[[0, -1]], -WEIGHTS[5:6, :size]])
+    norms = np.linalg.norm(blocks.astype(np.float64), axis=1, keepdims=True)
     for turns, entangled in ((angles, True), (angles, False), ((), True)):
-        found = backend.apply_gates(blocks, gates := Gates(qubits, turns, entangled))
-        assert_array_equal(found, PLAIN.apply_gates(blocks, gates))
-        assert_allclose(found, blocks @ unitary(qubits, turns or 0, entangled).T, atol=1e-6)
-        assert_allclose(backend.apply_gates(found, Gates(qubits, turns, entangled, inverse=True)), blocks, atol=1e-6)
+        found = gated.apply_gates(blocks, gates := Gates(qubits, turns, entangled))
+        assert np.all(np.abs(found - PLAIN.apply_gates(blocks, gates)) <= 1e-6 * norms * (gated.name in SIMULATORS))
+        assert np.all(np.abs(found - blocks @ unitary(qubits, turns or 0, entangled).T) <= 1e-6 * norms)
+        back = gated.apply_gates(found, Gates(qubits, turns, entangled, inverse=True))
+        assert np.all(np.abs(back - blocks) <= 1e-6 * norms)
+
+
+@pytest.mark.parametrize("qubits", [1, 3, 8])
+def test_gates_on_a_ragged_last_block(gated, qubits):
+    form = Circuit(n_qubits=qubits, angles=tuple(-0.4 * q - 1 for q in range(qubits)), entangled=True, parts=(OPEN,))
+    values = np.ascontiguousarray(WEIGHTS[:3, :91])
+    data = Codec(gated).encode(form, values)
+    assert_allclose(data.view(np.float32), Codec(PLAIN).encode(form, values).view(np.float32), atol=1e-6)
+    assert_allclose(Codec(gated).decode(form, values.shape, data), values, atol=1e-6)
+
+
+def test_shot_error_falls_with_the_root_of_the_shots(gated):
+    """An amplitude's variance is (1 - p) / (4 shots), so a state of 8 errs by the root of 7 / (4 shots)."""
+    gates = Gates(3, (0.3, 1.0, 1.7), entangled=True)
+    exact = np.resize(np.float32([3, -4, 5, 4, -2, 3, -6, 3]) / 12, (24, 8))
+    exact /= np.linalg.norm(exact[0])
+    blocks = PLAIN.apply_gates(exact, replace(gates, inverse=True))
+    for shots in (160, 2560):
+        found = gated.sample_gates(blocks, gates, shots, seed=0)
+        assert 0.8 < np.sqrt(np.square(found - exact).sum(1).mean() * 4 * shots / 7) < 1.25
+
+
+def test_blocks_get_their_own_shots_and_a_seed_repeats_them(gated):
+    blocks, gates = np.tile(WEIGHTS[:1, :16], (7, 1)), Gates(4, (0.3, 1.0, 1.7, 2.4), entangled=True)
+    blocks[0] = 0
+    found = gated.sample_gates(blocks, gates, 100, seed=7)
+    assert_array_equal(found, gated.sample_gates(blocks, gates, 100, seed=7))
+    assert not found[0].any()
+    # Seeds that are merely shifted by a shot would give counts that differ by 2 at most.
+    both = np.concatenate([found[1:], gated.sample_gates(blocks, gates, 100, seed=8)[1:]])
+    counts = 100 * np.square(both) / np.square(blocks[1]).sum()
+    assert min(np.abs(one - other).sum() for one, other in combinations(counts, 2)) > 6

@@ -54,7 +54,6 @@ def test_doctor(cli, tmp_path):
     report = cli.json("doctor", "--require", "cpu", "-o", "report.json")
     assert report == json.loads((tmp_path / "report.json").read_text())
     assert report["backends"][0]["ok"] and report["cores"] >= 1 and "plain" in report["instruction_sets"]
-    assert cli.json("doctor", "--require", "qsharp", status=3)["unmet"] == ["qsharp"]
     assert "did you mean cpu" in cli("doctor", "--require", "cpus", status=2).stderr
 
 

@@ -42,7 +42,7 @@ def failed_ops(out):
 
 def test_the_back_end_suite_on_the_stand_in(host):
     def run(choice):
-        options = ("--noconftest", "-p", "no:cacheprovider", "-x", "--tb=short", "-k", choice)
+        options = ("--noconftest", "-p", "no:cacheprovider", "-x", "--tb=short", "-k", f"({choice}) and not cudaq")
         suite = (sys.executable, "-m", "pytest", ROOT / "tests/test_backends.py", *options)
         return stand_in.run(host | {"REQUIRE_CUDA": "1"}, *suite).stdout
 

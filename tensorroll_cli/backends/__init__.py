@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from ..errors import InputError, UnavailableError, nearest
+from .circuits.toolchain import Toolchain
 from .cuda import sources as cuda_sources
 from .protocol import Backend, Settings
 
@@ -23,9 +24,10 @@ class Kind:
     """From a kernel and a format to the name and text of its source file."""
     check_source: Callable[[str], str] | None = None
     """Tries to compile such a text, and says how it went."""
+    simulators: tuple[str, ...] = ()
+    """The default first. The ops that run gates are placed on such a back end, and its module has a `TOOLCHAIN`."""
 
 
-# The names without a Kind are reserved: asking for them is not a usage error.
 BACKENDS = {
     "cpu": Kind("cpu"),
     "cuda": Kind(
@@ -35,8 +37,9 @@ BACKENDS = {
         cuda_sources.source,
         cuda_sources.check,
     ),
-    "cudaq": None,
-    "qsharp": None,
+    # CUDA-Q's other targets hold no state vector, or are services, to which nothing is ever sent.
+    "cudaq": Kind("circuits.cudaq", simulators=("qpp-cpu", "nvidia", "nvidia-fp64")),
+    "qsharp": Kind("circuits.qsharp", simulators=("sparse",)),
 }
 
 
@@ -48,10 +51,21 @@ def backend_name(text: str) -> str:
     return name
 
 
+def owner_of(simulator: str) -> str:
+    owners = {one: name for name, kind in BACKENDS.items() for one in kind.simulators}
+    if simulator not in owners:
+        raise InputError(
+            f"--simulator {simulator}: only these local state-vector simulators are used: {', '.join(owners)}"
+        )
+    return owners[simulator]
+
+
 def settled(text: str, settings: Settings) -> str:
-    """`auto` is cuda where a device is named or its bytes prove right, else cpu."""
+    """`auto` goes by a simulator or device that is named; else it is cuda where its bytes prove right, else cpu."""
     if (name := backend_name(text)) != "auto":
         return name
+    if settings.simulator:
+        return owner_of(settings.simulator)
     if settings.device is not None:
         return "cuda"
     if find_spec("pycuda") is None:
@@ -65,6 +79,11 @@ def kind_of(name: str) -> Kind:
     if found := BACKENDS.get(name):
         return found
     raise UnavailableError(f"this release has no {name} back end; use --backend cpu")
+
+
+def toolchain_of(name: str) -> type[Toolchain]:
+    toolchain: type[Toolchain] = import_module(f".{kind_of(name).module}", __name__).TOOLCHAIN
+    return toolchain
 
 
 def open_backend(name: str, settings: Settings) -> Backend:

@@ -13,6 +13,7 @@ from ..formats import Format
 from ..formats.codes import RUN, Code
 from ..formats.feedback import Factor, Floats, Guide
 from ..formats.kernels import Gates
+from ..formats.transforms import sampled
 from .protocol import Blocks, Encoded, Settings, column_weights
 
 
@@ -65,6 +66,9 @@ class CpuBackend:
             self.instruction_set, gates.qubits, gates.turns(), gates.entangled, gates.inverse, blocks, out
         )
         return out
+
+    def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
+        return sampled(self.apply_gates(blocks, gates), shots, seed)
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         with np.errstate(all="ignore"):

@@ -14,12 +14,16 @@ from ..formats.kernels import Blocks, Encoded, Kernels
 
 __all__ = ["Backend", "Blocks", "Encoded", "Settings", "column_weights"]
 
+TIME_LIMIT_SECONDS = 3600
 _LEAST_IMPORTANCE = 1e-6
 
 
 @dataclass(frozen=True)
 class Settings:
     device: int | None = None
+    simulator: str | None = None
+    threads: int | None = None
+    time_limit: float = TIME_LIMIT_SECONDS
 
 
 class Backend(Kernels, Protocol):

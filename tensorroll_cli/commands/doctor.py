@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ def doctor(
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
     device: flag.Device = None,
+    simulator: flag.Simulator = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -26,7 +28,10 @@ def doctor(
         from ..files import check_document_output
         from ..stages import RunOptions
 
-        report = examine(require or (), RunOptions(device=device).settings)
+        report = examine(
+            require or (),
+            replace(RunOptions(device=device).settings, simulator=RunOptions(simulator=simulator).simulator),
+        )
         if output:
             check_document_output(output, [])
             report.write(output)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import is_container
 from ..checkpoint.shards import INDEX
@@ -38,8 +39,11 @@ def describe(text: str) -> Listing:
         return (
             _statistics(Statistics(path)) if path.is_file() and is_statistics(path) else _checkpoint(Checkpoint(text))
         )
-    if path.is_file() and "record_version" in read_json(path):
+    keys = read_json(path) if path.is_file() else {}
+    if "record_version" in keys:
         return _record(path, Record.read(path))
+    if "trace_version" in keys:
+        return _trace(path, GateTrace.read(path))
     match read_stage(path):
         case Plan() as plan:
             return _plan(path, plan)
@@ -47,6 +51,17 @@ def describe(text: str) -> Listing:
             return _ir(path, ir)
         case Program() as program:
             return _program(path, program)
+
+
+def _trace(path: Path, trace: GateTrace) -> Listing:
+    lines = [f"{path}: {len(trace.circuits)} circuits, which match their checksum"]
+    for index, one in enumerate(trace.circuits):
+        readout = f"{one.shots:,} shots" if one.shots else "exact"
+        lines.append(f"circuit {index}: {one.n_qubits} qubits, {readout}, {one.blocks:,} blocks in {len(one.ops)} ops")
+        for gate in one.gates:
+            angle = "" if gate.angle is None else f" by {gate.angle:g}"
+            lines.append(f"  {gate.gate} {' '.join(map(str, gate.qubits))}{angle}")
+    return {"kind": "trace", **trace.as_json()}, lines
 
 
 def _container(container: Container) -> Listing:

@@ -58,9 +58,17 @@ Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text
 CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 
 Backend = Annotated[
-    str, Option("--backend", metavar="BACKEND", help="auto, cpu or cuda. auto is cuda where that works.")
+    str, Option("--backend", metavar="BACKEND", help="auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works.")
 ]
 Device = Annotated[int | None, Option("--device", metavar="N", help="Which GPU to use, from 0.")]
+Simulator = Annotated[
+    str | None,
+    Option("--simulator", metavar="NAME", help="CUDA-Q's simulator: qpp-cpu (the default), nvidia or nvidia-fp64."),
+]
+TimeLimit = Annotated[
+    float, Option("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")
+]
+TIME_LIMIT = 3600
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]

@@ -30,6 +30,8 @@ def plan(
     seed: flag.Seed = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
+    simulator: flag.Simulator = None,
+    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -61,7 +63,9 @@ def plan(
             shots=shots,
             seed=seed,
         )
-        running = stages.RunOptions(backend=backend, device=device, threads=threads)
+        running = stages.RunOptions(
+            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+        )
         checkpoint = stages.open_checkpoint(model, revision=revision)
         for path in paths:
             check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])

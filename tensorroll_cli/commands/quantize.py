@@ -27,6 +27,8 @@ def quantize(
     seed: flag.Seed = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
+    simulator: flag.Simulator = None,
+    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -39,7 +41,7 @@ def quantize(
     with terminal(json, quiet) as shown:
         from .. import stages
         from ..planning.request import output_paths
-        from .summaries import artifact_lines, artifacts_json
+        from .summaries import artifact_lines, artifacts_json, closing_line
 
         budgets = flag.budgets(size, bits, type)
         options = stages.PlanOptions(
@@ -57,9 +59,11 @@ def quantize(
             shots=shots,
             seed=seed,
         )
-        running = stages.RunOptions(backend=backend, device=device, threads=threads)
+        running = stages.RunOptions(
+            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+        )
         records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         paths = output_paths(output, budgets)
         lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]
-        closing = f"Done in {shown.seconds:.1f} s on {records[0].backend}."
+        closing = closing_line(records[0], shown.seconds)
         shown.show(artifacts_json(paths, records, shown.seconds), [*lines, closing])

@@ -15,6 +15,8 @@ def run(
     model: flag.ModelOverride = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
+    simulator: flag.Simulator = None,
+    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -25,8 +27,11 @@ def run(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
-        from .summaries import artifact_lines, artifacts_json
+        from .summaries import artifact_lines, artifacts_json, closing_line
 
-        record = stages.run(work, output, model, stages.RunOptions(backend=backend, device=device, threads=threads))
-        closing = f"Done in {shown.seconds:.1f} s on {record.backend}."
+        running = stages.RunOptions(
+            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+        )
+        record = stages.run(work, output, model, running)
+        closing = closing_line(record, shown.seconds)
         shown.show(artifacts_json([output], [record], shown.seconds), [*artifact_lines(output, record), closing])

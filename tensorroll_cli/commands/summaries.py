@@ -43,6 +43,13 @@ def artifact_lines(path: Path, record: Record) -> list[str]:
     ]
 
 
+def closing_line(record: Record, seconds: float) -> str:
+    if record.trace is None:
+        return f"Done in {seconds:.1f} s on {record.backend}."
+    ran = [op.detail["device"] for op in record.ops if op.backend == record.backend and op.detail and op.ms is not None]
+    return f"Done in {seconds:.1f} s" + (f": {len(ran)} ops on {ran[0]}, the others on cpu." if ran else " on cpu.")
+
+
 def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
     def one(path: Path, record: Record) -> dict[str, Any]:
         weights = sum(share.weights for share in record.formats.values())

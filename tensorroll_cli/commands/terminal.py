@@ -62,6 +62,10 @@ class Terminal(observer.Observer):
             self._warned.add(message)
             typer.echo(f"warning: {printable(message)}", err=True)
 
+    def note(self, message: str) -> None:
+        if not self._quiet:
+            typer.echo(printable(message), err=True)
+
     def show(self, document: object, lines: Sequence[str]) -> None:
         """The command's result, in whichever form was asked for."""
         self.shown = True

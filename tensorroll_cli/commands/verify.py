@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from ..errors import TensorRollError
 from . import options as flag
@@ -12,21 +12,36 @@ EXAMPLE = "tensorroll verify smol.gguf"
 
 def verify(
     artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A file that `quantize` or `run` wrote.")],
+    blocks: Annotated[
+        int | None, Option("--blocks", metavar="N", help="Replay this many of a container's blocks through the gates.")
+    ] = None,
+    backend: flag.Backend = "auto",
+    device: flag.Device = None,
+    simulator: flag.Simulator = None,
+    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
     """Check every byte of an artifact.
 
-    It is compared with the checksums inside it and, if ARTIFACT.run.json is there, with that record.
+    It is compared with the checksums inside it and, if ARTIFACT.run.json is there, with that record. With --blocks, or
+    on cudaq or qsharp, sampled blocks also go through the circuit there, and must agree with the butterfly.
     """
     with terminal(json, quiet) as shown:
         from .. import stages
 
-        found = stages.verify(artifact, stages.RunOptions(threads=threads))
+        running = stages.RunOptions(
+            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+        )
+        found = stages.verify(artifact, running, blocks=blocks)
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
         passed = f"OK: the header and {found.tensors_checked} tensors match their checksums, {record}"
         passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"
-        shown.show(found.as_json(), [f"{artifact}: {passed if found.ok else 'FAILED'}"])
+        lines = [f"{artifact}: {passed if found.ok else 'FAILED'}"]
+        if found.ok and (done := found.replay):
+            lines.append(f"  {done.blocks} blocks replayed on {done.device} agree to {done.largest_difference:.1g}")
+        shown.show(found.as_json(), lines)
         if not found.ok:
-            raise TensorRollError(f"{artifact}: {'; '.join(found.problems)}; copy or build it again")
+            remedy = "" if found.replay else "; copy or build it again"
+            raise TensorRollError(f"{artifact}: {'; '.join(found.problems)}{remedy}")

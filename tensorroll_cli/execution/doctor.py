@@ -33,7 +33,7 @@ class Report(Document):
 
 
 def _probe(name: str, settings: Settings) -> Probe:
-    return probe_apart(name, settings) if BACKENDS[name] and name != "cpu" else probe_here(name, settings)
+    return probe_apart(name, settings) if name != "cpu" else probe_here(name, settings)
 
 
 def _calibration() -> Probe:

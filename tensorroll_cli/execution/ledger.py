@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import xxhash
 from pydantic import JsonValue
 
+from ..backends.circuits.trace import GateTrace
 from ..backends.protocol import Backend
 from ..ir.ops import Emit, Gemm, Quantize
 from ..ir.program import Manifest
@@ -17,8 +19,17 @@ from .record import OpRecord
 
 class Ledger:
     def __init__(
-        self, manifest: Manifest, types: Mapping[str, ValueType], pieces: list[Piece], schedule: Schedule
+        self,
+        manifest: Manifest,
+        types: Mapping[str, ValueType],
+        pieces: list[Piece],
+        schedule: Schedule,
+        gates: GateTrace | None,
     ) -> None:
+        self._circuits: dict[int, list[JsonValue]] = defaultdict(list)
+        for index, circuit in enumerate(gates.circuits if gates else ()):
+            for seq in circuit.ops:
+                self._circuits[seq].append(index)
         self._manifest, self._types, self._needed = manifest, types, schedule.evaluations
         self.traces = {piece: Trace() for piece in pieces}
         self.failures: dict[int, str] = {}
@@ -45,7 +56,7 @@ class Ledger:
 
         records = []
         for seq, (op, backend) in enumerate(zip(self._manifest.ir.ops, self._manifest.placement, strict=True)):
-            outcome: dict[str, object]
+            outcome: dict[str, Any]
             if seq in self.failures:
                 outcome = {"state": "FAILED", "reason": self.failures[seq]}
             elif not needed[op.outputs[0]]:
@@ -64,6 +75,8 @@ class Ledger:
                 if seq in carriers:
                     detail = {"device": detail["device"], "fused_into": carriers[seq]}
                 outcome = {"state": "EXECUTED", "ms": ms, "detail": detail}
+            if seq in self._circuits:
+                outcome["detail"] = outcome.get("detail", {}) | {"trace_circuits": self._circuits[seq]}
             named = {"seq": seq, "op": op.op, "inputs": op.inputs, "outputs": op.outputs, "backend": backend}
             records.append(OpRecord.model_validate(named | outcome))
         return tuple(records)

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import JsonValue
 
 from .. import __version__
+from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Source
 from ..documents import Document
 from ..files import beside
@@ -48,6 +49,8 @@ class Record(Document):
     error: str | None = None
     artifacts: tuple[Artifact, ...] = ()
     formats: dict[str, FormatShare] = {}
+    trace: GateTrace | None = None
+    """Of a program for a simulator, whether it ran or not."""
     ops: tuple[OpRecord, ...]
 
     @classmethod

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +13,14 @@ import numpy as np
 
 from .. import __version__
 from ..backends import kind_of, open_backend
+from ..backends.circuits.backend import SimulatorBackend
 from ..backends.protocol import Backend, Settings
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import check_unchanged
 from ..errors import TensorRollError, UnavailableError, some
 from ..files import replacing, write_at
 from ..formats.codes import rounded
+from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..parallel import run_jobs, usable_cores
@@ -48,7 +50,9 @@ class Run:
         self._guides = Guides(checkpoint, self._manifest.ir.guide_files)
         self._pieces = list_pieces(self._manifest, self._types)
         self._schedule = make_schedule(self._manifest.ir.ops, self._types, self._pieces)
-        self._ledger = Ledger(self._manifest, self._types, self._pieces, self._schedule)
+        simulated = kind_of(self._manifest.backend).simulators
+        self._gates = trace_of(self._manifest.ir.ops, self._types) if simulated else None
+        self._ledger = Ledger(self._manifest, self._types, self._pieces, self._schedule, self._gates)
         self._backends: dict[str, Backend] = {}
         self._started = time.perf_counter()
 
@@ -57,6 +61,7 @@ class Run:
         with replacing(record_path(self._output)) as record_file:
             try:
                 self._open_backends()
+                self._check_time()
                 with replacing(self._output) as file:
                     record = self._record(artifact=self._write(file))
                     write_at(record_file, record.as_bytes(), 0)
@@ -82,10 +87,15 @@ class Run:
             if wrong := [name for name, text in expected.items() if present.get(name) != text]:
                 raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
         except UnavailableError:
-            check = kind_of(manifest.backend).check_source or (lambda text: "not compiled")
+            check, expected = kind_of(manifest.backend).check_source, expected_sources(manifest, self._types)
 
             def state(name: str) -> str:
-                return f"present, {check(present[name])}" if name in present else "missing"
+                if name not in present:
+                    return "missing"
+                if check:
+                    return f"present, {check(present[name])}"
+                as_written = expected.get(name, present[name]) == present[name]
+                return "present, not run" if as_written else "present, but not what this release writes"
 
             names = list(manifest.sources)
             states = run_jobs("Compiling", state, names, lambda name: len(present.get(name, "")), self._threads)
@@ -95,6 +105,17 @@ class Run:
             if manifest.backend in manifest.placement:
                 self._ledger.failures[manifest.placement.index(manifest.backend)] = str(error)
             raise
+
+    def _check_time(self) -> None:
+        backend = self._backends[self._manifest.backend]
+        circuits = [one for one in self._gates.circuits if one.blocks] if self._gates else []
+        if circuits and isinstance(backend, SimulatorBackend):
+            fewer = "fewer shots, " * any(one.shots for one in circuits)
+            backend.check_time(
+                circuits,
+                f"use {fewer}more cores or fewer QUANTUM-ENCODED tensors; or use --backend cpu, whose butterfly "
+                f"computes the same gates, and check the container with `verify --backend {backend.name} --blocks 32`",
+            )
 
     def _write(self, file: int) -> Artifact:
         manifest = self._manifest
@@ -112,6 +133,8 @@ class Run:
             try:
                 values = evaluator.rows(manifest.ir.ops[piece.output.seq].outputs[0], piece.rows, trace)
                 write_at(file, values.reshape(-1).view(np.uint8).data, piece.offset)
+            except CancelledError:
+                raise
             except BaseException as error:
                 self._ledger.failures[piece.output.seq if trace.running is None else trace.running] = cause(error)
                 raise
@@ -148,5 +171,6 @@ class Run:
             error=error,
             artifacts=(artifact,) if artifact else (),
             formats=format_shares(stored) if artifact else {},
+            trace=self._gates,
             ops=self._ledger.ops(self._backends, error),
         )

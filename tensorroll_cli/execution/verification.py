@@ -13,6 +13,7 @@ from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, 
 from ..targets.roll.container import Container
 from .checksums import checksums
 from .record import Record, record_path
+from .replay import Replay
 
 
 class Verification(Document):
@@ -24,6 +25,7 @@ class Verification(Document):
     record: str | None
     """The record that it was compared with."""
     problems: tuple[str, ...]
+    replay: Replay | None = None
 
 
 @dataclass(frozen=True)

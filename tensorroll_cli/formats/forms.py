@@ -238,6 +238,14 @@ def every_form(form: Form) -> Iterator[Form]:
         yield from every_form(part)
 
 
+def circuits_in(form: Form, shape: Shape) -> Iterator[tuple[Circuit, int]]:
+    """Each with the number of its blocks."""
+    if isinstance(form, Circuit):
+        yield form, math.prod(form.part_shapes(shape)[0]) >> form.n_qubits
+    for part in form.inside(shape):
+        yield from circuits_in(*part)
+
+
 def family_names(form: Form) -> str:
     formats = [any_format(leaf.format) for leaf in every_form(form) if isinstance(leaf, Leaf)]
     names = [one.family + f"{one.bits:g}" * (not one.trellis) if isinstance(one, Code) else one.name for one in formats]

@@ -33,6 +33,11 @@ class Gates:
     entangled: bool
     inverse: bool = False
 
+    @property
+    def arguments(self) -> tuple[list[float], bool, bool]:
+        """As the kernels in cudaq/ and qsharp/ take them."""
+        return list(self.angles), self.entangled, self.inverse
+
     def turns(self) -> Floats:
         halves = [(math.cos(angle / 2), math.sin(angle / 2)) for angle in self.angles]
         return np.array([(cos, -sin, sin, cos) for cos, sin in halves], np.float32).reshape(-1, 4)
@@ -51,3 +56,6 @@ class Kernels(Protocol):
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """A row for each state, times its norm."""
+
+    def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
+        """The same, with each magnitude estimated from so many measurements of its state."""

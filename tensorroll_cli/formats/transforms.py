@@ -29,9 +29,11 @@ def split(form: Form, values: Floats, weighing: Weighing, kernels: Kernels) -> t
             own = _balance(matrix, form.block, weighing.facing(bool(form.transposed)))
             return own, [matrix / _column_scales(form, own, matrix.shape[1])]
         case Circuit() | Haar():
-            blocks = _rotated(form, in_rows(values, _size(form)), kernels)
+            blocks = in_rows(values, _size(form))
             if isinstance(form, Circuit) and form.shots:
-                blocks = sampled(blocks, form.shots, form.seed or 0)
+                blocks = kernels.sample_gates(blocks, gates_of(form), form.shots, form.seed or 0)
+            else:
+                blocks = _rotated(form, blocks, kernels)
             return _NOTHING, [blocks.reshape(form.part_shapes(values.shape)[0])]
         case Routed():
             groups = np.empty(len(matrix), np.uint8)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import starmap
 
-from ..backends import Kind, kind_of
+from ..backends import Kind, kind_of, toolchain_of
+from ..backends.circuits.trace import TRACE
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import window_rows
 from ..errors import InputError, some
@@ -16,6 +17,7 @@ from ..formats.forms import Leaf, every_form
 from ..observer import warn
 from ..targets import open_model, target_named
 from ..targets.model import Model, Role, Stored
+from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
 from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate, Transpose
 from .padding import pad_gemm_operands
@@ -84,7 +86,11 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
     )
     source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
     placement = tuple(_backend_of(op, types, kind, backend) for op in ops)
-    texts, uses = _sources(ops, placement, types, kind)
+    texts, uses = _sources(ops, placement, types, backend)
+    if kind.simulators and backend not in placement:
+        warn(
+            f"no op here runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force"
+        )
     manifest = Manifest(
         target=target,
         backend=backend,
@@ -101,6 +107,8 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
 
 def _backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
     """Haar blocks are NumPy's work, and so is reading out a state that no gate is waiting for."""
+    if kind.simulators:
+        return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
     hosted = (isinstance(op, Rotate) and op.params.haar) or (
         isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
     )
@@ -133,9 +141,13 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
 
 
 def _sources(
-    ops: Sequence[AnyOp], placement: Sequence[str], types: Types, kind: Kind
+    ops: Sequence[AnyOp], placement: Sequence[str], types: Types, backend: str
 ) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
     """Each source file's text, and the ops that use it."""
+    if (kind := kind_of(backend)).simulators:
+        trace, placed = trace_of(ops, types), tuple(seq for seq, name in enumerate(placement) if name == backend)
+        files = toolchain_of(backend).sources(trace) | {TRACE: trace.as_bytes().decode()}
+        return files, dict.fromkeys(sorted(files), placed)
     texts, uses = {}, defaultdict(set)
     for seq, op in enumerate(ops):
         if kind.source and placement[seq] != "cpu":
@@ -168,7 +180,7 @@ def _made_whole(ops: Sequence[AnyOp], types: Types) -> set[str]:
 
 
 def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:
-    return _sources(manifest.ir.ops, manifest.placement, types, kind_of(manifest.backend))[0]
+    return _sources(manifest.ir.ops, manifest.placement, types, manifest.backend)[0]
 
 
 def check_program(program: Program, checkpoint: Checkpoint) -> Types:

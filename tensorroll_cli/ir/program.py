@@ -14,7 +14,7 @@ from ..files import write_whole
 from .ops import Ir
 
 MANIFEST, HEADER = "program.json", "header.bin"
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+FileName = Annotated[str, Field(pattern=r"^(src/)?\w[\w.-]*$")]
 
 
 class Output(Document):

@@ -12,6 +12,7 @@ from ...formats import FORMATS, Format
 from ...formats.codes import RUN, Code
 from ...formats.feedback import Factor, Floats, Guide
 from ...formats.kernels import Gates
+from ...formats.transforms import sampled
 from ..probe import check_bytes
 from ..protocol import Blocks, Encoded, Settings, column_weights
 from . import device, feedback, gemm
@@ -82,6 +83,9 @@ class CudaBackend:
         out = np.empty(blocks.shape, np.float32)
         self._by_rows("runs.apply_gates", blocks, out, gates.turns(), gates.qubits, gates.entangled, gates.inverse)
         return out
+
+    def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
+        return sampled(self.apply_gates(blocks, gates), shots, seed)
 
     def _by_rows(self, kernel: str, rows: Values, results: Values, table: Floats, *settings: int) -> None:
         """A thread for each row. An empty table is a null pointer."""

@@ -1,0 +1,116 @@
+"""A back end whose gates run on a simulator, block by block. All that is classical is cpu's."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from ...errors import InputError, TensorRollError, UnavailableError
+from ...formats.feedback import Floats
+from ...formats.kernels import Gates
+from ...formats.seeded import words
+from ...observer import note
+from ...parallel import usable_cores
+from ...sizes import show_duration
+from .. import kind_of
+from ..cpu import CpuBackend
+from ..protocol import Settings
+from .toolchain import Toolchain
+from .trace import Doubles, TracedCircuit, largest_difference, replayed, spelt_out, trial_blocks
+from .workers import Workers
+
+_LONG_ENOUGH_SECONDS = 0.05
+
+
+def _states(blocks: Floats) -> tuple[Doubles, Doubles]:
+    """The norms, and a unit state for each block that is not all zeros: zeros are no state, and stay zeros."""
+    norms = np.linalg.norm(wide := blocks.astype(np.float64), axis=1)
+    if not np.isfinite(norms).all():
+        raise InputError("a block with NaN or infinity is no state; preserve its tensor")
+    return norms, wide[norms > 0] / norms[norms > 0, None]
+
+
+def _scaled(amplitudes: Doubles | list[Doubles], norms: Doubles, size: int) -> Floats:
+    blocks = np.zeros((len(norms), size), np.float32)
+    blocks[norms > 0] = np.reshape(amplitudes, (-1, size)) * norms[norms > 0, None]
+    return blocks
+
+
+def block_seeds(blocks: Floats, seed: int) -> list[int]:
+    """From the place and the values, so that neither equal blocks nor two tensors' first blocks share one.
+
+    They are far apart, since Q# counts on from a seed, and never 0, which CUDA-Q takes for no seed.
+    """
+    places = words(seed, len(blocks)).tolist()
+    return [xxhash.xxh3_64_intdigest(one.tobytes(), at) >> 2 | 1 for one, at in zip(blocks, places, strict=True)]
+
+
+class SimulatorBackend(CpuBackend):
+    def __init__(self, toolchain: type[Toolchain], settings: Settings) -> None:
+        """Runs a two-qubit circuit, so one that opens does work."""
+        super().__init__()
+        self.name, self._time_limit = toolchain.name, settings.time_limit
+        simulator = settings.simulator or kind_of(self.name).simulators[0]
+        processes = 1 if toolchain.on_gpu(simulator) else settings.threads or usable_cores()
+        self.workers = Workers(toolchain, simulator, processes)
+        ((self.device, self.tolerance),) = self.workers.call("describe", [()])
+        blocks, gates = trial_blocks(1, 2), Gates(2, (0.4, 1.3), entangled=True)
+        try:
+            self._compare(self.apply_gates(blocks, gates), replayed(blocks, spelt_out(gates)), "the gate trace")
+        except TensorRollError as error:
+            raise UnavailableError(f"a two-qubit circuit went wrong: {error}", "wrong-result") from error
+
+    def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
+        """The butterfly costs next to nothing beside a simulator, so every block is compared with it."""
+        norms, states = _states(blocks)
+        found = _scaled(self.workers.call("amplitudes", [(one, gates) for one in states]), norms, blocks.shape[1])
+        self._compare(found, super().apply_gates(blocks, gates), "the butterfly")
+        return found
+
+    def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
+        """Measurements give no signs, so those come from the butterfly."""
+        norms, states = _states(blocks)
+        seeds = block_seeds(blocks[norms > 0], seed)
+        counts = self.workers.call("counts", [(one, gates, shots, at) for one, at in zip(states, seeds, strict=True)])
+        magnitudes = _scaled(np.sqrt(np.array(counts) / shots), norms, blocks.shape[1])
+        return np.copysign(magnitudes, super().apply_gates(blocks, gates))
+
+    def qir(self, circuits: Sequence[TracedCircuit]) -> list[str]:
+        return self.workers.call("qir", [(circuit.arguments,) for circuit in circuits])
+
+    def check_time(self, circuits: Sequence[TracedCircuit], ways_out: str) -> None:
+        """Times a few blocks of each size, and says what all will take or refuses."""
+        blocks = Counter[tuple[int, int | None]]()
+        for circuit in circuits:
+            blocks[circuit.n_qubits, circuit.shots] += circuit.blocks
+        processes = min(self.workers.count, usable_cores(), blocks.total())
+        seconds = sum(count * self._block_seconds(*kind) for kind, count in blocks.items()) / processes
+        estimate = (
+            f"{blocks.total():,} block{'s' * (blocks.total() > 1)} will take about {show_duration(seconds)} "
+            f"in {processes} process{'es' * (processes > 1)} of {self.device}"
+        )
+        if seconds > self._time_limit:
+            raise InputError(f"{estimate}, and --time-limit is {self._time_limit:g} s; raise it, or {ways_out}")
+        note(estimate)
+
+    def _block_seconds(self, qubits: int, shots: int | None) -> float:
+        gates, state = Gates(qubits, (1.0,) * qubits, entangled=True), _states(trial_blocks(1, qubits))[1][0]
+
+        def timed(tried: int) -> float:
+            started = time.perf_counter()
+            self.workers.call(*(("counts", [(state, gates, tried, 1)]) if shots else ("amplitudes", [(state, gates)])))
+            return time.perf_counter() - started
+
+        timed(tried := 1)  # The first call compiles.
+        while shots and tried < shots and timed(tried) < _LONG_ENOUGH_SECONDS:
+            tried = min(4 * tried, shots)
+        return sorted(timed(tried) for _ in range(3))[1] * (shots or 1) / tried
+
+    def _compare(self, found: Floats, expected: Floats | Doubles, reference: str) -> None:
+        if (difference := largest_difference(found, expected)) > self.tolerance:
+            raise TensorRollError(
+                f"{self.device} differs from {reference} by {difference:.2g}, more than {self.tolerance:g}; "
+                "reinstall it, or use --backend cpu"
+            )

@@ -1,0 +1,94 @@
+"""Replays sampled blocks of a container through a back end's gates."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from ..backends.circuits.backend import SimulatorBackend
+from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_difference, replayed, spelt_out
+from ..backends.cpu import CpuBackend
+from ..backends.protocol import Backend, Blocks
+from ..checkpoint.windows import shape_of
+from ..documents import Document
+from ..errors import InputError, TensorRollError
+from ..formats.codec import Codec, sections
+from ..formats.codes import Shape
+from ..formats.feedback import Floats
+from ..formats.forms import Circuit, Form, circuits_in
+from ..formats.kernels import Gates
+from ..formats.transforms import gates_of
+from ..targets.roll.container import Container
+
+USUAL_BLOCKS = 16
+NOTHING_TO_REPLAY = "it holds no circuit to replay; check it without --blocks and --backend, or make it with "
+NOTHING_TO_REPLAY += "--quantum-policy force"
+
+
+class Replay(Document):
+    backend: str
+    device: str
+    blocks: int
+    tolerance: float
+    largest_difference: float | None = None
+    """Of any amplitude from the butterfly's or the gate trace's, through the inverse circuit and forward again."""
+
+
+def _stored(form: Form, shape: Shape, data: Blocks) -> Iterator[Callable[[], Floats]]:
+    """In the order of `circuits_in`: a function that decodes each circuit's blocks."""
+    parts = sections(form, shape, data)[1]
+    if isinstance(form, Circuit):
+        yield partial(Codec(CpuBackend()).decode, *parts[0])
+    for part in parts:
+        yield from _stored(*part)
+
+
+def _sample(container: Container, count: int) -> dict[Circuit, Floats]:
+    """The same blocks each time. Those of all zeros are no state, and are passed over."""
+    parts = {
+        part.data: (part.form, shape_of(part.slices, tensor.shape))
+        for tensor in container.manifest.tensors.values()
+        for part in tensor.parts
+    }
+    found = [(name, at, *one) for name, part in parts.items() for at, one in enumerate(circuits_in(*part))]
+    random, taken = np.random.default_rng(0), defaultdict[Circuit, list[Floats]](list)
+    ends = np.cumsum([0, *(blocks for *_, blocks in found)])
+    picks = np.sort(random.choice(ends[-1], min(count, ends[-1]), replace=False))
+    for (name, at, circuit, _), share in zip(found, np.diff(np.searchsorted(picks, ends)), strict=True):
+        if share:
+            decode = list(_stored(*parts[name], container.stored[name].raw().read(range(1))[0]))[at]
+            blocks = decode().reshape(-1, 1 << circuit.n_qubits)
+            rows = random.permutation(np.flatnonzero(blocks.any(axis=1)))[:share]
+            taken[circuit.model_copy(update={"parts": (), "shots": None, "seed": None})] += list(blocks[rows])
+    return {circuit: np.array(blocks) for circuit, blocks in taken.items() if blocks}
+
+
+def replay(container: Container, backend: Backend, count: int) -> tuple[Replay, list[str]]:
+    """What was done, and any problems."""
+    if not (sample := _sample(container, count)):
+        raise InputError(f"{container.path}: {NOTHING_TO_REPLAY}")
+    tolerance = TOLERANCE
+    if isinstance(backend, SimulatorBackend):
+        both_ways = [TracedCircuit.of(gates_of(circuit), None, 2 * len(blocks)) for circuit, blocks in sample.items()]
+        backend.check_time(both_ways, "ask for fewer --blocks")
+        tolerance = backend.tolerance
+    done = Replay(
+        backend=backend.name, device=backend.device, blocks=sum(map(len, sample.values())), tolerance=tolerance
+    )
+    differences = []
+
+    def compared(blocks: Floats, gates: Gates) -> Floats:
+        found = backend.apply_gates(blocks, gates)
+        for expected in (CpuBackend().apply_gates(blocks, gates), replayed(blocks, spelt_out(gates))):
+            differences.append(largest_difference(found, expected))
+        if max(differences) > tolerance:
+            raise TensorRollError(f"{backend.device} and the gate trace differ by {max(differences):.2g}")
+        return found
+
+    try:
+        for circuit, blocks in sample.items():
+            compared(compared(blocks, gates_of(circuit, inverse=True)), gates_of(circuit))
+    except TensorRollError as error:
+        return done, [f"its blocks do not replay: {error}"]
+    return done.model_copy(update={"largest_difference": max(differences)}), []

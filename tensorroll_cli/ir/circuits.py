@@ -1,0 +1,71 @@
+"""Which gates a program's ops run, and on how many blocks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..backends.circuits.trace import (
+    TOLERANCE,
+    GateTrace,
+    TracedCircuit,
+    largest_difference,
+    replayed,
+    trial_blocks,
+)
+from ..backends.cpu import CpuBackend
+from ..errors import TensorRollError
+from ..formats.codes import Shape
+from ..formats.forms import OPEN, Circuit, Form, Leaf, circuits_in
+from ..formats.kernels import Gates
+from ..formats.transforms import gates_of
+from .ops import AnyOp, GateOp, Reconstruct
+from .values import ValueType
+
+Types = Mapping[str, ValueType]
+Reading = tuple[Gates, int | None]
+"""Gates, and the shots that read them out."""
+
+
+def _added(before: Form, after: Form, shape: Shape) -> Iterator[tuple[Circuit, int]]:
+    if isinstance(before, Leaf):
+        yield from circuits_in(after, shape)
+    else:
+        for old, (new, inner) in zip(before.parts, after.inside(shape), strict=True):
+            yield from _added(old, new, inner)
+
+
+def gates_run(op: AnyOp, types: Types) -> Counter[Reading]:
+    """The number of blocks for each set of gates and shots."""
+    blocks: Counter[Reading] = Counter()
+    for value in (types[name] for name in op.inputs):
+        if isinstance(op, Reconstruct):
+            for circuit, count in circuits_in(value.form or OPEN, value.shape):
+                blocks[gates_of(circuit, inverse=True), None] += count
+        elif isinstance(op, GateOp):
+            for circuit, count in _added(value.form or OPEN, types[op.outputs[0]].form or OPEN, value.shape):
+                blocks[gates_of(circuit), circuit.shots] += count
+    return blocks
+
+
+def trace_of(ops: Sequence[AnyOp], types: Types) -> GateTrace:
+    """Each distinct circuit once, with the ops that run it and those that are fused into them."""
+    needed = {op.outputs[0] for op in ops if op.op == "EMIT"}
+    for op in reversed(ops):
+        needed.update(op.inputs if op.outputs[0] in needed else ())
+    blocks: Counter[Reading] = Counter()
+    users, waiting = defaultdict[Reading, list[int]](list), dict[str, list[int]]()
+    for seq, op in enumerate(ops):
+        together = [*(fused for name in op.inputs for fused in waiting.get(name, ())), seq]
+        if types[op.outputs[0]].wires.waiting:
+            waiting[op.outputs[0]] = together
+        for key, count in gates_run(op, types).items():
+            blocks[key] += count * (op.outputs[0] in needed)
+            users[key] += together
+    trace = GateTrace.of([TracedCircuit.of(*key, count, users[key]) for key, count in blocks.items()])
+    for circuit in trace.circuits:
+        values = trial_blocks(1, circuit.n_qubits)
+        found = CpuBackend().apply_gates(values, circuit.arguments)
+        if largest_difference(found, replayed(values, circuit.gates)) > TOLERANCE:
+            raise TensorRollError(
+                f"the butterfly does not apply the gates of op {circuit.ops[-1]}; reinstall tensorroll"
+            )
+    return trace
