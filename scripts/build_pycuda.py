@@ -46,6 +46,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", type=Path)
     arguments = parser.parse_args()
+    subprocess.run([*PIP, "install", "numpy", "setuptools", "wheel"], check=True)  # Its setup.py imports them.
     with TemporaryDirectory() as downloads:
         download(Path(downloads))
         subprocess.run([*PIP, "install", "--upgrade", "--target", arguments.target, *NEEDS], check=True)

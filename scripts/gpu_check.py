@@ -20,7 +20,9 @@ SUITE = ("-P", "-m", "pytest", "-q", "--noconftest", "--tb=short", "tests/test_b
 def step(report: Path, title: str, *arguments: str) -> bool:
     started, environment = time.perf_counter(), os.environ | {"REQUIRE_CUDA": "1"}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, **output)
+    done = subprocess.run(
+        ["timeout", "--verbose", "420", sys.executable, *arguments], cwd=ROOT, env=environment, **output
+    )
     outcome = f"FAILED with exit status {done.returncode}" if done.returncode else "done"
     section = f"## {title}: {outcome} in {time.perf_counter() - started:.0f} s\n\n```\n{done.stdout.strip()}\n```\n"
     with report.open("a") as file:

@@ -240,3 +240,31 @@ def test_a_missing_extra(cli, original, stats, out, monkeypatch):
     ):
         assert "pip install '.[calibrate]'" in cli(*command, status=3).stderr
     cli(*quantize, "--stats", stats)
+
+
+@pytest.mark.parametrize("output", ["m.gguf", "m.safetensors"])
+@pytest.mark.parametrize("changed", ["model.norm.weight", "layer_norm_rms_epsilon"])
+def test_statistics_are_bound_to_norms_and_settings_too(cli, model, stats, changed, output):
+    if changed == "model.norm.weight":
+        tiny.edit_weights(model, lambda tensors: tensors[changed].mul_(2))
+    else:
+        tiny.edit_json(model / "config.json", rms_norm_eps=0.5)
+    assert changed in cli("quantize", model, "--stats", stats, "--bits", 6, "-o", output, status=2).stderr
+
+
+def test_eval_warns_of_settings_that_llama_cpp_would_obey(cli, model, original, text, out):
+    tiny.edit_json(model / "config.json", rms_norm_eps=0.5)
+    cli("quantize", model, "--type", "Q8_0", "-o", out)
+    assert "layer_norm_rms_epsilon" in cli("eval", out, "--against", original, "--text", text).stderr
+    assert "differs" not in cli("eval", out, "--against", model, "--text", text).stderr
+
+
+def test_a_long_text_is_tokenized_only_where_it_is_used(original, tmp_path, monkeypatch):
+    (path := tmp_path / "long.txt").write_text("the cat " * 20_000 + "def main " * 20_000)
+    words, lengths = Text(Checkpoint(original)), []
+    encode = words.encode
+    monkeypatch.setattr(words, "encode", lambda text: (lengths.append(len(text)), encode(text))[1])
+    first, spread = (words.file_windows(path, 32, 4, spread) for spread in (False, True))
+    assert first.shape == spread.shape == (4, 32) and max(lengths) <= 2048
+    assert first[0].tolist() == (words.start + encode("the cat " * 99))[:32]
+    assert set(encode(" main")) <= set(spread[-1].tolist()) and not set(encode(" main")) <= set(first[-1].tolist())

@@ -89,7 +89,12 @@ def test_auto_picks_cuda_only_where_its_bytes_are_right(host, gemm_ir, out, flip
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [({"memory": 5000}, "is out of memory"), ({"lost_after_launches": 3}, "failed or was lost")]
+    ("fault", "message"),
+    [
+        ({"memory": 5000}, "is out of memory"),
+        ({"lost_after_launches": 3}, "failed or was lost"),
+        ({"lost_after_launches": 3, "no_pop_after_launches": 3}, "failed or was lost"),
+    ],
 )
 def test_a_device_that_gives_out_fails_the_op(host, gemm_ir, out, fault, message):
     done = stand_in.run(host, *TENSORROLL, "run", gemm_ir, "--backend", "cuda", "-o", out, status=1, **fault)
@@ -169,3 +174,8 @@ def test_a_back_end_asked_for_is_never_swapped(cli, model, out):
 
 def test_a_device_contradicts_the_cpu(refused, model):
     assert "leave one of them out" in refused(model, "--bits", 5, "--backend", "cpu", "--device", 0)
+
+
+def test_a_tegra_cubin_is_not_chosen_for_another_card(monkeypatch):
+    monkeypatch.setattr(toolchain, "_nvcc", lambda flag: "release 11.7 sm_80 sm_86 sm_87")
+    assert [toolchain.choose_architecture("card", (8, minor), 12000) for minor in (7, 9)] == ["sm_87", "sm_86"]

@@ -1,6 +1,7 @@
 """The roll container from `quantize` to `restore`."""
 
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -218,3 +219,43 @@ def test_the_operator():
     assert tensorroll.TensorRoll(values, 0, 1, None, "off").plan(budget).halves[1].decision == "PRUNED"
     assert tensorroll.TensorRoll(values, depth=0).plan(budget).halves is None
     assert 0 < relative_error(tensorroll.TensorRoll(values).apply(budget), values) < 0.001
+
+
+def test_a_pinned_tensor_does_not_excuse_worse_choices(tmp_path):
+    source = save(tmp_path / "abc.safetensors", {name: normal(128, 256, seed=ord(name)) for name in "abc"})
+    plans = [
+        tensorroll.plan(source, tensorroll.Budget(bits=bits), tensorroll.PlanOptions(set=["c=INT4"])) for bits in (8, 9)
+    ]
+    smaller, larger = (plan.tensors["a"].loss + plan.tensors["b"].loss for plan in plans)
+    assert larger <= smaller
+
+
+def test_a_huge_outlier_spares_the_other_values():
+    values = normal(128, 256)
+    values[3, 4] = 1e8
+    found = tensorroll.TensorRoll(values).apply(tensorroll.Budget(bits=6))
+    assert found[3, 4] == 1e8 and relative_error(found[4:], values[4:]) < 1e-3
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-23, 1e-30])
+def test_vanishingly_small_values_in_the_trellis(scale):
+    values = normal(64, 256) * np.float32(scale)
+    assert relative_error(tensorroll.TensorRoll(values).apply(tensorroll.Budget(type="TCQ4")), values) < 0.01
+
+
+def test_scales_of_a_quantized_checkpoint_are_not_quantized_again(cli, tmp_path, out):
+    source = save(tmp_path / "m.safetensors", {"l.qweight": np.ones((8, 8), np.int32), "l.scales": normal(64, 64)})
+    assert "already quantized" in cli("quantize", source, "--bits", 8, "-o", out, status=2).stderr
+
+
+def test_odd_names_in_remedies_and_outputs(cli, tmp_path, out):
+    source = save(tmp_path / "m.safetensors", {"a(1)[0]'": normal(8, 8) * np.nan, "": normal(64, 64)})
+    remedy = cli("quantize", source, "--bits", 9, "-o", out, status=2).stderr.partition("as it is with ")[2]
+    cli("quantize", source, "--bits", 9, *shlex.split(remedy), "-o", out)
+    assert restored(cli, out).keys() == {"a(1)[0]'", ""}
+
+
+@pytest.mark.parametrize("entry", [{"decision": "ROUTED", "format": "INT8"}, {"decision": "QUANTIZE"}])
+def test_groups_are_never_ignored_or_preferred_silently(cli, source, out, tmp_path, entry):
+    (tmp_path / "plan.json").write_text(json.dumps({"plain": entry | {"groups": [{"rows": 192, "format": "INT2"}]}}))
+    assert "`groups`" in cli("run", "plan.json", "--model", source, "-o", out, status=2).stderr

@@ -34,13 +34,17 @@ def write_statistics(
         tokens = words.file_windows(text, length, SEQUENCES, spread=True) if text else None
         count = SEQUENCES * length if tokens is None else tokens.numel()
         if count < SEQUENCES * length:
-            warn(f"{text}: it gives {count:,} tokens of the {SEQUENCES * length:,} wanted, so more damping is used")
+            warn(f"{text}: its sequences hold {count:,} tokens of the {SEQUENCES * length:,} wanted, so damping rises")
         manifest = Manifest(
             model=checkpoint.source.name,
             revision=checkpoint.source.revision,
             text=text.name if text else "written by the model",
             tokens=count,
             matrices={s.source.name: MatrixEntry(weights=weights_digest(scans[s.source.name].chunks)) for s in slots},
+            others={
+                s.source.name: weights_digest(scans[s.source.name].chunks) for s in model.slots if s.role == Role.EXACT
+            },
+            settings=model.settings,
         )
         with (
             writing(output, manifest, {slot.source.name: slot.shape for slot in slots}) as writer,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Checkpoint
-from ..observer import stage
+from ..observer import stage, warn
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
 from ..targets.roll.container import RollWeights
@@ -39,6 +39,9 @@ def compare_all(
 ) -> Evaluation:
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
     words = Text(checkpoint)
+    for artifact in artifacts:
+        if isinstance(artifact, GgufWeights):
+            artifact.warn_unless_set_up_as(model, words.vocabulary.tokens)
     with torch_session(threads) as device:
         network = Network(checkpoint, model, device)
         length = min(LENGTH, network.context)
@@ -49,6 +52,8 @@ def compare_all(
                 default_text(5 * SEQUENCES * LENGTH), "the default text", length, SEQUENCES, spread=True
             )
         tokens, half = tokens.to(device), tokens.shape[1] // 2
+        if tokens.numel() < length:
+            warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels, source_head = tokens[:, half + 1 :], network.head
 
         def states(label: str) -> list[Tensor]:

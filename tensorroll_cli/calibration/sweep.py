@@ -4,6 +4,7 @@ Labels are drawn from the model's own output, so squared gradients estimate the 
 curvature of KL divergence. For a matrix with input x and gradient g at its output, H is the mean of |g|^2 x x' / 2.
 """
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -94,7 +95,8 @@ class Sweep:
         layer_of = {block: layer for layer, block in enumerate(network.blocks)}
 
         def keep(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            torch.save(args[0], self._inputs(layer_of[block], len(self._gradients)))
+            torch.save(args[0], saved := io.BytesIO())  # Given a path, it reports a full disk as a RuntimeError.
+            self._inputs(layer_of[block], len(self._gradients)).write_bytes(saved.getbuffer())
             self._calls[layer_of[block], len(args[0])] = args[1:], kwargs
 
         uses = torch.zeros_like(head.rows)

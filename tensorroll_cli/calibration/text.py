@@ -15,6 +15,7 @@ from ..documents import read_text
 from ..errors import InputError
 from ..observer import warn
 
+_MOST_CHARACTERS_A_TOKEN = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
 _OPENINGS = (
     "import ", "def ", "class ", "#include <", "function ", "package main\n", "SELECT ", "<!DOCTYPE html>\n",
@@ -25,8 +26,8 @@ _OPENINGS = (
 
 class Text:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._vocabulary = checkpoint, read_tokenizer(checkpoint)
-        self._special = special_tokens(checkpoint, self._vocabulary)
+        self._checkpoint, self.vocabulary = checkpoint, read_tokenizer(checkpoint)
+        self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.folder / "tokenizer.json"
@@ -57,13 +58,17 @@ class Text:
         text = read_text(path)
         if "\0" in text:
             raise InputError(f"{path}: it is binary or UTF-16; save it as UTF-8 text")
+        # Tokenizing takes hundreds of bytes a character, so of a long file only what may be used is tokenized.
+        if len(text) > most * (each := _MOST_CHARACTERS_A_TOKEN * length):
+            step = len(text) // most if spread else each
+            text = "".join(text[i * step : i * step + each] for i in range(most))
         return self.windows(text, path, length, most, spread)
 
     def openings(self, count: int) -> list[list[int]]:
         """A quarter open a chat, where there is a template; the rest start with a few fixed tokens or a random one."""
         chat, chance = self._chat_opening(), random.Random(0)
         plain = [
-            id for id in sorted(self._vocabulary.tokens) if self._vocabulary.kinds.get(id, Kind.NORMAL) == Kind.NORMAL
+            id for id in sorted(self.vocabulary.tokens) if self.vocabulary.kinds.get(id, Kind.NORMAL) == Kind.NORMAL
         ]
         found = [chat] * (count // 4) if chat else []
         found += [self.start + self.encode(text.rstrip(" ")) for text in _OPENINGS[: count * 3 // 8]]
@@ -74,7 +79,7 @@ class Text:
         """Up to where the user starts typing, so that the model writes both sides."""
         if not (template := chat_templates(self._checkpoint).get("default")):
             return []
-        names = {f"{role}_token": self._vocabulary.tokens[id] for role, id in self._special.ids.items()}
+        names = {f"{role}_token": self.vocabulary.tokens[id] for role, id in self._special.ids.items()}
         renderer = transformers.PreTrainedTokenizerFast(tokenizer_object=self._tokenizer, **names)
         try:
             chat = renderer.apply_chat_template(

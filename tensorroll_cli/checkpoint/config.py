@@ -22,6 +22,15 @@ def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return config
 
 
+def refuse_quantized(checkpoint: Checkpoint) -> None:
+    """By the names of its tensors, for a checkpoint that came without its config."""
+    for name in checkpoint.tensors:
+        if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".weight.absmax")):
+            raise InputError(
+                f"{checkpoint.source.model} is already quantized (it has {name}); give its F32, F16 or BF16 original"
+            )
+
+
 def language_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if config := full_config(checkpoint):
         return config

@@ -57,5 +57,5 @@ def eval(
         if max_kl is not None and (over := [one for one in found.artifacts if one.kl is None or one.kl > max_kl]):
             listed = ", ".join(f"{one.path} ({number(one.kl, 5)})" for one in over)
             raise TensorRollError(
-                f"mean KL is above --max-kl {max_kl} in {listed}; give a larger budget, or --calibrate"
+                f"mean KL is above --max-kl {max_kl} in {listed}; give a larger budget, or calibrate if you have not"
             )

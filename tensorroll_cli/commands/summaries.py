@@ -19,12 +19,12 @@ def headline(path: object, size: int, weights: int) -> str:
     return f"{path}: {show_size(size)} ({size:,} bytes), {8 * size / max(weights, 1):.2f} bits a weight"
 
 
-def share_lines(shares: Mapping[str, FormatShare]) -> list[str]:
+def share_lines(shares: Mapping[str, FormatShare], unit: str = "tensor") -> list[str]:
     weights = sum(share.weights for share in shares.values()) or 1
     rows = [
         (
             f"  {name}",
-            f"{share.tensors} tensor{'s' if share.tensors != 1 else ' '}",
+            f"{share.tensors} {unit}{'s' if share.tensors != 1 else ' '}",
             show_size(share.bytes),
             f"{share.weights / weights:.1%} of weights",
         )
@@ -38,7 +38,7 @@ def artifact_lines(path: Path, record: Record) -> list[str]:
     (artifact,) = record.artifacts
     return [
         headline(path, artifact.bytes, weights),
-        *share_lines(record.formats),
+        *share_lines(record.formats, "part" if record.target == "roll" else "tensor"),
         f"  SHA-256 {artifact.sha256[:16]}..., recorded in {record_path(path)}",
     ]
 
@@ -100,11 +100,15 @@ def ir_line(path: Path, ir: Ir) -> str:
     return f"{path}: {len(ir.ops)} ops: " + ", ".join(f"{count} {name}" for name, count in op_counts(ir).items())
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def program_line(path: Path, manifest: Manifest) -> str:
     pieces = sum(-(-output.rows // output.piece_rows) for output in manifest.outputs)
     return (
-        f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {len(manifest.outputs)} tensors in {pieces} "
-        f"pieces make a {manifest.target} file of {manifest.bytes:,} bytes"
+        f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {_counted(len(manifest.outputs), 'output')} in "
+        f"{_counted(pieces, 'piece')}, for a {manifest.target} file of {manifest.bytes:,} bytes"
         + f", with {len(manifest.sources)} kernel sources"
         * bool(manifest.sources)
     )

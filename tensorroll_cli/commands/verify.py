@@ -36,7 +36,7 @@ def verify(
         )
         found = stages.verify(artifact, running, blocks=blocks)
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
-        passed = f"OK: the header and {found.tensors_checked} tensors match their checksums, {record}"
+        passed = f"OK: the header and {found.tensors_checked} stored tensors match their checksums, {record}"
         passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"
         lines = [f"{artifact}: {passed if found.ok else 'FAILED'}"]
         if found.ok and (done := found.replay):

@@ -27,9 +27,7 @@ def encode(values: Floats, code: Code, by_columns: bool, strips: Strips | None, 
     values = values.reshape(layout.shape)
     if code.trellis:
         levels, growth = trellis_levels(code.level_count), strips.growth if strips and by_columns else 0
-        variances = layout.reduce(np.add, np.square(values)) / layout.sizes()
-        variances *= 1 + growth * gaussian_error(len(levels))
-        top, steps = rounded_up(np.sqrt(variances) * np.float32(HALF_STEP))
+        top, steps = rounded_up(_deviations(values, layout, 1 + growth * gaussian_error(len(levels))))
     else:
         levels, top, steps = _search(values, code, layout, kernels)
     scales = layout.spread(scales_of(top, steps))
@@ -58,6 +56,15 @@ def decode(data: Blocks, code: Code, by_columns: bool, shape: Shape, kernels: Ke
     values = flat[: rows * columns].reshape(layout.shape)
     values *= layout.spread(unpack_scales(data[code.table_bytes :], layout.count))
     return values.reshape(shape)
+
+
+def _deviations(values: Floats, layout: ScaleLayout, growth: float) -> Floats:
+    """Never zero, since the trellis has no such level."""
+    unit, energies = 1.0, layout.reduce(np.add, np.square(values))
+    if energies.max() < 1e-24:  # The squares are running out of exponent.
+        unit = 2.0**-70
+        energies = layout.reduce(np.add, np.square(values / np.float32(unit)))
+    return np.maximum(np.sqrt(energies / layout.sizes() * np.float32(growth)) * np.float32(unit * HALF_STEP), 1e-37)
 
 
 def _turned(matrix: Floats, padding: float = 0) -> Floats:

@@ -146,7 +146,11 @@ class _Writer:
         if entry.format and params.bits is not None:
             raise InputError("it has both a format and cost_params.bits; keep one")
         formats = [entry.format or format_for_bits(bits).name]
-        if entry.groups and decision in ("ROUTED", "RECONSTRUCTED", "PRUNED"):
+        if entry.groups and (entry.format or params.bits is not None):
+            raise InputError("its `groups` have their own formats; remove them, or its format or cost_params.bits")
+        if entry.groups and decision not in ("ROUTED", "RECONSTRUCTED", "PRUNED"):
+            raise InputError(f"{decision} takes no `groups`; remove them, or say ROUTED")
+        if entry.groups:
             value = self._add("ROUTE", value, counts=[group.rows for group in entry.groups], guide=guide)
             formats = [group.format for group in entry.groups]
         elif decision == "ROUTED":

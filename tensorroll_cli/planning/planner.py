@@ -98,8 +98,7 @@ def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:
 def _check_guides(survey: _Survey, guides: Guides) -> None:
     matrices = [slot for slot in survey.kept if slot.role != Role.EXACT]
     if guides.statistics:
-        for slot in matrices:
-            guides.statistics.check(slot.source.name, survey.scans[slot.source.name].chunks)
+        guides.statistics.check(survey.model, survey.scans, matrices)
     if guides.imatrix:
         inner = [slot.name for slot in matrices if slot.layer is not None]
         lacking = [name for name in inner if name not in guides.imatrix]

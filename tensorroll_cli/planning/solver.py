@@ -105,7 +105,11 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
     if slack is not None:
         first = min(max((spare - slack) // cell_bytes + len(large), 0), cells - 1)
         fuller = first + int(saved[first:].argmax())
-        if saved[cell] - saved[fuller] <= _TOO_CLOSE * (sum(floor.loss for floor in floors) - saved[cell]):
+        # Loss that no choice removes, such as a pinned tensor's, excuses nothing.
+        removable = sum(
+            one.loss - menu[last].loss for one, menu, (*_, last) in zip(floors, menus, frontiers, strict=True)
+        )
+        if saved[cell] - saved[fuller] <= _TOO_CLOSE * (removable - saved[cell]):
             cell = fuller
     for item, pick in zip(reversed(large), reversed(picks), strict=True):
         chosen[item] = int(pick[cell])

@@ -5,7 +5,7 @@ A row's error e costs about share * e H e' nats a token.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +15,12 @@ import numpy as np
 import xxhash
 
 from ..checkpoint.safetensors_file import read_metadata, read_tensors
-from ..checkpoint.scan import Chunks, digest
+from ..checkpoint.scan import Chunks, Scan, digest
 from ..documents import Document, parse
 from ..errors import InputError
 from ..files import replacing, write_at
 from ..formats.feedback import Floats
+from ..targets.model import Model, Role, Slot
 
 _KEY = "tensorroll.statistics"
 _SPARE_BYTES = 160
@@ -49,6 +50,9 @@ class Manifest(Document):
     text: str
     tokens: int
     matrices: dict[str, MatrixEntry]
+    others: dict[str, str] | None = None
+    """Digests of the norms, biases and position tables."""
+    settings: dict[str, str | bool | int | float] | None = None
 
 
 def weights_digest(chunks: Chunks) -> str:
@@ -80,12 +84,17 @@ class Statistics:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
         self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_bytes())
 
-    def check(self, name: str, chunks: Chunks) -> None:
-        """Fails unless these are the weights that were calibrated."""
-        entry = self.manifest.matrices.get(name)
-        if entry is None or entry.weights != weights_digest(chunks):
+    def check(self, model: Model, scans: Mapping[str, Scan], matrices: Iterable[Slot]) -> None:
+        """Fails unless this is the model that was calibrated."""
+        manifest = self.manifest
+        digests = {name: entry.weights for name, entry in manifest.matrices.items()} | (manifest.others or {})
+        slots = [*matrices, *(slot for slot in model.slots if slot.role == Role.EXACT and manifest.others)]
+        names = [slot.source.name for slot in slots]
+        wrong = [name for name in names if digests.get(name) != weights_digest(scans[name].chunks)]
+        wrong += [key for key, value in (manifest.settings or {}).items() if model.settings.get(key, value) != value]
+        if wrong:
             raise InputError(
-                f"{self.path}: it was measured on {self.manifest.model}, whose {name} is not this checkpoint's; "
+                f"{self.path}: it was measured on {manifest.model}, whose {wrong[0]} is not this checkpoint's; "
                 "run `tensorroll calibrate` on this one"
             )
 

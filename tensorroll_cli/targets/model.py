@@ -89,6 +89,10 @@ class Model(Protocol):
         """F32 tensors that come from the config."""
 
     @property
+    def settings(self) -> dict[str, str | bool | int | float]:
+        """What, beside the tensors, decides the model's outputs, under the target's own names."""
+
+    @property
     def dropped(self) -> dict[str, str]:
         """Source tensor to reason."""
 

@@ -22,6 +22,7 @@ class PlainModel:
         self._checkpoint, self._source = checkpoint, source
         self.slots: Sequence[Slot] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
+        self.settings: dict[str, str | bool | int | float] = {}
         self.dropped: dict[str, str] = {}
         self.layers = 0
 

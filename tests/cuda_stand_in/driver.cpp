@@ -92,7 +92,10 @@ CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = CUcontext(&mutex), CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext) { return ++contexts, CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext*) { return contexts ? (--contexts, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuCtxPopCurrent(CUcontext*) {
+    if (long(launches) > setting("NO_POP_AFTER_LAUNCHES", 1l << 60)) return CUDA_ERROR_LAUNCH_FAILED;
+    return contexts ? (--contexts, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+}
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
     IN_CONTEXT

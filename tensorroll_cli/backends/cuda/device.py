@@ -1,13 +1,16 @@
 """One GPU: its context, its compiled kernels, and a few lanes on which work overlaps."""
 
 import atexit
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
+from pathlib import Path
 from queue import LifoQueue
 from threading import Lock
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,9 +81,20 @@ class Device:
                     with suppress(self.driver.Error):  # The first error is the one to report.
                         if lane:
                             lane.wait()
-                    self._context.pop()
+                    self._leave()
         finally:
             self._idle.put(lane)
+
+    def _leave(self) -> None:
+        """A lost device can fail even this. pycuda aborts the process over a context left on its stack, unless dead."""
+        try:
+            self._context.pop()
+        except self.driver.Error:
+            atexit.unregister(self._context.detach)
+            with suppress(self.driver.Error), catch_warnings(action="ignore"):
+                self._context.detach()
+            self.driver.Context.get_current()  # Drops dead contexts from this thread's stack.
+            raise
 
     def function(self, kernel: str, format: Format | None, arguments: int) -> Any:
         """`kernel` is FILE.FUNCTION."""
@@ -104,6 +118,7 @@ class Device:
 
         where = {"arch": self._architecture, "cache_dir": None if cached else False}
         try:
+            Path(os.environ.get("PYCUDA_CACHE_DIR", ".")).mkdir(parents=True, exist_ok=True)
             return bytes(compile(text, options=list(sources.OPTIONS), no_extern_c=True, **where))
         except self.driver.CompileError as error:
             log = error.stderr.decode(errors="replace") if isinstance(error.stderr, bytes) else error.stderr or ""

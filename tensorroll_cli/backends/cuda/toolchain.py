@@ -10,6 +10,8 @@ from typing import Any
 from ...errors import UnavailableError
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
+_TEGRA = {53, 62, 72, 87, 88, 101, 110}
+"""Their cubins run on no other card."""
 
 
 def _driver_fault() -> tuple[str, str] | None:
@@ -62,7 +64,8 @@ def choose_architecture(card: str, capability: tuple[int, int], driver_version: 
         )
     wanted = 10 * capability[0] + capability[1]
     known = [int(number) for number in re.findall(r"sm_(\d+)\b", _nvcc("--list-gpu-code"))]
-    if usable := [number for number in known if number // 10 == capability[0] and number <= wanted]:
+    earlier = range(10 * capability[0], wanted)
+    if usable := [number for number in known if number == wanted or (number in earlier and number not in _TEGRA)]:
         return f"sm_{max(usable)}"
     if known and wanted < min(known):
         raise UnavailableError(f"{toolkit} has dropped {card} (sm_{wanted}); install an older one", "card-too-old")

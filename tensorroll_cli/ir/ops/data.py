@@ -44,11 +44,12 @@ class LoadParams(Document):
 
     def array(self) -> NDArray[np.float32]:
         try:
-            values = np.array(self.data, np.float32)
-            if np.isnan(values).any():
-                raise ValueError("it holds null or NaN")
+            with np.errstate(over="ignore"):
+                values = np.array(self.data, np.float32)
+            if not np.isfinite(values).all():
+                raise ValueError("it holds null, NaN or a number beyond F32")
             return values if self.shape is None else values.reshape(self.shape)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"`data` must be evenly nested numbers that fill `shape`: {error}") from error
 
 
@@ -154,7 +155,7 @@ class Emit(BaseOp):
 
     @property
     def tensor(self) -> str:
-        return self.params.tensor or self.outputs[0]
+        return self.outputs[0] if self.params.tensor is None else self.params.tensor
 
     def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
         return inputs[0] if inputs[0].axis == -1 else inputs[0].unpacked()

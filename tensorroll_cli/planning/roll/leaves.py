@@ -89,7 +89,9 @@ class Leaves:
                 found.append(offer(form, rest.estimate(lambda values, _: np.zeros_like(values))))
         if allowed("RECONSTRUCTED"):
             if outliers := paying_outliers(values, energy):
-                stages.append(Sparse(keep=outliers, parts=(Leaf(format="BF16"),)))
+                # Their rounding errors stay in the residual, and must not stand out there.
+                mild = self._dtype == "F32" and np.abs(values).max() < 256 * np.median(np.abs(values.flat[::97]))
+                stages.append(Sparse(keep=outliers, parts=(Leaf(format="BF16" if mild else self._dtype),)))
             for form in stages:
                 found += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form), index_bytes)
         return found

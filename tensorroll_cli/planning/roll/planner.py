@@ -1,6 +1,8 @@
 """Scan, measure, solve: from any checkpoint and budgets to a plan of trees for each."""
 
 import math
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from ...checkpoint import Checkpoint, Tensor
-from ...checkpoint.config import full_config
+from ...checkpoint.config import full_config, refuse_quantized
 from ...checkpoint.safetensors_file import widened
 from ...checkpoint.scan import scan
 from ...checkpoint.windows import Slices, read_window, shape_of
@@ -70,6 +72,7 @@ class RollPlanner:
     ) -> None:
         """`without` switches decisions off, to measure what each is worth."""
         full_config(checkpoint)
+        refuse_quantized(checkpoint)
         self._checkpoint, self._codec, self._threads = checkpoint, Codec(kernels), threads
         self._search, tensors = Search.of(asked, without), list(checkpoint.tensors.values())
         if not any(tensor.numeric for tensor in tensors):
@@ -90,15 +93,16 @@ class RollPlanner:
 
     def _guide_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
-        guides, refs = self._guides, {}
-        for slot in open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions()).slots:
+        guides, refs, matrices = self._guides, {}, []
+        for slot in (model := open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions())).slots:
             name, found = slot.source.name, self._scans[slot.source.name]
             if slot.role == Role.EXACT or (slot.twin and self._scans[slot.twin].chunks == found.chunks):
                 continue
-            if guides.statistics:
-                guides.statistics.check(name, found.chunks)
+            matrices.append(slot)
             if (ref := guides.best_for(slot)) and not ref.gain:
                 refs[name] = ref.model_copy(update={"transposed": slot.transposed or None})
+        if guides.statistics:
+            guides.statistics.check(model, self._scans, matrices)
         if not refs:
             raise InputError(f"{guides.files.paths[0]}: it has none of this model's tensors; is it another model's?")
         return refs
@@ -145,9 +149,8 @@ class RollPlanner:
                 if found.non_finite
                 else "its values are too large"
             )
-            raise InputError(
-                f"{tensor.name}: {fault}; repair it, or keep it as it is with --set '{tensor.name}={tensor.dtype}'"
-            )
+            setting_for_it = shlex.quote(f"^{re.escape(tensor.name)}$={tensor.dtype}")
+            raise InputError(f"{tensor.name}: {fault}; repair it, or keep it as it is with --set {setting_for_it}")
         # Each band has its own Cholesky factor, which should not outweigh the band.
         ref, most = self._refs.get(tensor.name), _BAND_WEIGHTS
         if ref:

@@ -28,6 +28,7 @@ class BareGguf:
         self.slots: Sequence[Slot] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         self.dropped: dict[str, str] = {}
+        self.settings: dict[str, container.Scalar] = {}
         self.layers = 0
 
     @cached_property
@@ -47,6 +48,11 @@ class GgufModel(BareGguf):
         self._architecture = _architecture(checkpoint)
         self.layers = self._architecture.layers
         self.constants = self._architecture.constants()
+        self.settings = {
+            f"{self._architecture.name}.{key}": value
+            for key, value in self._architecture.metadata().items()
+            if isinstance(value, container.Scalar) and key != "context_length"
+        }
         self.slots = _fill(self._architecture, checkpoint)
         used = {slot.source.name for slot in self.slots}
         self.dropped = {

@@ -1,17 +1,18 @@
 """Anyone's GGUF file, decoded back to the layout of the checkpoint that it was made from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError
+from ...errors import InputError, some
 from ...formats import FORMATS, Format
 from ...formats.feedback import Floats
-from ..model import Role, Slot
+from ...observer import warn
+from ..model import Model, Role, Slot
 from .container import TensorInfo, read_header
 
 Decode = Callable[[NDArray[np.uint8], Format], Floats]
@@ -23,6 +24,7 @@ class GgufWeights:
         """Fails at once unless the file holds this model, whole."""
         header = read_header(path)
         self.path, self.bytes, self._decode = path, header.file_bytes, decode
+        self._metadata = header.metadata
         self._tensors = {tensor.name: tensor for tensor in header.tensors}
         if header.metadata.get("split.count", 1) not in (0, 1):
             raise InputError(f"{path}: it is one part of a split file; join them with `llama-gguf-split --merge`")
@@ -40,6 +42,32 @@ class GgufWeights:
             raise InputError(
                 f"{path}: the source has no {extra[0]}; give the checkpoint that it was made from with --against"
             )
+
+    def warn_unless_set_up_as(self, model: Model, tokens: Mapping[int, str]) -> None:
+        """Its weights are run under the source's settings and tokenizer, and llama.cpp would use the file's own."""
+
+        def differs(found: object, wanted: object) -> bool:
+            return (
+                not math.isclose(found, wanted, rel_tol=1e-5)
+                if isinstance(found, float) and isinstance(wanted, float)
+                else found != wanted
+            )
+
+        own = self._metadata
+        wrong = [
+            key
+            for key, value in model.settings.items()
+            if differs(own.get(key, None if ".scaling." in key else value), value)
+        ]
+        for name, values in model.constants.items():
+            found = self._read(name) if name in self._tensors else np.empty(0)
+            wrong += [name] * (found.shape != (len(values),) or not np.allclose(found, values, rtol=1e-4))
+        listed = own.get("tokenizer.ggml.tokens")
+        known = dict(enumerate(listed)) if isinstance(listed, list) else {}
+        # Converters spell a few added tokens each in their own way.
+        wrong += ["the tokens"] * (sum(known.get(id) != text for id, text in tokens.items()) > 0.05 * len(tokens))
+        if wrong:
+            warn(f"{self.path} differs from the source in {some(wrong)}; these figures ignore that; llama.cpp will not")
 
     def _size(self, tensor: TensorInfo) -> int:
         if tensor.ggml_type not in gguf.GGML_QUANT_SIZES:
