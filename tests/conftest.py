@@ -74,10 +74,11 @@ def built(cli, out):
 
 @pytest.fixture
 def installed(name, monkeypatch):
-    """Lets the processes that a test starts find the toolchain of the back end `name`."""
+    """Lets a test, and the processes that it starts, find the toolchain of the back end `name`."""
     if not (folder := ROOT / ".tools/simulators").joinpath(SIMULATORS[name]).exists():
         missing(f"{SIMULATORS[name]} (run `make simulators`)")
     monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.syspath_prepend(folder)
 
 
 @cache

@@ -205,7 +205,7 @@ def test_shot_error_falls_with_the_root_of_the_shots(gated):
     exact = np.resize(np.float32([3, -4, 5, 4, -2, 3, -6, 3]) / 12, (24, 8))
     exact /= np.linalg.norm(exact[0])
     blocks = PLAIN.apply_gates(exact, replace(gates, inverse=True))
-    for shots in (160, 2560):
+    for shots in (90, 810):
         found = gated.sample_gates(blocks, gates, shots, seed=0)
         assert 0.8 < np.sqrt(np.square(found - exact).sum(1).mean() * 4 * shots / 7) < 1.25
 

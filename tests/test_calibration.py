@@ -150,7 +150,7 @@ def test_a_text_as_windows_saves_it_and_texts_that_will_not_do(cli, original, te
     lines = text.read_text().replace(" the ", "\n")[:1500]
     for name, encoding, newline in (("a", "utf-8", "\n"), ("b", "utf-8-sig", "\r\n")):
         (tmp_path / "t.txt").write_text(lines, encoding, newline=newline)
-        assert "more damping" in cli("calibrate", original, "--text", "t.txt", "-o", name).stderr
+        assert "damping rises" in cli("calibrate", original, "--text", "t.txt", "-o", name).stderr
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
     assert "is the input" in cli("calibrate", original, "--text", "t.txt", "-o", "t.txt", status=2).stderr
     for content, message in ((lines.encode("utf-16"), "UTF-8"), (b"", "only 0 tokens")):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -65,9 +66,8 @@ def lowered(cli, work, name, tmp_path):
 @pytest.fixture
 def absent(monkeypatch):
     """Only the repository's own folders have the toolchains' names."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    code = "import importlib.util as u; print(any(getattr(u.find_spec(n), 'origin', 0) for n in ('cudaq', 'qdk')))"
-    if subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "True":
+    monkeypatch.syspath_prepend(ROOT)
+    if any(getattr(find_spec(package), "origin", None) for package in SIMULATORS.values()):
         pytest.skip("a toolchain is installed beside tensorroll")
 
 
@@ -147,6 +147,7 @@ def test_doctor_runs_a_circuit(cli, name, installed, monkeypatch):
 def test_a_toolchain_that_crashes_is_unavailable(cli, work, out, name, monkeypatch, tmp_path):
     (tmp_path / f"{SIMULATORS[name]}.py").write_text("import os; print('bad wheel', flush=True); os.abort()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     assert "crashed (Aborted: bad wheel)" in cli("run", *work(), "--backend", name, "-o", out, status=3).stderr
 
 

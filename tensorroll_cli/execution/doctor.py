@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Literal
 
 from .. import __version__, _native
-from ..backends import BACKENDS, backend_name
+from ..backends import BACKENDS, backend_name, toolchain_of
 from ..backends.probe import Probe, probe_apart, probe_here
 from ..backends.protocol import Settings
 from ..calibration import require_extra
@@ -33,7 +33,8 @@ class Report(Document):
 
 
 def _probe(name: str, settings: Settings) -> Probe:
-    return probe_apart(name, settings) if name != "cpu" else probe_here(name, settings)
+    harmless = name == "cpu" or (BACKENDS[name].simulators and not toolchain_of(name).installed())
+    return probe_here(name, settings) if harmless else probe_apart(name, settings)
 
 
 def _calibration() -> Probe:

@@ -51,6 +51,9 @@ class SimulatorBackend(CpuBackend):
     def __init__(self, toolchain: type[Toolchain], settings: Settings) -> None:
         """Runs a two-qubit circuit, so one that opens does work."""
         super().__init__()
+        if not toolchain.installed():
+            remedy = f"pip install {toolchain.package}, or use --backend cpu"
+            raise UnavailableError(f"the {toolchain.package} package is not installed; {remedy}", "not-installed")
         self.name, self._time_limit = toolchain.name, settings.time_limit
         simulator = settings.simulator or kind_of(self.name).simulators[0]
         processes = 1 if toolchain.on_gpu(simulator) else settings.threads or usable_cores()

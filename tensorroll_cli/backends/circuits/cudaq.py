@@ -19,7 +19,6 @@ class CudaQ(Toolchain):
     files = ("circuit.py", "main.py")
 
     def __init__(self, simulator: str) -> None:
-        super().__init__(simulator)
         self._cudaq = cudaq = import_module("cudaq")
         if self.on_gpu(simulator) and not cudaq.num_available_gpus():
             raise UnavailableError(

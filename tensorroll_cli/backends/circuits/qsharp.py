@@ -55,7 +55,6 @@ class QSharp(Toolchain):
     device = "Q#'s sparse simulator (double precision)"
 
     def __init__(self, simulator: str) -> None:
-        super().__init__(simulator)
         os.environ["QDK_PYTHON_TELEMETRY"] = "none"
         self._qsharp = import_module("qdk.qsharp")
         self._compile()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native
-from ...errors import InputError, UnavailableError
+from ...errors import InputError
 from ...formats.kernels import Gates
 from .trace import TOLERANCE, Doubles, GateTrace
 
@@ -36,13 +36,13 @@ class Toolchain(ABC):
     device: str
     tolerance: float = TOLERANCE
 
-    def __init__(self, simulator: str) -> None:
-        # A folder of the same name, like this project's own, imports as an empty namespace: one without an origin.
-        if not (spec := find_spec(self.package)) or not spec.origin:
-            raise UnavailableError(
-                f"the {self.package} package is not installed; pip install {self.package}, or use --backend cpu",
-                "not-installed",
-            )
+    @abstractmethod
+    def __init__(self, simulator: str) -> None: ...
+
+    @classmethod
+    def installed(cls) -> bool:
+        """A folder of the same name, like this project's own, imports as an empty namespace: one without an origin."""
+        return bool((spec := find_spec(cls.package)) and spec.origin)
 
     @classmethod
     def sources(cls, trace: GateTrace) -> dict[str, str]:
