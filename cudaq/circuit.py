@@ -50,14 +50,6 @@ def measure(state: cudaq.State, angles: list[float], entangled: bool, inverse: b
     mz(qubits)
 
 
-@cudaq.kernel
-def from_zeros(count: int, angles: list[float], entangled: bool, inverse: bool):
-    """For QIR, which cannot hold a simulator's state."""
-    qubits = cudaq.qvector(count)
-    gates(qubits, angles, entangled, inverse)
-    mz(qubits)
-
-
 def prepare(amplitudes: NDArray[np.float64]) -> cudaq.State:
     """CUDA-Q does not check the norm, which must be 1."""
     return cudaq.State.from_data(np.asarray(amplitudes, cudaq.complex()))

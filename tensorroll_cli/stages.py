@@ -69,6 +69,8 @@ class RunOptions:
             raise InputError(f"--time-limit {self.time_limit:g}: give a number of seconds above 0, or inf")
         if self.device is not None and self.device < 0:
             raise InputError(f"--device {self.device}: devices are numbered from 0")
+        if self.device is not None and name == "cudaq":
+            raise InputError("--device is for --backend cuda; pick CUDA-Q's GPU with CUDA_VISIBLE_DEVICES")
         if self.device is not None and name not in ("auto", "cuda"):
             raise InputError(f"--device picks a GPU, which --backend {name} does not use; leave one of them out")
         if self.threads is not None and self.threads < 1:

@@ -77,7 +77,7 @@ def read(path, suffix=""):
 
 def test_the_circuits_ops_run_there_and_the_rest_on_cpu(cli, work, out, name, installed):
     said = cli("run", *work(), "--backend", name.replace("cudaq", "CUDA-Q"), "-o", out)
-    assert "9 blocks will take about" in said.stderr and "3 ops on" in said.stdout
+    assert "9 blocks will take about" in said.stderr and "7 blocks on" in said.stdout
     for one in read(out, ".run.json")["ops"]:
         gate = one["op"] in ("ROTATE", "ENTANGLE", "MEASURE")
         assert (one["state"], one["backend"]) == ("EXECUTED", name if gate else "cpu")
@@ -170,7 +170,7 @@ def test_the_trace_is_these_gates(cli, lowered, name, absent):
 def test_the_lowered_program_runs_on_its_own(cli, lowered, out, name, installed):
     program = lowered(shots=50)
     qir = (program / "circuit-0.ll").read_text()
-    assert "call void @__quantum__qis__ry" in qir and "double 2.1" in qir and "..0x" not in qir
+    assert qir.count("call void @__quantum__qis__ry") == 3 and "double 2.1" in qir and "entry_point" in qir
 
     def alone():
         return subprocess.run([sys.executable, program / "main.py"], capture_output=True, text=True)
@@ -205,7 +205,7 @@ def test_verify_replays_what_the_butterfly_encoded(cli, work, out, name, install
     cli("run", *work(bits=4, depth=1), "--backend", "cpu", "-o", out)
     found = cli.json("verify", out, "--backend", name, "--blocks", 99)["replay"]
     assert (found["backend"], found["blocks"]) == (name, 7) and found["largest_difference"] < 1e-6
-    assert cli.json("verify", out, "--blocks", 1)["replay"]["blocks"] == 1
+    assert [cli.json("verify", out, "--blocks", n)["replay"]["blocks"] for n in range(1, 8)] == list(range(1, 8))
 
     butterfly = CpuBackend.apply_gates
 
@@ -273,3 +273,9 @@ def test_a_worker_that_dies_or_fails_is_replaced(name, simulators):
         backend.workers.call("counts", [(np.array([0.0, 1.0]), gates, 1, -1)])
     assert backend.workers.idle.empty()
     assert_allclose(backend.apply_gates(np.float32([[3, 0]]), gates), [[0, 3]], atol=1e-6)
+
+
+def test_lowering_again_leaves_no_source_of_the_earlier_program(cli, lowered, name):
+    (notes := lowered() / "notes.txt").write_text("mine")
+    cli("lower", "ir.json", "--backend", "cpu", "-o", "program")
+    assert {path.name for path in notes.parent.rglob("*.*")} == {"program.json", "header.bin", "notes.txt"}

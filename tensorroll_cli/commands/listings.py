@@ -19,7 +19,7 @@ from ..sizes import show_size
 from ..stages import read_stage
 from ..targets.gguf.container import Scalar, read_header
 from ..targets.roll.container import Container
-from .summaries import headline, ir_line, plan_lines, program_line, share_lines
+from .summaries import counted, headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
 from .trees import container_nodes, plan_nodes, show_shape, total_lines, totals, tree_lines
 
@@ -54,7 +54,7 @@ def describe(text: str) -> Listing:
 
 
 def _trace(path: Path, trace: GateTrace) -> Listing:
-    lines = [f"{path}: {len(trace.circuits)} circuits, which match their checksum"]
+    lines = [f"{path}: {counted(len(trace.circuits), 'circuit')}; the checksum matches"]
     for index, one in enumerate(trace.circuits):
         readout = f"{one.shots:,} shots" if one.shots else "exact"
         lines.append(f"circuit {index}: {one.n_qubits} qubits, {readout}, {one.blocks:,} blocks in {len(one.ops)} ops")

@@ -63,7 +63,7 @@ Backend = Annotated[
 Device = Annotated[int | None, Option("--device", metavar="N", help="Which GPU to use, from 0.")]
 Simulator = Annotated[
     str | None,
-    Option("--simulator", metavar="NAME", help="CUDA-Q's simulator: qpp-cpu (the default), nvidia or nvidia-fp64."),
+    Option("--simulator", metavar="NAME", help="For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse."),
 ]
 TimeLimit = Annotated[
     float, Option("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")

@@ -44,10 +44,10 @@ def artifact_lines(path: Path, record: Record) -> list[str]:
 
 
 def closing_line(record: Record, seconds: float) -> str:
-    if record.trace is None:
-        return f"Done in {seconds:.1f} s on {record.backend}."
-    ran = [op.detail["device"] for op in record.ops if op.backend == record.backend and op.detail and op.ms is not None]
-    return f"Done in {seconds:.1f} s" + (f": {len(ran)} ops on {ran[0]}, the others on cpu." if ran else " on cpu.")
+    if not record.simulated_blocks:
+        return f"Done in {seconds:.1f} s on {'cpu' if record.trace else record.backend}."
+    device = next(op.detail["device"] for op in record.ops if op.backend == record.backend and op.detail and op.ms)
+    return f"Done in {seconds:.1f} s: {counted(record.simulated_blocks, 'block')} on {device}, all else on cpu."
 
 
 def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
@@ -100,15 +100,15 @@ def ir_line(path: Path, ir: Ir) -> str:
     return f"{path}: {len(ir.ops)} ops: " + ", ".join(f"{count} {name}" for name, count in op_counts(ir).items())
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def program_line(path: Path, manifest: Manifest) -> str:
     pieces = sum(-(-output.rows // output.piece_rows) for output in manifest.outputs)
     return (
-        f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {_counted(len(manifest.outputs), 'output')} in "
-        f"{_counted(pieces, 'piece')}, for a {manifest.target} file of {manifest.bytes:,} bytes"
-        + f", with {len(manifest.sources)} kernel sources"
+        f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {counted(len(manifest.outputs), 'output')} in "
+        f"{counted(pieces, 'piece')}, for a {manifest.target} file of {manifest.bytes:,} bytes"
+        + f", with {len(manifest.sources)} source files"
         * bool(manifest.sources)
     )

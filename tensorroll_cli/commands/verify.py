@@ -30,6 +30,7 @@ def verify(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
+        from .summaries import counted
 
         running = stages.RunOptions(
             backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
@@ -40,7 +41,9 @@ def verify(
         passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"
         lines = [f"{artifact}: {passed if found.ok else 'FAILED'}"]
         if found.ok and (done := found.replay):
-            lines.append(f"  {done.blocks} blocks replayed on {done.device} agree to {done.largest_difference:.1g}")
+            lines.append(
+                f"  {counted(done.blocks, 'block')} replayed on {done.device}, to {done.largest_difference:.1g}"
+            )
         shown.show(found.as_json(), lines)
         if not found.ok:
             remedy = "" if found.replay else "; copy or build it again"

@@ -51,6 +51,8 @@ class Record(Document):
     formats: dict[str, FormatShare] = {}
     trace: GateTrace | None = None
     """Of a program for a simulator, whether it ran or not."""
+    simulated_blocks: int | None = None
+    """Fewer than the trace has where some are all zeros, which are no state."""
     ops: tuple[OpRecord, ...]
 
     @classmethod

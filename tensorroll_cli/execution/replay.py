@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -44,24 +45,32 @@ def _stored(form: Form, shape: Shape, data: Blocks) -> Iterator[Callable[[], Flo
         yield from _stored(*part)
 
 
-def _sample(container: Container, count: int) -> dict[Circuit, Floats]:
-    """The same blocks each time. Those of all zeros are no state, and are passed over."""
+def _sample(container: Container, count: int) -> dict[Gates, Floats]:
+    """The same blocks each time. Those of all zeros are no state, so spare ones take their places."""
     parts = {
         part.data: (part.form, shape_of(part.slices, tensor.shape))
         for tensor in container.manifest.tensors.values()
         for part in tensor.parts
     }
     found = [(name, at, *one) for name, part in parts.items() for at, one in enumerate(circuits_in(*part))]
-    random, taken = np.random.default_rng(0), defaultdict[Circuit, list[Floats]](list)
-    ends = np.cumsum([0, *(blocks for *_, blocks in found)])
+    random, ends = np.random.default_rng(0), np.cumsum([0, *(blocks for *_, blocks in found)])
     picks = np.sort(random.choice(ends[-1], min(count, ends[-1]), replace=False))
-    for (name, at, circuit, _), share in zip(found, np.diff(np.searchsorted(picks, ends)), strict=True):
-        if share:
-            decode = list(_stored(*parts[name], container.stored[name].raw().read(range(1))[0]))[at]
-            blocks = decode().reshape(-1, 1 << circuit.n_qubits)
-            rows = random.permutation(np.flatnonzero(blocks.any(axis=1)))[:share]
-            taken[circuit.model_copy(update={"parts": (), "shots": None, "seed": None})] += list(blocks[rows])
-    return {circuit: np.array(blocks) for circuit, blocks in taken.items() if blocks}
+    shares = np.diff(np.searchsorted(picks, ends))
+    drawn, spare = list[tuple[Gates, Floats]](), list[tuple[Gates, Floats]]()
+    for index in np.argsort(-shares, kind="stable"):
+        if not shares[index] and len(drawn) + len(spare) >= count:
+            break
+        name, at, circuit, _ = found[index]
+        decode = list(_stored(*parts[name], container.stored[name].raw().read(range(1))[0]))[at]
+        blocks = decode().reshape(-1, 1 << circuit.n_qubits)
+        rows = random.permutation(np.flatnonzero(blocks.any(axis=1)))[:count]
+        states = [(gates_of(circuit), block) for block in blocks[rows]]
+        drawn += states[: shares[index]]
+        spare += states[shares[index] :][: max(count - len(spare), 0)]
+    taken = defaultdict(list)
+    for gates, block in (drawn + spare)[:count]:
+        taken[gates].append(block)
+    return {gates: np.array(blocks) for gates, blocks in taken.items()}
 
 
 def replay(container: Container, backend: Backend, count: int) -> tuple[Replay, list[str]]:
@@ -70,8 +79,8 @@ def replay(container: Container, backend: Backend, count: int) -> tuple[Replay, 
         raise InputError(f"{container.path}: {NOTHING_TO_REPLAY}")
     tolerance = TOLERANCE
     if isinstance(backend, SimulatorBackend):
-        both_ways = [TracedCircuit.of(gates_of(circuit), None, 2 * len(blocks)) for circuit, blocks in sample.items()]
-        backend.check_time(both_ways, "ask for fewer --blocks")
+        circuits = [TracedCircuit.of(gates, None, len(blocks)) for gates, blocks in sample.items()]
+        backend.check_time(circuits, "ask for fewer --blocks", passes=2)
         tolerance = backend.tolerance
     done = Replay(
         backend=backend.name, device=backend.device, blocks=sum(map(len, sample.values())), tolerance=tolerance
@@ -87,8 +96,8 @@ def replay(container: Container, backend: Backend, count: int) -> tuple[Replay, 
         return found
 
     try:
-        for circuit, blocks in sample.items():
-            compared(compared(blocks, gates_of(circuit, inverse=True)), gates_of(circuit))
+        for gates, blocks in sample.items():
+            compared(compared(blocks, replace(gates, inverse=True)), gates)
     except TensorRollError as error:
         return done, [f"its blocks do not replay: {error}"]
     return done.model_copy(update={"largest_difference": max(differences)}), []

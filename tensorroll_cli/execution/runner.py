@@ -159,7 +159,7 @@ class Run:
         return Artifact(path=self._output.name, bytes=manifest.bytes, sha256=whole.hex())
 
     def _record(self, artifact: Artifact | None = None, error: str | None = None) -> Record:
-        manifest = self._manifest
+        manifest, backend = self._manifest, self._backends.get(self._manifest.backend)
         stored = [(output.format, math.prod(output.shape), output.bytes) for output in manifest.outputs]
         return Record(
             tensorroll=__version__,
@@ -172,5 +172,6 @@ class Run:
             artifacts=(artifact,) if artifact else (),
             formats=format_shares(stored) if artifact else {},
             trace=self._gates,
+            simulated_blocks=sum(backend.simulated) if isinstance(backend, SimulatorBackend) else None,
             ops=self._ledger.ops(self._backends, error),
         )

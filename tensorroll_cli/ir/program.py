@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -66,6 +67,9 @@ class Program:
         return cls(manifest, header, {name: read_text(Path(folder, name)) for name in present})
 
     def write(self, folder: str | Path) -> None:
+        with suppress(InputError):  # An earlier program's sources would pass for this one's.
+            for name in Manifest.read(Path(folder, MANIFEST)).sources.keys() - self.sources.keys():
+                Path(folder, name).unlink(missing_ok=True)
         write_whole(Path(folder, HEADER), self.header)
         for name, text in self.sources.items():
             write_whole(Path(folder, name), text.encode())

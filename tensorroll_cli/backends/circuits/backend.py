@@ -1,5 +1,6 @@
 """A back end whose gates run on a simulator, block by block. All that is classical is cpu's."""
 
+import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -52,23 +53,27 @@ class SimulatorBackend(CpuBackend):
         """Runs a two-qubit circuit, so one that opens does work."""
         super().__init__()
         if not toolchain.installed():
-            remedy = f"pip install {toolchain.package}, or use --backend cpu"
+            remedy = f"run `pip install {toolchain.package}`"
             raise UnavailableError(f"the {toolchain.package} package is not installed; {remedy}", "not-installed")
         self.name, self._time_limit = toolchain.name, settings.time_limit
         simulator = settings.simulator or kind_of(self.name).simulators[0]
         processes = 1 if toolchain.on_gpu(simulator) else settings.threads or usable_cores()
         self.workers = Workers(toolchain, simulator, processes)
         ((self.device, self.tolerance),) = self.workers.call("describe", [()])
+        self.simulated: list[int] = []
+        """How many blocks each call has sent to the simulator."""
         blocks, gates = trial_blocks(1, 2), Gates(2, (0.4, 1.3), entangled=True)
         try:
             self._compare(self.apply_gates(blocks, gates), replayed(blocks, spelt_out(gates)), "the gate trace")
         except TensorRollError as error:
             raise UnavailableError(f"a two-qubit circuit went wrong: {error}", "wrong-result") from error
+        self.simulated.clear()
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """The butterfly costs next to nothing beside a simulator, so every block is compared with it."""
         norms, states = _states(blocks)
         found = _scaled(self.workers.call("amplitudes", [(one, gates) for one in states]), norms, blocks.shape[1])
+        self.simulated.append(len(states))
         self._compare(found, super().apply_gates(blocks, gates), "the butterfly")
         return found
 
@@ -77,19 +82,20 @@ class SimulatorBackend(CpuBackend):
         norms, states = _states(blocks)
         seeds = block_seeds(blocks[norms > 0], seed)
         counts = self.workers.call("counts", [(one, gates, shots, at) for one, at in zip(states, seeds, strict=True)])
+        self.simulated.append(len(states))
         magnitudes = _scaled(np.sqrt(np.array(counts) / shots), norms, blocks.shape[1])
         return np.copysign(magnitudes, super().apply_gates(blocks, gates))
 
     def qir(self, circuits: Sequence[TracedCircuit]) -> list[str]:
         return self.workers.call("qir", [(circuit.arguments,) for circuit in circuits])
 
-    def check_time(self, circuits: Sequence[TracedCircuit], ways_out: str) -> None:
+    def check_time(self, circuits: Sequence[TracedCircuit], ways_out: str, passes: int = 1) -> None:
         """Times a few blocks of each size, and says what all will take or refuses."""
         blocks = Counter[tuple[int, int | None]]()
         for circuit in circuits:
             blocks[circuit.n_qubits, circuit.shots] += circuit.blocks
         processes = min(self.workers.count, usable_cores(), blocks.total())
-        seconds = sum(count * self._block_seconds(*kind) for kind, count in blocks.items()) / processes
+        seconds = passes * sum(count * self._block_seconds(*kind) for kind, count in blocks.items()) / processes
         estimate = (
             f"{blocks.total():,} block{'s' * (blocks.total() > 1)} will take about {show_duration(seconds)} "
             f"in {processes} process{'es' * (processes > 1)} of {self.device}"
@@ -106,10 +112,13 @@ class SimulatorBackend(CpuBackend):
             self.workers.call(*(("counts", [(state, gates, tried, 1)]) if shots else ("amplitudes", [(state, gates)])))
             return time.perf_counter() - started
 
-        timed(tried := 1)  # The first call compiles.
-        while shots and tried < shots and timed(tried) < _LONG_ENOUGH_SECONDS:
-            tried = min(4 * tried, shots)
-        return sorted(timed(tried) for _ in range(3))[1] * (shots or 1) / tried
+        def usual(tried: int) -> float:
+            return statistics.median(timed(tried) for _ in range(3))
+
+        fixed = seconds = usual(tried := 1)  # The first call compiles, and any may stall.
+        while shots and tried < shots and seconds < 4 * fixed + _LONG_ENOUGH_SECONDS:
+            seconds = usual(tried := min(4 * tried, shots))
+        return fixed + (seconds - fixed) * ((shots or 1) - 1) / max(tried - 1, 1)
 
     def _compare(self, found: Floats, expected: Floats | Doubles, reference: str) -> None:
         if (difference := largest_difference(found, expected)) > self.tolerance:

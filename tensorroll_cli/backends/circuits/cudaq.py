@@ -1,6 +1,5 @@
 """The cudaq back end: the kernels of cudaq/circuit.py, on one of CUDA-Q's local simulators."""
 
-import re
 import sys
 from importlib import import_module
 
@@ -9,7 +8,7 @@ from ...formats.kernels import Gates
 from ..protocol import Settings
 from .backend import SimulatorBackend
 from .toolchain import SOURCES, Counts, Toolchain, checked
-from .trace import Doubles
+from .trace import Doubles, spelt_out
 
 _SINGLE_PRECISION = 1e-5
 
@@ -48,8 +47,17 @@ class CudaQ(Toolchain):
         return found
 
     def qir(self, gates: Gates) -> str:
-        text = self._cudaq.translate(self._circuit.from_zeros, gates.qubits, *gates.arguments, format="qir")
-        return re.sub(r"\.\.0x[0-9a-f]+", "", text)  # The kernel's name ends in its address, which differs by run.
+        """The base profile takes no arguments, so the kernel is built from the trace's gates."""
+        kernel = self._cudaq.make_kernel()
+        register = kernel.qalloc(gates.qubits)
+        for gate in spelt_out(gates):
+            qubits = [register[q] for q in gate.qubits]
+            if gate.angle is None:
+                kernel.cx(*qubits)
+            else:
+                kernel.ry(gate.angle, *qubits)
+        kernel.mz(register)
+        return str(self._cudaq.translate(kernel, format="qir-base")).replace(kernel.name, "circuit")
 
 
 TOOLCHAIN = CudaQ
