@@ -56,14 +56,16 @@ llama-cpp:
 	  'llama.cpp=9222=cpu*' >/dev/null; then :; \
 	else echo "llama.cpp is not on PATH and could not be installed from conda-forge: what needs it is skipped"; fi
 
-# For the tests' stand-in. It stays out of .venv, where `auto` would probe it on every run.
-pycuda: .venv/base
+# For the tests' stand-in. It stays out of .venv, where `auto` would probe it on every run. It is built in an
+# environment of its own, so that .venv can be set up at the same time.
+pycuda:
 	@if [ -d .tools/pycuda/pycuda ]; then :; \
-	elif command -v nvcc >/dev/null; then "$(BIN)/python" scripts/build_pycuda.py .tools/pycuda; \
+	elif command -v nvcc >/dev/null; then $(PYTHON) -m venv .tools/pycuda-build && \
+	  .tools/pycuda-build/bin/python scripts/build_pycuda.py .tools/pycuda; \
 	else echo "nvcc is not on PATH: the tests of the cuda back end are skipped"; fi
 
 # Likewise apart, so that the tests see a host with them and one without. CUDA-Q's GPU libraries (2 GB) are left out.
-simulators: .venv/base
+simulators: .venv/dev
 	@[ -d .tools/simulators/qdk ] || "$(BIN)/pip" install -q --no-deps --target .tools/simulators 'qdk==1.35.*'
 	@[ -d .tools/simulators/cudaq ] || "$(BIN)/pip" install -q --no-deps --target .tools/simulators \
 	  'cuda-quantum-cu13==0.16.*' || echo "CUDA-Q has no build for this host: its tests are skipped"
@@ -75,5 +77,5 @@ simulators: .venv/base
 	touch $@
 
 .venv/dev: .venv/base
-	"$(BIN)/pip" install -q --no-build-isolation -e '.[calibrate,dev]'
+	"$(BIN)/pip" install -q --no-compile --no-build-isolation -e '.[calibrate,dev]'
 	touch $@
