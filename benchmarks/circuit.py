@@ -16,8 +16,7 @@ from qdk import qsharp
 
 import cudaq
 from tensorroll_cli.backends import open_backend
-from tensorroll_cli.backends.circuits.toolchain import SOURCES
-from tensorroll_cli.backends.protocol import Settings
+from tensorroll_cli.backends.protocol import SOURCES, Settings
 from tensorroll_cli.checkpoint import Checkpoint
 from tensorroll_cli.checkpoint.safetensors_file import widened
 from tensorroll_cli.formats.codec import Codec

@@ -1,7 +1,9 @@
 """The failures that users are told of, each with its exit status."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import IO
 
 
 class TensorRollError(Exception):
@@ -43,3 +45,10 @@ def some(names: Iterable[str], most: int = 4) -> str:
     """A list of names, cut short."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def how_it_ended(status: int, log: IO[str]) -> str:
+    """A child process's signal or exit status, and the last line that it wrote."""
+    log.seek(0)
+    last = "".join(f": {line[:200]}" for line in log.read().strip().splitlines()[-1:])
+    return f"{signal.strsignal(-status) if status < 0 else f'exit status {status}'}{last}"

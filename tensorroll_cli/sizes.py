@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Byte counts and durations as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -6,6 +6,8 @@ from decimal import Decimal
 from .errors import InputError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+TIME_LIMIT_SECONDS = 3600
+"""The default of --time-limit."""
 
 
 def parse_size(text: str) -> int:

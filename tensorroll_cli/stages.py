@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from .backends import backend_name, kind_of, open_backend, owner_of, settled
 from .backends.circuits.backend import SimulatorBackend
 from .backends.cpu import CpuBackend
-from .backends.protocol import TIME_LIMIT_SECONDS, Backend, Settings
+from .backends.protocol import Backend, Settings
 from .calibration import require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
@@ -34,6 +34,7 @@ from .planning.document import Plan
 from .planning.planner import make_plans
 from .planning.request import Budget, PlanOptions, output_paths
 from .planning.roll.planner import RollPlanner
+from .sizes import TIME_LIMIT_SECONDS
 from .targets import implied_target, open_model, target_for, usual_target
 from .targets.gguf.container import read_header
 from .targets.model import Model as TargetModel

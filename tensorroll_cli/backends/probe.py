@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ..documents import Document
-from ..errors import InputError, TensorRollError, UnavailableError
+from ..errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ..formats import FORMATS, Format
 from ..observer import warn
 from . import kind_of, open_backend
@@ -81,10 +81,7 @@ def probe_apart(name: str, settings: Settings) -> Probe:
                 child.wait(1)
         if status == 0 and answer.exists():
             return Probe.read(answer)
-        log.seek(0)
-        last = "".join(f": {line[:200]}" for line in log.read().strip().splitlines()[-1:])
-    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    detail = f"its probe crashed ({how}{last}); reinstall its driver and its Python package"
+        detail = f"its probe crashed ({how_it_ended(status, log)}); reinstall its driver and its Python package"
     return Probe(name=name, ok=False, detail=detail, causes=("crashed",))
 
 

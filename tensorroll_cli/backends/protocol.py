@@ -2,19 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _native
 from ..checkpoint.safetensors_file import Values
 from ..formats import Format
 from ..formats.feedback import Factor, Floats, Guide
 from ..formats.kernels import Blocks, Encoded, Kernels
+from ..sizes import TIME_LIMIT_SECONDS
 
-__all__ = ["Backend", "Blocks", "Encoded", "Settings", "column_weights"]
+__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights"]
 
-TIME_LIMIT_SECONDS = 3600
+SOURCES = Path(_native.__file__).with_name("sources")
+"""The back ends' own source files, as installed."""
 _LEAST_IMPORTANCE = 1e-6
 
 

@@ -68,7 +68,6 @@ Simulator = Annotated[
 TimeLimit = Annotated[
     float, Option("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")
 ]
-TIME_LIMIT = 3600
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]

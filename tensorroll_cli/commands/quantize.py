@@ -1,3 +1,4 @@
+from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -28,7 +29,7 @@ def quantize(
     backend: flag.Backend = "auto",
     device: flag.Device = None,
     simulator: flag.Simulator = None,
-    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
+    time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,

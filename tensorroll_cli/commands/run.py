@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -16,7 +17,7 @@ def run(
     backend: flag.Backend = "auto",
     device: flag.Device = None,
     simulator: flag.Simulator = None,
-    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
+    time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,

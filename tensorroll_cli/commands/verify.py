@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import TensorRollError
+from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -18,7 +19,7 @@ def verify(
     backend: flag.Backend = "auto",
     device: flag.Device = None,
     simulator: flag.Simulator = None,
-    time_limit: flag.TimeLimit = flag.TIME_LIMIT,
+    time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,

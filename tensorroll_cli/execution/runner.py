@@ -79,15 +79,15 @@ class Run:
 
     def _open_backends(self) -> None:
         manifest, present = self._manifest, self._program.sources
+        expected = expected_sources(manifest, self._types)
         try:
             for name in {manifest.backend, *manifest.placement}:
                 self._backends[name] = open_backend(name, self._settings)
             # The installed kernels are the ones that get compiled, so the program's must be the same.
-            expected = expected_sources(manifest, self._types)
             if wrong := [name for name, text in expected.items() if present.get(name) != text]:
                 raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
         except UnavailableError:
-            check, expected = kind_of(manifest.backend).check_source, expected_sources(manifest, self._types)
+            check = kind_of(manifest.backend).check_source
 
             def state(name: str) -> str:
                 if name not in present:

@@ -9,7 +9,7 @@ from ..backends.circuits.trace import (
     TracedCircuit,
     largest_difference,
     replayed,
-    trial_blocks,
+    trial_block,
 )
 from ..backends.cpu import CpuBackend
 from ..errors import TensorRollError
@@ -62,7 +62,7 @@ def trace_of(ops: Sequence[AnyOp], types: Types) -> GateTrace:
             users[key] += together
     trace = GateTrace.of([TracedCircuit.of(*key, count, users[key]) for key, count in blocks.items()])
     for circuit in trace.circuits:
-        values = trial_blocks(1, circuit.n_qubits)
+        values = trial_block(circuit.n_qubits)
         found = CpuBackend().apply_gates(values, circuit.arguments)
         if largest_difference(found, replayed(values, circuit.gates)) > TOLERANCE:
             raise TensorRollError(

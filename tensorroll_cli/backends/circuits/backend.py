@@ -12,6 +12,7 @@ from ...errors import InputError, TensorRollError, UnavailableError
 from ...formats.feedback import Floats
 from ...formats.kernels import Gates
 from ...formats.seeded import words
+from ...formats.weighing import Doubles
 from ...observer import note
 from ...parallel import usable_cores
 from ...sizes import show_duration
@@ -19,7 +20,7 @@ from .. import kind_of
 from ..cpu import CpuBackend
 from ..protocol import Settings
 from .toolchain import Toolchain
-from .trace import Doubles, TracedCircuit, largest_difference, replayed, spelt_out, trial_blocks
+from .trace import TracedCircuit, largest_difference, replayed, spelt_out, trial_block
 from .workers import Workers
 
 _LONG_ENOUGH_SECONDS = 0.05
@@ -62,7 +63,7 @@ class SimulatorBackend(CpuBackend):
         ((self.device, self.tolerance),) = self.workers.call("describe", [()])
         self.simulated: list[int] = []
         """How many blocks each call has sent to the simulator."""
-        blocks, gates = trial_blocks(1, 2), Gates(2, (0.4, 1.3), entangled=True)
+        blocks, gates = trial_block(2), Gates(2, (0.4, 1.3), entangled=True)
         try:
             self._compare(self.apply_gates(blocks, gates), replayed(blocks, spelt_out(gates)), "the gate trace")
         except TensorRollError as error:
@@ -105,7 +106,7 @@ class SimulatorBackend(CpuBackend):
         note(estimate)
 
     def _block_seconds(self, qubits: int, shots: int | None) -> float:
-        gates, state = Gates(qubits, (1.0,) * qubits, entangled=True), _states(trial_blocks(1, qubits))[1][0]
+        gates, state = Gates(qubits, (1.0,) * qubits, entangled=True), _states(trial_block(qubits))[1][0]
 
         def timed(tried: int) -> float:
             started = time.perf_counter()

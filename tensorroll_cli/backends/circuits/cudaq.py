@@ -5,10 +5,11 @@ from importlib import import_module
 
 from ...errors import UnavailableError
 from ...formats.kernels import Gates
-from ..protocol import Settings
+from ...formats.weighing import Doubles
+from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend
-from .toolchain import SOURCES, Counts, Toolchain, checked
-from .trace import Doubles, spelt_out
+from .toolchain import Counts, Toolchain, checked
+from .trace import spelt_out
 
 _SINGLE_PRECISION = 1e-5
 

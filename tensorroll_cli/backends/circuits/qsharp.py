@@ -6,10 +6,11 @@ from importlib import import_module
 import numpy as np
 
 from ...formats.kernels import Gates
-from ..protocol import Settings
+from ...formats.weighing import Doubles
+from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend
-from .toolchain import SOURCES, Counts, Toolchain, checked
-from .trace import Doubles, Gate, GateTrace
+from .toolchain import Counts, Toolchain, checked
+from .trace import Gate, GateTrace
 
 _SHOTS_AT_ONCE = 4096
 

@@ -2,19 +2,18 @@
 
 from abc import ABC, abstractmethod
 from importlib.util import find_spec
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import _native
 from ...errors import InputError
 from ...formats.kernels import Gates
-from .trace import TOLERANCE, Doubles, GateTrace
+from ...formats.weighing import Doubles
+from ..protocol import SOURCES
+from .trace import TOLERANCE, GateTrace
 
 Counts = NDArray[np.int64]
-SOURCES = Path(_native.__file__).with_name("sources")
 
 
 def checked(state: Doubles, gates: Gates) -> Doubles:

@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import model_validator
 
 from ...documents import Document
 from ...formats.feedback import Floats
 from ...formats.forms import Qubits, Shots
 from ...formats.kernels import Gates
+from ...formats.weighing import Doubles
 
 TRACE = "trace.json"
 TOLERANCE = 1e-6
 """On the amplitudes of a unit state. The butterfly works in single precision, and stays well within it."""
-
-Doubles = NDArray[np.float64]
 
 
 class Gate(Document):
@@ -56,9 +54,9 @@ def largest_difference(found: Floats | Doubles, expected: Floats | Doubles) -> f
     return math.inf if math.isnan(largest) else largest
 
 
-def trial_blocks(count: int, qubits: int) -> Floats:
+def trial_block(qubits: int) -> Floats:
     """Unequal values of both signs, which no wrong order of bits leaves as they were."""
-    return np.sin(np.arange(1, 1 + (count << qubits)) ** 2).astype(np.float32).reshape(count, -1)
+    return np.sin(np.arange(1, 1 + (1 << qubits)) ** 2).astype(np.float32)[None]
 
 
 class TracedCircuit(Document):

@@ -1,7 +1,6 @@
 """Spreads calls to a toolchain over processes, which are started as they are needed."""
 
 import os
-import signal
 import subprocess
 import sys
 import weakref
@@ -13,7 +12,7 @@ from tempfile import TemporaryFile
 from threading import Event
 from typing import IO, Any
 
-from ...errors import InputError, TensorRollError, UnavailableError
+from ...errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ...parallel import check_wanted
 from .toolchain import Toolchain
 
@@ -52,12 +51,9 @@ class Worker:
                     raise TensorRollError("stopped")
             answer = self._pipe.recv()
         except (EOFError, ConnectionError) as error:
-            status = self.process.wait()
-            self._log.seek(0)
-            last = "".join(f": {line[:200]}" for line in self._log.read().strip().splitlines()[-1:])
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            how = how_it_ended(self.process.wait(), self._log)
             raise TensorRollError(
-                f"{self._name} crashed ({how}{last}); try fewer --threads, reinstall it, or use --backend cpu"
+                f"{self._name} crashed ({how}); try fewer --threads, reinstall it, or use --backend cpu"
             ) from error
         if isinstance(answer, TensorRollError):
             if not isinstance(answer, InputError):  # A simulator that has failed is not trusted again.

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ... import _native
 from ...formats import Format
+from ..protocol import SOURCES
 
 GEMM_TILE = 512
 """kTile in cuda/gemm.cu."""
@@ -28,7 +28,7 @@ def _inlined(path: Path, seen: set[Path]) -> str:
 @cache
 def source(kernel: str, format: str | None) -> tuple[str, str]:
     """The name and the text of cuda/KERNEL.cu for one format."""
-    text = _inlined(Path(_native.__file__).with_name("sources") / "cuda" / f"{kernel}.cu", set())
+    text = _inlined(SOURCES / "cuda" / f"{kernel}.cu", set())
     top = f"// Written by tensorroll, which compiles it with: nvcc -cubin {' '.join(OPTIONS)} -arch=sm_NN\n"
     if format is None:
         return f"{kernel}.cu", top + text

@@ -9,6 +9,7 @@ from typing import Literal
 from ...documents import Document, parse
 from ...errors import InputError
 from ..model import Slot
+from ..safetensors_header import compact
 from .container import Header
 
 KEY = "tensorroll.origins"
@@ -44,7 +45,7 @@ def describe(slots: Sequence[Slot]) -> str:
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:
             tensors[slot.name] = origin
-    return json.dumps(Origins(tensors=tensors).as_json(), separators=(",", ":"))
+    return compact(Origins(tensors=tensors).as_json())
 
 
 def read_origins(path: Path, header: Header) -> Origins:
