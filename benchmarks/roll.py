@@ -84,7 +84,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
 
     def error(without: str) -> float:
         planner = RollPlanner(
-            Checkpoint(folder), tensorroll.PlanOptions(), CpuBackend(), None, frozenset(without.split())
+            Checkpoint(folder), tensorroll.PlanOptions(), CpuBackend, None, lambda *_: None, frozenset(without.split())
         )
         tensorroll.run(planner.plans([tensorroll.Budget(size=size)])[0], ROLL)
         return weight_error(restored(ROLL), source)

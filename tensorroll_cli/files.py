@@ -2,15 +2,20 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, TensorRollError
 
 
 def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
+
+
+def partial_of(path: Path) -> Path:
+    return beside(path, ".partial")
 
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -18,7 +23,7 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"{path}: the output must be a regular file, and this is not one; give another -o")
     if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
         raise InputError(f"{path}: part of this path is a file, not a folder; give another -o")
-    for written in (path, beside(path, ".partial")):
+    for written in (path, partial_of(path), beside(path, ".journal")):
         for source in inputs:
             if written.exists() and source.exists() and written.samefile(source):
                 raise InputError(f"{written}: the output is the input {source}; give another -o")
@@ -31,30 +36,55 @@ def check_document_output(path: Path, inputs: Iterable[Path]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[int]:
-    """A descriptor of an empty, locked file that takes the place of `path` once the block has finished."""
-    partial = beside(path, ".partial")
+def locked(path: Path, output: Path) -> Iterator[int]:
+    """A descriptor of a file that stands for `output`, and that no other run has."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The run that held the lock may have renamed the file since it was opened here.
-            taken = not os.path.samestat(os.fstat(descriptor), partial.stat())
+            taken = not os.path.samestat(os.fstat(descriptor), path.stat())
         except (BlockingIOError, FileNotFoundError):
             taken = True
         if taken:
-            raise InputError(f"{path}: another run is writing it; wait for that run, or give another -o")
+            raise InputError(f"{output}: another run is writing it; wait for that run, or give another -o")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, resumable: bool = False) -> Iterator[int]:
+    """A descriptor of a locked file that takes the place of `path` once the block has finished.
+
+    It starts empty and goes after a failure, unless it is `resumable`.
+    """
+    with locked(partial := partial_of(path), path) as descriptor:
         try:
-            os.ftruncate(descriptor, 0)
+            if not resumable:
+                os.ftruncate(descriptor, 0)
             yield descriptor
             os.fsync(descriptor)
         except BaseException:
-            partial.unlink()
+            if not resumable:
+                partial.unlink()
             raise
         partial.replace(path)
-    finally:
-        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def check_space(path: Path, size: int, begun: Iterable[Path] = ()) -> None:
+    """What `path`'s unfinished file and the `begun` ones hold already is part of the size."""
+    size -= sum(512 * one.stat().st_blocks for one in (partial_of(path), *begun) if one.exists())
+    if (free := shutil.disk_usage(path.parent).free) < size:
+        raise TensorRollError(
+            f"{path}: it needs {size:,} more bytes, and the disk has {free:,} free; free some space and run again"
+        )
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

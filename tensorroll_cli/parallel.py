@@ -1,19 +1,22 @@
-"""Running independent jobs on threads."""
+"""Running independent jobs on threads, as many at once as the memory cap allows."""
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextvars import ContextVar, copy_context
-from threading import Event
+from threading import Event, Lock, Thread
+from time import monotonic
 from typing import TypeVar
 
+from . import memory
+from .memory import Gate, Need
 from .observer import stage
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
 _dropped: ContextVar[Event] = ContextVar("dropped")
+_GRACE_SECONDS = 0.5
+_LIGHT = Need(2 << 20)
 
 
 def check_wanted() -> None:
@@ -26,22 +29,65 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def light(job: object) -> Need:
+    return _LIGHT
+
+
+def largest(needs: Sequence[Need]) -> Need:
+    return max(needs, key=lambda need: need.bytes, default=_LIGHT)
+
+
 def run_jobs(
-    label: str, work: Callable[[Job], Result], jobs: Sequence[Job], size: Callable[[Job], int], threads: int | None
+    label: str,
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    size: Callable[[Job], int],
+    threads: int | None,
+    need: Callable[[Job], Need] = light,
+    later: int = 0,
 ) -> list[Result]:
-    """Results in the order of the jobs. After a failure or an interrupt, jobs not yet started are dropped."""
+    """Results in the order of the jobs, which take `later` bytes in all.
+
+    After a failure, jobs not yet started are dropped. An interrupt does not wait for a job that is slow to notice it.
+    """
+    needs, count = list(map(need, jobs)), min(threads or usable_cores(), len(jobs))
+    gate = Gate(memory.current().room(largest(needs), count, later))
+    waiting, turn, dropped = iter(range(len(jobs))), Lock(), Event()
+    results: dict[int, Result] = {}
+    failures: dict[int, BaseException] = {}
+
+    def serve(ended: Event) -> None:
+        _dropped.set(dropped)
+        while True:
+            with turn:
+                if dropped.is_set() or (index := next(waiting, None)) is None:
+                    return ended.set()
+                gate.enter(needs[index])
+            try:
+                check_wanted()
+                results[index] = work(jobs[index])
+                advance(size(jobs[index]))
+            except BaseException as error:
+                if not (isinstance(error, CancelledError) and dropped.is_set()):
+                    failures[index] = error
+                dropped.set()
+            finally:
+                gate.leave(needs[index])
+
+    ends = [Event() for _ in range(count)]
     with stage(label, sum(map(size, jobs))) as advance:
-
-        def counted(job: Job) -> Result:
-            _dropped.set(dropped)
-            result = work(job)
-            advance(size(job))
-            return result
-
-        pool, dropped = ThreadPoolExecutor(threads or usable_cores()), Event()
         try:
-            futures = [pool.submit(copy_context().run, counted, job) for job in jobs]
-            return [future.result() for future in futures]
-        finally:
+            for ended in ends:
+                Thread(target=copy_context().run, args=(serve, ended), daemon=True).start()
+            for ended in ends:
+                while not ended.wait(0.2):  # A signal may go to another thread, and then wakes no one.
+                    pass
+        except BaseException:
             dropped.set()
-            pool.shutdown(cancel_futures=True)
+            deadline = monotonic() + _GRACE_SECONDS
+            for ended in ends:
+                ended.wait(deadline - monotonic())
+            raise
+    if failures:
+        raise failures[min(failures)]
+    return [results[index] for index in range(len(jobs))]

@@ -1,14 +1,15 @@
 """The stages of the one road, as functions: plan, build_ir, lower, run."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from .backends import backend_name, kind_of, open_backend, owner_of, settled
+from . import jobs, memory
+from .backends import backend_name, kind_of, open_backend, settled
 from .backends.circuits.backend import SimulatorBackend
-from .backends.cpu import CpuBackend
+from .backends.portable import Portable
 from .backends.protocol import Backend, Settings
 from .calibration import require_extra
 from .calibration.scores import Evaluation
@@ -16,11 +17,13 @@ from .checkpoint import Checkpoint, NoCheckpoint, Source
 from .checkpoint.safetensors_file import is_container
 from .documents import read_json
 from .errors import InputError, TensorRollError
+from .execution.options import RunOptions, working
 from .execution.record import Record, failure_path, record_path
 from .execution.replay import NOTHING_TO_REPLAY, USUAL_BLOCKS, replay
 from .execution.runner import Run
 from .execution.verification import Verification, refuse_damaged, verify_artifact
-from .files import check_output
+from .files import check_document_output, check_output, check_space, partial_of
+from .formats import any_format
 from .formats.codec import Codec
 from .ir import restoring
 from .ir.compiler import compile_plan
@@ -28,69 +31,40 @@ from .ir.lowering import lower_ir
 from .ir.ops import Ir
 from .ir.program import HEADER, MANIFEST, Manifest, Program
 from .ir.qir import with_qir
+from .journal import Journal
+from .memory import Need
 from .observer import note
 from .planning import statistics
 from .planning.document import Plan
 from .planning.planner import make_plans
 from .planning.request import Budget, PlanOptions, output_paths
 from .planning.roll.planner import RollPlanner
-from .sizes import TIME_LIMIT_SECONDS
 from .targets import implied_target, open_model, target_for, usual_target
 from .targets.gguf.container import read_header
 from .targets.model import Model as TargetModel
 from .targets.model import TargetOptions
 from .targets.roll.container import Container, RollWeights
 
-__all__ = ["Budget", "PlanOptions", "TensorRollError"]
+__all__ = ["Budget", "PlanOptions", "RunOptions", "TensorRollError"]
 
 Model = str | Path | Checkpoint
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    backend: str = "auto"
-    device: int | None = None
-    """Which GPU. Naming one makes `auto` mean cuda."""
-    threads: int | None = None
-    """All usable cores if None."""
-    simulator: str | None = None
-    """Naming one makes `auto` mean the back end that has it."""
-    time_limit: float = TIME_LIMIT_SECONDS
-    """A simulation that is estimated to take more seconds than this is refused."""
-
-    def __post_init__(self) -> None:
-        name = backend_name(self.backend)
-        if self.simulator is not None:
-            if name not in ("auto", owner := owner_of(self.simulator)):
-                raise InputError(
-                    f"--simulator {self.simulator} is for --backend {owner}, not {name}; change one of them"
-                )
-            name = owner
-        if not self.time_limit > 0:
-            raise InputError(f"--time-limit {self.time_limit:g}: give a number of seconds above 0, or inf")
-        if self.device is not None and self.device < 0:
-            raise InputError(f"--device {self.device}: devices are numbered from 0")
-        if self.device is not None and name == "cudaq":
-            raise InputError("--device is for --backend cuda; pick CUDA-Q's GPU with CUDA_VISIBLE_DEVICES")
-        if self.device is not None and name not in ("auto", "cuda"):
-            raise InputError(f"--device picks a GPU, which --backend {name} does not use; leave one of them out")
-        if self.threads is not None and self.threads < 1:
-            raise InputError(f"--threads {self.threads}: give 1 or more")
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(self.device, self.simulator, self.threads, self.time_limit)
 
 
 def _open(running: RunOptions) -> Backend:
     return open_backend(settled(running.backend, running.settings), running.settings)
 
 
-def _open_to_measure(running: RunOptions) -> Backend:
-    if isinstance(backend := _open(running), SimulatorBackend):
-        note(f"measuring on cpu, whose butterfly computes the gates that {backend.name} simulates")
-        return CpuBackend()
+def _to_measure(running: RunOptions) -> Portable:
+    backend = Portable(running.backend, running.settings)
+    if not running.cluster and isinstance(backend.opened, SimulatorBackend):
+        note(f"measuring on cpu, whose butterfly computes the gates that {backend.opened.name} simulates")
+        return Portable("cpu", Settings())
     return backend
+
+
+def _files(checkpoint: Checkpoint, *others: Path) -> Callable[[], list[Path]]:
+    """Those that will be read. Asking for them fetches the weights."""
+    return lambda: sorted({*(tensor.path for tensor in checkpoint.tensors.values()), *checkpoint.files(), *others})
 
 
 def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
@@ -125,17 +99,67 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
 
 
-def plan_ladder(model: Model, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions) -> list[Plan]:
-    backend = _open_to_measure(running)
-    checkpoint = open_checkpoint(model, revision=options.revision)
+def _plans(
+    checkpoint: Checkpoint,
+    budgets: Sequence[Budget],
+    options: PlanOptions,
+    running: RunOptions,
+    outputs: Sequence[Path] = (),
+    calibrating: bool = False,
+) -> list[Plan]:
+    def foresee(largest: Callable[[bool], Need], later: int) -> None:
+        need = largest(calibrating or bool(options.stats))
+        if workers := jobs.cluster.get():
+            workers.require(need)
+        memory.current().require(Need(0) if workers else need, later)
+        if outputs:
+            sizes = [_about_least_bytes(checkpoint, budget) for budget in budgets]
+            check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
+
+    backend = _to_measure(running)
     if target_for(Path(), options.target or usual_target(checkpoint)) == "roll":
-        return RollPlanner(checkpoint, options, backend, running.threads).plans(budgets)
-    return make_plans(checkpoint, budgets, options, backend.losses, running.threads)
+        return RollPlanner(checkpoint, options, backend, running.threads, foresee).plans(budgets)
+    return make_plans(checkpoint, budgets, options, backend.losses, running.threads, foresee)
+
+
+def _about_least_bytes(checkpoint: Checkpoint, budget: Budget) -> int:
+    """Before anything is read. The largest tensor is left out, as it may be a tied copy."""
+    tensors = sorted((one for one in checkpoint.tensors.values() if one.numeric), key=lambda one: one.bytes)[:-1]
+    weights = sum(math.prod(one.shape) for one in tensors)
+    wanted = int(any_format(budget.type).bits * weights / 8) if budget.type else budget.limit(weights)
+    return min(wanted or 0, sum(one.bytes for one in tensors))
+
+
+def write_plans(
+    model: Model, output: str | Path, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions
+) -> list[Plan]:
+    """Unlike `plan`, it can be resumed."""
+    paths, checkpoint = output_paths(output, budgets), open_checkpoint(model, revision=options.revision)
+    for path in paths:
+        check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])
+    with working(running, _files(checkpoint, *options.guide_files.paths), paths, _asked(budgets, options)):
+        plans = _plans(checkpoint, budgets, options, running)
+        for path, made in zip(paths, plans, strict=True):
+            made.write(path)
+    return plans
+
+
+def _asked(budgets: Sequence[Budget], options: PlanOptions) -> dict[str, str]:
+    """The settings that decide the bytes."""
+    flags = {
+        f"--{name.replace('_', '-')}": str(value)
+        for name, value in vars(options).items()
+        if value not in (None, (), [])
+    }
+    return flags | {"the budget": " ".join(map(str, budgets))}
 
 
 def plan(model: Model, budget: Budget, options: PlanOptions | None = None, running: RunOptions | None = None) -> Plan:
     """Measures a checkpoint and decides what each tensor becomes. Save the result with `.write(path)`."""
-    return plan_ladder(model, [budget], options or PlanOptions(), running or RunOptions())[0]
+    options, running = options or PlanOptions(), running or RunOptions()
+    checkpoint = open_checkpoint(model, revision=options.revision)
+    with working(running, _files(checkpoint, *options.guide_files.paths)):
+        return _plans(checkpoint, [budget], options, running)[0]
 
 
 def build_ir(plan: Plan | str | Path, model: Model | None = None) -> Ir:
@@ -159,10 +183,17 @@ def run(
 ) -> Record:
     """Takes a plan, an IR or a program the rest of the way. Writes the artifact and, beside it, the record."""
     output, running, read = Path(output), running or RunOptions(), []
-    if isinstance(work, str | Path):
-        read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
-    document = work.manifest.ir if isinstance(work, Program) else work
-    checkpoint = open_checkpoint(model, document.source)
+    with memory.capped(running.memory_bytes):
+        if isinstance(work, str | Path):
+            read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
+        document = work.manifest.ir if isinstance(work, Program) else work
+        checkpoint, guides = open_checkpoint(model, document.source), document.guide_files.paths
+        _check_artifact(output, [*read, *checkpoint.files(), *guides])
+        with working(running, _files(checkpoint, *guides), [output]):
+            return _run(work, output, checkpoint, running)
+
+
+def _run(work: Plan | Ir | Program, output: Path, checkpoint: Checkpoint, running: RunOptions) -> Record:
     if (
         isinstance(work, Program)
         and (ir := work.manifest.open_ir)
@@ -170,16 +201,21 @@ def run(
     ):
         _check_backend(work.manifest, running)
         work = lower_ir(ir, checkpoint, work.manifest.backend, implied_target(output))
-    target = work.manifest.target if isinstance(work, Program) else document.target
+    target = work.manifest.target if isinstance(work, Program) else work.target
     target = target_for(output, target) if target else implied_target(output)
-    _check_artifact(output, [*read, *checkpoint.files(), *document.guide_files.paths])
-
     if isinstance(work, Plan):
         work = compile_plan(work, checkpoint, target)
     if isinstance(work, Ir):
-        work = lower_ir(work, checkpoint, settled(running.backend, running.settings), target)
+        return _lowered_and_run(work, checkpoint, output, target, running)
     _check_backend(work.manifest, running)
-    return Run(work, checkpoint, output, running.settings, running.threads).execute()
+    return Run(work, checkpoint, output, running.settings).execute()
+
+
+def _lowered_and_run(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, running: RunOptions) -> Record:
+    """On a cluster, `auto` is for each worker to settle."""
+    roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
+    program = lower_ir(ir, checkpoint, "cpu" if roaming else settled(running.backend, running.settings), target)
+    return Run(program, checkpoint, output, running.settings, roaming).execute()
 
 
 def quantize(
@@ -209,25 +245,30 @@ def quantize(
     for path in outputs:
         _check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])])
 
-    def planned(options: PlanOptions) -> list[Plan]:
+    @contextmanager
+    def recording_failure() -> Iterator[None]:
         try:
-            return plan_ladder(checkpoint, budgets, options, running)
+            yield
         except TensorRollError as error:
             for path in () if isinstance(error, InputError) else outputs:
                 backend = settled(running.backend, running.settings)
-                Record.unplanned(target, checkpoint.source, backend, str(error)).write(failure_path(path))
+                with suppress(OSError):
+                    Record.unplanned(target, checkpoint.source, backend, str(error)).write(failure_path(path))
             raise
 
-    with ExitStack() as scratch:
-        if calibrated or text:
-            planned(options)  # Takes seconds, and finds any fault in the request.
-            outputs[0].parent.mkdir(parents=True, exist_ok=True)
-            folder = scratch.enter_context(
-                TemporaryDirectory(prefix=f"{outputs[0].name}.stats-", dir=outputs[0].parent)
-            )
-            options = replace(options, stats=Path(folder, "stats"))
-            calibrate(checkpoint, Path(folder, "stats"), text, running=running)
-        return [run(one, path, checkpoint, running) for one, path in zip(planned(options), outputs, strict=True)]
+    asked = _asked(budgets, options) | ({"--text": str(text)} if calibrated or text else {})
+    with working(running, _files(checkpoint, *options.guide_files.paths), outputs, asked) as journals:
+        with recording_failure():
+            if calibrated or text:
+                _plans(checkpoint, budgets, options, running, outputs, calibrating=True)  # It finds any fault in them.
+                options = replace(options, stats=(stats := journals[0].folder / "model.stats"))
+                _calibrate(checkpoint, stats, Path(text) if text else None, running, journals[0])
+            plans = _plans(checkpoint, budgets, options, running, outputs)
+        records = []
+        for own in journals:
+            with own.in_use():
+                records.append(_run(plans.pop(0), own.output, checkpoint, running))
+        return records
 
 
 def calibrate(
@@ -243,10 +284,17 @@ def calibrate(
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
     check_output(output, [*checkpoint.files(), *([text] if text else [])])
+    with working(running := running or RunOptions(), _files(checkpoint), [output]) as (journal,):
+        return _calibrate(checkpoint, output, text, running, journal)
+
+
+def _calibrate(
+    checkpoint: Checkpoint, output: Path, text: Path | None, running: RunOptions, journal: Journal
+) -> statistics.Manifest:
     opened = _language_model(checkpoint)
     from .calibration.calibrate import write_statistics
 
-    return write_statistics(checkpoint, opened, output, text, (running or RunOptions()).threads)
+    return write_statistics(checkpoint, opened, output, text, running.threads, journal)
 
 
 def evaluate(
@@ -263,7 +311,7 @@ def evaluate(
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
     running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
-    opened, backend = _language_model(checkpoint), _open_to_measure(running)
+    opened, backend = _language_model(checkpoint), _to_measure(running).opened
 
     def weights_of(path: Path) -> GgufWeights | RollWeights:
         if not is_container(path):
@@ -271,10 +319,11 @@ def evaluate(
         refuse_damaged(path, running.threads)
         return RollWeights(Container(path), list(opened.slots), Codec(backend))
 
-    weights = [weights_of(Path(path)) for path in artifacts]
-    from .calibration.evaluation import compare_all
+    with memory.capped(running.memory_bytes):
+        weights = [weights_of(Path(path)) for path in artifacts]
+        from .calibration.evaluation import compare_all
 
-    return compare_all(weights, checkpoint, opened, Path(text) if text else None, running.threads)
+        return compare_all(weights, checkpoint, opened, Path(text) if text else None, running.threads)
 
 
 def _language_model(checkpoint: Checkpoint) -> TargetModel:
@@ -289,12 +338,13 @@ def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: i
     artifact, running = Path(artifact), running or RunOptions()
     if blocks is not None and blocks < 1:
         raise InputError(f"--blocks {blocks}: give 1 or more")
-    found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
-    if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
-        return found
-    if not is_container(artifact):
-        raise InputError(f"{artifact}: {NOTHING_TO_REPLAY}")
-    done, problems = replay(Container(artifact), _open(running), blocks or USUAL_BLOCKS)
+    with working(running, lambda: [artifact]):
+        found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
+        if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
+            return found
+        if not is_container(artifact):
+            raise InputError(f"{artifact}: {NOTHING_TO_REPLAY}")
+        done, problems = replay(Container(artifact), _open(running), blocks or USUAL_BLOCKS)
     return found.model_copy(update={"ok": not problems, "problems": tuple(problems), "replay": done})
 
 
@@ -304,13 +354,13 @@ def restore(artifact: str | Path, output: str | Path, running: RunOptions | None
     if output.suffix.lower() in (".gguf", ".json"):
         raise InputError(f"{output}: this command writes safetensors; end the name in .safetensors")
     _check_artifact(output, [artifact])
-    refuse_damaged(artifact, running.threads)
-    if is_container(artifact):
-        ir, stored = restoring.from_container(Container(artifact))
-    else:
-        ir, stored = restoring.from_gguf(artifact, read_header(artifact))
-    program = lower_ir(ir, stored, settled(running.backend, running.settings))
-    return Run(program, stored, output, running.settings, running.threads).execute()
+    with working(running, lambda: [artifact.absolute()], [output]):
+        refuse_damaged(artifact, running.threads)
+        if is_container(artifact):
+            ir, stored = restoring.from_container(Container(artifact))
+        else:
+            ir, stored = restoring.from_gguf(artifact, read_header(artifact))
+        return _lowered_and_run(ir, stored, output, None, running)
 
 
 def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:

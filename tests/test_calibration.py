@@ -16,8 +16,10 @@ from outside import call
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate, sampling, sweep
 from tensorroll_cli.calibration.network import Network, torch_session
+from tensorroll_cli.calibration.progress import Progress
 from tensorroll_cli.calibration.text import Text
 from tensorroll_cli.checkpoint import Checkpoint
+from tensorroll_cli.journal import Section
 from tensorroll_cli.planning.statistics import Statistics, writing
 from tensorroll_cli.targets import open_model
 from tensorroll_cli.targets.model import Role, TargetOptions
@@ -55,11 +57,12 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, 
     folder = tiny.write_model(tmp_path / "model", **settings)
     tokens, (checkpoint, model) = torch.randint(400, (5, 24)), opened(folder)
     monkeypatch.setattr(sweep, "draw", lambda probabilities, _: probabilities.argmax(-1))
-    monkeypatch.setattr(sweep, "_BATCH_TOKENS", 48)
+    monkeypatch.setattr(sweep, "BATCH_TOKENS", 48)
     with torch_session(1):
         network = Network(checkpoint, model, torch.device("cpu"))
         slots = [slot for slot in model.slots if slot.role != Role.EXACT]
-        found = dict(sweep.Sweep(network, tokens, tmp_path, None).curvatures(slots))
+        progress = Progress(tmp_path / "scratch", Section(), lambda: None)
+        found = dict(sweep.Sweep(network, tokens, torch.zeros(5, 24), progress).curvatures(slots))
 
     reference, seen = transformers.AutoModelForCausalLM.from_pretrained(folder), {}
     for slot in slots:
@@ -85,20 +88,22 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, 
         assert_allclose(np.tril(found[slot].hessian), np.tril(expected / 240), atol=1e-4 * float(expected.max() / 240))
 
 
-def test_the_model_continues_each_opening_as_it_would_without_a_cache(original, monkeypatch):
+@pytest.mark.parametrize("spare_bytes", [0, 10**9])
+def test_the_model_continues_each_opening_as_it_would_without_a_cache(original, monkeypatch, tmp_path, spare_bytes):
     checkpoint, model = opened(original)
     openings = Text(checkpoint).openings(64)
     assert openings.count([2]) == 16, "a quarter open a chat with <|user|>"
     monkeypatch.setattr(sampling, "draw", lambda probabilities, _: probabilities.argmax(-1))
     with torch_session(1):
         network = Network(checkpoint, model, torch.device("cpu"))
-        tokens = sampling.write_text(network, [[5], [7, 8, 9]], 20, None)
-        greedy = (network.hidden(tokens) @ network.head.T).argmax(-1)
+        tokens, progress = sampling.opened_with([[5], [7, 8, 9]], 20), Progress(tmp_path, Section(), lambda: None)
+        sampling.write_text(network, tokens, torch.zeros(19, 2), progress, spare_bytes)
+        greedy = transformers.AutoModelForCausalLM.from_pretrained(original)(tokens).logits.argmax(-1)
     assert tokens[1, :3].tolist() == [7, 8, 9] and torch.equal(tokens[:, 3:], greedy[:, 2:-1])
 
 
 def test_draws_follow_the_probabilities():
-    drawn = sampling.draw(torch.tensor([[0.1, 0.0, 0.9]]).repeat(4000, 1), torch.Generator().manual_seed(0))
+    drawn = sampling.draw(torch.tensor([[0.1, 0.0, 0.9]]).repeat(4000, 1), torch.linspace(0, 1, 4000))
     assert_allclose(drawn.bincount() / 4000, [0.1, 0, 0.9], atol=0.02)
 
 

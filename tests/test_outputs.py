@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 import tensorroll_cli as tensorroll
-from tensorroll_cli.execution import runner
+from tensorroll_cli.execution import workshop
 from tensorroll_cli.files import replacing
 
 
@@ -69,7 +69,7 @@ def test_trouble_while_writing_keeps_the_earlier_output(cli, model, built, out, 
         raise trouble
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "write_at", fail)
+        patch.setattr(workshop, "write_at", fail)
         assert cli.json("quantize", model, "--bits", 5, "-o", out, status=status)["exit_status"] == status
     assert out.read_bytes() == before and tensorroll.verify(out).ok
     ops = json.loads(out.with_name("out.gguf.failed.json").read_text())["ops"]

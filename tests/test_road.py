@@ -62,7 +62,7 @@ def test_every_instruction_set_plans_and_writes_the_same(name, model, built, mon
 def test_pieces_that_cut_through_heads_give_the_same_bytes(tmp_path, built, monkeypatch):
     folder = tiny.write_model(tmp_path / "model", head_dim=24, attention_bias=True)
     expected = built(folder)
-    monkeypatch.setattr(scan, "_CHUNK_WEIGHTS", 1024)
+    monkeypatch.setattr(scan, "CHUNK_WEIGHTS", 1024)
     assert built(folder) == expected
 
 

@@ -10,13 +10,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .. import memory
 from ..checkpoint import Checkpoint
 from ..observer import stage, warn
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
 from ..targets.roll.container import RollWeights
-from .network import Network, torch_session
+from .network import Network, source_weights, torch_session
 from .scores import Evaluation, Score
+from .sizes import TORCH_BYTES, Sizes
 from .text import Text
 
 SEQUENCES, LENGTH = 16, 512
@@ -54,24 +56,19 @@ def compare_all(
         tokens, half = tokens.to(device), tokens.shape[1] // 2
         if tokens.numel() < length:
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
-        labels, source_head = tokens[:, half + 1 :], network.head
-
-        def states(label: str) -> list[Tensor]:
-            found = []
-            with stage(label, tokens.numel(), "tokens") as advance:
-                for sequence in tokens:
-                    found.append(network.hidden(sequence[None, :-1])[0, half:])
-                    advance(len(sequence))
-            return found
-
-        source_states, scores = states("Source"), []
+        labels = tokens[:, half + 1 :]
+        memory.current().room(Sizes(network, tokens.numel()).evaluating(length), 8, TORCH_BYTES)
+        source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
         for artifact in artifacts:
-            network.load(artifact.in_source_order)
-            network.head = torch.from_numpy(artifact.of_head()).to(device)
+            network.use(artifact.in_source_order)
+            states = _states(network, "Quantized", tokens[:, :-1], half)
+            head = torch.from_numpy(artifact.of_head()).to(device)
+            source_head = torch.from_numpy(source_weights(network.head_slot or network.embedding_slot)).to(device)
             rows = [
-                _compare(source @ source_head.T, ours @ network.head.T, wanted)
-                for source, ours, wanted in zip(source_states, states("Quantized"), labels, strict=True)
+                _compare(source @ source_head.T, ours @ head.T, wanted)
+                for source, ours, wanted in zip(source_states, states, labels, strict=True)
             ]
+            del states, head, source_head
             divergence, same, surprise, source_surprise = torch.cat(rows, 1).double()
             scores.append(_score(artifact, divergence, same, surprise))
     return Evaluation(
@@ -83,6 +80,19 @@ def compare_all(
         perplexity=float(source_surprise.mean().exp()),
         artifacts=tuple(scores),
     )
+
+
+def _states(network: Network, label: str, tokens: Tensor, first: int) -> list[Tensor]:
+    """The head's inputs, for each sequence from a position on."""
+    flow = torch.split(torch.empty(*tokens.shape, network.embedding_slot.shape[1], device=network.device), 1)
+    network.embed(torch.split(tokens, 1), flow)
+    with stage(label, len(network.layers), "blocks") as advance:
+        for layer, slots in enumerate(network.layers):
+            with network.holding(slots):
+                for states in flow:
+                    states.copy_(network.through(layer, states))
+            advance(1)
+    return [network.final_norm(states[0, first:]) for states in flow]
 
 
 def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:

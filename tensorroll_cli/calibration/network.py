@@ -1,18 +1,22 @@
-"""The model in torch. Its weights come from our own readers, so they are the ones that get quantized."""
+"""The model in torch, a block at a time. Our own readers bring the weights, so they are the ones that get quantized."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.config import language_config
 from ..checkpoint.safetensors_file import as_matrix, widened
+from ..checkpoint.scan import window_rows, windows
 from ..errors import InputError, TensorRollError
 from ..formats.feedback import Floats
 from ..parallel import usable_cores
@@ -31,18 +35,31 @@ def torch_session(threads: int | None) -> Iterator[torch.device]:
         with torch.no_grad():
             yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
     except torch.OutOfMemoryError as error:
-        raise TensorRollError("the model does not fit on the GPU in F32; hide it with CUDA_VISIBLE_DEVICES=") from error
+        raise TensorRollError("a block does not fit on the GPU in F32; hide it with CUDA_VISIBLE_DEVICES=") from error
     finally:
         torch.set_num_threads(before[0])
         transformers.logging.set_verbosity(before[1])
 
 
+def source_weights(slot: Slot) -> Floats:
+    tensor = slot.source
+    values = np.empty(as_matrix(tensor.shape), np.float32)
+    for rows in windows(len(values), window_rows(tensor.shape)):
+        values[rows.start : rows.stop] = widened(tensor.read(rows))
+    return values
+
+
+def _absent(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
 class Network:
-    """In F32. The head is kept apart from `body`, whose output is the head's input."""
+    """In F32. Only its norms and position table stay in memory. The head is kept apart from `body`."""
 
     def __init__(self, checkpoint: Checkpoint, model: Model, device: torch.device) -> None:
         self.slots, self.device = model.slots, device
         self.embedding_slot = next(slot for slot in self.slots if slot.role == Role.EMBEDDING)
+        self.head_slot = next((slot for slot in self.slots if slot.role == Role.HEAD), None)
         config = language_config(checkpoint)
         settings = {key: value for key, value in config.items() if key not in ("model_type", "text_config")}
         settings |= {"vocab_size": self.embedding_slot.shape[0], "pad_token_id": None}
@@ -50,12 +67,17 @@ class Network:
             self.config = transformers.AutoConfig.for_model(model_type(config), **settings)
         except Exception as error:  # Its validators raise many kinds.
             raise InputError(f"{checkpoint.folder / 'config.json'}: transformers refuses it: {error}") from error
-        with no_init_weights(), device:
+        with no_init_weights(), register_module_parameter_registration_hook(_absent):  # type: ignore[arg-type]
             self.body: Any = transformers.AutoModel.from_config(self.config, dtype=torch.float32)
-        self.body.eval().requires_grad_(False)
+        for module in self.body.eval().modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
         self.context: int = self.config.max_position_embeddings
-        self.head = torch.empty(0)
-        self.load(lambda slot: widened(slot.source.read(range(as_matrix(slot.source.shape)[0]))))
+        self.blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
+        self.final_norm = self.module(next(slot for slot in self.slots if slot.name == "output_norm.weight"))
+        self.layers = [[slot for slot in self.slots if slot.layer == layer] for layer in range(len(self.blocks))]
+        self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self.use(source_weights)
 
     def module(self, slot: Slot) -> nn.Module:
         if slot.role == Role.EMBEDDING:
@@ -64,26 +86,56 @@ class Network:
         found: nn.Module = self.body.get_submodule(bare_name(slot.source.name).rpartition(".")[0])
         return found
 
-    def load(self, weights: Callable[[Slot], Floats]) -> None:
+    def use(self, weights: Callable[[Slot], Floats]) -> None:
         """`weights` gives a slot's values in the order of the checkpoint."""
-        head = None
-        for slot in self.slots:
-            values = torch.from_numpy(weights(slot)).reshape(slot.source.shape).to(self.device)
-            if slot.role == Role.HEAD:
-                head = values
-            else:
-                self.module(slot).get_parameter(slot.source.name.rpartition(".")[2]).data = values
-        self.head = self.body.get_input_embeddings().weight.data if head is None else head
+        self._weights = weights
+        self.load([slot for slot in self.slots if slot.layer is None and slot.role == Role.EXACT])
 
-    @property
-    def blocks(self) -> nn.ModuleList:
-        return next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
+    def read(self, slot: Slot) -> Tensor:
+        return torch.from_numpy(self._weights(slot)).reshape(slot.source.shape).to(self.device)
 
-    @property
-    def final_norm(self) -> nn.Module:
-        return self.module(next(slot for slot in self.slots if slot.name == "output_norm.weight"))
+    def load(self, slots: Sequence[Slot], present: bool = True) -> None:
+        for slot in slots:
+            values = self.read(slot) if present else torch.empty(slot.source.shape, device="meta")
+            setattr(self.module(slot), slot.source.name.rpartition(".")[2], nn.Parameter(values, requires_grad=False))
 
-    def hidden(self, tokens: Tensor) -> Tensor:
-        """[sequences, length] to [sequences, length, width]."""
-        states: Tensor = self.body(tokens, use_cache=False).last_hidden_state
-        return states
+    @contextmanager
+    def holding(self, slots: Sequence[Slot]) -> Iterator[None]:
+        self.load(slots)
+        try:
+            yield
+        finally:
+            self.load(slots, present=False)
+
+    def _before_blocks(self, shape: tuple[int, ...], **inputs: Tensor) -> Tensor:
+        """Runs the body with blocks that only note their arguments, such as masks and positions."""
+        seen = []
+
+        def note(layer: int, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            self._calls[layer, shape] = args, kwargs
+            seen.append(states)
+            return states
+
+        for layer, block in enumerate(self.blocks):
+            block.forward = partial(note, layer)
+        try:
+            self.body(**inputs, use_cache=False)
+        finally:
+            for block in self.blocks:
+                del block.forward
+        return seen[0]
+
+    def embed(self, batches: Sequence[Tensor], flow: Sequence[Tensor]) -> None:
+        """Fills each batch's [sequences, length, width] with the first block's input."""
+        with self.holding([self.embedding_slot]):
+            for tokens, states in zip(batches, flow, strict=True):
+                states.copy_(self._before_blocks(tuple(states.shape), input_ids=tokens))
+
+    def through(self, layer: int, states: Tensor) -> Tensor:
+        """The block must be held."""
+        if (layer, shape := tuple(states.shape)) not in self._calls:
+            with torch.no_grad():
+                self._before_blocks(shape, inputs_embeds=torch.zeros_like(states))
+        args, kwargs = self._calls[layer, shape]
+        output: Tensor = self.blocks[layer](states, *args, **kwargs)
+        return output

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from pydantic import PositiveInt
 
-from .. import _native
+from .. import _native, journal
 from ..documents import Document
 from ..errors import InputError
-from ..parallel import run_jobs
+from ..jobs import Jobs
+from ..memory import Need
+from ..parallel import check_wanted
 from .safetensors_file import Tensor, Values, as_matrix, dtype_of
 
-_CHUNK_WEIGHTS = 1 << 21
+CHUNK_WEIGHTS = 1 << 21
 
 
 class Chunks(Document):
@@ -32,8 +35,7 @@ class Scan(Document):
     chunks: Chunks
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     largest: float
     non_finite: int
     zeros: int
@@ -41,7 +43,7 @@ class Extent:
 
 def window_rows(shape: tuple[int, ...]) -> int:
     """A power of two, so that windows hold whole attention heads and whole bands of lanes."""
-    return 1 << max((_CHUNK_WEIGHTS // max(as_matrix(shape)[1], 1)).bit_length() - 1, 0)
+    return 1 << max((CHUNK_WEIGHTS // max(as_matrix(shape)[1], 1)).bit_length() - 1, 0)
 
 
 def windows(rows: int, each: int) -> list[range]:
@@ -65,19 +67,40 @@ def refuse_non_finite(name: str, count: int) -> None:
         raise InputError(f"{name}: {count:,} of its values are NaN or infinite; repair or replace the checkpoint")
 
 
+def _items(tensor: Tensor, run: range) -> Values:
+    """Counted through the whole tensor, as a column."""
+    return replace(tensor, shape=(math.prod(tensor.shape), 1)).read(run)
+
+
+def _scan_chunk(job: tuple[Tensor, range]) -> tuple[str, float, int, int]:
+    """A chunk is at least a row, which may be larger than memory."""
+    (tensor, rows), found, extents = job, xxhash.xxh3_128(), [Extent(0, 0, 0)]
+    columns = as_matrix(tensor.shape)[1]
+    for first in range(rows.start * columns, end := rows.stop * columns, CHUNK_WEIGHTS):
+        check_wanted()
+        values = _items(tensor, range(first, min(first + CHUNK_WEIGHTS, end))).reshape(1, -1)
+        found.update(values[0].view(np.uint8).data)
+        extents += [extent(values)] if tensor.numeric else []
+    largest, non_finite, zeros = zip(*extents, strict=True)
+    return found.hexdigest(), max(largest), sum(non_finite), sum(zeros)
+
+
+_SCANNING = Jobs[tuple[Tensor, range]](
+    "Scanning",
+    _scan_chunk,
+    key=lambda job: f"{job[1].start} {job[0].name}",
+    size=lambda job: job[0].bytes * len(job[1]) // math.prod(job[0].shape[:-1]),
+    need=lambda job: Need(min(job[0].bytes, 8 * CHUNK_WEIGHTS), f"reading {job[0].name}"),
+)
+
+
 def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
-    def scan_chunk(job: tuple[Tensor, range]) -> tuple[str, Extent]:
-        values = job[0].read(job[1])
-        return digest(values), extent(values) if job[0].numeric else Extent(0, 0, 0)
-
-    def size(job: tuple[Tensor, range]) -> int:
-        return job[0].bytes * len(job[1]) // math.prod(job[0].shape[:-1])
-
     tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
     jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
+    results = _SCANNING.run(jobs, journal.section("Scanning", as_asked=False), threads) if jobs else []
     found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
-    for (tensor, _), result in zip(jobs, run_jobs("Scanning", scan_chunk, jobs, size, threads), strict=True):
-        found[tensor.name].append(result)
+    for (tensor, _), (text, *numbers) in zip(jobs, results, strict=True):
+        found[tensor.name].append((text, Extent(*numbers)))
     return {
         tensor.name: Scan(
             largest=max((part.largest for _, part in found[tensor.name]), default=0),
@@ -91,16 +114,39 @@ def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
 
 def check_unchanged(tensor: Tensor, chunks: Chunks) -> None:
     tensor = tensor if tensor.numeric else tensor.raw()
-    for rows in windows(as_matrix(tensor.shape)[0], chunks.rows):
-        read_checked(tensor, rows, chunks)
+    found = (_scan_chunk((tensor, rows))[0] for rows in windows(as_matrix(tensor.shape)[0], chunks.rows))
+    _compare(tensor, chunks, 0, list(found))
 
 
-def read_checked(tensor: Tensor, rows: range, chunks: Chunks) -> Values:
-    """Reads the chunks that cover these rows, and fails unless they are the ones that were scanned."""
-    total, each = as_matrix(tensor.shape)[0], chunks.rows
-    first, last = rows.start // each, -(-rows.stop // each)
-    values = tensor.read(range(first * each, min(last * each, total)))
-    found = tuple(digest(values[at : at + each]) for at in range(0, len(values), each))
-    if found != chunks.digests[first:last] or len(chunks.digests) != -(-total // each):
+def _compare(tensor: Tensor, chunks: Chunks, first: int, found: list[str]) -> None:
+    count = -(-as_matrix(tensor.shape)[0] // chunks.rows)
+    if tuple(found) != chunks.digests[first : first + len(found)] or len(chunks.digests) != count:
         raise InputError(f"{tensor.name} in {tensor.path} has changed since it was planned; run `plan` again")
-    return values[rows.start - first * each : rows.stop - first * each]
+
+
+def read_run(tensor: Tensor, run: range, chunks: Chunks | None) -> Values:
+    """Neighbouring values, as a column. Fails unless the chunks that cover them are the ones that were scanned.
+
+    A chunk too large to hold is checked along with the run in which it starts.
+    """
+    if chunks is None or not run:
+        return _items(tensor, run)
+    rows, columns = as_matrix(tensor.shape)
+    each = min(chunks.rows, rows) * columns
+    first, last = run.start // each, -(-run.stop // each)
+    if each > CHUNK_WEIGHTS:
+        started = windows(rows, chunks.rows)[(first := -(-run.start // each)) : last]
+        _compare(tensor, chunks, first, [_scan_chunk((tensor, chunk))[0] for chunk in started])
+        return _items(tensor, run)
+    values = _items(tensor, range(first * each, min(last * each, rows * columns)))
+    _compare(tensor, chunks, first, [digest(values[at : at + each]) for at in range(0, len(values), each)])
+    return values[run.start - first * each : run.stop - first * each]
+
+
+def read_columns(tensor: Tensor, columns: range, chunks: Chunks | None) -> Values:
+    """Of a matrix. Its chunks are checked along with the first columns."""
+    if chunks and not columns.start:
+        check_unchanged(tensor, chunks)
+    starts = range(0, math.prod(tensor.shape), tensor.shape[1])
+    runs = [range(start + columns.start, start + columns.stop) for start in starts]
+    return replace(tensor, shape=(math.prod(tensor.shape), 1)).read(*runs).reshape(len(starts), -1)

@@ -4,6 +4,7 @@ import math
 
 from ..errors import InputError
 from .safetensors_file import Tensor, Values
+from .scan import read_run
 
 Slices = tuple[tuple[int, int] | None, ...]
 """For each axis from the first, [lo, hi) or None for all of it."""
@@ -40,10 +41,38 @@ def halves(slices: Slices | None, shape: tuple[int, ...], axis: int) -> tuple[Sl
     return slices_of((*before, first, *after), shape), slices_of((*before, second, *after), shape)
 
 
+def enclosing_run(slices: Slices | None, shape: tuple[int, ...]) -> tuple[Slices | None, Slices | None]:
+    """The least box around these slices whose values are neighbours in the file, and the slices within that box."""
+    spans = spans_of(slices, shape)
+    cut = next((axis + 1 for axis, span in enumerate(spans) if span.stop - span.start > 1), len(spans))
+    outer = slices_of((*spans[:cut], *spans_of(None, shape)[cut:]), shape)
+    inner = shape_of(outer, shape)
+    return outer, slices_of((*spans_of(None, inner)[:cut], *spans[cut:]), inner)
+
+
+def extent_in_file(slices: Slices | None, shape: tuple[int, ...]) -> range:
+    """From a box's first value to its last, counted through the whole tensor."""
+    first = last = 0
+    for span, length in zip(spans_of(slices, shape), shape, strict=True):
+        first, last = first * length + span.start, last * length + span.stop - 1
+    return range(first, last + 1)
+
+
 def read_window(tensor: Tensor, slices: Slices | None) -> Values:
     """With all of its axes."""
-    spans = spans_of(slices, tensor.shape)
-    if len(spans) < 2:
-        return tensor.read(range(1))[0, spans[0] if spans else slice(1)].reshape(shape_of(slices, tensor.shape))
-    each = math.prod(tensor.shape[1:-1])
-    return tensor.read(range(spans[0].start * each, spans[0].stop * each)).reshape(-1, *tensor.shape[1:])[:, *spans[1:]]
+    outer, inner = enclosing_run(slices, tensor.shape)
+    values = read_run(tensor, extent_in_file(outer, tensor.shape), None).reshape(shape_of(outer, tensor.shape))
+    return values[spans_of(inner, values.shape)] if inner else values
+
+
+def bands(shape: tuple[int, ...], most: int, slices: Slices | None = None) -> list[Slices | None]:
+    """Halves of halves, each of at most so many values."""
+    if math.prod(shape_of(slices, shape)) <= most:
+        return [slices]
+    parts = halves(slices, shape, band_axis(slices, shape))
+    return [band for half in parts for band in bands(shape, most, half)]
+
+
+def band_axis(slices: Slices | None, shape: tuple[int, ...]) -> int:
+    """The first that can be halved, which keeps neighbours in the file together."""
+    return next(axis for axis, length in enumerate(shape_of(slices, shape)) if length > 1)

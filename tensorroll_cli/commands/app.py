@@ -50,7 +50,10 @@ def main() -> None:
     # Imports and vocabularies make many objects and no garbage, and collecting costs a tenth of a small job.
     gc.set_threshold(200_000)
     try:
-        sys.exit(app(prog_name="tensorroll", standalone_mode=False))
+        if (status := app(prog_name="tensorroll", standalone_mode=False)) == 130:
+            sys.stdout.flush()
+            os._exit(status)  # A job may still be inside a kernel, which libraries that shut down would wait for.
+        sys.exit(status)
     except typer.TyperException as error:
         usage: Any = error
         usage.show()

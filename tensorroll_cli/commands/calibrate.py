@@ -16,6 +16,7 @@ def calibrate(
     text: flag.CalibrationText = None,
     revision: flag.Revision = None,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -27,7 +28,7 @@ def calibrate(
     with terminal(json, quiet) as shown:
         from .. import stages
 
-        found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads))
+        found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads, memory=memory))
         size, count = output.stat().st_size, len(found.matrices)
         summary = found.as_json() | {
             "path": str(output),

@@ -22,6 +22,7 @@ def eval(
     ] = None,
     revision: flag.Revision = None,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -35,7 +36,9 @@ def eval(
 
         if max_kl is not None and not max_kl >= 0:
             raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-        found = stages.evaluate(artifacts, against, text, revision, stages.RunOptions(backend="cpu", threads=threads))
+        found = stages.evaluate(
+            artifacts, against, text, revision, stages.RunOptions(backend="cpu", threads=threads, memory=memory)
+        )
 
         def number(value: float | None, digits: int) -> str:
             return "not finite" if value is None else f"{value:.{digits}f}"

@@ -70,6 +70,14 @@ TimeLimit = Annotated[
 ]
 Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
 
+Memory = Annotated[
+    str | None,
+    Option("--memory", metavar="SIZE", help="The most memory to use, as 2GB; by default half of what is available."),
+]
+Cluster = Annotated[
+    str | None,
+    Option("--cluster", metavar="ADDRESS", help="A Dask scheduler to work on, as tcp://host:8786, or local."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print no progress, warnings or summary.")]
 

@@ -34,6 +34,8 @@ def plan(
     simulator: flag.Simulator = None,
     time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
+    cluster: flag.Cluster = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -44,7 +46,6 @@ def plan(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
-        from ..files import check_document_output
         from ..planning.request import output_paths
         from .summaries import plan_lines, plan_shares
 
@@ -54,6 +55,7 @@ def plan(
             target=target,
             formats=formats or (),
             set=set or (),
+            revision=revision,
             pre_tokenizer=pre_tokenizer,
             stats=stats,
             imatrix=imatrix,
@@ -65,14 +67,16 @@ def plan(
             seed=seed,
         )
         running = stages.RunOptions(
-            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+            backend=backend,
+            device=device,
+            threads=threads,
+            simulator=simulator,
+            time_limit=time_limit,
+            memory=memory,
+            cluster=cluster,
         )
-        checkpoint = stages.open_checkpoint(model, revision=revision)
-        for path in paths:
-            check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])
         summaries, lines = [], []
-        for path, made in zip(paths, stages.plan_ladder(checkpoint, budgets, options, running), strict=True):
-            made.write(path)
+        for path, made in zip(paths, stages.write_plans(model, output, budgets, options, running), strict=True):
             shares = {name: share.as_json() for name, share in plan_shares(made).items()}
             sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
             summaries.append({"path": str(path), **sizes, "formats": shares})

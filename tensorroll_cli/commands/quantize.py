@@ -31,6 +31,8 @@ def quantize(
     simulator: flag.Simulator = None,
     time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
+    cluster: flag.Cluster = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -61,7 +63,13 @@ def quantize(
             seed=seed,
         )
         running = stages.RunOptions(
-            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+            backend=backend,
+            device=device,
+            threads=threads,
+            simulator=simulator,
+            time_limit=time_limit,
+            memory=memory,
+            cluster=cluster,
         )
         records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         paths = output_paths(output, budgets)

@@ -18,6 +18,8 @@ def restore(
     simulator: flag.Simulator = None,
     time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
+    cluster: flag.Cluster = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -30,7 +32,13 @@ def restore(
         from .summaries import artifact_lines, artifacts_json, closing_line
 
         running = stages.RunOptions(
-            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+            backend=backend,
+            device=device,
+            threads=threads,
+            simulator=simulator,
+            time_limit=time_limit,
+            memory=memory,
+            cluster=cluster,
         )
         record = stages.restore(artifact, output, running)
         closing = closing_line(record, shown.seconds)

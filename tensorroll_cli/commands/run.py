@@ -19,6 +19,8 @@ def run(
     simulator: flag.Simulator = None,
     time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
+    cluster: flag.Cluster = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -31,7 +33,13 @@ def run(
         from .summaries import artifact_lines, artifacts_json, closing_line
 
         running = stages.RunOptions(
-            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+            backend=backend,
+            device=device,
+            threads=threads,
+            simulator=simulator,
+            time_limit=time_limit,
+            memory=memory,
+            cluster=cluster,
         )
         record = stages.run(work, output, model, running)
         closing = closing_line(record, shown.seconds)

@@ -100,7 +100,7 @@ def terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
     except OSError as error:
         raise shown.fail(f"{error.filename or 'output'}: {error.strerror or error}", 1) from error
     except MemoryError as error:
-        raise shown.fail("out of memory; try fewer --threads", 1) from error
+        raise shown.fail("out of memory; give a lower --memory", 1) from error
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         observer.current.reset(token)

@@ -21,6 +21,8 @@ def verify(
     simulator: flag.Simulator = None,
     time_limit: flag.TimeLimit = TIME_LIMIT_SECONDS,
     threads: flag.Threads = None,
+    memory: flag.Memory = None,
+    cluster: flag.Cluster = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
 ) -> None:
@@ -34,7 +36,13 @@ def verify(
         from .summaries import counted
 
         running = stages.RunOptions(
-            backend=backend, device=device, threads=threads, simulator=simulator, time_limit=time_limit
+            backend=backend,
+            device=device,
+            threads=threads,
+            simulator=simulator,
+            time_limit=time_limit,
+            memory=memory,
+            cluster=cluster,
         )
         found = stages.verify(artifact, running, blocks=blocks)
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"

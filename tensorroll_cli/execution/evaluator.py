@@ -1,7 +1,7 @@
 """Makes a piece by pulling just its rows back through the ops."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from threading import Lock
 
 from ..backends.protocol import Backend
@@ -9,21 +9,22 @@ from ..checkpoint.safetensors_file import Values
 from ..checkpoint.scan import digest
 from ..ir.ops import AnyOp, Gather, Gemm
 from ..ir.values import ValueType
+from ..parallel import check_wanted
 from .operations import Operations
-from .pieces import Schedule, Step, Trace
+from .pieces import Ops, Schedule, Step, Trace
 
 
 class Evaluator:
     def __init__(
         self,
-        ops: Sequence[AnyOp],
-        placed: Sequence[Backend],
+        ops: Ops,
+        placed: Callable[[int], Backend],
         types: Mapping[str, ValueType],
         schedule: Schedule,
         operations: Operations,
     ) -> None:
         self._ops, self._placed, self._types, self._operations = ops, placed, types, operations
-        self._seq_of = {op.outputs[0]: seq for seq, op in enumerate(ops)}
+        self._seq_of = {op.outputs[0]: seq for seq, op in ops.items()}
         self._locks = {name: Lock() for name in schedule.held}
         self._uses_left = {name: schedule.uses[name] for name in schedule.held}
         self._held: dict[str, Values] = {}
@@ -84,7 +85,10 @@ class Evaluator:
         op = self._ops[seq := self._seq_of[name]]
         needs = self._needs(op, rows)
         inputs = [self._take(source, window, made) for source, window in zip(op.inputs, needs, strict=True)]
-        trace.running, started = seq, time.perf_counter()
-        values, loss = self._operations.apply(op, self._placed[seq], inputs, rows)
-        trace.steps.append(Step(seq, time.perf_counter() - started, digest(values), loss))
+        check_wanted()
+        trace.running = seq
+        backend, started = self._placed(seq), time.perf_counter()
+        values, loss = self._operations.apply(op, backend, inputs, rows)
+        seconds = round(time.perf_counter() - started, 7)
+        trace.steps.append(Step(seq, seconds, digest(values), loss, backend.name, backend.device))
         return values

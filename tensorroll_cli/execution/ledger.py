@@ -1,7 +1,7 @@
 """Gathers what the pieces did, and states it op by op."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +9,17 @@ import xxhash
 from pydantic import JsonValue
 
 from ..backends.circuits.trace import GateTrace
-from ..backends.protocol import Backend
 from ..ir.ops import Emit, Gemm, Quantize
 from ..ir.program import Manifest
 from ..ir.values import ValueType
 from .pieces import Piece, Schedule, Step, Trace
-from .record import OpRecord
+from .record import OpRecord, Worker
+
+
+def cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return str(error.strerror if isinstance(error, OSError) and error.strerror else error) or type(error).__name__
 
 
 class Ledger:
@@ -30,20 +35,40 @@ class Ledger:
         for index, circuit in enumerate(gates.circuits if gates else ()):
             for seq in circuit.ops:
                 self._circuits[seq].append(index)
-        self._manifest, self._types, self._needed = manifest, types, schedule.evaluations
+        self._manifest, self._types, self._needed, self._held = manifest, types, schedule.evaluations, schedule.held
         self.traces = {piece: Trace() for piece in pieces}
+        self.resumed = 0
         self.failures: dict[int, str] = {}
         self.checksums: dict[int, str] = {}
         """Of each EMIT's bytes in the file."""
         self.source_states: dict[str, str] = {}
         """Of each source file, where the back end could not be used."""
 
-    def ops(self, backends: Mapping[str, Backend], stopped: str | None) -> tuple[OpRecord, ...]:
+    def stop(self, piece: Piece, error: BaseException | None = None) -> None:
+        """The piece did not reach the file, whatever its ops have done."""
+        trace = self.traces[piece]
+        trace.steps = [step for step in trace.steps if step.seq != piece.seq]
+        if error:
+            self.failures[piece.seq if trace.running is None else trace.running] = cause(error)
+
+    def workers(self) -> tuple[Worker, ...]:
+        pieces, devices = Counter[str](), defaultdict[str, set[str]](set)
+        for trace in self.traces.values():
+            if trace.worker:
+                pieces[trace.worker] += 1
+                devices[trace.worker] |= {step.device for step in trace.steps}
+        return tuple(
+            Worker(name=name, pieces=pieces[name], devices=tuple(sorted(devices[name]))) for name in sorted(pieces)
+        )
+
+    def ops(self, stopped: str | None) -> tuple[OpRecord, ...]:
         """An op was executed only if it has done its share of every piece that needs it."""
         steps: dict[int, list[Step]] = defaultdict(list)
         for trace in self.traces.values():
             for step in trace.steps:
-                steps[step.seq].append(step)
+                # A value that is made whole is made again after a resume, and by each worker that needs it.
+                if not (steps[step.seq] and self._manifest.ir.ops[step.seq].outputs[0] in self._held):
+                    steps[step.seq].append(step)
         needed = self._needed
 
         # A fused op has run only once the op that carries its gates has.
@@ -71,7 +96,8 @@ class Ledger:
                 outcome |= {"detail": {"sources": states}} if states else {}
             else:
                 ms = round(1000 * sum(step.seconds for step in steps[seq]), 3)
-                detail = self._detail(seq, steps[seq], backends[backend])
+                detail = self._detail(seq, steps[seq])
+                backend = "+".join(sorted({step.backend for step in steps[seq]}))
                 if seq in carriers:
                     detail = {"device": detail["device"], "fused_into": carriers[seq]}
                 outcome = {"state": "EXECUTED", "ms": ms, "detail": detail}
@@ -81,10 +107,11 @@ class Ledger:
             records.append(OpRecord.model_validate(named | outcome))
         return tuple(records)
 
-    def _detail(self, seq: int, steps: list[Step], backend: Backend) -> dict[str, JsonValue]:
+    def _detail(self, seq: int, steps: list[Step]) -> dict[str, JsonValue]:
         op = self._manifest.ir.ops[seq]
         digest = xxhash.xxh3_128_hexdigest("".join(step.digest for step in steps).encode())
-        detail: dict[str, JsonValue] = {"device": backend.device, "pieces": len(steps), "digest": digest}
+        device = ", ".join(sorted({step.device for step in steps}))
+        detail: dict[str, JsonValue] = {"device": device, "pieces": len(steps), "digest": digest}
         if isinstance(op, Quantize):
             loss = math.fsum(math.nan if step.loss is None else step.loss for step in steps)
             guide = op.params.guide.as_json() if op.params.guide else None

@@ -2,33 +2,39 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from ..backends.protocol import Backend, Blocks
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import ARRAY_TYPES, Values, as_matrix, widened
-from ..checkpoint.scan import extent, read_checked, refuse_non_finite
-from ..checkpoint.windows import spans_of
+from ..checkpoint.scan import extent, read_columns, read_run, refuse_non_finite
+from ..checkpoint.windows import extent_in_file, spans_of
 from ..errors import InputError
+from ..formats import Format
 from ..formats.codec import UNWEIGHED, Codec, joined
 from ..formats.codes import LARGEST
 from ..formats.feedback import Floats, Guide
 from ..ir.ops import AnyOp, RefiningOp
-from ..ir.ops.data import Emit, Gemm, Load, Quantize
+from ..ir.ops.data import Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
+from ..ir.windowing import by_rows
 from ..planning.guides import Guides
+from .pieces import BYTE, Schedule
 
 
 class Operations:
     def __init__(
-        self, types: Mapping[str, ValueType], checkpoint: Checkpoint, guides: Guides, evaluations: Mapping[str, int]
+        self, types: Mapping[str, ValueType], checkpoint: Checkpoint, guides: Guides, schedule: Schedule
     ) -> None:
-        self._types, self._checkpoint, self._guides, self._left = types, checkpoint, guides, dict(evaluations)
-        self._locks = {name: Lock() for name in evaluations}
+        self._types, self._checkpoint, self._guides, self._across = types, checkpoint, guides, schedule.across
+        self._left = dict(schedule.evaluations)
+        self._locks = {name: Lock() for name in schedule.evaluations}
         self._prepared: dict[str, Guide] = {}
 
     def apply(self, op: AnyOp, backend: Backend, inputs: list[Values], rows: range) -> tuple[Values, float | None]:
@@ -39,13 +45,9 @@ class Operations:
             kinds = [kind.reconstructed() for kind in kinds]
         match op:
             case Load(params=params):
-                if params.tensor is None:
-                    return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop], None
-                tensor = self._checkpoint.tensor(params.tensor)
-                tensor = tensor.raw() if result.form else tensor
-                start = params.band[0] * math.prod(tensor.shape[1:-1]) if params.band else 0
-                rows = range(start + rows.start, start + rows.stop)
-                return read_checked(tensor, rows, params.chunks) if params.chunks else tensor.read(rows), None
+                return self._load(params, result, rows, op.outputs[0] in self._across), None
+            case Transpose() if op.outputs[0] in self._across:
+                return inputs[0].T, None
             case Transpose() | Reshape():
                 return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items)), None
             case Pad(params=params):
@@ -65,6 +67,9 @@ class Operations:
             case Emit():
                 kept = inputs[0] if result == kinds[0] else _unpacked(inputs[0], kinds[0], backend)
                 return np.ascontiguousarray(kept), None
+            case Reconstruct(params=params) if by_rows(op, self._types):
+                values = _unpacked(inputs[0], kinds[0], backend)
+                return Codec(backend).narrowed(widened(values), params.dtype) if kinds[0] != result else values, None
             case Reconstruct(params=params):
                 return _assembled(inputs, kinds, params, result, backend), None
             case Residual():
@@ -74,6 +79,22 @@ class Operations:
                 )
                 return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None], None
         return self._refined(op, inputs[0], kinds[0], result, backend), None
+
+    def _load(self, params: LoadParams, result: ValueType, rows: range, across: bool) -> Values:
+        if params.tensor is None:
+            return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
+        tensor, format = self._checkpoint.tensor(params.tensor), result.format
+        first = extent_in_file(params.box, tensor.shape).start if params.box else 0
+        as_bytes = result.form or params.format or format == BYTE
+        tensor, item_bytes = (tensor.raw(), 1) if as_bytes else (tensor, format.block_bytes)
+        length = result.row_bytes // item_bytes
+        if across:
+            start, stop = (format.bytes_of((column,)) // item_bytes for column in (rows.start, rows.stop))
+            values = read_columns(replace(tensor, shape=(result.rows, length)), range(start, stop), params.chunks)
+        else:
+            run = range(first + rows.start * length, first + rows.stop * length)
+            values = read_run(tensor, run, params.chunks).reshape(len(rows), length)
+        return values.view(_item_type(format)) if params.format else values
 
     def _refined(
         self, op: RefiningOp | Quantize, values: Values, kind: ValueType, result: ValueType, backend: Backend
@@ -94,8 +115,7 @@ class Operations:
             refuse_non_finite(op.inputs[0], found.non_finite)
         format.check(op.inputs[0], result.columns, found.largest)
         encoded = backend.encode(values, format, self._guide(op, result.shape))
-        item = ARRAY_TYPES.get(format.name, f"V{format.block_bytes}")
-        return encoded.blocks.view(item), math.fsum(encoded.losses.tolist())
+        return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
     def _guide(self, op: Quantize, shape: tuple[int, ...]) -> Guide:
         """Prepared once, for the first piece that needs it, and dropped after the last."""
@@ -105,6 +125,10 @@ class Operations:
                 self._prepared[name] = self._guides.prepare(op.params.guide, shape).guide
             self._left[name] -= 1
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
+
+
+def _item_type(format: Format) -> np.dtype[Any]:
+    return ARRAY_TYPES.get(format.name, np.dtype(f"V{format.block_bytes}"))
 
 
 def _as_bytes(blocks: Values) -> Blocks:

@@ -1,48 +1,99 @@
 """A piece is a window of one output's rows. These are the lists that say what making them all takes."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
-from ..checkpoint.scan import windows
-from ..ir.ops import AnyOp, Gemm
-from ..ir.program import Manifest, Output
+from ..checkpoint.scan import CHUNK_WEIGHTS, windows
+from ..formats import Format
+from ..ir.ops import AnyOp, Emit, Gemm, Transpose
+from ..ir.ops.data import Load
+from ..ir.program import Manifest
 from ..ir.values import ValueType
+from ..ir.windowing import Types, by_rows
+
+Ops = Mapping[int, AnyOp]
+"""By `seq`, in order."""
+BYTE = Format("U8", 1, 1, 0, -1, -1)
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    output: Output
+class Piece(NamedTuple):
+    seq: int
+    """Of its EMIT."""
     rows: range
     offset: int
     bytes: int
 
+    @property
+    def key(self) -> str:
+        return f"{self.seq} {self.rows.start}"
 
-@dataclass(frozen=True)
-class Step:
+
+class Step(NamedTuple):
     """One op's share of one piece."""
 
     seq: int
     seconds: float
     digest: str
-    loss: float | None = None
+    loss: float | None
+    backend: str
+    device: str
 
 
-@dataclass
+@dataclass(slots=True)
 class Trace:
     steps: list[Step] = field(default_factory=list)
+    """The EMIT's is the last, and its digest is of the piece's bytes."""
+    worker: str | None = None
     running: int | None = None
     """The op to blame for an exception."""
 
+    def as_json(self) -> object:
+        return self.worker, self.steps
 
-def list_pieces(manifest: Manifest, types: Mapping[str, ValueType]) -> list[Piece]:
+    @classmethod
+    def of(cls, kept: Any) -> Self:
+        return cls([Step(*step) for step in kept[1]], kept[0])
+
+
+def with_long_rows_cut(ops: Sequence[AnyOp], types: Types) -> dict[str, ValueType]:
+    """What is only copied, and has rows too long for a piece, is taken as a column."""
+    loads = {op.outputs[0]: op for op in ops if isinstance(op, Load) and op.params.tensor and not op.params.format}
+    uses, cut = Counter(name for op in ops for name in op.inputs), dict(types)
+    for op in ops:
+        if isinstance(op, Emit) and (source := op.inputs[0]) in loads and uses[source] == 1:
+            value, format = types[source], BYTE if types[source].form else types[source].format
+            if value.row_bytes > 4 * CHUNK_WEIGHTS and not uses[op.outputs[0]]:
+                cut[source] = cut[op.outputs[0]] = ValueType((value.bytes // format.block_bytes, 1), format)
+    return cut
+
+
+def families(ops: Sequence[AnyOp]) -> list[dict[int, AnyOp]]:
+    """For each op, the ops that it is connected to."""
+    roots, seq_of = list(range(len(ops))), {op.outputs[0]: seq for seq, op in enumerate(ops)}
+
+    def root(seq: int) -> int:
+        while roots[seq] != seq:
+            roots[seq] = seq = roots[roots[seq]]
+        return seq
+
+    for seq, op in enumerate(ops):
+        for name in op.inputs:
+            roots[root(seq)] = root(seq_of[name])
+    found: dict[int, dict[int, AnyOp]] = defaultdict(dict)
+    for seq, op in enumerate(ops):
+        found[root(seq)][seq] = op
+    return [found[root(seq)] for seq in range(len(ops))]
+
+
+def list_pieces(manifest: Manifest, types: Types) -> list[Piece]:
     pieces = []
     for output in manifest.outputs:
         value = types[manifest.ir.ops[output.seq].outputs[0]]
-        for rows in windows(value.rows, output.piece_rows):
-            pieces.append(
-                Piece(output, rows, output.offset + rows.start * value.row_bytes, len(rows) * value.row_bytes)
-            )
+        for rows in windows(value.rows, output.piece_rows if value.shape == output.shape else CHUNK_WEIGHTS):
+            offset = output.offset + rows.start * value.row_bytes
+            pieces.append(Piece(output.seq, rows, offset, len(rows) * value.row_bytes))
     return pieces
 
 
@@ -50,23 +101,27 @@ def list_pieces(manifest: Manifest, types: Mapping[str, ValueType]) -> list[Piec
 class Schedule:
     held: frozenset[str]
     """Values that are made once, whole, and kept until their last use. The rest are made a window at a time."""
+    across: frozenset[str]
+    """Values whose windows are of columns, and the transposes that turn those into rows."""
     evaluations: Counter[str]
     uses: Counter[str]
 
 
-def make_schedule(ops: Sequence[AnyOp], types: Mapping[str, ValueType], pieces: Sequence[Piece]) -> Schedule:
-    uses = Counter(ops[piece.output.seq].outputs[0] for piece in pieces)
+def make_schedule(
+    ops: Ops, types: Types, pieces: Iterable[Piece], across: Iterable[str] = (), held: Iterable[str] = ()
+) -> Schedule:
+    """`across` are the values that may be so; `held` must be."""
+    uses = Counter(ops[piece.seq].outputs[0] for piece in pieces)
     evaluations: Counter[str] = Counter()
-    held: set[str] = set()
-    for op in reversed(ops):
+    held, across = set(held), set(across)
+    for op in reversed(list(ops.values())):
         if not uses[name := op.outputs[0]]:
             continue
-        formed = any(types[value].form for value in (name, *op.inputs))
-        if formed or not op.by_rows or any(types[source].axis != -1 for source in op.inputs[:1]):
+        if not (by_rows(op, types) or (isinstance(op, Transpose) and name in across)):
             held.add(name)
         evaluations[name] = 1 if name in held else uses[name]
         for position, source in enumerate(op.inputs):
             if name in held or uses[source] or (isinstance(op, Gemm) and position == 1):
                 held.add(source)
             uses[source] += evaluations[name]
-    return Schedule(frozenset(held), evaluations, uses)
+    return Schedule(frozenset(held), frozenset(across - held), evaluations, uses)

@@ -38,6 +38,12 @@ class FormatShare(Document):
     bytes: int
 
 
+class Worker(Document):
+    name: str
+    pieces: int
+    devices: tuple[str, ...]
+
+
 class Record(Document):
     record_version: Literal[1] = 1
     tensorroll: str
@@ -53,6 +59,9 @@ class Record(Document):
     """Of a program for a simulator, whether it ran or not."""
     simulated_blocks: int | None = None
     """Fewer than the trace has where some are all zeros, which are no state."""
+    resumed_pieces: int | None = None
+    """Made by an earlier run, and checked by this one. The ops' times include theirs; `seconds` does not."""
+    workers: tuple[Worker, ...] | None = None
     ops: tuple[OpRecord, ...]
 
     @classmethod

@@ -3,67 +3,87 @@
 import errno
 import math
 import os
-import shutil
 import time
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 
-import numpy as np
+import xxhash
 
-from .. import __version__
-from ..backends import kind_of, open_backend
+from .. import __version__, jobs, journal
+from ..backends import kind_of
 from ..backends.circuits.backend import SimulatorBackend
-from ..backends.protocol import Backend, Settings
-from ..checkpoint import Checkpoint
-from ..checkpoint.scan import check_unchanged
-from ..errors import TensorRollError, UnavailableError, some
-from ..files import replacing, write_at
+from ..backends.portable import Portable
+from ..backends.protocol import Settings
+from ..checkpoint import Checkpoint, Tensor
+from ..checkpoint.scan import Chunks, check_unchanged
+from ..errors import InputError, TensorRollError, UnavailableError, some
+from ..files import check_space, partial_of, replacing, sync, write_at
 from ..formats.codes import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
+from ..ir.windowing import read_across
+from ..jobs import Jobs
+from ..journal import Section
 from ..parallel import run_jobs, usable_cores
 from ..planning.guides import Guides
 from ..targets import RESTORED, target_named
-from .checksums import checksums, sha256_of
-from .evaluator import Evaluator
-from .ledger import Ledger
-from .operations import Operations
-from .pieces import Piece, list_pieces, make_schedule
+from .checksums import checksums, digest_of
+from .encoding import Encoding
+from .ledger import Ledger, cause
+from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
 from .record import Artifact, Record, failure_path, format_shares, record_path
-
-
-def cause(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
-    return str(error.strerror if isinstance(error, OSError) and error.strerror else error) or type(error).__name__
+from .workshop import Workshop
 
 
 class Run:
     def __init__(
-        self, program: Program, checkpoint: Checkpoint, output: Path, settings: Settings, threads: int | None
+        self, program: Program, checkpoint: Checkpoint, output: Path, settings: Settings, roaming: bool = False
     ) -> None:
+        """With `roaming`, a cluster's workers may use better back ends than the program's."""
         self._program, self._manifest, self._checkpoint, self._output = program, program.manifest, checkpoint, output
-        self._settings, self._threads = settings, threads or usable_cores()
+        self._settings, self._threads = settings, settings.threads or usable_cores()
+        manifest, ops = self._manifest, self._manifest.ir.ops
         self._types = check_program(program, checkpoint)
-        self._guides = Guides(checkpoint, self._manifest.ir.guide_files)
-        self._pieces = list_pieces(self._manifest, self._types)
-        self._schedule = make_schedule(self._manifest.ir.ops, self._types, self._pieces)
-        simulated = kind_of(self._manifest.backend).simulators
-        self._gates = trace_of(self._manifest.ir.ops, self._types) if simulated else None
-        self._ledger = Ledger(self._manifest, self._types, self._pieces, self._schedule, self._gates)
-        self._backends: dict[str, Backend] = {}
+        guides, types = Guides(checkpoint, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
+        pieces = list_pieces(manifest, types)
+        schedule = make_schedule(dict(enumerate(ops)), types, pieces, read_across(ops, types))
+        self._gates = trace_of(ops, self._types) if kind_of(manifest.backend).simulators else None
+        if self._gates and jobs.cluster.get():
+            raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
+        self._ledger = Ledger(manifest, self._types, pieces, schedule, self._gates)
+        names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
+        self._backends = {name: Portable(name, settings) for name in names}
+        self._file = partial_of(output).absolute()
+        workshop = Workshop(
+            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, guides, self._file
+        )
+        self._encoding = Encoding(workshop, pieces, self._ledger, self._threads)
+        self._label = "Restoring" if manifest.target == RESTORED else "Encoding"
         self._started = time.perf_counter()
 
     def execute(self) -> Record:
+        program = xxhash.xxh3_128_hexdigest(self._manifest.model_dump_json().encode())
+        kept = journal.section(self._label, {"the plan": program, "the back end": self._manifest.backend})
+        outputs = self._output, record_path(self._output)
+        if kept.done.get("finished") == list(map(journal.stamp, outputs)):
+            return Record.read(outputs[1])
+        self._encoding.check_memory()
+        record = self._attempt(kept)
+        kept.add("finished", list(map(journal.stamp, outputs)))
+        return record
+
+    def _attempt(self, kept: Section) -> Record:
         # The record is staged first and lands last, so it never describes a file that is not there.
         with replacing(record_path(self._output)) as record_file:
             try:
                 self._open_backends()
                 self._check_time()
-                with replacing(self._output) as file:
-                    record = self._record(artifact=self._write(file))
+                if not kept.done:  # A new file, which no worker of an earlier run can still have open.
+                    self._file.unlink(missing_ok=True)
+                with replacing(self._output, resumable=True) as file:
+                    record = self._record(artifact=self._write(file, kept))
                     write_at(record_file, record.as_bytes(), 0)
                     record_path(self._output).unlink(missing_ok=True)
             except BaseException as error:
@@ -81,8 +101,8 @@ class Run:
         manifest, present = self._manifest, self._program.sources
         expected = expected_sources(manifest, self._types)
         try:
-            for name in {manifest.backend, *manifest.placement}:
-                self._backends[name] = open_backend(name, self._settings)
+            for backend in () if jobs.cluster.get() else self._backends.values():
+                _ = backend.opened
             # The installed kernels are the ones that get compiled, so the program's must be the same.
             if wrong := [name for name, text in expected.items() if present.get(name) != text]:
                 raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
@@ -107,7 +127,7 @@ class Run:
             raise
 
     def _check_time(self) -> None:
-        backend = self._backends[self._manifest.backend]
+        backend = self._backends[self._manifest.backend].backend
         circuits = [one for one in self._gates.circuits if one.blocks] if self._gates else []
         if circuits and isinstance(backend, SimulatorBackend):
             fewer = "fewer shots, " * any(one.shots for one in circuits)
@@ -117,50 +137,38 @@ class Run:
                 f"computes the same gates, and check the container with `verify --backend {backend.name} --blocks 32`",
             )
 
-    def _write(self, file: int) -> Artifact:
+    def _write(self, file: int, kept: Section) -> Artifact:
         manifest = self._manifest
-        if (free := shutil.disk_usage(self._output.parent).free) < manifest.bytes:
-            raise OSError(errno.ENOSPC, f"it needs {manifest.bytes:,} bytes, and the disk has {free:,} free")
-        for name, chunks in manifest.ir.merged.items():
-            check_unchanged(self._checkpoint.tensor(name), chunks)
-        os.ftruncate(file, manifest.bytes)
-        placed = [self._backends[name] for name in manifest.placement]
-        operations = Operations(self._types, self._checkpoint, self._guides, self._schedule.evaluations)
-        evaluator = Evaluator(manifest.ir.ops, placed, self._types, self._schedule, operations)
-
-        def make(piece: Piece) -> None:
-            trace = self._ledger.traces[piece]
-            try:
-                values = evaluator.rows(manifest.ir.ops[piece.output.seq].outputs[0], piece.rows, trace)
-                write_at(file, values.reshape(-1).view(np.uint8).data, piece.offset)
-            except CancelledError:
-                raise
-            except BaseException as error:
-                self._ledger.failures[piece.output.seq if trace.running is None else trace.running] = cause(error)
-                raise
-
-        run_jobs(
-            "Restoring" if manifest.target == RESTORED else "Encoding",
-            make,
-            self._pieces,
-            lambda piece: piece.bytes,
-            self._threads,
+        check_space(self._output, manifest.bytes)
+        unchanged = Jobs[tuple[Tensor, Chunks]](
+            "Comparing", _check_twin, key=lambda job: f"twin {job[0].name}", size=lambda job: job[0].bytes
         )
+        twins = [(self._checkpoint.tensor(name), chunks) for name, chunks in manifest.ir.merged.items()]
+        unchanged.run(twins, kept, self._threads)
+        os.ftruncate(file, manifest.bytes)
+        kept.data = self._file
+        self._encoding.resume(kept)
+        self._encoding.finish(self._label, kept)
+        return self._seal(file, kept)
 
-        with ThreadPoolExecutor(1) as background:
-            flushed = background.submit(os.fsync, file)
-            target = target_named(manifest.target)
-            spans = [range(out.offset, out.offset + rounded(out.bytes, target.alignment)) for out in manifest.outputs]
-            digests = checksums(file, spans, self._threads) if manifest.target != RESTORED else []
-            write_at(file, target.seal(self._program.header, digests), 0)
-            whole = sha256_of(file, range(manifest.bytes))
-            flushed.result()
+    def _seal(self, file: int, kept: Section) -> Artifact:
+        manifest, target = self._manifest, target_named(self._manifest.target)
+        spans = [range(out.offset, out.offset + rounded(out.bytes, target.alignment)) for out in manifest.outputs]
+        for out, span in zip(manifest.outputs, spans, strict=True):
+            write_at(file, bytes(len(span) - out.bytes), out.offset + out.bytes)
+        Thread(target=_flush, args=(self._file,), daemon=True).start()
+        digests = checksums(self._file, spans, self._threads, kept) if manifest.target != RESTORED else []
+        write_at(file, target.seal(self._program.header, digests), 0)
         self._ledger.checksums = {out.seq: digest.hex() for out, digest in zip(manifest.outputs, digests, strict=False)}
-        return Artifact(path=self._output.name, bytes=manifest.bytes, sha256=whole.hex())
+        whole = digest_of(self._file, range(manifest.bytes))
+        return Artifact(path=self._output.name, bytes=manifest.bytes, sha256=whole)
 
     def _record(self, artifact: Artifact | None = None, error: str | None = None) -> Record:
-        manifest, backend = self._manifest, self._backends.get(self._manifest.backend)
-        stored = [(output.format, math.prod(output.shape), output.bytes) for output in manifest.outputs]
+        manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
+        parts: dict[object, tuple[str, int, int]] = {}
+        for out in manifest.outputs:
+            _, weights, size = parts.get(key := out.tensor if manifest.target == RESTORED else out.seq, ("", 0, 0))
+            parts[key] = out.format, weights + math.prod(out.shape), size + out.bytes
         return Record(
             tensorroll=__version__,
             target=manifest.target,
@@ -170,8 +178,20 @@ class Run:
             seconds=round(time.perf_counter() - self._started, 3),
             error=error,
             artifacts=(artifact,) if artifact else (),
-            formats=format_shares(stored) if artifact else {},
+            formats=format_shares(parts.values()) if artifact else {},
             trace=self._gates,
             simulated_blocks=sum(backend.simulated) if isinstance(backend, SimulatorBackend) else None,
-            ops=self._ledger.ops(self._backends, error),
+            resumed_pieces=self._ledger.resumed or None,
+            workers=self._ledger.workers() or None,
+            ops=self._ledger.ops(error),
         )
+
+
+def _check_twin(job: tuple[Tensor, Chunks]) -> None:
+    check_unchanged(*job)
+
+
+def _flush(path: Path) -> None:
+    """A head start on the flush that ends the run, which reports any fault."""
+    with suppress(OSError):
+        sync(path)

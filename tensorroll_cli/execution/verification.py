@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from .. import journal
 from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container
 from ..documents import Document
 from ..errors import DamagedError, InputError, some
@@ -61,11 +62,6 @@ def _contents(path: Path) -> _Contents:
         )
 
 
-def _digests(path: Path, spans: list[range], threads: int | None) -> list[bytes]:
-    with path.open("rb") as file:
-        return checksums(file.fileno(), spans, threads)
-
-
 def refuse_damaged(path: Path, threads: int | None) -> None:
     """By the checksums inside it."""
     if not _is_ours(path):
@@ -73,7 +69,7 @@ def refuse_damaged(path: Path, threads: int | None) -> None:
             f"{path}: it holds none of our checksums; give a container or a GGUF file that tensorroll wrote"
         )
     contents = _contents(path)
-    digests = _digests(path, list(contents.spans.values()), threads)
+    digests = checksums(path, list(contents.spans.values()), threads, journal.section("Checking"))
     if problems := contents.problems(dict(zip(contents.spans, digests, strict=True))):
         raise DamagedError(f"{path}: it is damaged: {'; '.join(problems)}; copy or build it again")
 
@@ -88,7 +84,7 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
     if not (ours or record):
         raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
     size, contents = path.stat().st_size, _contents(path) if ours else _Contents()
-    whole, *digests = _digests(path, [range(size), *contents.spans.values()], threads)
+    whole, *digests = checksums(path, [range(size), *contents.spans.values()], threads)
     problems += contents.problems(dict(zip(contents.spans, digests, strict=True)))
 
     if record and (size, whole.hex()) not in [(artifact.bytes, artifact.sha256) for artifact in record.artifacts]:

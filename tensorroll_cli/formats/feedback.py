@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ..parallel import check_wanted
+
 Floats = NDArray[np.float32]
 
-_PANEL = 8
+_PANEL, _STRIP = 8, 512
 _FLOOR = 0.05
 _RETRIES = (1, 10, 100, 1e4)
 
@@ -59,18 +61,36 @@ def factorize(hessian: Floats, damping: float, floor: float = _FLOOR) -> Factor 
     order = rounding_order(diagonal)
     # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
     backwards = order[::-1]
-    matrix = hessian.take(backwards, 0).take(backwards, 1).astype(np.float64)
     for extra in _RETRIES:
         damped = diagonal + extra * added_damping(diagonal, damping, floor)
-        np.fill_diagonal(matrix, damped[backwards])
         try:
-            lower = np.linalg.cholesky(matrix)
+            lower, squares = _unit_lower(hessian, backwards, damped)
         except np.linalg.LinAlgError:
             continue
-        roots = lower.diagonal().copy()
-        lower /= roots
-        panels = lower[::-1, ::-1].reshape(columns, -1, _PANEL).swapaxes(0, 1).astype(np.float32, order="C")
-        scale = math.ldexp(1, math.frexp(roots.max() ** 2)[1])
-        pivots = np.maximum(roots[::-1] ** 2 / scale, 1e-9).astype(np.float32)
+        panels = np.empty((columns // _PANEL, columns, _PANEL), np.float32)
+        for index, first in enumerate(range(0, columns, _PANEL)):
+            panels[index] = lower[::-1, ::-1][:, first : first + _PANEL]
+        scale = math.ldexp(1, math.frexp(squares.max())[1])
+        pivots = np.maximum(squares[::-1] / scale, 1e-9).astype(np.float32)
         return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra)
     return None
+
+
+def _unit_lower(
+    hessian: Floats, order: NDArray[np.int32], diagonal: NDArray[np.float64]
+) -> tuple[Floats, NDArray[np.float64]]:
+    """L and D of L D L', a strip of columns at a time, so that only a strip is ever in double precision."""
+    lower, squares = np.zeros(hessian.shape, np.float32), np.empty(len(hessian))
+    for first in range(0, len(hessian), _STRIP):
+        check_wanted()
+        width = len(own := order[first : (end := first + _STRIP)])
+        strip = hessian.take(own, 0).take(order[first:], 1).T.astype(np.float64)
+        strip[range(width), range(width)] = diagonal[own]
+        level = squares[:first].max(initial=1e-300)  # Taken out, as D may be beyond single precision.
+        strip -= level * (lower[first:, :first] @ (lower[first:end, :first] * (squares[:first] / level).astype("f")).T)
+        top = np.linalg.cholesky(strip[:width])
+        squares[first:end] = (roots := top.diagonal()) ** 2
+        lower[first:end, first:end] = top / roots
+        if end < len(hessian):
+            lower[end:, first:end] = strip[width:] @ (np.linalg.inv(top).T / roots)
+    return lower, squares

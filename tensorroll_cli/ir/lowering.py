@@ -1,7 +1,6 @@
 """From IR to a program: named passes, then offsets."""
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +9,6 @@ from itertools import starmap
 from ..backends import Kind, kind_of, toolchain_of
 from ..backends.circuits.trace import TRACE
 from ..checkpoint import Checkpoint
-from ..checkpoint.scan import window_rows
 from ..errors import InputError, some
 from ..formats import F32, Format, any_format, for_bits
 from ..formats.forms import Leaf, every_form
@@ -19,13 +17,11 @@ from ..targets import open_model, target_named
 from ..targets.model import Model, Role, Stored
 from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
-from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate, Transpose
+from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate
 from .padding import pad_gemm_operands
 from .program import Manifest, Output, Program
-from .values import ValueType
 from .verifier import value_types
-
-Types = dict[str, ValueType]
+from .windowing import Types, piece_rows
 
 
 def name_formats(ops: Sequence[AnyOp], types: Types, kind: Kind, target: str) -> list[AnyOp]:
@@ -71,7 +67,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
 
-    whole = _made_whole(ops, types)
+    rows_a_piece = piece_rows(ops, types)
     outputs = tuple(
         Output(
             seq=seq,
@@ -80,12 +76,12 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
             shape=value.shape,
             offset=offset,
             bytes=value.bytes,
-            piece_rows=max(math.prod(value.shape[:-1]), 1) if op.outputs[0] in whole else window_rows(value.shape),
+            piece_rows=rows_a_piece[op.outputs[0]],
         )
         for (seq, op, value), offset in zip(emits, layout.offsets, strict=True)
     )
     source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
-    placement = tuple(_backend_of(op, types, kind, backend) for op in ops)
+    placement = tuple(backend_of(op, types, kind, backend) for op in ops)
     texts, uses = _sources(ops, placement, types, backend)
     if kind.simulators and backend not in placement:
         warn(
@@ -105,7 +101,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
     return Program(manifest, layout.header, texts)
 
 
-def _backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
+def backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
     """Haar blocks are NumPy's work, and so is reading out a state that no gate is waiting for."""
     if kind.simulators:
         return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
@@ -168,15 +164,6 @@ def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
         elif slot.role == Role.EXACT and tensor.format != F32:
             faults.append(f"{slot.name} must be F32")
     return faults + [f"{name} has no place in it" for name in by_name]
-
-
-def _made_whole(ops: Sequence[AnyOp], types: Types) -> set[str]:
-    """Values for which windows gain nothing: they are made at once, or their rows are scattered through memory."""
-    whole: set[str] = set()
-    for op in ops:
-        if isinstance(op, Transpose | Reconstruct) or types[op.outputs[0]].form or whole.intersection(op.inputs[:1]):
-            whole.add(op.outputs[0])
-    return whole
 
 
 def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from ..checkpoint import NoCheckpoint, Source, Tensor
 from ..checkpoint.safetensors_file import read_metadata
-from ..checkpoint.windows import shape_of
+from ..checkpoint.windows import Slices, extent_in_file, shape_of, slices_of, spans_of
 from ..errors import InputError
 from ..formats import FORMATS
-from ..formats.forms import Leaf, Raw
+from ..formats.forms import Raw
+from ..planning.roll.survey import BAND_WEIGHTS
 from ..targets import RESTORED
 from ..targets.gguf.container import Header
 from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
+from ..targets.roll.manifest import Described, Part
 from .ops import AnyOp, Ir
 from .ops.data import Emit, EmitParams, Load, LoadParams
 from .ops.layout import Gather, GatherParams, Transpose
@@ -26,29 +30,62 @@ class Artifact(NoCheckpoint):
     """An artifact's stored bytes, as tensors to load."""
 
     def __init__(self, path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-        self.source, self.tensors = Source(model=str(path.absolute()), name=path.name), tensors
+        self.source, self.tensors = Source(model=str(path.absolute()), name=path.name), {}
+        self.tensors |= {name: replace(tensor, path=path.absolute()) for name, tensor in tensors.items()}
         self.metadata = {key: text for key, text in metadata.items() if not key.startswith("tensorroll.")}
 
     def tensor(self, name: str) -> Tensor:
         return self.tensors[name]
 
+    def files(self) -> list[Path]:
+        return [Path(self.source.model)]
 
-def _emit(value: str, name: str) -> Emit:
-    return Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=name))
+
+def _emit(value: str, name: str, slices: Slices | None = None) -> Emit:
+    return Emit(inputs=(value,), outputs=(f"{value}:stored",), params=EmitParams(tensor=name, slices=slices))
+
+
+def _bands(described: Described) -> list[tuple[tuple[slice, ...], list[Part]]]:
+    """Boxes that follow one another in the restored file, each with the parts that fill it."""
+    shape, groups, reached = described.shape, list[list[Part]](), 0
+    whole = [(spans_of(None, shape), list(described.parts))]
+    if math.prod(shape) <= BAND_WEIGHTS:
+        return whole
+    for part in sorted(described.parts, key=lambda part: extent_in_file(part.slices, shape).start):
+        if (run := extent_in_file(part.slices, shape)).start >= reached:
+            groups.append([])
+        groups[-1].append(part)
+        reached = max(reached, run.stop)
+    found = []
+    for group in groups:
+        axes = zip(*(spans_of(part.slices, shape) for part in group), strict=True)
+        box = tuple(slice(min(span.start for span in spans), max(span.stop for span in spans)) for spans in axes)
+        filled = sum(math.prod(shape_of(part.slices, shape)) for part in group)
+        if filled != len(extent_in_file(slices_of(box, shape), shape)):
+            return whole
+        found.append((box, group))
+    return found
+
+
+def _restored(name: str, described: Described) -> Iterator[AnyOp]:
+    numbers = count()
+    for box, parts in (found := _bands(described)):
+        values, places = [], []
+        for part in parts:
+            values.append(value := f"{name}:{next(numbers)}")
+            spans = zip(spans_of(part.slices, described.shape), box, strict=True)
+            places.append(part.slices and [(own.start - all.start, own.stop - all.start) for own, all in spans])
+            params = LoadParams(tensor=part.data, form=part.form, shape=shape_of(part.slices, described.shape))
+            yield Load(outputs=(value,), params=params)
+        if not isinstance(part.form, Raw):
+            fields = {"dtype": described.dtype, "shape": [span.stop - span.start for span in box], "slices": places}
+            whole = ReconstructParams.model_validate(fields)
+            yield Reconstruct(inputs=tuple(values), outputs=(value := f"{value}:whole",), params=whole)
+        yield _emit(value, name, tuple((span.start, span.stop) for span in box) if len(found) > 1 else None)
 
 
 def from_container(container: Container) -> tuple[Ir, Artifact]:
-    ops: list[AnyOp] = []
-    for name, described in container.tensors.items():
-        parts = [f"{name}:{index}" for index in range(len(described.parts))]
-        for value, part in zip(parts, described.parts, strict=True):
-            params = LoadParams(tensor=part.data, form=part.form, shape=shape_of(part.slices, described.shape))
-            ops.append(Load(outputs=(value,), params=params))
-        if not isinstance(part.form, Raw):
-            fields = {"dtype": described.dtype, "shape": described.shape, "slices": [p.slices for p in described.parts]}
-            whole = ReconstructParams.model_validate(fields)
-            ops.append(Reconstruct(inputs=tuple(parts), outputs=(value := f"{name}:whole",), params=whole))
-        ops.append(_emit(value, name))
+    ops = [op for name, described in container.tensors.items() for op in _restored(name, described)]
     artifact = Artifact(container.path, container.stored, read_metadata(container.path))
     return Ir(target=RESTORED, ops=tuple(ops)), artifact
 
@@ -61,7 +98,7 @@ def from_gguf(path: Path, header: Header) -> tuple[Ir, Artifact]:
         if (format := formats.get(info.ggml_type)) is None or not math.prod(info.shape):
             raise InputError(f"{path}: {info.name} is empty, or of a type that this release does not write")
         tensors[info.name] = Tensor(info.name, "U8", (size := format.bytes_of(info.shape),), path, info.offset, size)
-        loads[info.name] = LoadParams(tensor=info.name, form=Leaf(format=format.name), shape=info.shape)
+        loads[info.name] = LoadParams(tensor=info.name, format=format.name, shape=info.shape)
     loads |= {name: loads[one.twin] for name, one in origins.tensors.items() if one.twin in loads and name not in loads}
     ops: list[AnyOp] = []
     for name, load in loads.items():

@@ -1,5 +1,6 @@
 """From a plan's trees to the ops that fill a roll container."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import numpy as np
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.config import full_config
 from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
-from ..checkpoint.windows import Slices, halves, read_window, shape_of, slices_of, spans_of
+from ..checkpoint.windows import Slices, bands, enclosing_run, halves, read_window, shape_of, slices_of, spans_of
 from ..documents import parse
 from ..errors import InputError
 from ..formats import Format, any_format, format_for_bits
@@ -17,7 +18,7 @@ from ..formats.forms import Balanced, usual_haar_size, usual_qubits
 from ..observer import warn
 from ..planning.document import CostParams, Plan, TensorPlan
 from ..planning.guides import GuideRef
-from ..planning.roll.survey import identity
+from ..planning.roll.survey import BAND_WEIGHTS, identity
 from .ops import AnyOp, Ir
 
 _LEFT_OUT = TensorPlan(decision="PRESERVE")
@@ -67,13 +68,22 @@ def roll_ops(plan: Plan, checkpoint: Checkpoint) -> tuple[Sequence[AnyOp], dict[
     return ops, merged
 
 
+def _bands_of(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> list[Slices | None]:
+    """A leaf is encoded whole, so a huge one that was written by hand is cut up, if that keeps its meaning."""
+    counted = entry.groups or (entry.cost_params and entry.cost_params.keep)
+    if entry.bytes is not None or counted or entry.decision not in ("QUANTIZE", "QUANTUM-ENCODED", "PRUNED"):
+        return [slices]
+    huge = math.prod(shape_of(slices, tensor.shape)) > 4 * BAND_WEIGHTS
+    return bands(tensor.shape, BAND_WEIGHTS, slices) if huge else [slices]
+
+
 def _leaves(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> Iterator[_Leaf]:
     if entry.decision != "PRESERVE" and not tensor.numeric:
         raise InputError(f"it is {tensor.dtype} {list(tensor.shape)}, with no floats to compute on; say PRESERVE")
     if entry.decision == "MERGED":
         raise InputError("only a tensor, or the second of two halves, can be MERGED")
     if entry.decision != "SPLIT":
-        yield _Leaf(entry, (slices,))
+        yield from (_Leaf(entry, (band,)) for band in _bands_of(tensor, entry, slices))
         return
     if not entry.halves:
         raise InputError("a SPLIT needs its two `halves`")
@@ -108,13 +118,13 @@ class _Writer:
         return name
 
     def ops(self, leaves: Sequence[_Leaf], copies: Sequence[str]) -> list[dict[str, object]]:
-        name, shape, loaded = self._tensor.name, self._tensor.shape, dict[tuple[int, int] | None, str]()
+        name, shape, loaded = self._tensor.name, self._tensor.shape, dict[Slices | None, str]()
         for leaf in leaves:
             slices = leaf.places[0]
-            band, rest = (slices[0], (None, *slices[1:])) if slices and len(shape) > 1 else (None, slices or ())
-            if band not in loaded:
-                loaded[band] = self._add("LOAD", tensor=name, chunks=self._found.chunks, band=band)
-            value = self._add("SLICE", loaded[band], slices=rest) if any(rest) else loaded[band]
+            run, rest = enclosing_run(slices, shape)
+            if run not in loaded:
+                loaded[run] = self._add("LOAD", tensor=name, chunks=self._found.chunks, slices=run)
+            value = self._add("SLICE", loaded[run], slices=rest) if rest else loaded[run]
             if leaf.entry.decision != "PRESERVE":
                 refuse_non_finite(name, self._found.non_finite)
                 guide = self._guide and self._guide.model_copy(update={"tensor": name, "slices": slices})

@@ -77,6 +77,14 @@ class Guides:
             statistics=_pinned(files.statistics, self.statistics), imatrix=_pinned(files.imatrix, self.imatrix)
         )
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A cluster's worker reads the files for itself."""
+        return Guides, (self._checkpoint, self.files)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
+
     def best_for(self, slot: Slot) -> GuideRef | None:
         if self.statistics:
             return GuideRef(statistics=slot.source.name)

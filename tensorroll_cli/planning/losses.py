@@ -4,15 +4,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from .. import journal
 from ..errors import some
 from ..formats import F32, FORMATS, Format
+from ..jobs import Jobs
 from ..observer import warn
-from ..parallel import run_jobs
 from ..targets.model import Role, Slot
 from .guides import GuideRef, Guides
-from .measuring import Measure, Measurement, measure_slot
+from .measuring import Measure, Measurement, measure_slot, measuring_need
 from .sensitivity import sensitivity
+
+_Job = tuple[Slot, list[Format], GuideRef | None]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,11 @@ class Losses:
     by_format: dict[Format, float]
     guide: GuideRef | None
     note: str | None
+
+
+def _measure(guides: Guides, measure: Measure, job: _Job) -> Measurement:
+    slot, formats, ref = job
+    return measure_slot(slot, formats, guides.prepare(ref, slot.shape), measure) if formats else Measurement({})
 
 
 def weigh(
@@ -34,12 +43,17 @@ def weigh(
     tied = all(slot.role != Role.HEAD for slot in slots)
     refs = [None if slot.role == Role.EXACT else guides.best_for(slot) for slot in slots]
 
-    def measure_one(index: int) -> Measurement:
-        slot = slots[index]
-        lossy = list(formats[index] - {F32, FORMATS[slot.source.dtype]})
-        return measure_slot(slot, lossy, guides.prepare(refs[index], slot.shape), measure) if lossy else Measurement({})
-
-    found = run_jobs("Measuring", measure_one, range(len(slots)), lambda index: slots[index].source.bytes, threads)
+    measuring = Jobs[_Job](
+        "Measuring",
+        partial(_measure, guides, measure),
+        key=lambda job: job[0].source.name,
+        size=lambda job: job[0].source.bytes,
+        need=lambda job: measuring_need(job[0], bool(job[2] and job[2].statistics)),
+        result_bytes=2048,
+    )
+    lossy = [list(offered - {F32, FORMATS[slot.source.dtype]}) for slot, offered in zip(slots, formats, strict=True)]
+    kept = journal.section(f"Measuring{' with statistics' * bool(guides.statistics)}", guides.facts)
+    found = [Measurement(*one) for one in measuring.run(list(zip(slots, lossy, refs, strict=True)), kept, threads)]
     priors = [sensitivity(slot, layers, tied) for slot in slots]
     # A tensor whose statistics are too thin is taken to be like the typical one.
     typical = statistics.median(
@@ -49,7 +63,7 @@ def weigh(
     losses, thin = [], defaultdict(list)
     for slot, offered, ref, one, prior in zip(slots, formats, refs, found, priors, strict=True):
         weight = typical * prior if one.whole is None else one.whole
-        losses.append(Losses({f: float(f"{weight * one.relative.get(f, 0):.5g}") for f in offered}, ref, one.note))
+        losses.append(Losses({f: float(f"{weight * one.relative.get(f.name, 0):.5g}") for f in offered}, ref, one.note))
         if one.note:
             thin[one.note].append(slot.source.name)
     for note, names in thin.items():

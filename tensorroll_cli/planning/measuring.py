@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint.safetensors_file import Values, widened
+from ..checkpoint.safetensors_file import Values, as_matrix, widened
+from ..checkpoint.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..formats import Format
 from ..formats.feedback import Factor, Floats, Guide
+from ..memory import Need
 from ..targets.model import Slot
 from .guides import Prepared
+from .needs import factor_bytes
 
 Measure = Callable[[Values, Format, Guide], NDArray[np.float64]]
 """The loss of each row, once encoded in a format."""
@@ -19,10 +22,9 @@ Measure = Callable[[Values, Format, Guide], NDArray[np.float64]]
 _LEAST_WEIGHTS, _MOST_WEIGHTS, _SHARE = 1 << 14, 1 << 20, 64
 
 
-@dataclass(frozen=True)
-class Measurement:
-    relative: dict[Format, float]
-    """Loss over the loss of leaving the tensor out."""
+class Measurement(NamedTuple):
+    relative: dict[str, float]
+    """By format: loss over the loss of leaving the tensor out."""
     whole: float | None = None
     """The loss of leaving it out, in KL divergence, where statistics tell."""
     note: str | None = None
@@ -42,7 +44,8 @@ def sample_rows(shape: tuple[int, ...], shares: Floats | NDArray[np.float64] | N
 
 def read_rows(slot: Slot, rows: Sequence[int]) -> Values:
     if slot.transposed:
-        return slot.source.read(range(slot.source.shape[0])).take(rows, axis=1).T
+        bands = windows(slot.source.shape[0], window_rows(slot.source.shape))
+        return np.concatenate([slot.source.read(band).take(rows, axis=1) for band in bands]).T
     return slot.source.read(*(range(row, row + 1) for row in rows))
 
 
@@ -51,5 +54,14 @@ def measure_slot(slot: Slot, formats: Sequence[Format], prepared: Prepared, meas
     importance = guide.diagonal if isinstance(guide, Factor) else 1 if guide is None else guide
     energy = float((np.square(widened(sample), dtype=np.float64) * importance).sum())
     # A row's loss can overflow single precision where its values do not.
-    relative = {one: min(1.0, math.fsum(measure(sample, one, guide).tolist()) / (energy or 1)) for one in formats}
+    relative = {one.name: min(1.0, math.fsum(measure(sample, one, guide).tolist()) / (energy or 1)) for one in formats}
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
+
+
+def measuring_need(slot: Slot, with_hessian: bool) -> Need:
+    """No less than encoding a piece of it will take."""
+    rows, columns = as_matrix(slot.shape)
+    window = min(rows * columns, max(CHUNK_WEIGHTS, 16 * columns))
+    name = f"{slot.source.name}{', with its Hessian,' * with_hessian}"
+    whole = slot.source.bytes * 3 if slot.transposed and rows * columns <= 4 * CHUNK_WEIGHTS else 0
+    return Need(24 * window + 32 * rows + whole + with_hessian * factor_bytes(columns), f"encoding {name}")

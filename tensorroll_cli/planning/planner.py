@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
-from ..checkpoint.scan import Scan, refuse_non_finite, scan
+from ..checkpoint.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..errors import InputError, some
 from ..formats import F32, Format
 from ..observer import warn
+from ..parallel import largest
 from ..sizes import show_size
 from ..targets import open_model
 from ..targets.model import Model, Role, Slot, Stored, TargetOptions
 from .document import Candidate, Plan, TensorPlan
 from .guides import Guides
 from .losses import Losses, weigh
-from .measuring import Measure
+from .measuring import Measure, measuring_need
 from .menus import Menu, Rules
+from .needs import Foresee, bookkeeping_bytes
 from .request import Budget, PlanOptions
 from .solver import Option, marginal_value, solve
 
@@ -46,7 +48,12 @@ def is_copy_of_twin(slot: Slot, scans: dict[str, Scan]) -> bool:
 
 
 def make_plans(
-    checkpoint: Checkpoint, budgets: Sequence[Budget], options: PlanOptions, measure: Measure, threads: int | None
+    checkpoint: Checkpoint,
+    budgets: Sequence[Budget],
+    options: PlanOptions,
+    measure: Measure,
+    threads: int | None,
+    foresee: Foresee,
 ) -> list[Plan]:
     """All budgets share one scan and one measurement."""
     options.check_for_gguf()
@@ -59,6 +66,12 @@ def make_plans(
     model = open_model("gguf", checkpoint, checkpoint.source, blank.target_options)
     rules = Rules(options, model.slots)
     guides = Guides(checkpoint, options.guide_files)
+    _fixed_bytes(model, model.slots)  # A tokenizer that cannot be written is refused before the weights are read.
+    chunks = sum(math.prod(slot.shape) // CHUNK_WEIGHTS + 1 for slot in model.slots)
+    foresee(
+        lambda hessians: largest([measuring_need(slot, hessians and slot.role != Role.EXACT) for slot in model.slots]),
+        bookkeeping_bytes(4 * len(model.slots), 2 * chunks),
+    )
     survey = _survey(model, threads)
     _check_guides(survey, guides)
     blank = blank.model_copy(update={"guide_files": guides.files})
@@ -75,19 +88,19 @@ def make_plans(
     return [_decide(blank, survey, budget, menus, losses) for budget, menus in zip(budgets, ladder, strict=True)]
 
 
-def _survey(model: Model, threads: int | None) -> _Survey:
-    def fixed_bytes(slots: Sequence[Slot]) -> int:
-        constants = [Stored(name, F32, (len(values),)) for name, values in model.constants.items()]
-        tensors = [Stored(slot.name, F32, slot.shape) for slot in slots]
-        return model.layout([*tensors, *constants]).bytes - sum(model.padded(F32.bytes_of(t.shape)) for t in tensors)
+def _fixed_bytes(model: Model, slots: Sequence[Slot]) -> int:
+    constants = [Stored(name, F32, (len(values),)) for name, values in model.constants.items()]
+    tensors = [Stored(slot.name, F32, slot.shape) for slot in slots]
+    return model.layout([*tensors, *constants]).bytes - sum(model.padded(F32.bytes_of(t.shape)) for t in tensors)
 
-    fixed_bytes(model.slots)  # A tokenizer that cannot be written is refused before the weights are read.
+
+def _survey(model: Model, threads: int | None) -> _Survey:
     scans = scan([slot.source for slot in model.slots], threads)
     for name, found in scans.items():
         refuse_non_finite(name, found.non_finite)
     merged = [slot for slot in model.slots if is_copy_of_twin(slot, scans)]
     kept = [slot for slot in model.slots if slot not in merged]
-    return _Survey(model, scans, kept, merged, fixed_bytes(kept))
+    return _Survey(model, scans, kept, merged, _fixed_bytes(model, kept))
 
 
 def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:

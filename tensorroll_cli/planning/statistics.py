@@ -5,6 +5,7 @@ A row's error e costs about share * e H e' nats a token.
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ class Statistics:
             raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
         hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
         hessian[lower] = hessian.T[lower] = values[rows:]
-        return Curvature(hessian, values[:rows], entry.samples)
+        return Curvature(hessian, values[:rows].copy(), entry.samples)
 
 
 class Writer:
@@ -119,6 +120,7 @@ class Writer:
         for name, (rows, columns) in shapes.items():
             self._spans[name] = (reached, reached := reached + 4 * (rows + columns * (columns + 1) // 2))
         self._header_bytes = (len(self._header()) + _SPARE_BYTES * len(shapes)) // 8 * 8
+        self.bytes = 8 + self._header_bytes + reached
 
     def _header(self) -> bytes:
         tensors = {
@@ -127,19 +129,31 @@ class Writer:
         }
         return json.dumps({"__metadata__": {_KEY: json.dumps(self.manifest.as_json())}, **tensors}).encode()
 
-    def add(self, name: str, found: Curvature) -> None:
+    def add(self, name: str, found: Curvature) -> MatrixEntry:
         values = np.concatenate([found.shares, found.hessian[_lower_triangle(len(found.hessian))]], dtype=np.float32)
         write_at(self._file, values.data, 8 + self._header_bytes + self._spans[name][0])
         facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
         self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)
+        return self.manifest.matrices[name]
+
+    def keep(self, name: str, entry: MatrixEntry) -> bool:
+        """Takes a matrix that an earlier run added, if the file still holds it."""
+        begin, end = (8 + self._header_bytes + at for at in self._spans[name])
+        found, self.manifest.matrices[name] = xxhash.xxh3_128(), entry
+        for at in range(begin, end, 1 << 20):
+            found.update(os.pread(self._file, min(1 << 20, end - at), at))
+        return found.hexdigest() == entry.digest
 
     def finish(self) -> None:
+        os.ftruncate(self._file, self.bytes)
         write_at(self._file, self._header_bytes.to_bytes(8, "little") + self._header().ljust(self._header_bytes), 0)
 
 
 @contextmanager
-def writing(path: Path, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Writer]:
-    with replacing(path) as file:
+def writing(
+    path: Path, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]], resumable: bool = False
+) -> Iterator[Writer]:
+    with replacing(path, resumable) as file:
         writer = Writer(file, manifest, shapes)
         yield writer
         writer.finish()

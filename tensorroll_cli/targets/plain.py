@@ -1,6 +1,7 @@
 """An ordinary safetensors file, as `restore` writes it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..checkpoint import Checkpoint, Source
 from ..formats.forms import Raw
@@ -30,4 +31,13 @@ class PlainModel:
         return tensor_bytes
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
-        return lay_out(self._checkpoint.metadata, [entry for entry in map(native_entry, tensors) if entry])
+        """A tensor may come in bands, in the order of the file, whose `slices` name every axis."""
+        wholes, within = dict[str, Entry](), []
+        for tensor in tensors:
+            if entry := native_entry(tensor):
+                within.append(before := wholes[entry.key].bytes if entry.key in wholes else 0)
+                shape = tuple(pair[1] for pair in tensor.slices if pair) if tensor.slices else entry.shape
+                wholes[entry.key] = entry._replace(shape=shape, bytes=before + entry.bytes)
+        layout = lay_out(self._checkpoint.metadata, list(wholes.values()))
+        starts = dict(zip(wholes, layout.offsets, strict=True))
+        return replace(layout, offsets=tuple(starts[one.name] + at for one, at in zip(tensors, within, strict=True)))

@@ -10,10 +10,10 @@ from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.scan import Chunks
-from ...checkpoint.windows import Slices, shape_of
+from ...checkpoint.windows import Slices, enclosing_run, shape_of
 from ...documents import Document
 from ...errors import InputError
-from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits
+from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits, format_named
 from ...formats.codes import Code, Shape
 from ...formats.forms import Form, Leaf, Raw
 from ...planning.guides import GuideRef
@@ -27,8 +27,11 @@ class LoadParams(Document):
     chunks: Chunks | None = None
     band: tuple[int, int] | None = None
     """Only this part of the first axis."""
+    slices: Slices | None = None
+    """Only this box, whose values are neighbours in the file."""
     form: Form | None = None
-    """The tensor's bytes are values of `shape`, in this form."""
+    format: FormatName | None = None
+    """The tensor's bytes are values of `shape`, in this form or as rows in this GGUF format."""
     data: JsonValue = None
     shape: tuple[NonNegativeInt, ...] | None = None
 
@@ -36,11 +39,14 @@ class LoadParams(Document):
     def _one_origin(self) -> Self:
         if (self.tensor is None) == (self.data is None):
             raise ValueError("LOAD takes either `tensor` or `data`")
-        if (self.form or self.band) and not (
-            self.tensor and (self.shape is None) == (self.form is None) != (self.band is None)
-        ):
-            raise ValueError("a `tensor` takes either a `band`, or a `form` and a `shape`")
+        given = [one for one in (self.band, self.slices, self.form, self.format) if one]
+        if given and not (self.tensor and len(given) == 1 and (self.shape is None) == bool(self.box)):
+            raise ValueError("a `tensor` takes either a `band` or `slices`, or a `form` or `format` and a `shape`")
         return self
+
+    @property
+    def box(self) -> Slices | None:
+        return (self.band,) if self.band else self.slices
 
     def array(self) -> NDArray[np.float32]:
         try:
@@ -69,11 +75,19 @@ class Load(BaseOp):
             if (size := form.bytes_of(shape := self.params.shape or ())) != tensor.bytes:
                 raise InputError(f"that form takes {size} bytes, and {tensor.name} has {tensor.bytes}")
             return ValueType(shape, F32, form=form)
+        if self.params.format:
+            value = ValueType(self.params.shape or (), format_named(self.params.format))
+            value.format.check(tensor.name, value.columns)
+            if value.bytes != tensor.bytes or not value.bytes:
+                raise InputError(f"those rows take {value.bytes} bytes, and {tensor.name} has {tensor.bytes}")
+            return value
+        if self.params.slices and (not tensor.numeric or enclosing_run(self.params.slices, tensor.shape)[1]):
+            raise InputError("`slices` must mark floats that are neighbours in the file; for other boxes, SLICE")
         if self.params.band and (len(tensor.shape) < 2 or not tensor.numeric):
             raise InputError("`band` needs a tensor of floats with two axes or more")
         if not tensor.numeric:
             return ValueType(tensor.shape, F32, form=Raw(dtype=tensor.dtype))
-        return ValueType(shape_of(self.params.band and (self.params.band,), tensor.shape), FORMATS[tensor.dtype])
+        return ValueType(shape_of(self.params.box, tensor.shape), FORMATS[tensor.dtype])
 
 
 class QuantizeParams(Document):

@@ -12,6 +12,7 @@ from ...formats.codec import Codec
 from ...formats.forms import Form, Leaf
 
 _BUFFERS = re.compile(r"(^|\.)(attn\.(masked_)?bias|inv_freq|running_(mean|var)|(\w+_)?mask)$")
+BAND_WEIGHTS = 1 << 22
 _LONGEST_VECTOR = 1 << 16
 _WIDEST_VALUE = 1e9
 _FEW_LEVELS = Leaf(format="CB2:tensor")

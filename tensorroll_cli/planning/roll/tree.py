@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...checkpoint import Tensor
-from ...checkpoint.windows import Slices, halves, shape_of
+from ...checkpoint.windows import Slices, band_axis, halves
 from ...formats.codec import Codec
 from ...formats.feedback import Floats
 from ...formats.forms import (
@@ -128,16 +128,10 @@ class Tree:
         return axes[0] if axes and math.prod(shape) >= 2 * _LEAST_HALF else None
 
 
-def bands(shape: tuple[int, ...], most: int, slices: Slices | None = None) -> list[Slices | None]:
-    """Halves of halves of the first axis, each of at most so many weights if it can be."""
-    if len(part := shape_of(slices, shape)) < 2 or part[0] < 2 or math.prod(part) <= most:
-        return [slices]
-    return [band for half in halves(slices, shape, 0) for band in bands(shape, most, half)]
-
-
 def of_bands(
     shape: tuple[int, ...], entries: dict[Slices | None, TensorPlan], slices: Slices | None = None
 ) -> TensorPlan:
     if slices in entries:
         return entries[slices]
-    return split_entry(0, [of_bands(shape, entries, half) for half in halves(slices, shape, 0)])
+    axis = band_axis(slices, shape)
+    return split_entry(axis, [of_bands(shape, entries, half) for half in halves(slices, shape, axis)])

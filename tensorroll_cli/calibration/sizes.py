@@ -1,0 +1,52 @@
+"""The most memory and disk that running the model takes, in bytes."""
+
+import math
+
+from ..memory import Need
+from ..planning.needs import DECODING_BYTES
+from ..planning.roll.survey import BAND_WEIGHTS
+from ..targets.model import Role
+from .network import Network
+
+BATCH_TOKENS, LOGIT_ROWS = 1024, 512
+TORCH_BYTES = 100 << 20
+"""Its code and its libraries' buffers, which come as they are first used."""
+
+
+class Sizes:
+    def __init__(self, network: Network, tokens: int) -> None:
+        slots, config = network.layers[0], network.config
+        shapes = [slot.shape for slot in slots if slot.role != Role.EXACT]
+        self._vocabulary, self._width = network.embedding_slot.shape
+        self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
+        self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head_slot)
+        self._hessians = [4 * shape[-1] ** 2 for shape in shapes]
+        self._widths = sum(sum(shape) for shape in shapes)
+        self._largest = 4 * max(map(math.prod, shapes))
+        self._flow = 4 * tokens * self._width
+        self.block = 4 * sum(math.prod(slot.shape) for slot in slots)
+        head_size = getattr(config, "head_dim", None) or self._width // self._heads
+        self.cache = 8 * tokens * head_size * getattr(config, "num_key_value_heads", self._heads)
+        """One block's keys and values."""
+
+    def writing(self, sequences: int) -> Need:
+        attention = 4 * self._tokens * self._width
+        size = self._tables * self._table + self.block + self.cache + 2 * attention + 12 * sequences * self._vocabulary
+        return Need(size, "a block, with the embedding and the head,")
+
+    def sweeping(self) -> Need:
+        outer = self._flow + 4 * self._width**2
+        head = self._table + 5 * LOGIT_ROWS * self._vocabulary + 10 * self._width**2 + 32 * BATCH_TOKENS * self._width
+        block = self.block + sum(self._hessians) + max(5 * BATCH_TOKENS * self._widths, 5 * max(self._hessians) // 2)
+        return Need(outer + max(head, block), "the head" if head > block else "a block, with its Hessians,")
+
+    def evaluating(self, length: int) -> Need:
+        head = 11 * self._table // 4 + 14 * length * self._vocabulary
+        block = self.block + 2 * self._largest + 4 * length * self._widths
+        return Need(
+            2 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS, "the head" if head > block else "a block"
+        )
+
+    def on_disk(self, writing: bool) -> int:
+        """The blocks' inputs or, before them, their keys and values; and two saved states."""
+        return self._layers * max(self._flow, writing * self.cache) + 2 * (self._flow + 4 * self._width**2)

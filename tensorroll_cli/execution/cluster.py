@@ -1,0 +1,162 @@
+"""Jobs on Dask distributed. Workers read the weights and write the pieces themselves; only descriptions travel."""
+
+import logging
+import os
+import pickle
+import secrets
+import signal
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ..errors import InputError, TensorRollError, UnavailableError
+from ..memory import Need, available, resident
+from ..parallel import Job, Result, usable_cores
+from . import worker
+from .worker import Terms
+
+_CONNECT_SECONDS, _DESERTED_SECONDS = 10, 60
+_TASKS_A_THREAD = 4
+
+
+class DaskCluster:
+    def __init__(self, client: Any, address: str, terms: Terms) -> None:
+        self._client, self._address, self._terms = client, address, terms
+
+    @property
+    def threads(self) -> int:
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def _on_each(self, function: Callable[..., object], *arguments: object) -> None:
+        for address, failure in self._client.run(function, *arguments, on_error="return").items():
+            if isinstance(failure, TensorRollError):
+                raise type(failure)(f"worker {address}: {failure}")
+            if isinstance(failure, Exception) and not isinstance(failure, OSError):  # That is a lost worker.
+                raise UnavailableError(f"worker {address}: {failure}; install this release of tensorroll on it")
+
+    def check(self) -> None:
+        def installed() -> None:  # Defined here, so that it travels by value to a worker that lacks the package.
+            __import__("tensorroll_cli.execution.worker")
+
+        try:
+            self._client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        except TimeoutError as error:
+            raise UnavailableError(f"{self._address} has no workers; start one: dask worker {self._address}") from error
+        self._on_each(installed)
+        self._on_each(worker.check, self._terms)
+
+    def require(self, need: Need) -> None:
+        self._on_each(worker.require, self._terms, need)
+
+    def run(
+        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], needs: Sequence[Need]
+    ) -> Iterator[tuple[int, list[Result]]]:
+        """Dask runs a lost worker's tasks again. `work` is sent once, and unpacked once on each worker."""
+        if not tasks:
+            return
+        self.require(max(needs, key=lambda need: need.bytes))
+        name, finished, running = secrets.token_hex(8), SimpleQueue[tuple[int, Any]](), dict[int, Any]()
+        packed = self._client.submit(bytes, zlib.compress(pickle.dumps((self._terms, work)), 1), key=f"work-{name}")
+        waiting, wanted = iter(range(len(tasks))), _TASKS_A_THREAD * self.threads
+        seen = checked = time.monotonic()
+        try:
+            while True:
+                for index in islice(waiting, max(wanted - len(running), 0)):
+                    arguments = name, packed, pickle.dumps((tasks[index], needs[index]))
+                    running[index] = self._client.submit(worker.serve, *arguments, key=f"task-{name}-{index}")
+                    running[index].add_done_callback(lambda future, index=index: finished.put((index, future)))
+                if not running:
+                    return
+                with suppress(Empty):
+                    index, future = finished.get(timeout=0.2)
+                    yield index, self._result(running.pop(index))
+                if (now := time.monotonic()) > checked + 2:
+                    checked, threads = now, self._living_threads()
+                    wanted, seen = _TASKS_A_THREAD * max(threads, 1), now if threads else seen
+                    if now > seen + _DESERTED_SECONDS:
+                        raise TensorRollError(f"{self._address} has lost its workers; start some, and run again")
+        finally:
+            for future in (packed, *running.values()):
+                future.release()
+
+    def _living_threads(self) -> int:
+        if self._client.status != "running":
+            raise TensorRollError(f"{self._address}: the scheduler is gone; start it, and run again to carry on")
+        with suppress(OSError):
+            return sum(self._client.nthreads().values())
+        return 0
+
+    def _result(self, future: Any) -> Any:
+        from distributed import KilledWorker
+
+        try:
+            return future.result()
+        except KilledWorker as error:
+            raise TensorRollError(
+                f"{self._address}: several workers died on one task; if they run out of memory, give a lower --memory"
+            ) from error
+        except CancelledError as error:
+            raise TensorRollError(f"{self._address}: the scheduler is gone; start it, and run again") from error
+
+
+@contextmanager
+def connected(
+    address: str, inputs: Sequence[Path], folders: Sequence[Path], threads: int | None, cap: int | None
+) -> Iterator[DaskCluster]:
+    """Once every worker has shown that it runs this code, sees the inputs, and shares each of the folders."""
+    if find_spec("distributed") is None:
+        raise UnavailableError(
+            "--cluster needs Dask, from the cluster extra; in a clone of tensorroll, run: pip install '.[cluster]'"
+        )
+    import dask
+    from distributed import Client, LocalCluster
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    with ExitStack() as stack:
+        place: Any = address
+        if address == "local":
+            count, scratch = threads or usable_cores(), stack.enter_context(TemporaryDirectory(prefix="tensorroll-"))
+            cap = cap or resident() + available() // 2 // count
+            stack.enter_context(dask.config.set({"temporary-directory": scratch, **worker.LOCAL_SETTINGS}))
+            place = LocalCluster(
+                n_workers=count,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
+                preload=[worker.__name__],
+            )
+            stack.callback(_stop, place)
+        try:
+            client = Client(place, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except ValueError as error:
+            raise InputError(f"--cluster {address}: give `local`, or an address like tcp://host:8786") from error
+        except (OSError, TimeoutError) as error:
+            raise UnavailableError(f"{address}: no Dask scheduler answers; start one with `dask scheduler`") from error
+        stack.callback(client.close)
+        marks = {folder / "mark": secrets.token_hex(8) for folder in folders}
+        for path, text in marks.items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+        cluster = DaskCluster(client, address, Terms(worker.versions(), worker.looks(inputs), marks, cap))
+        cluster.check()
+        yield cluster
+
+
+def _stop(local: Any) -> None:
+    """Its workers hold nothing worth waiting for, and may be in the middle of a long job."""
+    for nanny in local.workers.values():
+        nanny.auto_restart = False
+        with suppress(AttributeError, TypeError, ProcessLookupError):
+            os.kill(nanny.pid, signal.SIGKILL)
+    local.close()

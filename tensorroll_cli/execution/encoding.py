@@ -1,0 +1,123 @@
+"""Gets every piece of a program into the unfinished file, but for those that an earlier run left there."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from threading import Lock
+
+import xxhash
+
+from .. import jobs, memory
+from ..errors import TensorRollError
+from ..ir.ops import Emit
+from ..journal import Section
+from ..memory import Need
+from ..observer import stage, warn
+from ..parallel import largest, run_jobs
+from ..planning.needs import bookkeeping_bytes
+from .checksums import digest_of
+from .ledger import Ledger
+from .needs import need_of
+from .pieces import Piece, Trace
+from .workshop import Workshop
+
+_TASK_PIECES, _PREPARED_TASK_PIECES = 4, 32
+
+
+class Encoding:
+    def __init__(self, workshop: Workshop, pieces: Sequence[Piece], ledger: Ledger, threads: int) -> None:
+        self._workshop, self._ledger, self._threads = workshop, ledger, threads
+        by_family = defaultdict(list)
+        for piece in pieces:
+            by_family[id(workshop.families[piece.seq])].append(piece)
+        self._families = list(by_family.values())
+        self._needs = {piece.seq: need for own in self._families if (need := self._need(own)) for piece in own}
+        self._later = bookkeeping_bytes(len(workshop.placement) // 2, len(pieces))
+
+    def _need(self, pieces: Sequence[Piece]) -> Need:
+        shop = self._workshop
+        ops = shop.families[pieces[0].seq]
+        share = max(len(piece.rows) / shop.types[ops[piece.seq].outputs[0]].rows for piece in pieces)
+        name = emit.tensor if isinstance(emit := ops[pieces[0].seq], Emit) else emit.outputs[0]
+        return need_of(ops, shop.types, shop.schedule, share, f"writing {name}")
+
+    def check_memory(self) -> None:
+        need = largest(list(self._needs.values()))
+        if workers := jobs.cluster.get():
+            workers.require(need)
+        memory.current().require(Need(0) if workers else need, self._later)
+
+    def resume(self, kept: Section) -> None:
+        """A piece is trusted only if the file still holds the bytes that the journal describes."""
+        claimed = [piece for own in self._families for piece in own if piece.key in kept.done]
+        traces = {piece: Trace.of(kept.done[piece.key]) for piece in claimed}
+        intact = self._intact(traces)
+        if len(intact) < len(claimed):
+            warn(
+                f"{self._workshop.file}: {len(claimed) - len(intact)} pieces are not as they were left, and are redone"
+            )
+        self._ledger.traces |= {piece: traces[piece] for piece in intact}
+        self._ledger.resumed = len(intact)
+        self._families = [left for own in self._families if (left := [one for one in own if one not in intact])]
+
+    def _intact(self, traces: dict[Piece, Trace]) -> set[Piece]:
+        def holds(piece: Piece) -> bool:
+            span = range(piece.offset, piece.offset + piece.bytes)
+            return digest_of(self._workshop.file, span, xxhash.xxh3_128) == traces[piece].steps[-1].digest
+
+        found = run_jobs("Rechecking", holds, list(traces), lambda piece: piece.bytes, self._threads)
+        return {piece for piece, held in zip(traces, found, strict=True) if held}
+
+    def finish(self, label: str, kept: Section) -> None:
+        if workers := jobs.cluster.get():
+            self._on_cluster(workers, label, kept)
+        else:
+            self._here(label, kept)
+
+    def _here(self, label: str, kept: Section) -> None:
+        makers, lock = dict[int, tuple[Callable[[Piece, Trace], None], int]](), Lock()
+
+        def make(job: tuple[int, Piece]) -> None:
+            (family, piece), trace = job, self._ledger.traces[job[1]]
+            with lock:
+                own = self._families[family]
+                maker, left = makers.pop(family) if family in makers else (self._workshop.maker(own), len(own))
+                if left > 1:
+                    makers[family] = maker, left - 1
+            try:
+                maker(piece, trace)
+            except CancelledError:
+                self._ledger.stop(piece)
+                raise
+            except BaseException as error:
+                self._ledger.stop(piece, error)
+                raise
+            kept.add(piece.key, trace.as_json())
+
+        todo = [(family, piece) for family, own in enumerate(self._families) for piece in own]
+        run_jobs(
+            label, make, todo, lambda job: job[1].bytes, self._threads, lambda job: self._needs[job[1].seq], self._later
+        )
+
+    def _on_cluster(self, workers: jobs.Cluster, label: str, kept: Section) -> None:
+        """A task repeats its family's preparation, so where there is one it takes more pieces."""
+        tasks = []
+        for own in self._families:
+            each = _PREPARED_TASK_PIECES if self._needs[own[0].seq].shared else _TASK_PIECES
+            tasks += [own[first : first + each] for first in range(0, len(own), each)]
+        needs = [self._needs[task[0].seq] for task in tasks]
+        with stage(label, sum(piece.bytes for task in tasks for piece in task)) as advance:
+            for index, ((traces, error),) in workers.run(self._workshop, [[task] for task in tasks], needs):
+                self._ledger.traces |= zip(tasks[index], traces, strict=False)
+                if error:
+                    self._ledger.stop(tasks[index][len(traces) - 1], error)
+                    raise error
+                for piece, trace in zip(tasks[index], traces, strict=True):
+                    kept.add(piece.key, trace.as_json())
+                    advance(piece.bytes)
+        written = {piece: self._ledger.traces[piece] for task in tasks for piece in task}
+        if lost := len(written) - len(self._intact(written)):
+            raise TensorRollError(
+                f"{self._workshop.file}: {lost} pieces do not read back as the workers wrote them; the file system "
+                "must let several hosts write parts of one file. Run again to redo them"
+            )

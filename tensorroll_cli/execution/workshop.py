@@ -1,0 +1,77 @@
+"""Makes pieces and writes them to the unfinished file: in this process, or on a cluster's worker."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..backends import kind_of
+from ..backends.portable import Portable
+from ..backends.protocol import Backend
+from ..checkpoint import Checkpoint
+from ..files import sync, write_at
+from ..ir.lowering import backend_of
+from ..ir.ops import Gemm
+from ..ir.windowing import Types
+from ..parallel import check_wanted
+from ..planning.guides import Guides
+from .evaluator import Evaluator
+from .operations import Operations
+from .pieces import Ops, Piece, Schedule, Trace, make_schedule
+
+
+@dataclass(frozen=True)
+class Workshop:
+    families: Sequence[Ops]
+    placement: Sequence[str]
+    backends: Mapping[str, Portable]
+    """Under `auto`, if there is one, a worker finds its own best."""
+    types: Types
+    schedule: Schedule
+    checkpoint: Checkpoint
+    guides: Guides
+    file: Path
+
+    def _backend(self, seq: int) -> Backend:
+        op, placed = self.families[seq][seq], self.placement[seq]
+        if (best := self.backends.get("auto")) and not isinstance(op, Gemm):  # Its operands are padded for its place.
+            name = best.opened.name
+            return (
+                best.opened if backend_of(op, self.types, kind_of(name), name) == name else self.backends[placed].opened
+            )
+        return self.backends[placed].opened
+
+    def maker(self, pieces: Sequence[Piece]) -> Callable[[Piece, Trace], None]:
+        """For exactly these pieces, which are of one family."""
+        ops = self.families[pieces[0].seq]
+        names = {op.outputs[0] for op in ops.values()}
+        schedule = make_schedule(ops, self.types, pieces, names & self.schedule.across, names & self.schedule.held)
+        operations = Operations(self.types, self.checkpoint, self.guides, schedule)
+        evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
+
+        def make(piece: Piece, trace: Trace) -> None:
+            values = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, trace)
+            check_wanted()
+            descriptor = os.open(self.file, os.O_WRONLY | os.O_NOFOLLOW)
+            try:
+                write_at(descriptor, values.reshape(-1).view(np.uint8).data, piece.offset)
+            finally:
+                os.close(descriptor)
+
+        return make
+
+    def __call__(self, pieces: Sequence[Piece]) -> tuple[list[Trace], BaseException | None]:
+        """On a worker. The pieces are on the disk when it returns; after a failure, the last trace is of that."""
+        from distributed import get_worker
+
+        make, traces, worker = self.maker(pieces), list[Trace](), get_worker()
+        try:
+            for piece in pieces:
+                traces.append(Trace(worker=str(worker.address)))
+                make(piece, traces[-1])
+            sync(self.file)
+        except Exception as error:
+            return traces, error
+        return traces, None

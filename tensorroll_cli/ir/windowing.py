@@ -1,0 +1,55 @@
+"""Which values can be made a window at a time, so that they need never be in memory whole."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..checkpoint.scan import CHUNK_WEIGHTS, window_rows
+from .ops import AnyOp, Emit, Reconstruct, Transpose
+from .ops.data import Load
+from .values import ValueType
+
+Types = Mapping[str, ValueType]
+HUGE_WEIGHTS = 4 * CHUNK_WEIGHTS
+
+
+def by_rows(op: AnyOp, types: Types) -> bool:
+    values = [types[name] for name in (*op.inputs, op.outputs[0])]
+    if any(value.form for value in values) or values[0].axis != -1:
+        return False
+    return op.by_rows or (isinstance(op, Reconstruct) and len(op.inputs) == 1)
+
+
+def read_across(ops: Sequence[AnyOp], types: Types) -> dict[str, int]:
+    """Huge matrices that are only loaded and transposed, and the values on the way. Rows of the result come from a
+    band of the source's columns; for each value, what the width of such a band must divide by."""
+    makers, uses = {op.outputs[0]: op for op in ops}, Counter(name for op in ops for name in op.inputs)
+    found: dict[str, int] = {}
+    for op in ops:
+        shape = types[op.outputs[0]].shape
+        if isinstance(op, Transpose) and op.params.axes is None and math.prod(shape) > HUGE_WEIGHTS:
+            chain = [makers[op.inputs[0]]]
+            if isinstance(chain[0], Reconstruct) and by_rows(chain[0], types):
+                chain.append(makers[chain[0].inputs[0]])
+            load, names = chain[-1], [one.outputs[0] for one in chain]
+            whole = isinstance(load, Load) and load.params.tensor and not (load.params.box or load.params.form)
+            if whole and not types[names[0]].packed and all(uses[name] == 1 for name in names):
+                found |= dict.fromkeys((op.outputs[0], *names), types[names[-1]].format.block_size)
+    return found
+
+
+def piece_rows(ops: Sequence[AnyOp], types: Types) -> dict[str, int]:
+    """For each EMIT. Windows gain nothing for a value that is made at once, or whose rows are scattered in memory."""
+    whole, multiples = set[str](), (across := read_across(ops, types)).copy()
+    for op in ops:
+        name, first = op.outputs[0], op.inputs[:1]
+        at_once = isinstance(op, Transpose | Reconstruct) and not (name in across or by_rows(op, types))
+        if at_once or types[name].form or whole.intersection(first):
+            whole.add(name)
+        if first and first[0] in multiples:
+            multiples[name] = multiples[first[0]]
+    emitted = {op.outputs[0]: types[op.outputs[0]].shape for op in ops if isinstance(op, Emit)}
+    return {
+        name: max(math.prod(shape[:-1]), 1) if name in whole else max(window_rows(shape), multiples.get(name, 1))
+        for name, shape in emitted.items()
+    }

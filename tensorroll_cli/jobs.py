@@ -1,0 +1,69 @@
+"""Jobs whose results are kept in the journal, and that go to the cluster if there is one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
+
+from .journal import Section
+from .memory import Need
+from .observer import stage
+from .parallel import Job, Result, largest, light, run_jobs
+
+_TASK_BYTES = 16 << 20
+
+
+class Cluster(Protocol):
+    def run(
+        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], needs: Sequence[Need]
+    ) -> Iterator[tuple[int, list[Result]]]:
+        """Each task's index and results, as they finish. A task's jobs run on one worker, one after another."""
+
+    def require(self, need: Need) -> None:
+        """Of every worker's memory."""
+
+    @property
+    def threads(self) -> int: ...
+
+
+cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
+
+
+@dataclass(frozen=True)
+class Jobs(Generic[Job]):
+    label: str
+    work: Callable[[Job], Any]
+    """It can be pickled, reads its own weights, and gives what JSON can hold."""
+    key: Callable[[Job], str]
+    size: Callable[[Job], int]
+    need: Callable[[Job], Need] = light
+    result_bytes: int = 512
+
+    def run(self, jobs: Sequence[Job], section: Section, threads: int | None) -> list[Any]:
+        """Results in the order of the jobs. A tuple may come back as a list."""
+        left = [job for job in jobs if self.key(job) not in section.done]
+        if workers := cluster.get():
+            self._send(workers, left, section)
+        else:
+
+            def kept(job: Job) -> None:
+                section.add(self.key(job), self.work(job))
+
+            run_jobs(self.label, kept, left, self.size, threads, self.need, self.result_bytes * len(left))
+        return [section.done[self.key(job)] for job in jobs]
+
+    def _send(self, workers: Cluster, jobs: Sequence[Job], section: Section) -> None:
+        """Small jobs go together, as a task costs the scheduler a few milliseconds."""
+        total, tasks = sum(map(self.size, jobs)), list[list[Job]]()
+        most, filled = min(_TASK_BYTES, total // (16 * workers.threads)), 0
+        for job in jobs:
+            if not tasks or (filled := filled + self.size(job)) > most:
+                tasks.append([])
+                filled = self.size(job)
+            tasks[-1].append(job)
+        needs = [largest(list(map(self.need, task))) for task in tasks]
+        with stage(self.label, total) as advance:
+            for index, results in workers.run(self.work, tasks, needs):
+                for job, result in zip(tasks[index], results, strict=True):
+                    section.add(self.key(job), result)
+                    advance(self.size(job))

@@ -1,0 +1,145 @@
+"""The cap on this process's resident size. Each job says what it needs, and waits until that fits."""
+
+import ctypes
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from threading import Condition
+from typing import NamedTuple
+
+import psutil
+
+from .errors import InputError
+from .sizes import show_size
+
+_SLACK = 12 << 20
+"""For threads' stacks, and code that is yet to be paged in."""
+_HOARD = 128 << 20
+"""What glibc may keep of the memory that one thread has freed."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CGROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self")
+
+
+class Need(NamedTuple):
+    """In bytes. `shared` is held from the first to the last of the neighbouring jobs of one `group`."""
+
+    own: int
+    what: str = "this"
+    shared: int = 0
+    group: Hashable = None
+
+    @property
+    def bytes(self) -> int:
+        return self.own + self.shared
+
+
+def _number(path: Path, pattern: str = r"(\d+)") -> int | None:
+    with suppress(OSError):
+        if found := re.search(f"^{pattern}", path.read_text(), re.MULTILINE):
+            return int(found[1])
+    return None
+
+
+def _left_in_containers() -> Iterator[int]:
+    """Under each cgroup limit above this process, of version 1 or 2. The page cache gives way, so it is not counted."""
+    listed = (_OWN / "cgroup").read_text() if (_OWN / "cgroup").exists() else ""
+    for controller, path in re.findall(r"^\d+:(|memory):/(.*)", listed, re.MULTILINE):
+        for folder in (_CGROUPS / controller / part for part in (Path(path), *Path(path).parents)):
+            if limit := _number(folder / ("memory.limit_in_bytes" if controller else "memory.max")):
+                yield max(limit - (_number(folder / "memory.stat", r"(?:anon|total_rss) (\d+)") or 0), 0)
+
+
+def available() -> int:
+    return min([psutil.virtual_memory().available, *_left_in_containers()])
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _peak() -> int:
+    return 1024 * (_number(_OWN / "status", r"VmHWM:\s*(\d+)") or 0)
+
+
+class Memory:
+    def __init__(self, cap: int | None) -> None:
+        """Without a cap, the work may add half of what is available."""
+        self.given, self._earlier_peak = cap, _peak()
+        self.cap = resident() + available() // 2 if cap is None else cap
+
+    def require(self, need: Need, later: int = 0) -> None:
+        """Refuses a cap that leaves no room for this step, once `later` more bytes have been taken for good."""
+        held = self._held() + later
+        # Reading a vocabulary or a document can take more than any step does.
+        least = max(held + need.bytes, peak if (peak := _peak()) > self._earlier_peak and later else 0)
+        if least > self.cap:
+            cap = "the default cap, half of the memory that is available," if self.given is None else "--memory"
+            raise InputError(
+                f"{cap} is {show_size(self.cap)}, but {need.what} takes {show_size(need.bytes)}, beside "
+                f"{show_size(least - need.bytes)} for the program; give at least --memory {-(-least // 10**6) + 3}MB"
+            )
+
+    def room(self, need: Need, threads: int = 1, later: int = 0) -> int:
+        """What is left for jobs, of which this is the largest."""
+        self.require(need._replace(own=need.own + later))
+        room = self.cap - self._held() - later
+        if room >= threads * (2 * need.bytes + _HOARD):
+            return room - threads * _HOARD
+        with suppress(AttributeError):  # Slower, as each large array then comes from the system and goes back to it.
+            for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+                ctypes.CDLL(None).mallopt(setting, 256 << 10)
+        return max(room, need.bytes)
+
+    def _held(self) -> int:
+        if resident() > self.cap // 16:
+            with suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(0)
+        return resident() + _SLACK
+
+
+class Gate:
+    """Admits jobs in the order in which they ask."""
+
+    def __init__(self, room: int) -> None:
+        self._free, self._changed = room, Condition()
+        self._running: dict[Hashable, int] = {}
+        self._last = Need(0)
+
+    def enter(self, need: Need) -> None:
+        """One caller at a time. A job that is alone is admitted whatever it needs."""
+        with self._changed:
+            last, self._last = self._last, need
+            joins = need.group is not None and need.group == last.group
+            if not joins and not self._running.get(last.group):
+                self._free += last.shared
+            wanted = need.own if joins else need.bytes
+            self._changed.wait_for(lambda: wanted <= self._free or not self._running)
+            self._free -= wanted
+            self._running[need.group] = self._running.get(need.group, 0) + 1
+
+    def leave(self, need: Need) -> None:
+        with self._changed:
+            self._free += need.own
+            if left := self._running.pop(need.group) - 1:
+                self._running[need.group] = left
+            elif need.group != self._last.group:
+                self._free += need.shared
+            self._changed.notify_all()
+
+
+_current: ContextVar[Memory | None] = ContextVar("memory", default=None)
+
+
+def current() -> Memory:
+    return _current.get() or Memory(None)
+
+
+@contextmanager
+def capped(cap: int | None) -> Iterator[None]:
+    token = _current.set(_current.get() or Memory(cap))
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,139 @@
+"""Measures one band of a tensor, and packs what it offers so that thousands can be kept, journalled and sent."""
+
+import math
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...checkpoint import Tensor
+from ...checkpoint.safetensors_file import widened
+from ...checkpoint.windows import Slices, read_window, shape_of
+from ...formats.codec import UNWEIGHED, Codec
+from ...formats.codes import matrix_of
+from ...formats.forms import Form, Leaf, Raw
+from ...formats.kernels import Kernels
+from ...memory import Need
+from ...targets.roll import RollModel
+from ..document import TensorPlan
+from ..guides import GuideRef, Guides
+from ..needs import MEASURING_BYTES, weighing_bytes
+from ..solver import Option
+from .offers import Offer, convex, given
+from .search import Search
+from .survey import BAND_WEIGHTS, exact_form
+from .tree import Tree, leaf_offer
+
+
+@dataclass(frozen=True)
+class Band:
+    """An item for the solver."""
+
+    tensor: Tensor
+    slices: Slices | None
+    search: Search | None
+    """None for a tensor that is kept exactly."""
+
+    @property
+    def weights(self) -> int:
+        return math.prod(shape_of(self.slices, self.tensor.shape))
+
+    @property
+    def read(self) -> bool:
+        """What is kept exactly may be a mask, which has a smaller form, unless it is small or huge."""
+        return self.tensor.numeric and bool(
+            self.search or (self.tensor.bytes > 1 << 18 and self.weights <= BAND_WEIGHTS)
+        )
+
+    @property
+    def key(self) -> str:
+        return f"{self.slices} {self.search and self.search.why and self.search.formats[0].name} {self.tensor.name}"
+
+
+def band_need(tensor: Tensor, weights: int, ref: GuideRef | None) -> Need:
+    """No less than encoding it will take."""
+    hessian = weighing_bytes(tensor.shape[0 if ref.transposed else 1]) if ref else 0
+    return Need(MEASURING_BYTES * weights + hessian, f"encoding {tensor.name}{', with its Hessian,' * bool(ref)}")
+
+
+class Measured(NamedTuple):
+    offers: list[Offer[TensorPlan]]
+    energy: float = 0
+    guided: bool = False
+
+
+class Packed(NamedTuple):
+    costs: str
+    entries: str
+    energy: float
+    """The loss of leaving it out."""
+    guided: bool
+
+    def options(self, scale: float) -> list[Option]:
+        return [
+            Option(int(size), loss * scale)
+            for size, loss in np.frombuffer(b64decode(self.costs)).reshape(-1, 2).tolist()
+        ]
+
+    def entry(self, index: int) -> TensorPlan:
+        return TensorPlan.model_validate_json(zlib.decompress(b64decode(self.entries)).splitlines()[index])
+
+
+@dataclass(frozen=True)
+class Measurer:
+    _model: RollModel
+    _copies: dict[Tensor, list[Tensor]]
+    _refs: dict[str, GuideRef]
+    _guides: Guides
+    _kernels: Callable[[], Kernels]
+    _only_convex: bool
+
+    def __call__(self, band: Band) -> Packed:
+        found = self._measure(band)
+        offers = convex(found.offers) if self._only_convex else found.offers
+        costs = np.array([(offer.bytes, offer.loss) for offer in offers], np.float64).tobytes()
+        entries = zlib.compress(
+            "\n".join(offer.make().model_dump_json(exclude_none=True) for offer in offers).encode(), 3
+        )
+        return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.guided)
+
+    def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: Form, shared: bool) -> int:
+        model = self._model
+        native = not slices and (isinstance(form, Raw) or form == Leaf.model_construct(format=tensor.dtype))
+        own = model.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
+        return own + sum(model.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
+
+    def _measure(self, band: Band) -> Measured:
+        tensor, search, codec = band.tensor, band.search, Codec(self._kernels())
+        index_bytes = partial(self._index_bytes, tensor)
+
+        def exactly(*forms: Form) -> Measured:
+            shape = shape_of(band.slices, tensor.shape)
+            offers = [Offer(one.bytes_of(shape) + index_bytes(band.slices, one, False), 0, given(one)) for one in forms]
+            return Measured([leaf_offer(min(offers, key=lambda offer: offer.bytes), tensor.dtype)])
+
+        if not tensor.numeric:
+            return exactly(Raw(dtype=tensor.dtype))
+        if not band.read:
+            return exactly(Leaf(format=tensor.dtype))
+        values = read_window(tensor, band.slices)
+        open_to_it = search is None or (search.free and search.quantum_policy != "force" and values.any())
+        if open_to_it and (form := exact_form(values, tensor.dtype, codec)):
+            return exactly(Leaf(format=tensor.dtype), form)
+        if search is None:
+            return exactly(Leaf(format=tensor.dtype))
+        ref, values = self._refs.get(tensor.name), widened(values)
+        ref = ref and ref.model_copy(update={"tensor": tensor.name, "slices": band.slices})
+        weighing = self._guides.weighing(ref, values.shape)
+        offers = Tree(tensor, search, codec, index_bytes).offers(
+            values, weighing or UNWEIGHED, band.slices, search.depth
+        )
+        matrix = values.reshape(matrix_of(values.shape))
+        rows = (weighing or UNWEIGHED).row_weights(matrix.T if weighing and weighing.transposed else matrix)
+        # A few huge values must not make the errors of all the other rows look small.
+        energy = min(rows.sum(), 4 * len(rows) * np.quantile(rows, 0.9) or math.inf)
+        return Measured(offers, float(energy), weighing is not None)
