@@ -22,6 +22,10 @@ class DamagedError(InputError):
     """An artifact is not as it was written."""
 
 
+class CapError(InputError):
+    """The memory cap is too small."""
+
+
 class UnavailableError(TensorRollError):
     """A toolchain that was asked for cannot be used on this host."""
 

@@ -19,7 +19,7 @@ from typing import Any
 import xxhash
 
 from . import __version__
-from .errors import InputError, some
+from .errors import CapError, InputError, some
 from .files import beside, locked, partial_of, sync, write_at
 from .observer import note
 
@@ -139,6 +139,10 @@ class Journal:
         stopped.set()
 
     @property
+    def committed(self) -> bool:
+        return self._length > 0
+
+    @property
     def worth_keeping(self) -> bool:
         return any(section.done for section in self._sections.values())
 
@@ -175,8 +179,9 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
         try:
             with journal.in_use():
                 yield journal
-        except InputError:
-            keep = journal.resumed or any(journal.folder.glob("*.stats"))
+        except InputError as error:
+            keep = journal.resumed or (isinstance(error, CapError) and journal.committed)
+            keep = keep or any(journal.folder.glob("*.stats"))
             raise
         except BaseException:
             keep = journal.worth_keeping

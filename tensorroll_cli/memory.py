@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .errors import InputError
+from .errors import CapError
 from .sizes import show_size
 
 _SLACK = 12 << 20
@@ -73,17 +73,16 @@ class Memory:
         """Refuses a cap that leaves no room for this step, once `later` more bytes have been taken for good."""
         held = self._held() + later
         # Reading a vocabulary or a document can take more than any step does.
-        least = max(held + need.bytes, peak if (peak := _peak()) > self._earlier_peak and later else 0)
+        least = max(held + need.bytes, peak if (peak := _peak()) > self._earlier_peak else 0)
         if least > self.cap:
             cap = "the default cap, half of the memory that is available," if self.given is None else "--memory"
-            raise InputError(
+            raise CapError(
                 f"{cap} is {show_size(self.cap)}, but {need.what} takes {show_size(need.bytes)}, beside "
                 f"{show_size(least - need.bytes)} for the program; give at least --memory {-(-least // 10**6) + 3}MB"
             )
 
     def room(self, need: Need, threads: int = 1, later: int = 0) -> int:
         """What is left for jobs, of which this is the largest."""
-        self.require(need._replace(own=need.own + later))
         room = self.cap - self._held() - later
         if room >= threads * (2 * need.bytes + _HOARD):
             return room - threads * _HOARD

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from . import jobs, memory
+from . import jobs, memory, parallel
 from .backends import backend_name, kind_of, open_backend, settled
 from .backends.circuits.backend import SimulatorBackend
 from .backends.portable import Portable
 from .backends.protocol import Backend, Settings
-from .calibration import require_extra
+from .calibration import TORCH_BYTES, require_extra
 from .calibration.scores import Evaluation
 from .checkpoint import Checkpoint, NoCheckpoint, Source
 from .checkpoint.safetensors_file import is_container
@@ -31,7 +32,6 @@ from .ir.lowering import lower_ir
 from .ir.ops import Ir
 from .ir.program import HEADER, MANIFEST, Manifest, Program
 from .ir.qir import with_qir
-from .journal import Journal
 from .memory import Need
 from .observer import note
 from .planning import statistics
@@ -44,6 +44,9 @@ from .targets.gguf.container import read_header
 from .targets.model import Model as TargetModel
 from .targets.model import TargetOptions
 from .targets.roll.container import Container, RollWeights
+
+if TYPE_CHECKING:
+    from .calibration.calibrate import Calibration
 
 __all__ = ["Budget", "PlanOptions", "RunOptions", "TensorRollError"]
 
@@ -105,13 +108,16 @@ def _plans(
     options: PlanOptions,
     running: RunOptions,
     outputs: Sequence[Path] = (),
-    calibrating: bool = False,
+    calibrating: Need | None = None,
 ) -> list[Plan]:
     def foresee(largest: Callable[[bool], Need], later: int) -> None:
-        need = largest(calibrating or bool(options.stats))
+        need = largest(bool(calibrating or options.stats))
         if workers := jobs.cluster.get():
             workers.require(need)
-        memory.current().require(Need(0) if workers else need, later)
+        need = Need(0) if workers else need
+        if calibrating:  # What torch has taken, it keeps.
+            need, later = parallel.largest([need, calibrating]), later + TORCH_BYTES
+        memory.current().require(need, later)
         if outputs:
             sizes = [_about_least_bytes(checkpoint, budget) for budget in budgets]
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
@@ -206,16 +212,16 @@ def _run(work: Plan | Ir | Program, output: Path, checkpoint: Checkpoint, runnin
     if isinstance(work, Plan):
         work = compile_plan(work, checkpoint, target)
     if isinstance(work, Ir):
-        return _lowered_and_run(work, checkpoint, output, target, running)
+        return _lowered(work, checkpoint, output, target, running).execute()
     _check_backend(work.manifest, running)
     return Run(work, checkpoint, output, running.settings).execute()
 
 
-def _lowered_and_run(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, running: RunOptions) -> Record:
+def _lowered(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, running: RunOptions) -> Run:
     """On a cluster, `auto` is for each worker to settle."""
     roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
     program = lower_ir(ir, checkpoint, "cpu" if roaming else settled(running.backend, running.settings), target)
-    return Run(program, checkpoint, output, running.settings, roaming).execute()
+    return Run(program, checkpoint, output, running.settings, roaming)
 
 
 def quantize(
@@ -260,9 +266,10 @@ def quantize(
     with working(running, _files(checkpoint, *options.guide_files.paths), outputs, asked) as journals:
         with recording_failure():
             if calibrated or text:
-                _plans(checkpoint, budgets, options, running, outputs, calibrating=True)  # It finds any fault in them.
+                calibration = _calibration(checkpoint, text, running)
+                _plans(checkpoint, budgets, options, running, outputs, calibration.need)  # It finds any fault in them.
                 options = replace(options, stats=(stats := journals[0].folder / "model.stats"))
-                _calibrate(checkpoint, stats, Path(text) if text else None, running, journals[0])
+                calibration.write(stats, journals[0])
             plans = _plans(checkpoint, budgets, options, running, outputs)
         records = []
         for own in journals:
@@ -285,16 +292,14 @@ def calibrate(
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
     check_output(output, [*checkpoint.files(), *([text] if text else [])])
     with working(running := running or RunOptions(), _files(checkpoint), [output]) as (journal,):
-        return _calibrate(checkpoint, output, text, running, journal)
+        return _calibration(checkpoint, text, running).write(output, journal)
 
 
-def _calibrate(
-    checkpoint: Checkpoint, output: Path, text: Path | None, running: RunOptions, journal: Journal
-) -> statistics.Manifest:
+def _calibration(checkpoint: Checkpoint, text: str | Path | None, running: RunOptions) -> "Calibration":
     opened = _language_model(checkpoint)
-    from .calibration.calibrate import write_statistics
+    from .calibration.calibrate import Calibration
 
-    return write_statistics(checkpoint, opened, output, text, running.threads, journal)
+    return Calibration(checkpoint, opened, Path(text) if text else None, running.threads)
 
 
 def evaluate(
@@ -355,12 +360,14 @@ def restore(artifact: str | Path, output: str | Path, running: RunOptions | None
         raise InputError(f"{output}: this command writes safetensors; end the name in .safetensors")
     _check_artifact(output, [artifact])
     with working(running, lambda: [artifact.absolute()], [output]):
-        refuse_damaged(artifact, running.threads)
+        refuse_damaged(artifact, running.threads, header_only=True)
         if is_container(artifact):
             ir, stored = restoring.from_container(Container(artifact))
         else:
             ir, stored = restoring.from_gguf(artifact, read_header(artifact))
-        return _lowered_and_run(ir, stored, output, None, running)
+        ready = _lowered(ir, stored, output, None, running)
+        refuse_damaged(artifact, running.threads)
+        return ready.execute()
 
 
 def _check_artifact(output: Path, inputs: Sequence[Path]) -> None:

@@ -4,6 +4,9 @@ from importlib.util import find_spec
 
 from ..errors import UnavailableError
 
+TORCH_BYTES = 100 << 20
+"""Its code and its libraries' buffers, which come as they are first used."""
+
 
 def require_extra() -> None:
     if lacking := [name for name in ("torch", "transformers") if find_spec(name) is None]:

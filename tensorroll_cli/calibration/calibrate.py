@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from .. import memory
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import digest, refuse_non_finite, scan
 from ..files import check_space, partial_of
@@ -13,66 +12,78 @@ from ..journal import Journal, stamp
 from ..observer import warn
 from ..planning.planner import is_copy_of_twin
 from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
-from ..targets.model import Model, Role
+from ..targets.model import Model, Role, Slot
 from .network import Network, torch_session
 from .progress import Progress
 from .sampling import opened_with, write_text
-from .sizes import TORCH_BYTES, Sizes
+from .sizes import Sizes, claim
 from .sweep import Sweep
 from .text import Text
 
 SEQUENCES, LENGTH = 64, 224
 
 
-def write_statistics(
-    checkpoint: Checkpoint, model: Model, output: Path, text: Path | None, threads: int | None, journal: Journal
-) -> Manifest:
-    words = Text(checkpoint)
-    with torch_session(threads) as device:
-        network, generator = Network(checkpoint, model, device), torch.Generator().manual_seed(0)
-        length = min(LENGTH, network.context)
+class Calibration:
+    def __init__(self, checkpoint: Checkpoint, model: Model, text: Path | None, threads: int | None) -> None:
+        """Reads the text, and none of the matrices."""
+        self._source, self._model, self._text, self._threads = checkpoint.source, model, text, threads
+        words = Text(checkpoint)
+        with torch_session(threads) as device:
+            self._network = Network(checkpoint, model, device)
+        length = min(LENGTH, self._network.context)
         tokens = words.file_windows(text, length, SEQUENCES, spread=True) if text else None
-        tokens = (opened_with(words.openings(SEQUENCES), length) if tokens is None else tokens).to(device)
-        if (count := tokens.numel()) < SEQUENCES * length:
+        self._tokens = (opened_with(words.openings(SEQUENCES), length) if tokens is None else tokens).to(device)
+        if (count := self._tokens.numel()) < SEQUENCES * length:
             warn(f"{text}: its sequences hold {count:,} tokens of the {SEQUENCES * length:,} wanted, so damping rises")
-        sizes = Sizes(network, count)
-        needs = [sizes.sweeping(), *([] if text else [sizes.writing(len(tokens))])]
-        room = memory.current().room(max(needs), 8, TORCH_BYTES)
-        room = torch.cuda.mem_get_info()[0] // 2 if device.type == "cuda" else room
+        self._sizes = Sizes(self._network, count)
+        self.need = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
 
-        kept = journal.section("Calibrating", {"the text": digest(tokens.cpu().numpy())}, as_asked=False)
+    def write(self, output: Path, journal: Journal) -> Manifest:
+        room = claim(self.need)
+        kept = journal.section("Calibrating", {"the text": digest(self._tokens.cpu().numpy())}, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
-        scans = scan([slot.source for slot in model.slots], threads)
+        manifest, slots = self._survey()
+        folder, kept.data = journal.folder / "activations", partial_of(output)
+        shapes = {slot.source.name: slot.shape for slot in slots}
+        with torch_session(self._threads), writing(output, manifest, shapes, resumable=True) as writer:
+            progress = Progress(folder, kept, journal.commit)
+            check_space(output, writer.bytes + self._sizes.on_disk(not self._text), folder.iterdir())
+            earlier = [name for name in shapes if name in kept.done]
+            if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
+                warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
+            for slot, curvature in self._sweep(progress, room).curvatures(slots):
+                kept.add(slot.source.name, writer.add(slot.source.name, curvature).as_json())
+                del curvature
+        kept.add("finished", stamp(output))
+        journal.commit()
+        shutil.rmtree(folder)
+        return writer.manifest
+
+    def _survey(self) -> tuple[Manifest, list[Slot]]:
+        """The matrices to measure are those that are not copies."""
+        model = self._model
+        scans = scan([slot.source for slot in model.slots], self._threads)
         for name, found in scans.items():
             refuse_non_finite(name, found.non_finite)
         slots = [slot for slot in model.slots if slot.role != Role.EXACT and not is_copy_of_twin(slot, scans)]
+        digests = {name: weights_digest(found.chunks) for name, found in scans.items()}
         manifest = Manifest(
-            model=checkpoint.source.name,
-            revision=checkpoint.source.revision,
-            text=text.name if text else "written by the model",
-            tokens=count,
-            matrices={s.source.name: MatrixEntry(weights=weights_digest(scans[s.source.name].chunks)) for s in slots},
-            others={
-                s.source.name: weights_digest(scans[s.source.name].chunks) for s in model.slots if s.role == Role.EXACT
-            },
+            model=self._source.name,
+            revision=self._source.revision,
+            text=self._text.name if self._text else "written by the model",
+            tokens=self._tokens.numel(),
+            matrices={slot.source.name: MatrixEntry(weights=digests[slot.source.name]) for slot in slots},
+            others={slot.source.name: digests[slot.source.name] for slot in model.slots if slot.role == Role.EXACT},
             settings=model.settings,
         )
-        folder, kept.data = journal.folder / "activations", partial_of(output)
-        with writing(output, manifest, {slot.source.name: slot.shape for slot in slots}, resumable=True) as writer:
-            progress = Progress(folder, kept, journal.commit)
-            check_space(output, writer.bytes + sizes.on_disk(not text), folder.iterdir())
-            earlier = [name for name in manifest.matrices if name in kept.done]
-            if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
-                warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
-            if not text:
-                points = torch.rand(length - 1, len(tokens), generator=generator)
-                write_text(network, tokens, points, progress, room - needs[1].bytes)
-            sweep = Sweep(network, tokens, torch.rand(tokens.shape, generator=generator), progress)
-            for slot, curvature in sweep.curvatures(slots):
-                kept.add(slot.source.name, writer.add(slot.source.name, curvature).as_json())
-                del curvature
-    kept.add("finished", stamp(output))
-    journal.commit()
-    shutil.rmtree(folder)
-    return writer.manifest
+        return manifest, slots
+
+    def _sweep(self, progress: Progress, room: int) -> Sweep:
+        """All chance is drawn at the start, so that a resumed run meets the same."""
+        network, tokens, generator = self._network, self._tokens, torch.Generator().manual_seed(0)
+        if not self._text:
+            room = torch.cuda.mem_get_info()[0] // 2 if network.device.type == "cuda" else room
+            points = torch.rand(tokens.shape[1] - 1, len(tokens), generator=generator)
+            write_text(network, tokens, points, progress, max(room - self._sizes.writing(len(tokens)).bytes, 0))
+        return Sweep(network, tokens, torch.rand(tokens.shape, generator=generator), progress)

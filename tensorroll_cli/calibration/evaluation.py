@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import memory
 from ..checkpoint import Checkpoint
 from ..observer import stage, warn
 from ..targets.gguf.weights import GgufWeights
@@ -18,7 +17,7 @@ from ..targets.model import Model
 from ..targets.roll.container import RollWeights
 from .network import Network, source_weights, torch_session
 from .scores import Evaluation, Score
-from .sizes import TORCH_BYTES, Sizes
+from .sizes import Sizes, claim
 from .text import Text
 
 SEQUENCES, LENGTH = 16, 512
@@ -57,7 +56,7 @@ def compare_all(
         if tokens.numel() < length:
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels = tokens[:, half + 1 :]
-        memory.current().room(Sizes(network, tokens.numel()).evaluating(length), 8, TORCH_BYTES)
+        claim(Sizes(network, tokens.numel()).evaluating(length))
         source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
         for artifact in artifacts:
             network.use(artifact.in_source_order)

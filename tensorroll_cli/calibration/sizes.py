@@ -2,15 +2,21 @@
 
 import math
 
+from .. import memory
 from ..memory import Need
 from ..planning.needs import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..targets.model import Role
+from . import TORCH_BYTES
 from .network import Network
 
 BATCH_TOKENS, LOGIT_ROWS = 1024, 512
-TORCH_BYTES = 100 << 20
-"""Its code and its libraries' buffers, which come as they are first used."""
+
+
+def claim(need: Need) -> int:
+    """Refuses a cap that is too small, and gives the room under it."""
+    memory.current().require(need, TORCH_BYTES)
+    return memory.current().room(need, 4, TORCH_BYTES)
 
 
 class Sizes:

@@ -60,6 +60,7 @@ class Run:
             families(ops), manifest.placement, self._backends, types, schedule, checkpoint, guides, self._file
         )
         self._encoding = Encoding(workshop, pieces, self._ledger, self._threads)
+        self._encoding.check_memory()
         self._label = "Restoring" if manifest.target == RESTORED else "Encoding"
         self._started = time.perf_counter()
 
@@ -69,7 +70,6 @@ class Run:
         outputs = self._output, record_path(self._output)
         if kept.done.get("finished") == list(map(journal.stamp, outputs)):
             return Record.read(outputs[1])
-        self._encoding.check_memory()
         record = self._attempt(kept)
         kept.add("finished", list(map(journal.stamp, outputs)))
         return record

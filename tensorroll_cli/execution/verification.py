@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from .. import journal
+from .. import journal, memory
 from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container
 from ..documents import Document
 from ..errors import DamagedError, InputError, some
+from ..memory import Need
 from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, read_header
 from ..targets.roll.container import Container
 from .checksums import checksums
@@ -49,7 +50,7 @@ def _contents(path: Path) -> _Contents:
     try:
         if is_container(path):
             container = Container(path)
-            return _Contents(container.spans(), container.problems)
+            return _Contents(container.spans(), lambda digests: container.problems(digests) if digests else [])
         header = read_header(path)
     except DamagedError as error:
         cause = str(error).removeprefix(f"{path}: ").removeprefix("it is damaged: ").partition("; ")[0]
@@ -62,15 +63,16 @@ def _contents(path: Path) -> _Contents:
         )
 
 
-def refuse_damaged(path: Path, threads: int | None) -> None:
+def refuse_damaged(path: Path, threads: int | None, header_only: bool = False) -> None:
     """By the checksums inside it."""
     if not _is_ours(path):
         raise InputError(
             f"{path}: it holds none of our checksums; give a container or a GGUF file that tensorroll wrote"
         )
     contents = _contents(path)
-    digests = checksums(path, list(contents.spans.values()), threads, journal.section("Checking"))
-    if problems := contents.problems(dict(zip(contents.spans, digests, strict=True))):
+    spans = {} if header_only else contents.spans
+    digests = checksums(path, list(spans.values()), threads, journal.section("Checking"))
+    if problems := contents.problems(dict(zip(spans, digests, strict=True))):
         raise DamagedError(f"{path}: it is damaged: {'; '.join(problems)}; copy or build it again")
 
 
@@ -84,6 +86,7 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
     if not (ours or record):
         raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
     size, contents = path.stat().st_size, _contents(path) if ours else _Contents()
+    memory.current().require(Need(4 << 20, "checking it"), 512 * len(contents.spans))
     whole, *digests = checksums(path, [range(size), *contents.spans.values()], threads)
     problems += contents.problems(dict(zip(contents.spans, digests, strict=True)))
 
@@ -108,7 +111,8 @@ def _against_slots(header: Header, raw: bytes, digests: dict[str, bytes]) -> lis
     problems = []
     if hashlib.sha256(raw.replace(own, bytes(len(own)), 1)).digest() != own:
         problems.append("its header does not match its checksum")
-    wrong = [one.name for i, one in enumerate(header.tensors) if digests[one.name] != slots[32 * i : 32 * i + 32]]
+    wanted = {one.name: slots[32 * i : 32 * i + 32] for i, one in enumerate(header.tensors)}
+    wrong = [name for name, found in digests.items() if found != wanted[name]]
     if wrong:
         problems.append(f"these tensors do not match their checksums: {some(wrong)}")
     return problems

@@ -7,8 +7,8 @@ from ..memory import Need
 Foresee = Callable[[Callable[[bool], Need], int], None]
 """Told, before any weight is read, of the largest step, with Hessians or without, and of the bookkeeping."""
 
-MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES = 72, 56, 28
-"""For each weight of a leaf of the roll container."""
+MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
+"""For each weight of a leaf of the roll container. Sampling, with shots, comes on top."""
 _OP_BYTES, _CHUNK_BYTES = 5000, 2500
 
 
@@ -19,7 +19,7 @@ def factor_bytes(columns: int) -> int:
 
 def weighing_bytes(columns: int) -> int:
     """The roll container rotates the Hessian along with the weights, in several ways."""
-    return 64 * columns**2
+    return 48 * columns**2
 
 
 def bookkeeping_bytes(ops: int, chunks: int) -> int:

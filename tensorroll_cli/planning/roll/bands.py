@@ -12,6 +12,7 @@ import numpy as np
 
 from ...checkpoint import Tensor
 from ...checkpoint.safetensors_file import widened
+from ...checkpoint.scan import CHUNK_WEIGHTS
 from ...checkpoint.windows import Slices, read_window, shape_of
 from ...formats.codec import UNWEIGHED, Codec
 from ...formats.codes import matrix_of
@@ -21,7 +22,7 @@ from ...memory import Need
 from ...targets.roll import RollModel
 from ..document import TensorPlan
 from ..guides import GuideRef, Guides
-from ..needs import MEASURING_BYTES, weighing_bytes
+from ..needs import MEASURING_BYTES, SAMPLING_BYTES, weighing_bytes
 from ..solver import Option
 from .offers import Offer, convex, given
 from .search import Search
@@ -54,10 +55,13 @@ class Band:
         return f"{self.slices} {self.search and self.search.why and self.search.formats[0].name} {self.tensor.name}"
 
 
-def band_need(tensor: Tensor, weights: int, ref: GuideRef | None) -> Need:
+def band_need(tensor: Tensor, weights: int, ref: GuideRef | None, shots: int | None) -> Need:
     """No less than encoding it will take."""
     hessian = weighing_bytes(tensor.shape[0 if ref.transposed else 1]) if ref else 0
-    return Need(MEASURING_BYTES * weights + hessian, f"encoding {tensor.name}{', with its Hessian,' * bool(ref)}")
+    each = MEASURING_BYTES + SAMPLING_BYTES * bool(shots)
+    return Need(
+        each * weights + hessian + 8 * CHUNK_WEIGHTS, f"encoding {tensor.name}{', with its Hessian,' * bool(ref)}"
+    )
 
 
 class Measured(NamedTuple):

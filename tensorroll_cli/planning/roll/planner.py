@@ -81,7 +81,7 @@ class RollPlanner:
             refs = {s.source: GuideRef(gain="", transposed=s.transposed or None) for s in slots if s.role != Role.EXACT}
         tensors = [(one, refs.get(one)) for one in self._checkpoint.tensors.values() if one.numeric]
         shapes = [(one, ref, shape_of(bands(one.shape, _most_weights(one, ref))[0], one.shape)) for one, ref in tensors]
-        return largest([band_need(one, math.prod(shape), ref) for one, ref, shape in shapes])
+        return largest([band_need(one, math.prod(shape), ref, self._search.shots) for one, ref, shape in shapes])
 
     def _guide_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
@@ -109,7 +109,9 @@ class RollPlanner:
             Measurer(self._model, self._copies, self._refs, self._guides, self._kernels, many),
             key=lambda band: band.key,
             size=lambda band: band.tensor.bytes * band.weights // max(math.prod(band.tensor.shape), 1),
-            need=lambda band: band_need(band.tensor, band.weights * band.read, self._refs.get(band.tensor.name)),
+            need=lambda band: band_need(
+                band.tensor, band.weights * band.read, self._refs.get(band.tensor.name), self._search.shots
+            ),
             result_bytes=_PACKED_BYTES // 2,
         )
         kept = journal.section(f"Measuring{' with statistics' * bool(self._guides.statistics)}", self._guides.facts)
