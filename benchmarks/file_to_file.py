@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import sample
+import generated
 from peer import TENSORROLL, timed
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -28,7 +28,7 @@ def copying_seconds(source: Path, target: Path, size: int) -> float:
 
 
 with tempfile.TemporaryDirectory() as name:
-    model = sample.write_llama(Path(name, "model"), arguments.width, arguments.layers)
+    model = generated.write_llama(Path(name, "model"), arguments.width, arguments.layers)
     source, outputs = model / "model.safetensors", [Path(name, f"{backend}.gguf") for backend in arguments.backends]
     print(f"{source.stat().st_size:,} bytes of F16, in the page cache; the best of three runs\n")
     print("| Back end | Seconds | Peak MB | Only reading and writing | Share of that speed |\n|---|---|---|---|---|")
