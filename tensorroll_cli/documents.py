@@ -1,14 +1,26 @@
 """JSON files: read once at the edge, into frozen and typed values."""
 
+import gc
 import io
 import json
 import os
 from collections import Counter
+from collections.abc import Sized
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
 
+from . import limits
 from .errors import InputError, nearest
 from .files import write_whole
 
@@ -24,13 +36,31 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def load_json(text: str | bytes, origin: object, *, unique_keys: bool = False) -> Any:
+    """Raises ValueError for what is not JSON, so that the caller can name its own remedy."""
+    try:
+        found = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
+    except RecursionError:
+        raise limits.NESTING.refusal(origin) from None
+    # One level at a time: the referents of lists and dicts are their items, and a loop in Python is far slower.
+    level = [found]
+    for _ in range(limits.NESTING.most):
+        if not (level := gc.get_referents(*level)):
+            break
+    if any(isinstance(item, dict | list) for item in level):
+        raise limits.NESTING.refusal(origin)
+    return found
+
+
 def is_present(path: Path) -> bool:
     """A broken link counts, so that reading it is an error and not a silent absence."""
     return os.path.lexists(path)
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, limit: limits.Limit | None = None) -> bytes:
     try:
+        if limit:
+            limit.check(path, path.stat().st_size)
         data = path.read_bytes()
     except OSError as error:
         cause = "it is a link to a file that is gone; download it again" if path.is_symlink() else error.strerror
@@ -43,11 +73,11 @@ def _read_bytes(path: Path) -> bytes:
 def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
     if path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path}: that is a model, and a JSON document is needed here; `quantize` takes a checkpoint")
-    if not (data := _read_bytes(path)).strip():
+    if not (data := _read_bytes(path, limits.DOCUMENT_BYTES)).strip():
         raise InputError(f"{path}: the file is empty; download or write it again")
     try:
-        found = json.loads(data, object_pairs_hook=without_repeats if unique_keys else None)
-    except (ValueError, RecursionError) as error:
+        found = load_json(data, path, unique_keys=unique_keys)
+    except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(found, dict):
         raise InputError(f"{path}: must hold a JSON object, in braces")
@@ -70,6 +100,32 @@ def parse(kind: type[Parsed], data: object, origin: object) -> Parsed:
         place = " > ".join(map(str, first["loc"]))
         rule = first["msg"].removeprefix("Value error, ")
         raise InputError(f"{origin}: {f'at {place}: ' if place else ''}{rule}") from error
+    except limits.LimitError as error:
+        raise limits.LimitError(f"{origin}: {error}") from error
+
+
+def within(limit: limits.Limit) -> BeforeValidator:
+    """For a field with items: they are counted before any is validated."""
+
+    def counted(items: object) -> object:
+        if isinstance(items, Sized):
+            limit.check("it", len(items))
+        return items
+
+    return BeforeValidator(counted)
+
+
+def _possible(shape: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        limits.check_shape("it", shape)
+    except limits.LimitError as error:
+        raise ValueError(str(error)) from error
+    return shape
+
+
+POSSIBLE_SHAPE = AfterValidator(_possible)
+StatedShape = Annotated[tuple[NonNegativeInt, ...], POSSIBLE_SHAPE]
+StatedSize = Annotated[int, Field(ge=0, le=limits.MOST_BYTES)]
 
 
 class Foreign(BaseModel):

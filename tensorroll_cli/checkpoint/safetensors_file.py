@@ -1,6 +1,5 @@
 """One safetensors file: its header, checked, and windows of its tensors' rows."""
 
-import json
 import math
 import os
 from dataclasses import dataclass, replace
@@ -9,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
 
-from ..documents import LFS_POINTER, LFS_REMEDY, Foreign, parse, without_repeats
+from .. import limits
+from ..documents import LFS_POINTER, LFS_REMEDY, Foreign, StatedShape, StatedSize, load_json, parse
 from ..errors import InputError
 
 Values = NDArray[Any]
@@ -27,7 +26,6 @@ DTYPE_BITS = {
     "F4": 4,
 }
 ROLL_CHECKSUMS, ROLL_MANIFEST = "tensorroll.sha256", "tensorroll.roll"
-_MOST_HEADER_BYTES = 100_000_000
 _AGAIN = "download or copy it again"
 
 
@@ -80,12 +78,13 @@ class Tensor:
 
 class _Entry(Foreign):
     dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+    shape: StatedShape
+    data_offsets: tuple[StatedSize, StatedSize]
 
 
 def read_tensors(path: Path) -> list[Tensor]:
     header, data_at, file_bytes = _read_header(path)
+    limits.TENSORS.check(path, len(header) - ("__metadata__" in header))
     tensors = []
     for name, fields in header.items():
         if name == "__metadata__":
@@ -127,15 +126,16 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
             file_bytes = os.fstat(file.fileno()).st_size
             start = file.read(64)
             header_bytes = int.from_bytes(start[:8], "little")
-            if start[8:9] != b"{" or header_bytes > _MOST_HEADER_BYTES:
+            if start[8:9] != b"{" or header_bytes > max(file_bytes, limits.HEADER_BYTES.most):
                 raise InputError(f"{path}: {_what_else(start)}")
             if 8 + header_bytes > file_bytes:
                 raise InputError(f"{path}: cut short inside its header; {_AGAIN}")
+            limits.HEADER_BYTES.check(path, header_bytes)
             file.seek(8)
-            header = json.loads(file.read(header_bytes), object_pairs_hook=without_repeats)
+            header = load_json(file.read(header_bytes), path, unique_keys=True)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{path}: its header is damaged ({error}); {_AGAIN}") from error
     return header, 8 + header_bytes, file_bytes
 

@@ -1,8 +1,10 @@
 """Which files of a folder make up the checkpoint."""
 
 from pathlib import Path
+from typing import Annotated
 
-from ..documents import Foreign, parse, read_json
+from .. import limits
+from ..documents import Foreign, parse, read_json, within
 from ..errors import InputError, some
 from ..observer import warn
 from .safetensors_file import PICKLE_REMEDY, Tensor, is_container, read_tensors
@@ -12,7 +14,7 @@ SINGLE = "model.safetensors"
 
 
 class _Index(Foreign):
-    weight_map: dict[str, str]
+    weight_map: Annotated[dict[str, str], within(limits.TENSORS)]
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -87,4 +89,5 @@ def _each_once(paths: list[Path]) -> dict[str, Tensor]:
                     f"{tensor.name} is in both {first.path} and {path.name}, and no index says which counts; "
                     f"restore {INDEX}, or move the extra file away"
                 )
+        limits.TENSORS.check(path.parent, len(tensors))
     return dict(sorted(tensors.items()))

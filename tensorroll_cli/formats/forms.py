@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from ..checkpoint.safetensors_file import DTYPE_BITS
 from ..documents import Document
 from ..errors import InputError
+from ..limits import MOST_DEPTH
 from . import Format, FormatName, any_format
 from .codes import RUN, STRIP, Code, Shape, matrix_of, rounded
 from .scales import scale_bytes
@@ -19,7 +20,6 @@ Qubits = Annotated[int, Field(ge=1, le=8)]
 HaarSize = Annotated[int, Field(ge=2, le=1024)]
 Angles = float | Annotated[tuple[float, ...], Field(min_length=1, max_length=8)]
 """One for all qubits, or one for each."""
-MOST_DEPTH, MOST_HEIGHT = 12, 32
 Depth = Annotated[int, Field(ge=0, le=MOST_DEPTH)]
 
 
@@ -30,6 +30,10 @@ class BaseForm(Document):
     @property
     def height(self) -> int:
         return 1 + max((part.height for part in self.parts), default=0)
+
+    @property
+    def leaves(self) -> int:
+        return sum([part.leaves for part in self.parts]) or 1
 
     def own_bytes(self, shape: Shape) -> int:
         return 0

@@ -9,7 +9,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ..documents import Document, read_text
+from .. import limits
+from ..documents import Document, StatedShape, StatedSize, read_text, within
 from ..errors import InputError
 from ..files import write_whole
 from .ops import Ir
@@ -24,9 +25,9 @@ class Output(Document):
     seq: NonNegativeInt
     tensor: str
     format: str
-    shape: tuple[int, ...]
-    offset: NonNegativeInt
-    bytes: NonNegativeInt
+    shape: StatedShape
+    offset: StatedSize
+    bytes: StatedSize
     piece_rows: PositiveInt
 
     @property
@@ -38,9 +39,9 @@ class Manifest(Document):
     program_version: Literal[1] = 1
     target: str = "gguf"
     backend: str
-    bytes: int
+    bytes: StatedSize
     header_sha256: str
-    outputs: tuple[Output, ...]
+    outputs: Annotated[tuple[Output, ...], within(limits.TENSORS)]
     placement: tuple[str, ...]
     """The back end of each op."""
     sources: dict[FileName, tuple[int, ...]] = {}
@@ -60,6 +61,7 @@ class Program:
     @classmethod
     def read(cls, folder: str | Path) -> Self:
         manifest, path = Manifest.read(Path(folder, MANIFEST)), Path(folder, HEADER)
+        limits.HEADER_BYTES.check(path, path.stat().st_size if path.is_file() else 0)
         header = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(header).hexdigest() != manifest.header_sha256:
             raise InputError(f"{path}: missing, or not the one that {MANIFEST} was written with; run `lower` again")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from .. import limits
 from ..checkpoint.safetensors_file import as_matrix
-from ..errors import InputError
 from ..formats import F32, Format
 from ..formats.codes import Shape
-from ..formats.forms import MOST_HEIGHT, OPEN, Angles, Form, Raw, family_names, grown
+from ..formats.forms import OPEN, Angles, Form, Raw, family_names, grown
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,17 @@ class ValueType:
 
     def grown(self, grow: Callable[[Shape], Form]) -> Self:
         """With that form in place of each leaf. A plain value is one leaf."""
-        form = grown(self.form or OPEN, self.shape, grow)
-        if form.height > MOST_HEIGHT:
-            raise InputError(f"forms nest at most {MOST_HEIGHT} deep; RECONSTRUCT it first")
+        leaves = 0
+
+        def counted(shape: Shape) -> Form:
+            # As it grows, since one op can multiply the leaves by thousands.
+            nonlocal leaves
+            leaves += (part := grow(shape)).leaves
+            limits.LEAVES.check("it", leaves)
+            return part
+
+        form = grown(self.form or OPEN, self.shape, counted)
+        limits.HEIGHT.check("it", form.height)
         return replace(self, format=F32, axis=-1, form=form)
 
     def reconstructed(self) -> Self:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from .. import limits
 from ..checkpoint import Checkpoint
 from ..checkpoint.windows import Slices
 from ..errors import InputError, nearest
 from ..formats.forms import Raw
 from .ops import AnyOp, Emit, Entangle, Measure
+from .ops.data import Load
+from .ops.roll import Reconstruct, Residual
 from .values import ValueType
 
 
@@ -26,12 +29,22 @@ def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, Value
                 if (op.tensor, op.params.slices) in emitted:
                     raise InputError(f"an earlier op has stored {op.tensor!r}; rename one")
                 emitted.add((op.tensor, op.params.slices))
-            types[op.outputs[0]] = op.result([_as_seen(op, name, types[name]) for name in op.inputs], checkpoint)
+            types[op.outputs[0]] = _result(op, [_as_seen(op, name, types[name]) for name in op.inputs], checkpoint)
         except InputError as error:
             raise InputError(f"op {seq} ({op.op} {op.outputs[0]}): {error}") from error
     if not emitted:
         raise InputError("the IR stores nothing; end it with an EMIT")
     return types
+
+
+def _result(op: AnyOp, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    if (type(op) is Load or type(op) is Reconstruct) and op.params.shape:
+        limits.check_shape("`shape`", op.params.shape)
+    result = op.result(inputs, checkpoint)
+    limits.check_shape("its result", result.shape)
+    if type(op) is Residual and result.form:
+        limits.HEIGHT.check("it", result.form.height)
+    return result
 
 
 def _as_seen(op: AnyOp, name: str, value: ValueType) -> ValueType:

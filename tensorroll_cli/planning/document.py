@@ -6,9 +6,10 @@ from typing import Annotated, Literal, Self, get_args
 import xxhash
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from .. import limits
 from ..checkpoint import Source
 from ..checkpoint.scan import Scan
-from ..documents import Document, parse, read_json
+from ..documents import Document, StatedShape, parse, read_json, within
 from ..errors import InputError, nearest
 from ..formats import FormatName
 from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
@@ -72,7 +73,7 @@ class TensorPlan(Document):
     note: str | None = None
     runner_up: FormatName | None = None
     twin: str | None = None
-    shape: tuple[int, ...] | None = None
+    shape: StatedShape | None = None
     dtype: str | None = None
     bytes: int | None = None
     loss: float | None = None
@@ -107,7 +108,7 @@ class Plan(Document):
     weights: int | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
-    tensors: dict[str, TensorPlan]
+    tensors: Annotated[dict[str, TensorPlan], within(limits.TENSORS)]
     dropped: dict[str, str] = {}
 
     @classmethod

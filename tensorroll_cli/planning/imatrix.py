@@ -1,28 +1,39 @@
 """llama.cpp's importance matrices, as GGUF or in the older binary layout: mean squared inputs, by column."""
 
-import io
+import math
+import os
 import struct
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
+from .. import limits
 from ..errors import InputError
 from ..formats.feedback import Floats
 from ..targets.gguf.container import read_header
 
 _SUMS = ".in_sum2"
+_MOST_NAME_BYTES = 4096
+_Places = dict[str, tuple[int, int]]
+"""By name: the offset of its values, and their number."""
 
 
 class Imatrix:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            data = path.read_bytes()
-            self._sums = _from_gguf(path, data) if data.startswith(b"GGUF") else _from_old_layout(io.BytesIO(data))
+            # The places come first, so that a large file of another kind is never read whole.
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                places = _in_gguf(path) if file.read(4) == b"GGUF" else _in_old_layout(file, size)
+            whole = all(offset + 4 * count <= size for offset, count in places.values())
+            data = path.read_bytes() if places and whole else b""
+            self._sums = {name: np.frombuffer(data, np.float32, count, at) for name, (at, count) in places.items()}
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-        except (ValueError, struct.error):
+        except (ValueError, OverflowError, struct.error):
             self._sums = {}
         if not self._sums:
             raise InputError(f"{path}: not a whole importance matrix; give a file that llama-imatrix wrote")
@@ -43,22 +54,26 @@ class Imatrix:
         return sums
 
 
-def _from_gguf(path: Path, data: bytes) -> dict[str, Floats]:
+def _in_gguf(path: Path) -> _Places:
     return {
-        tensor.name.removesuffix(_SUMS): np.frombuffer(data, np.float32, int(np.prod(tensor.shape)), tensor.offset)
+        tensor.name.removesuffix(_SUMS): (tensor.offset, math.prod(tensor.shape))
         for tensor in read_header(path).tensors
         if tensor.name.endswith(_SUMS) and tensor.ggml_type == 0
     }
 
 
-def _from_old_layout(file: io.BytesIO) -> dict[str, Floats]:
+def _in_old_layout(file: BinaryIO, size: int) -> _Places:
     """A count; then for each tensor its name, a number of calls, and its values."""
 
-    def number() -> int:
-        return int(struct.unpack("<I", file.read(4))[0])
+    def number(most: int = 1 << 32) -> int:
+        if (found := int(struct.unpack("<I", file.read(4))[0])) > most:
+            raise ValueError("the file is of another kind, or damaged")
+        return found
 
-    sums = {}
-    for _ in range(number()):
-        name, _calls, count = file.read(number()).decode(), number(), number()
-        sums[name] = np.frombuffer(file.read(4 * count), np.float32, count)
-    return sums
+    file.seek(0)
+    places = {}
+    for _ in range(number(min(size // 12, limits.TENSORS.most))):
+        name, _calls, count = file.read(number(_MOST_NAME_BYTES)).decode(), number(), number()
+        places[name] = (file.tell(), count)
+        file.seek(4 * count, os.SEEK_CUR)
+    return places

@@ -10,15 +10,15 @@ from typing import TypeVar
 
 from ..errors import InputError
 from ..formats import Format, any_format, format_named
-from ..formats.forms import MOST_DEPTH
+from ..limits import AXES, MOST_DEPTH, MOST_RANK
 from ..sizes import parse_size, show_size
 from .guides import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
 _RANGES = {
-    "axis": (-64, 63),
+    "axis": (-AXES.most, AXES.most - 1),
     "depth": (0, MOST_DEPTH),
-    "rank": (1, 1 << 20),
+    "rank": (1, MOST_RANK),
     "shots": (1, 1 << 31),
     "seed": (0, (1 << 63) - 1),
 }

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ... import limits
 from ...checkpoint import Source
 from ...checkpoint.scan import Chunks
-from ...documents import Document
+from ...documents import Document, within
 from ...errors import nearest
 from ...planning.guides import GuideFiles
 from ...targets.model import TargetOptions
@@ -58,4 +59,4 @@ class Ir(Document):
     budget_bytes: int | None = None
     merged: dict[str, Chunks] = {}
     """Source tensors left out for being copies of another, which holds only while they are unchanged."""
-    ops: tuple[Op, ...]
+    ops: Annotated[tuple[Op, ...], within(limits.OPS)]

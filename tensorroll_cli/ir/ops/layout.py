@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.windows import Slices, shape_of
-from ...documents import Document
+from ...documents import POSSIBLE_SHAPE, Document, StatedSize
 from ...errors import InputError
 from ..values import ValueType
 from .base import BaseOp
@@ -41,7 +41,7 @@ class Transpose(BaseOp):
 
 
 class ReshapeParams(Document):
-    shape: tuple[Annotated[int, Field(ge=-1)], ...]
+    shape: Annotated[tuple[Annotated[int, Field(ge=-1)], ...], POSSIBLE_SHAPE]
 
     def apply(self, value: ValueType) -> ValueType:
         size, known = math.prod(value.shape), math.prod(length for length in self.shape if length >= 0)
@@ -68,7 +68,7 @@ class PadParams(Document):
     layout: tuple[LayoutStep, ...] = ()
     """Reshapes and transposes to apply first."""
     axis: int = -1
-    length: NonNegativeInt
+    length: StatedSize
 
 
 class Pad(BaseOp):

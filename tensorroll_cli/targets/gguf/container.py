@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ... import limits
 from ...errors import DamagedError, InputError
 from ..model import Layout, Stored
 
@@ -120,10 +121,17 @@ class Header:
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at = data, 0
+        self._end = min(len(data), limits.HEADER_BYTES.most)
+
+    def expect(self, count: int) -> None:
+        """Fails unless so many more bytes can follow."""
+        if self.at + count > len(self.data):
+            raise ValueError("it runs past the end of the file")
+        limits.HEADER_BYTES.check("it", self.at + count)
 
     def take(self, count: int) -> bytes:
-        if count > len(self.data) - self.at:
-            raise ValueError("it runs past the end of the file")
+        if count > self._end - self.at:
+            self.expect(count)
         self.at += count
         return self.data[self.at - count : self.at]
 
@@ -142,11 +150,20 @@ class _Reader:
         return self.take(count) if kind == _BYTE else self.items(kind, count)
 
     def items(self, kind: int, count: int) -> Sequence[Scalar]:
+        self.expect(count * (_LENGTH.size if kind == _STRING else 1))
+        limits.ITEMS.check("an array", count)
         if kind == _STRING:
             return [self.string() for _ in range(count)]
         if kind not in _NUMBERS:
             raise ValueError(f"{kind} is not a type of value")
         return self.numbers(_NUMBERS[kind], count)
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, shape, type and offset."""
+        name, (axes,) = self.string(), self.numbers("I")
+        limits.AXES.check(name, axes)
+        limits.check_shape(name, shape := self.numbers("Q", axes)[::-1])
+        return name, shape, self.numbers("I")[0], self.numbers("Q")[0]
 
 
 def read_header(path: Path) -> Header:
@@ -157,20 +174,22 @@ def read_header(path: Path) -> Header:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:
         raise DamagedError(f"{path}: not a whole GGUF header: {error}") from error
+    except limits.LimitError as error:
+        raise DamagedError(f"{path}: {error}") from error
 
 
 def _parse(reader: _Reader) -> Header:
     if reader.take(4) != b"GGUF" or reader.numbers("I")[0] not in (2, 3):
         raise ValueError("it does not start with GGUF and version 2 or 3")
     tensor_count, key_count = reader.numbers("Q", 2)
+    reader.expect(_LENGTH.size * (tensor_count + key_count))
+    limits.TENSORS.check("it", tensor_count)
+    limits.ITEMS.check("it", key_count)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
-    infos = [
-        (reader.string(), reader.numbers("Q", reader.numbers("I")[0]), reader.numbers("I")[0], reader.numbers("Q")[0])
-        for _ in range(tensor_count)
-    ]
+    infos = [reader.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
     size = padded(reader.at, alignment)
-    tensors = tuple(TensorInfo(name, shape[::-1], kind, size + offset) for name, shape, kind, offset in infos)
+    tensors = tuple(TensorInfo(name, shape, kind, size + offset) for name, shape, kind, offset in infos)
     return Header(metadata, tensors, size, len(reader.data))

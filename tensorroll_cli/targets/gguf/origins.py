@@ -1,12 +1,11 @@
 """What a GGUF file says of where its tensors came from, so that `restore` can put them back."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ...documents import Document, parse
+from ...documents import Document, load_json, parse
 from ...errors import InputError
 from ..model import Slot
 from ..safetensors_header import compact
@@ -50,7 +49,7 @@ def describe(slots: Sequence[Slot]) -> str:
 
 def read_origins(path: Path, header: Header) -> Origins:
     try:
-        return parse(Origins, json.loads(str(header.metadata[KEY])), path)
+        return parse(Origins, load_json(str(header.metadata[KEY]), f"{path}: {KEY}"), path)
     except KeyError:
         return Origins(tensors={})
     except ValueError as error:

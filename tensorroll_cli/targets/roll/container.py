@@ -1,7 +1,6 @@
 """Reading the roll container."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from ...checkpoint.safetensors_file import (
     widened,
 )
 from ...checkpoint.windows import shape_of, spans_of
-from ...documents import parse
+from ...documents import load_json, parse
 from ...errors import DamagedError, InputError, some
 from ...formats.codec import Codec
 from ...formats.feedback import Floats
@@ -34,11 +33,11 @@ class Container:
         try:
             self.stored = {tensor.name: tensor for tensor in read_tensors(path)}
             metadata = read_metadata(path)
-            fields, self._slots = json.loads(metadata[ROLL_MANIFEST]), str(metadata[ROLL_CHECKSUMS])
+            fields, self._slots = load_json(metadata[ROLL_MANIFEST], path), str(metadata[ROLL_CHECKSUMS])
             version = int(fields["roll_version"])
         except InputError as error:
             raise DamagedError(str(error)) from error
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise self._damaged("its manifest cannot be read") from error
         if version > 1:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")

@@ -1,10 +1,11 @@
 """Llama and Mistral, and what their relatives share."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from .... import limits
 from ...model import Role
 from ..container import Value
 from .base import Architecture, Part, linear
@@ -27,6 +28,12 @@ class Llama(Architecture, RopeConfig):
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
+
+    @model_validator(mode="after")
+    def _a_possible_head(self) -> Self:
+        """Tables of its length are made before any tensor's shape can contradict it."""
+        limits.HEAD_SIZE.check("it", self.head_size)
+        return self
 
     @property
     def layers(self) -> int:
