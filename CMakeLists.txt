@@ -7,6 +7,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+
+option(TENSORROLL_SANITIZE "Build with AddressSanitizer and UBSan, for `make sanitize`" OFF)
+set(OPTIMIZE -O3)
+if(TENSORROLL_SANITIZE)
+  set(OPTIMIZE -O1)
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 nanobind_add_module(_native cpu/module.cpp)
 
 # One build of the kernels an instruction set; the module picks among them at run time.
@@ -15,7 +24,7 @@ function(add_instruction_set name)
   add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/gemm.cpp cpu/runs.cpp)
   target_compile_definitions(kernels_${name} PRIVATE TENSORROLL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE
-    -O3 -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})
+    ${OPTIMIZE} -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 

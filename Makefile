@@ -8,10 +8,11 @@ BUILD_TOOLS := scikit-build-core nanobind cmake ninja setuptools wheel
 CHECK_TOOLS := pytest safetensors
 KIT := $(CURDIR)/.tools/gpu-kit
 GPU_PYTHON ?= 3.12
+FUZZ_SECONDS ?= 60
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench man llama-cpp pycuda simulators gpu-kit gpu-check
+.PHONY: demo test lint bench fuzz sanitize man llama-cpp pycuda simulators gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -30,6 +31,21 @@ bench: .venv/dev llama-cpp
 	"$(BIN)/python" benchmarks/encoders.py
 	"$(BIN)/python" benchmarks/whole_job.py
 	"$(BIN)/python" benchmarks/gemm.py
+
+# FUZZ names the targets to run, by default all. Inputs that fail are kept in build/fuzz.
+fuzz: .venv/base
+	@[ -d .tools/atheris/atheris ] || "$(BIN)/pip" install -q --no-deps --target .tools/atheris 'atheris==3.0.*'
+	PYTHONPATH=.tools/atheris "$(BIN)/python" fuzz/run.py --seconds $(FUZZ_SECONDS) $(FUZZ)
+
+# For GCC on Linux. Python is not built with the sanitizer, so its runtime is preloaded, and Python's leaks ignored.
+sanitize: .venv/dev
+	cmake -S . -B build/sanitize -G Ninja -DTENSORROLL_SANITIZE=ON -DPython_EXECUTABLE="$(BIN)/python" \
+	  -Dnanobind_DIR="$$("$(BIN)/python" -m nanobind --cmake_dir)"
+	cmake --build build/sanitize
+	cmake --install build/sanitize --prefix build/sanitize >/dev/null
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 "$(BIN)/python" fuzz/sanitized.py build/sanitize/tensorroll_cli -k 'not cuda' \
+	  fuzz/test_native.py tests/test_encoders.py tests/test_codes.py tests/test_feedback.py tests/test_gemm.py
 
 gpu-kit: .venv/base
 	"$(BIN)/pip" install -q $(CHECK_TOOLS)

@@ -39,6 +39,9 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
+            from .config import full_config
+
+            full_config(self)  # That it is an adapter, or quantized, is the more useful thing to hear.
             raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
         return self.tensors[name]
 

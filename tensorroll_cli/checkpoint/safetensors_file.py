@@ -143,13 +143,18 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
 PICKLE_REMEDY = "pickles are never loaded; save the model as safetensors, as transformers' `save_pretrained` does"
 
 
-def _what_else(start: bytes) -> str:
+def no_model_at_all(start: bytes) -> str | None:
+    """The cause and the remedy, if a file's first bytes show it to be neither safetensors nor GGUF."""
     if not start:
         return f"the file is empty; {_AGAIN}"
     if start.startswith(LFS_POINTER):
         return LFS_REMEDY
     if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return f"it is a PyTorch pickle, and {PICKLE_REMEDY}"
+    return None
+
+
+def _what_else(start: bytes) -> str:
     if start.startswith(b"GGUF"):
         return "it is a GGUF file, already converted; give the safetensors checkpoint that it was made from"
-    return f"not a safetensors file; check the path, or {_AGAIN}"
+    return no_model_at_all(start) or f"not a safetensors file; check the path, or {_AGAIN}"

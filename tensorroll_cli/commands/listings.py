@@ -9,6 +9,7 @@ from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import is_container
 from ..checkpoint.shards import INDEX
 from ..documents import read_json
+from ..errors import DamagedError
 from ..execution.record import Record, format_shares
 from ..formats import FORMATS
 from ..ir.ops import Ir
@@ -175,7 +176,9 @@ def _gguf(path: Path) -> Listing:
     spans, tensors = header.spans(), []
     for one in header.tensors:
         format = names.get(one.ggml_type, f"type {one.ggml_type}")
-        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else len(spans[one.name])
+        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else max(spans[one.name].stop - one.offset, 0)
+        if one.offset + max(size, bool(math.prod(one.shape))) > header.file_bytes:
+            raise DamagedError(f"{path}: it is cut short at {one.name}; download or build it again")
         tensors.append((one.name, format, one.shape, one.offset, size))
     metadata = {
         key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()

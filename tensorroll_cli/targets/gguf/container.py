@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import limits
+from ...checkpoint.safetensors_file import no_model_at_all
 from ...errors import DamagedError, InputError
 from ..model import Layout, Stored
 
@@ -168,8 +169,11 @@ class _Reader:
 
 def read_header(path: Path) -> Header:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(_Reader(data))
+        with path.open("rb") as file:
+            if (start := file.read(64))[8:9] != b"{" and (cause := no_model_at_all(start)):
+                raise DamagedError(f"{path}: {cause}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Reader(data))
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:

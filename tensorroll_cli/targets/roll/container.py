@@ -37,7 +37,7 @@ class Container:
             version = int(fields["roll_version"])
         except InputError as error:
             raise DamagedError(str(error)) from error
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise self._damaged("its manifest cannot be read") from error
         if version > 1:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")

@@ -1,0 +1,235 @@
+"""For each parser: a function of any bytes, which may raise only InputError, and the seeds that it starts from."""
+
+import json
+import math
+import random
+import shutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from tensorroll_cli import stages
+from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.checkpoint import Checkpoint
+from tensorroll_cli.checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
+from tensorroll_cli.checkpoint.windows import shape_of
+from tensorroll_cli.commands.listings import describe
+from tensorroll_cli.documents import load_json, parse
+from tensorroll_cli.errors import InputError
+from tensorroll_cli.formats import F32, any_format
+from tensorroll_cli.formats.codec import Codec
+from tensorroll_cli.ir import restoring
+from tensorroll_cli.ir.lowering import check_program, lower_ir
+from tensorroll_cli.ir.program import Program
+from tensorroll_cli.planning.imatrix import Imatrix
+from tensorroll_cli.planning.request import Budget, parse_setting
+from tensorroll_cli.planning.statistics import Statistics
+from tensorroll_cli.targets import open_model, roll
+from tensorroll_cli.targets.gguf import container as gguf
+from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
+from tensorroll_cli.targets.model import Stored, TargetOptions
+from tensorroll_cli.targets.roll.container import Container
+from tensorroll_cli.targets.roll.manifest import Manifest
+from tensorroll_cli.targets.safetensors_header import Entry, lay_out
+
+FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/0.1"
+MODEL = Checkpoint(FIXTURES / "model")
+STATISTICS = "tensorroll.statistics"
+_SMALL = 1 << 16
+Target = Callable[[bytes], object]
+TARGETS: dict[str, tuple[Target, Sequence[bytes]]] = {}
+
+
+def target(*seeds: object) -> Callable[[Target], Target]:
+    def listed(function: Target) -> Target:
+        TARGETS[function.__name__] = function, [s if isinstance(s, bytes) else json.dumps(s).encode() for s in seeds]
+        return function
+
+    return listed
+
+
+def stored(*names: str) -> list[bytes]:
+    return [(FIXTURES / name).read_bytes() for name in names]
+
+
+def written(name: str, data: bytes) -> Path:
+    (path := Path(name)).unlink(missing_ok=True)  # Truncating a file makes some file systems flush it.
+    path.write_bytes(data)
+    return path
+
+
+@cache
+def copied(folder: str) -> Path:
+    return shutil.copytree(FIXTURES / folder, Path(folder), dirs_exist_ok=True)
+
+
+def inspected(path: Path) -> None:
+    json.dumps(describe(str(path)))
+
+
+def _chain(*steps: tuple[str, dict[str, object]]) -> object:
+    steps = (("LOAD", {"data": list(range(64)), "shape": [2, 32]}), *steps, ("EMIT", {"tensor": "w"}))
+    twice = {"LOAD": 0, "GEMM": 2, "RESIDUAL": 2}
+    ops = [
+        {"op": op, "inputs": [f"v{at - 1}"] * twice.get(op, 1), "outputs": [f"v{at}"], "params": params}
+        for at, (op, params) in enumerate(steps)
+    ]
+    return {"ir_version": 1, "ops": ops}
+
+
+_HEADER = lay_out({"format": "pt"}, [Entry("w", "F32", (2, 3), 24), Entry("b", "BOOL", (), 1)]).header
+_SUMS = gguf.lay_out(
+    gguf.encode_metadata({"general.alignment": 32, "texts": ["a", "b"], "numbers": [1.5], "flag": True}),
+    [Stored("w.in_sum2", F32, (1, 8))],
+)
+_SMALL_GGUF = _SUMS.header.ljust(_SUMS.bytes, b"\0")
+
+
+@target(_HEADER[8:], _HEADER + bytes(25))
+def safetensors(data: bytes) -> None:
+    """A header alone is given its length and some data."""
+    whole = len(data).to_bytes(8, "little") + data + bytes(64) if data.startswith(b"{") else data
+    inspected(written("m.safetensors", whole))
+
+
+@target(_SMALL_GGUF)
+def gguf_header(data: bytes) -> None:
+    inspected(path := written("m.gguf", data))
+    stages.verify(path, stages.RunOptions(threads=1))
+    lower_ir(*restoring.from_gguf(path, gguf.read_header(path)), "cpu")
+
+
+_REAL = gguf.read_header(FIXTURES / "gguf.gguf")
+
+
+@target(str(_REAL.metadata[ORIGINS]).encode())
+def origins(data: bytes) -> None:
+    header = gguf.Header({ORIGINS: data.decode(errors="replace")}, _REAL.tensors, _REAL.bytes, _REAL.file_bytes)
+    lower_ir(*restoring.from_gguf(FIXTURES / "gguf.gguf", header), "cpu")
+
+
+@target(_SMALL_GGUF, np.uint32([1, 1]).tobytes() + b"w" + np.uint32([1, 8, *range(8)]).tobytes())
+def imatrix(data: bytes) -> None:
+    Imatrix(written("m.imatrix", data)).importance("w", 8)
+
+
+@target(read_metadata(FIXTURES / "model.stats")[STATISTICS].encode())
+def statistics(data: bytes) -> None:
+    name = "model.layers.0.self_attn.q_proj.weight"
+    header = lay_out({STATISTICS: data.decode(errors="replace")}, [Entry(name, "F32", (5,), 20)]).header
+    inspected(path := written("m.stats", header + bytes(20)))
+    Statistics(path).read(name, (2, 2))
+
+
+@target(
+    *(
+        {"roll_version": 1, "tensors": {name: described}}
+        for file in ("forms.safetensors", "roll.safetensors")
+        for name, described in json.loads(read_metadata(FIXTURES / file)[ROLL_MANIFEST])["tensors"].items()
+    )
+)
+def container(data: bytes) -> None:
+    """A manifest, sealed over noise of the sizes that it asks for, so that the forms' decoders are reached."""
+    sizes = {}
+    try:
+        for one in parse(Manifest, load_json(data, "it"), "it").tensors.values():
+            sizes |= {p.data: min(p.form.bytes_of(shape_of(p.slices, one.shape)), _SMALL) for p in one.parts}
+    except (InputError, ValueError):
+        sizes = {}
+    keys = {ROLL_CHECKSUMS: "0" * roll.DIGITS * (len(sizes) + 1), ROLL_MANIFEST: data.decode(errors="replace")}
+    header = lay_out(keys, [Entry(key, "U8", (size,), size) for key, size in sizes.items()]).header
+    noise = random.Random(data).randbytes(sum(sizes.values()))
+    inspected(path := written("m.safetensors", roll.seal(header, []) + noise))
+    lower_ir(*restoring.from_container(opened := Container(path)), "cpu")
+    for name, one in opened.tensors.items():
+        if one.dtype in ARRAY_TYPES and math.prod(one.shape) <= _SMALL:
+            with np.errstate(all="ignore"):
+                opened.read(name, Codec(CpuBackend()))
+
+
+_PARAMS = {"bits": 4, "rank": 2, "depth": 1, "keep": 5, "n_qubits": 2, "angles": [1, 2], "shots": 9, "seed": 1}
+_HALVES = [{"decision": "ROUTED", "groups": [{"rows": 16, "format": "INT4"}]}, {"decision": "PRESERVE"}]
+
+
+@target(
+    *stored("gguf-plan.json", "roll-plan.json"),
+    *(
+        {"model.layers.0.mlp.down_proj.weight": {"decision": decision, "cost_params": _PARAMS, "halves": _HALVES}}
+        for decision in ("QUANTIZE", "FACTORIZE", "PRUNED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED", "SPLIT")
+    ),
+)
+def plan(data: bytes) -> None:
+    inspected(path := written("plan.json", data))
+    stages.build_ir(path, MODEL)
+
+
+@target(
+    *stored("gguf-ir.json", "roll-ir.json"),
+    _chain(("PAD", {"length": 32, "axis": 0, "layout": [{"shape": [2, -1]}]}), ("QUANTIZE", {"bits": 8}), ("GEMM", {})),
+    _chain(("TRANSPOSE", {"axes": [1, 0]}), ("GATHER", {"order": [1, 0]}), ("SLICE", {"slices": [[0, 3], None]})),
+    _chain(("RESHAPE", {"shape": [8, -1]}), ("ROLL", {"depth": 2, "axis": 0}), ("FACTOR", {"rank": 1})),
+    _chain(
+        ("PRUNE", {"keep": 4}), ("RESIDUAL", {}), ("ROUTE", {"counts": [1, 1]}), ("RECONSTRUCT", {"shape": [2, 32]})
+    ),
+    _chain(("BALANCE", {"block": 4}), ("ROTATE", {"angles": [1]}), ("ENTANGLE", {}), ("MEASURE", {"shots": 8})),
+)
+def ir(data: bytes) -> None:
+    inspected(path := written("ir.json", data))
+    stages.lower(path, "cpu", MODEL).manifest.as_bytes()
+
+
+@target(*stored("gguf-program/program.json", "roll-program/program.json"))
+def program(data: bytes) -> None:
+    folder = copied("gguf-program" if b"token_embd" in data else "roll-program")
+    written(f"{folder}/program.json", data)
+    inspected(folder)
+    check_program(Program.read(folder), MODEL)
+
+
+@target(*stored("gguf.gguf.run.json"))
+def record(data: bytes) -> None:
+    inspected(written("record.json", data))
+
+
+def _with_side_file(name: str, data: bytes) -> None:
+    checkpoint = Checkpoint(written(f"{copied('model')}/{name}", data).parent)
+    open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).layout([])
+
+
+_CONFIG = json.loads(stored("model/config.json")[0])
+_ROPE = {"factor": 2.0, "attention_factor": 1.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+
+
+@target(
+    *(_CONFIG | {"model_type": kind} for kind in ("llama", "mistral", "qwen3", "gpt2")),
+    *({"text_config": _CONFIG | {"rope_scaling": _ROPE | {"type": kind}}} for kind in ("yarn", "llama3")),
+)
+def config(data: bytes) -> None:
+    _with_side_file("config.json", data)
+
+
+@target(*stored("model/tokenizer.json"))
+def tokenizer(data: bytes) -> None:
+    _with_side_file("tokenizer.json", data)
+
+
+@target(*stored("model/tokenizer_config.json"), {"chat_template": [{"name": "a", "template": "b"}]})
+def tokenizer_config(data: bytes) -> None:
+    _with_side_file("tokenizer_config.json", data)
+
+
+@target({"weight_map": {"model.norm.weight": "model.safetensors", "model.embed_tokens.weight": "model.safetensors"}})
+def index(data: bytes) -> None:
+    inspected(written(f"{copied('model')}/model.safetensors.index.json", data))
+
+
+@target(b"s1.5 GiB", b"b4.5", b"tTCQ4.125:128x128", b"tq4_k_m", b"=^a{1,2}(b|c)$=INT4")
+def flags(data: bytes) -> None:
+    """The first byte says which."""
+    kind, text = {b"s": "size", b"b": "bits", b"t": "type"}.get(data[:1]), data[1:].decode(errors="surrogateescape")
+    if kind:
+        Budget(**{kind: text}).check_room(1000, 1000)
+    else:
+        parse_setting(text, any_format)
