@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import os
 import random
 import re
@@ -57,6 +58,7 @@ def fuzz(name: str, seconds: int) -> None:
                 return mutated(data, chance.choice(seeds), chance)[:most]
         return bytes(atheris.Mutate(data, most))
 
+    logging.disable()
     warnings.simplefilter("ignore")
     atheris.Setup([sys.argv[0], "corpus", f"-max_total_time={seconds}", *_BOUNDS], one, custom_mutator=mutate)
     atheris.Fuzz()

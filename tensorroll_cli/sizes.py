@@ -5,7 +5,9 @@ from decimal import Decimal
 
 from .errors import InputError
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+NUMBER = r"\d{1,30}(?:\.\d{0,400})?|\.\d{1,400}"
+"""Short enough to convert and to print."""
+_SIZE = re.compile(rf"({NUMBER})\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 TIME_LIMIT_SECONDS = 3600
 """The default of --time-limit."""
 

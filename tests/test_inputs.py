@@ -165,7 +165,7 @@ def test_shards_in_a_hub_cache_with_an_odd_path_and_windows_files(cli, made, mod
     (snapshot := tmp_path / "d\u00e9j\u00e0 vu [1]" / "model").mkdir(parents=True)
     for number, path in enumerate(list(model.iterdir())):
         (snapshot / path.name).symlink_to(path.rename(tmp_path / f"blob{number}"))
-    weights = (made / f"{target}{SUFFIXES[target]}").read_bytes()[-50_000:]
+    weights = (made / f"{target}{SUFFIXES[target]}").read_bytes()[-40_000:]
     for name, words in commands(made, snapshot, target).items():
         assert "consolidated.safetensors" in cli(*words).stderr, name
         if name.startswith(("run", "quantize")):

@@ -6,6 +6,7 @@ import struct
 import time
 
 import pytest
+import tiny
 from outside import ROOT
 from programs import op, write_ir
 from rolls import normal, restored, save
@@ -63,6 +64,7 @@ def test_the_docs_state_every_limit():
     assert all(f"| {most:,} |" in text for most in (*stated, limits.MOST_DEPTH, limits.MOST_RANK))
 
 
+NO_VALUES = {"dtype": "F32", "shape": [0], "parts": [{"data": "w", "form": {"form": "leaf", "format": "FP8"}}]}
 CLAIMS = {
     "tensors.gguf": (gguf(1 << 60, 0), "past the end"),
     "keys.gguf": (gguf(0, 1 << 60), "past the end"),
@@ -76,6 +78,8 @@ CLAIMS = {
     "nested.safetensors": (safetensors('{"w":' * 5000), "JSON nesting"),
     "manifest.safetensors": (container("[" * 5000), "JSON nesting"),
     "version.safetensors": (container('{"roll_version": Infinity}'), "manifest cannot be read"),
+    "empty.safetensors": (container(json.dumps({"roll_version": 1, "tensors": {"w": NO_VALUES}})), "has no values"),
+    "bytes.json": (json.dumps({"tensors": {}, "bytes": 10**400, "weights": 1}).encode(), "at bytes"),
     "nested.json": (b'{"ops":' + b"[" * 128 + b"]" * 128 + b"}", "128 levels"),
     "deeper.json": (b"[" * 100_000, "128 levels"),
     "shape.json": (b'{"w": {"decision": "PRESERVE", "shape": [4194304, 4194304]}}', "values in a tensor"),
@@ -133,10 +137,40 @@ def test_the_highest_form_is_read_back(cli, tmp_path):
     assert restored(cli, out)["w"].flatten().tolist() == pytest.approx([1, 2, 3, 4], rel=1e-4)
 
 
-def test_a_config_with_an_enormous_head(tmp_path, refused):
-    config = shutil.copytree(STORED / "model", tmp_path / "model") / "config.json"
-    config.write_text(config.read_text().replace('"head_dim": 8', f'"head_dim": {1 << 31}'))
-    assert "config.json: it is past the limit of 65,536 values" in refused(config.parent)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"head_dim": 1 << 31}, "config.json: it is past the limit of 65,536 values"),
+        ({"rope_scaling": {"type": "llama3", "original_max_position_embeddings": 10**400}}, "out of range"),
+    ],
+)
+def test_enormous_numbers_in_a_config(tmp_path, refused, change, message):
+    tiny.edit_json(shutil.copytree(STORED / "model", tmp_path / "model") / "config.json", **change)
+    assert message in refused(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "words", [("--size", "9" * 400), ("--bits", "9" * 5000), ("--bits", 9, "--set", f"a{{{1 << 70}}}=F32")]
+)
+def test_enormous_numbers_in_flags(refused, words):
+    assert words[-2].strip("-") in refused(STORED / "model", *words)
+
+
+def test_a_shard_whose_name_no_file_can_have(cli, tmp_path):
+    model = shutil.copytree(STORED / "model", tmp_path / "model")
+    tiny.edit_json(model / "model.safetensors.index.json", weight_map={"w": "x" * 300})
+    assert "is not a file name" in cli("inspect", model).stderr
+
+
+def test_half_a_surrogate_pair_in_a_name(cli, tmp_path, out):
+    cli("run", write_ir(tmp_path / "ir.json", LOAD, op("EMIT", ["v0"], "w", tensor="w\ud800")), "-o", out)
+    assert cli.json("inspect", out)["tensors"][0]["name"] == "w?"
+
+
+def test_a_record_of_an_op_without_outputs(cli, tmp_path):
+    record = json.loads((STORED / "gguf.gguf.run.json").read_text())
+    tiny.edit_json(tmp_path / "record.json", **record | {"ops": [record["ops"][0] | {"outputs": []}]})
+    assert "1 of 1 ops executed" in cli("inspect", "record.json").stdout
 
 
 def test_thousands_of_parts_are_checked_at_once():

@@ -1,7 +1,7 @@
 """Any shapes, dtypes and budget give a file within the budget, which verifies and restores."""
 
 import re
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def test_a_gguf_file(tmp_path_factory, width, inner, dtype, budget):
 @given(st.data())
 def test_tilings_are_told_as_painting_tells_them(data):
     cuts = [sorted({0, 4, *data.draw(st.sets(st.integers(1, 3)))}) for _ in range(data.draw(st.integers(1, 3)))]
-    boxes = list(product(*(zip(at, at[1:], strict=False) for at in cuts)))
+    boxes = list(product(*(pairwise(at) for at in cuts)))
     for _ in range(data.draw(st.integers(0, 2))):
         at = data.draw(st.integers(0, len(boxes) - 1))
         boxes[at] = tuple((lo := data.draw(st.integers(0, 4 - b + a)), lo + b - a) for a, b in boxes[at])

@@ -11,6 +11,7 @@ from .safetensors_file import PICKLE_REMEDY, Tensor, is_container, read_tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+_MOST_NAME_BYTES = 255
 
 
 class _Index(Foreign):
@@ -21,7 +22,7 @@ def read_index(path: Path) -> dict[str, str]:
     """Tensor name to file name."""
     weight_map = parse(_Index, read_json(path), path).weight_map
     for shard in set(weight_map.values()):
-        if Path(shard).name != shard or shard in ("", ".."):
+        if Path(shard).name != shard or shard in ("", "..") or len(shard.encode(errors="replace")) > _MOST_NAME_BYTES:
             raise InputError(f"{path}: the shard {shard!r} is not a file name; shards must lie beside their index")
     return weight_map
 

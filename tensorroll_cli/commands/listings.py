@@ -154,7 +154,15 @@ def _program(path: Path, program: Program) -> Listing:
 
 def _record(path: Path, record: Record) -> Listing:
     rows = [
-        (op.seq, op.op, op.outputs[0], op.backend, op.state, "" if op.ms is None else f"{op.ms:.1f}", op.reason or "")
+        (
+            op.seq,
+            op.op,
+            " ".join(op.outputs),
+            op.backend,
+            op.state,
+            "" if op.ms is None else f"{op.ms:.1f}",
+            op.reason or "",
+        )
         for op in record.ops
     ]
     executed = sum(op.state == "EXECUTED" for op in record.ops)

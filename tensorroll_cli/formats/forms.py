@@ -76,6 +76,8 @@ class Leaf(BaseForm):
         return cls(format=format.name, by_columns=True if by_columns else None)
 
     def own_bytes(self, shape: Shape) -> int:
+        if 0 in shape:
+            raise InputError(f"{list(shape)} has no values to store in {self.format}")
         if isinstance(format := any_format(self.format), Code):
             return format.bytes_of(shape, bool(self.by_columns))
         return format.bytes_of((rounded(math.prod(shape), format.block_size),))

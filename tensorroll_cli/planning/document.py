@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from .. import limits
 from ..checkpoint import Source
 from ..checkpoint.scan import Scan
-from ..documents import Document, StatedShape, parse, read_json, within
+from ..documents import Document, StatedShape, StatedSize, parse, read_json, within
 from ..errors import InputError, nearest
 from ..formats import FormatName
 from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
@@ -75,7 +75,7 @@ class TensorPlan(Document):
     twin: str | None = None
     shape: StatedShape | None = None
     dtype: str | None = None
-    bytes: int | None = None
+    bytes: StatedSize | None = None
     loss: float | None = None
     candidates: tuple[Candidate, ...] = Field((), exclude_if=lambda candidates: not candidates)
     scan: Scan | None = None
@@ -103,9 +103,9 @@ class Plan(Document):
     guide_files: GuideFiles = GuideFiles()
     budget: str | None = None
     budget_bytes: int | None = None
-    bytes: int | None = None
+    bytes: StatedSize | None = None
     """Of the finished file; of a roll container, at most."""
-    weights: int | None = None
+    weights: StatedSize | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
     tensors: Annotated[dict[str, TensorPlan], within(limits.TENSORS)]

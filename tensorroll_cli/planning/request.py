@@ -11,7 +11,7 @@ from typing import TypeVar
 from ..errors import InputError
 from ..formats import Format, any_format, format_named
 from ..limits import AXES, MOST_DEPTH, MOST_RANK
-from ..sizes import parse_size, show_size
+from ..sizes import NUMBER, parse_size, show_size
 from .guides import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
@@ -53,7 +53,7 @@ class Budget:
         """In bytes."""
         if self.bits is None:
             return None if self.size is None else parse_size(str(self.size))
-        if not re.fullmatch(r"\d+\.?\d*|\.\d+", str(self.bits).strip(), re.ASCII):
+        if not re.fullmatch(NUMBER, str(self.bits).strip(), re.ASCII):
             raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
         return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
 
@@ -119,7 +119,7 @@ def parse_setting(text: str, named: Callable[[str], Named]) -> tuple[re.Pattern[
         raise InputError(f"--set {text!r}: write REGEX=FORMAT, for example 'down_proj=Q6_K'")
     try:
         return re.compile(pattern.strip()), named(name)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"--set {text!r}: not a regular expression ({error}); for any text write .*") from error
 
 

@@ -47,10 +47,15 @@ class GgufModel(BareGguf):
         self._checkpoint, self._source, self._options = checkpoint, source, options
         self._architecture = _architecture(checkpoint)
         self.layers = self._architecture.layers
-        self.constants = self._architecture.constants()
+        try:
+            self.constants, metadata = self._architecture.constants(), self._architecture.metadata()
+        except ArithmeticError as error:
+            raise InputError(
+                f"{checkpoint.folder / 'config.json'}: a RoPE setting is out of range; correct it"
+            ) from error
         self.settings = {
             f"{self._architecture.name}.{key}": value
-            for key, value in self._architecture.metadata().items()
+            for key, value in metadata.items()
             if isinstance(value, container.Scalar) and key != "context_length"
         }
         self.slots = _fill(self._architecture, checkpoint)

@@ -67,7 +67,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored]) -> Layout:
             )
         if not size:
             raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
-        if not 1 <= rank <= 4 or len(tensor.name.encode()) > 63:
+        if not 1 <= rank <= 4 or len(tensor.name.encode(errors="replace")) > 63:
             raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.ggml_type, data_bytes)
         infos.append(_strings([tensor.name]) + fields)

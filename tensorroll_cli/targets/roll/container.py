@@ -75,7 +75,8 @@ class Container:
             if part.data not in self.stored or self.stored[part.data].bytes != size:
                 raise InputError(f"{part.data} is missing, or is not the {size} bytes that its form takes")
             raw = any(isinstance(form, Raw) for form in every_form(part.form))
-            if (raw or described.dtype not in ARRAY_TYPES) and (part.slices or part.form != Raw(dtype=described.dtype)):
+            only_copied = raw or described.dtype not in ARRAY_TYPES or 0 in described.shape
+            if only_copied and (part.slices or part.form != Raw(dtype=described.dtype)):
                 raise InputError(f"a {part.form.form} form cannot hold it as {described.dtype}")
 
     def spans(self) -> dict[str, range]:
