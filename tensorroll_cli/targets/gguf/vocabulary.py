@@ -43,14 +43,18 @@ def _pre_tokenizer(tokenizer: Tokenizer, override: str | None) -> str:
     )
 
 
-def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | None) -> dict[str, Value]:
-    """`rows` is the embedding's; ids that name no token are padded."""
-    tokenizer = read_tokenizer(checkpoint)
+def refuse_more_tokens(tokenizer: Tokenizer, rows: int) -> None:
     if (count := max(tokenizer.tokens, default=-1) + 1) > rows:
         raise InputError(
             f"{tokenizer.file} has {count} tokens, but the embedding has only {rows} rows; "
             "use the tokenizer that belongs to these weights, or resize the embedding"
         )
+
+
+def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | None) -> dict[str, Value]:
+    """`rows` is the embedding's; ids that name no token are padded."""
+    tokenizer = read_tokenizer(checkpoint)
+    refuse_more_tokens(tokenizer, rows)
     tokens = [tokenizer.tokens.get(id) or f"[PAD{id}]" for id in range(rows)]
     kinds = [Kind.NORMAL if id in tokenizer.tokens else Kind.UNUSED for id in range(rows)]
     for id, kind in tokenizer.kinds.items():
