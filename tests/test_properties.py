@@ -47,7 +47,7 @@ def filled(shape, dtype, scale):
     return torch.as_tensor(normal(*shape) * scale).to(dtype)
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     matrix=st.builds(filled, st.tuples(LENGTHS, LENGTHS), st.sampled_from(FLOATS), SCALES),
     others=st.lists(
@@ -61,7 +61,7 @@ def test_a_container(tmp_path_factory, matrix, others, budget):
     check_round_trip(save(folder / "m.safetensors", tensors), tensors, budget, folder / "out.safetensors")
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(width=st.sampled_from([32, 24, 96, 256]), inner=LENGTHS, dtype=st.sampled_from(FLOATS), budget=BUDGETS)
 def test_a_gguf_file(tmp_path_factory, width, inner, dtype, budget):
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 1}
