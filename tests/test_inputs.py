@@ -293,6 +293,7 @@ def test_documents_as_windows_saves_them(cli, made, tmp_path, target, stage, enc
     text = (made / f"{target}-{stage}").read_text()
     if stage != "program/program.json":
         text = text.replace(TYPES[target], TYPES[target].lower()).replace("QUANTIZE", "quantize")
+        text = text.replace(f'"target": "{target}"', f'"target": "{target.upper()}"')
     (path := tmp_path / f"{target}-{stage}").write_text(text, encoding, newline="\r\n")
     cli("run", path, "-o", out := f"{target}{SUFFIXES[target]}")
     assert (tmp_path / out).read_bytes() == (made / out).read_bytes()

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 import xxhash
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from .. import limits
 from ..checkpoint import Source
@@ -25,6 +25,9 @@ def _decision_named(name: object) -> object:
     if isinstance(name, str) and (name := name.strip().upper()) not in get_args(Decision):
         raise ValueError(f"unknown decision {name!r}; {nearest(name, get_args(Decision))}")
     return name
+
+
+TargetName = Annotated[str, AfterValidator(lambda name: name.strip().lower())]
 
 
 class Candidate(Document):
@@ -97,7 +100,7 @@ class TensorPlan(Document):
 
 class Plan(Document):
     plan_version: Literal[1] = 1
-    target: str | None = None
+    target: TargetName | None = None
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
     guide_files: GuideFiles = GuideFiles()

@@ -9,6 +9,7 @@ from ...checkpoint import Source
 from ...checkpoint.scan import Chunks
 from ...documents import Document, within
 from ...errors import nearest
+from ...planning.document import TargetName
 from ...planning.guides import GuideFiles
 from ...targets.model import TargetOptions
 from .data import Emit, Gemm, Load, Quantize
@@ -51,7 +52,7 @@ Op = Annotated[AnyOp, Field(discriminator="op"), BeforeValidator(_named)]
 
 class Ir(Document):
     ir_version: Literal[1] = 1
-    target: str | None = None
+    target: TargetName | None = None
     """Left out, it goes by the name of the output."""
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
