@@ -1,25 +1,28 @@
 """Which files of a folder make up the checkpoint."""
 
 from pathlib import Path
+from typing import Annotated
 
-from ..documents import Foreign, parse, read_json
+from .. import limits
+from ..documents import Foreign, parse, read_json, within
 from ..errors import InputError, some
 from ..observer import warn
 from .safetensors_file import PICKLE_REMEDY, Tensor, is_container, read_tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+_MOST_NAME_BYTES = 255
 
 
 class _Index(Foreign):
-    weight_map: dict[str, str]
+    weight_map: Annotated[dict[str, str], within(limits.TENSORS)]
 
 
 def read_index(path: Path) -> dict[str, str]:
     """Tensor name to file name."""
     weight_map = parse(_Index, read_json(path), path).weight_map
     for shard in set(weight_map.values()):
-        if Path(shard).name != shard or shard in ("", ".."):
+        if Path(shard).name != shard or shard in ("", "..") or len(shard.encode(errors="replace")) > _MOST_NAME_BYTES:
             raise InputError(f"{path}: the shard {shard!r} is not a file name; shards must lie beside their index")
     return weight_map
 
@@ -87,4 +90,5 @@ def _each_once(paths: list[Path]) -> dict[str, Tensor]:
                     f"{tensor.name} is in both {first.path} and {path.name}, and no index says which counts; "
                     f"restore {INDEX}, or move the extra file away"
                 )
+        limits.TENSORS.check(path.parent, len(tensors))
     return dict(sorted(tensors.items()))

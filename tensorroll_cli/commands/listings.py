@@ -9,6 +9,7 @@ from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import is_container
 from ..checkpoint.shards import INDEX
 from ..documents import read_json
+from ..errors import DamagedError
 from ..execution.record import Record, format_shares
 from ..formats import FORMATS
 from ..ir.ops import Ir
@@ -153,7 +154,15 @@ def _program(path: Path, program: Program) -> Listing:
 
 def _record(path: Path, record: Record) -> Listing:
     rows = [
-        (op.seq, op.op, op.outputs[0], op.backend, op.state, "" if op.ms is None else f"{op.ms:.1f}", op.reason or "")
+        (
+            op.seq,
+            op.op,
+            " ".join(op.outputs),
+            op.backend,
+            op.state,
+            "" if op.ms is None else f"{op.ms:.1f}",
+            op.reason or "",
+        )
         for op in record.ops
     ]
     executed = sum(op.state == "EXECUTED" for op in record.ops)
@@ -175,7 +184,9 @@ def _gguf(path: Path) -> Listing:
     spans, tensors = header.spans(), []
     for one in header.tensors:
         format = names.get(one.ggml_type, f"type {one.ggml_type}")
-        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else len(spans[one.name])
+        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else max(spans[one.name].stop - one.offset, 0)
+        if one.offset + max(size, bool(math.prod(one.shape))) > header.file_bytes:
+            raise DamagedError(f"{path}: it is cut short at {one.name}; download or build it again")
         tensors.append((one.name, format, one.shape, one.offset, size))
     metadata = {
         key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()

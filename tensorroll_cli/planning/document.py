@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 import xxhash
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from .. import limits
 from ..checkpoint import Source
 from ..checkpoint.scan import Scan
-from ..documents import Document, parse, read_json
+from ..documents import Document, StatedShape, StatedSize, parse, read_json, within
 from ..errors import InputError, nearest
 from ..formats import FormatName
 from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
@@ -24,6 +25,9 @@ def _decision_named(name: object) -> object:
     if isinstance(name, str) and (name := name.strip().upper()) not in get_args(Decision):
         raise ValueError(f"unknown decision {name!r}; {nearest(name, get_args(Decision))}")
     return name
+
+
+TargetName = Annotated[str, AfterValidator(lambda name: name.strip().lower())]
 
 
 class Candidate(Document):
@@ -72,9 +76,9 @@ class TensorPlan(Document):
     note: str | None = None
     runner_up: FormatName | None = None
     twin: str | None = None
-    shape: tuple[int, ...] | None = None
+    shape: StatedShape | None = None
     dtype: str | None = None
-    bytes: int | None = None
+    bytes: StatedSize | None = None
     loss: float | None = None
     candidates: tuple[Candidate, ...] = Field((), exclude_if=lambda candidates: not candidates)
     scan: Scan | None = None
@@ -96,18 +100,18 @@ class TensorPlan(Document):
 
 class Plan(Document):
     plan_version: Literal[1] = 1
-    target: str | None = None
+    target: TargetName | None = None
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
     guide_files: GuideFiles = GuideFiles()
     budget: str | None = None
     budget_bytes: int | None = None
-    bytes: int | None = None
+    bytes: StatedSize | None = None
     """Of the finished file; of a roll container, at most."""
-    weights: int | None = None
+    weights: StatedSize | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
-    tensors: dict[str, TensorPlan]
+    tensors: Annotated[dict[str, TensorPlan], within(limits.TENSORS)]
     dropped: dict[str, str] = {}
 
     @classmethod

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ... import limits
 from ...checkpoint import Source
 from ...checkpoint.scan import Chunks
-from ...documents import Document
+from ...documents import Document, within
 from ...errors import nearest
+from ...planning.document import TargetName
 from ...planning.guides import GuideFiles
 from ...targets.model import TargetOptions
 from .data import Emit, Gemm, Load, Quantize
@@ -50,7 +52,7 @@ Op = Annotated[AnyOp, Field(discriminator="op"), BeforeValidator(_named)]
 
 class Ir(Document):
     ir_version: Literal[1] = 1
-    target: str | None = None
+    target: TargetName | None = None
     """Left out, it goes by the name of the output."""
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
@@ -58,4 +60,4 @@ class Ir(Document):
     budget_bytes: int | None = None
     merged: dict[str, Chunks] = {}
     """Source tensors left out for being copies of another, which holds only while they are unchanged."""
-    ops: tuple[Op, ...]
+    ops: Annotated[tuple[Op, ...], within(limits.OPS)]

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ... import limits
+from ...checkpoint.safetensors_file import no_model_at_all
 from ...errors import DamagedError, InputError
 from ..model import Layout, Stored
 
@@ -65,7 +67,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored]) -> Layout:
             )
         if not size:
             raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
-        if not 1 <= rank <= 4 or len(tensor.name.encode()) > 63:
+        if not 1 <= rank <= 4 or len(tensor.name.encode(errors="replace")) > 63:
             raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.ggml_type, data_bytes)
         infos.append(_strings([tensor.name]) + fields)
@@ -120,10 +122,17 @@ class Header:
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at = data, 0
+        self._end = min(len(data), limits.HEADER_BYTES.most)
+
+    def expect(self, count: int) -> None:
+        """Fails unless so many more bytes can follow."""
+        if self.at + count > len(self.data):
+            raise ValueError("it runs past the end of the file")
+        limits.HEADER_BYTES.check("it", self.at + count)
 
     def take(self, count: int) -> bytes:
-        if count > len(self.data) - self.at:
-            raise ValueError("it runs past the end of the file")
+        if count > self._end - self.at:
+            self.expect(count)
         self.at += count
         return self.data[self.at - count : self.at]
 
@@ -142,35 +151,49 @@ class _Reader:
         return self.take(count) if kind == _BYTE else self.items(kind, count)
 
     def items(self, kind: int, count: int) -> Sequence[Scalar]:
+        self.expect(count * (_LENGTH.size if kind == _STRING else 1))
+        limits.ITEMS.check("an array", count)
         if kind == _STRING:
             return [self.string() for _ in range(count)]
         if kind not in _NUMBERS:
             raise ValueError(f"{kind} is not a type of value")
         return self.numbers(_NUMBERS[kind], count)
 
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, shape, type and offset."""
+        name, (axes,) = self.string(), self.numbers("I")
+        limits.AXES.check(name, axes)
+        limits.check_shape(name, shape := self.numbers("Q", axes)[::-1])
+        return name, shape, self.numbers("I")[0], self.numbers("Q")[0]
+
 
 def read_header(path: Path) -> Header:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(_Reader(data))
+        with path.open("rb") as file:
+            if (start := file.read(64))[8:9] != b"{" and (cause := no_model_at_all(start)):
+                raise DamagedError(f"{path}: {cause}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Reader(data))
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:
         raise DamagedError(f"{path}: not a whole GGUF header: {error}") from error
+    except limits.LimitError as error:
+        raise DamagedError(f"{path}: {error}") from error
 
 
 def _parse(reader: _Reader) -> Header:
     if reader.take(4) != b"GGUF" or reader.numbers("I")[0] not in (2, 3):
         raise ValueError("it does not start with GGUF and version 2 or 3")
     tensor_count, key_count = reader.numbers("Q", 2)
+    reader.expect(_LENGTH.size * (tensor_count + key_count))
+    limits.TENSORS.check("it", tensor_count)
+    limits.ITEMS.check("it", key_count)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
-    infos = [
-        (reader.string(), reader.numbers("Q", reader.numbers("I")[0]), reader.numbers("I")[0], reader.numbers("Q")[0])
-        for _ in range(tensor_count)
-    ]
+    infos = [reader.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
     size = padded(reader.at, alignment)
-    tensors = tuple(TensorInfo(name, shape[::-1], kind, size + offset) for name, shape, kind, offset in infos)
+    tensors = tuple(TensorInfo(name, shape, kind, size + offset) for name, shape, kind, offset in infos)
     return Header(metadata, tensors, size, len(reader.data))
