@@ -6,6 +6,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Sized
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -134,13 +135,18 @@ class Foreign(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False, protected_namespaces=())
 
 
+@cache
+def _unversioned_keys(kind: type[BaseModel]) -> set[str]:
+    return {key for key in kind.model_fields if not key.endswith("_version")}
+
+
 class Document(Foreign):
     """One of our own files, or a part of it: an unknown key is a mistake."""
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: object) -> object:
-        if isinstance(data, dict):
+        if isinstance(data, dict) and not data.keys() <= _unversioned_keys(cls):
             fields = cls.model_fields
             for key, value in data.items():
                 if key not in fields:
@@ -157,6 +163,10 @@ class Document(Foreign):
         return self.model_dump(mode="json", exclude_none=True)
 
     def as_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_none=True, ensure_ascii=True).encode() + b"\n"
+
+    def as_fixed_bytes(self) -> bytes:
+        """For what other documents hold a digest or a copy of. Slower, but spelt alike by every release."""
         return json.dumps(self.as_json(), indent=1).encode() + b"\n"
 
     def write(self, path: str | Path) -> None:

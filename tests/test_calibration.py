@@ -91,7 +91,7 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, 
 @pytest.mark.parametrize("spare_bytes", [0, 10**9])
 def test_the_model_continues_each_opening_as_it_would_without_a_cache(original, monkeypatch, tmp_path, spare_bytes):
     checkpoint, model = opened(original)
-    openings = Text(checkpoint).openings(64)
+    openings = Text(checkpoint, model).openings(64)
     assert openings.count([2]) == 16, "a quarter open a chat with <|user|>"
     monkeypatch.setattr(sampling, "draw", lambda probabilities, _: probabilities.argmax(-1))
     with torch_session(1):

@@ -27,7 +27,7 @@ class Calibration:
     def __init__(self, checkpoint: Checkpoint, model: Model, text: Path | None, threads: int | None) -> None:
         """Reads the text, and none of the matrices."""
         self._source, self._model, self._text, self._threads = checkpoint.source, model, text, threads
-        words = Text(checkpoint)
+        words = Text(checkpoint, model)
         with torch_session(threads) as device:
             self._network = Network(checkpoint, model, device)
         length = min(LENGTH, self._network.context)

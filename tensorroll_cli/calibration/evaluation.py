@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import Checkpoint
+from ..checkpoint.scan import refuse_non_finite, scan
 from ..observer import stage, warn
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
@@ -39,7 +40,7 @@ def compare_all(
     threads: int | None,
 ) -> Evaluation:
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
-    words = Text(checkpoint)
+    words = Text(checkpoint, model)
     for artifact in artifacts:
         if isinstance(artifact, GgufWeights):
             artifact.warn_unless_set_up_as(model, words.vocabulary.tokens)
@@ -57,6 +58,8 @@ def compare_all(
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels = tokens[:, half + 1 :]
         claim(Sizes(network, tokens.numel()).evaluating(length))
+        for name, found in scan([slot.source for slot in model.slots], threads).items():
+            refuse_non_finite(name, found.non_finite)
         source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
         for artifact in artifacts:
             network.use(artifact.in_source_order)

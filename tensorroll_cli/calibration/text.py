@@ -14,6 +14,8 @@ from ..checkpoint.tokenizer import Kind, read_tokenizer
 from ..documents import read_text
 from ..errors import InputError
 from ..observer import warn
+from ..targets.gguf.vocabulary import refuse_more_tokens
+from ..targets.model import Model, Role
 
 _MOST_CHARACTERS_A_TOKEN = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
@@ -25,8 +27,9 @@ _OPENINGS = (
 
 
 class Text:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
         self._checkpoint, self.vocabulary = checkpoint, read_tokenizer(checkpoint)
+        refuse_more_tokens(self.vocabulary, next(s.shape[0] for s in model.slots if s.role == Role.EMBEDDING))
         self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.

@@ -142,7 +142,7 @@ def _sources(
     """Each source file's text, and the ops that use it."""
     if (kind := kind_of(backend)).simulators:
         trace, placed = trace_of(ops, types), tuple(seq for seq, name in enumerate(placement) if name == backend)
-        files = toolchain_of(backend).sources(trace) | {TRACE: trace.as_bytes().decode()}
+        files = toolchain_of(backend).sources(trace) | {TRACE: trace.as_fixed_bytes().decode()}
         return files, dict.fromkeys(sorted(files), placed)
     texts, uses = {}, defaultdict(set)
     for seq, op in enumerate(ops):

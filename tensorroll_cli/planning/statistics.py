@@ -17,7 +17,7 @@ import xxhash
 
 from ..checkpoint.safetensors_file import read_metadata, read_tensors
 from ..checkpoint.scan import Chunks, Scan, digest
-from ..documents import Document, parse
+from ..documents import Document, load_json, parse
 from ..errors import InputError
 from ..files import replacing, write_at
 from ..formats.feedback import Floats
@@ -80,10 +80,10 @@ class Statistics:
             raise InputError(f"{path}: not a statistics file; make one with `tensorroll calibrate`")
         self._tensors = {tensor.name: tensor for tensor in read_tensors(path)}
         try:
-            self.manifest = parse(Manifest, json.loads(read_metadata(path)[_KEY]), path)
+            self.manifest = parse(Manifest, load_json(read_metadata(path)[_KEY], path), path)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
-        self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_bytes())
+        self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_fixed_bytes())
 
     def check(self, model: Model, scans: Mapping[str, Scan], matrices: Iterable[Slot]) -> None:
         """Fails unless this is the model that was calibrated."""

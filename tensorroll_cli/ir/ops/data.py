@@ -40,7 +40,7 @@ class LoadParams(Document):
         if (self.tensor is None) == (self.data is None):
             raise ValueError("LOAD takes either `tensor` or `data`")
         given = [one for one in (self.band, self.slices, self.form, self.format) if one]
-        if given and not (self.tensor and len(given) == 1 and (self.shape is None) == bool(self.box)):
+        if given and not (self.tensor is not None and len(given) == 1 and (self.shape is None) == bool(self.box)):
             raise ValueError("a `tensor` takes either a `band` or `slices`, or a `form` or `format` and a `shape`")
         return self
 
