@@ -93,5 +93,5 @@ simulators: .venv/dev
 	touch $@
 
 .venv/dev: .venv/base
-	"$(BIN)/pip" install -q --no-compile --no-build-isolation -e '.[calibrate,dev]'
+	"$(BIN)/pip" install -q --no-compile --no-build-isolation -e '.[calibrate,cluster,dev]'
 	touch $@

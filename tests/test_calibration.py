@@ -266,7 +266,7 @@ def test_eval_warns_of_settings_that_llama_cpp_would_obey(cli, model, original, 
 
 def test_a_long_text_is_tokenized_only_where_it_is_used(original, tmp_path, monkeypatch):
     (path := tmp_path / "long.txt").write_text("the cat " * 20_000 + "def main " * 20_000)
-    words, lengths = Text(Checkpoint(original)), []
+    words, lengths = Text(*opened(original)), []
     encode = words.encode
     monkeypatch.setattr(words, "encode", lambda text: (lengths.append(len(text)), encode(text))[1])
     first, spread = (words.file_windows(path, 32, 4, spread) for spread in (False, True))

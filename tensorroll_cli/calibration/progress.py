@@ -13,7 +13,8 @@ from ..journal import Section
 from ..observer import stage
 
 _KEY = "progress"
-_SECONDS = 1.0
+_SECONDS, _SHARE = 1.0, 0.1
+"""It saves its state this often, unless that would take more than this share of the time."""
 
 
 class Progress:
@@ -93,4 +94,4 @@ class Progress:
         for path in self._folder.iterdir():
             if path.name not in files:
                 path.unlink()
-        self._due = time.monotonic() + max(_SECONDS, 10 * (time.monotonic() - started))
+        self._due = time.monotonic() + max(_SECONDS, (time.monotonic() - started) / _SHARE)

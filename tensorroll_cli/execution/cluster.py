@@ -99,6 +99,8 @@ class DaskCluster:
 
         try:
             return future.result()
+        except UnavailableError as error:
+            raise UnavailableError(f"on a worker of {self._address}: {error}", *error.causes) from error
         except KilledWorker as error:
             raise TensorRollError(
                 f"{self._address}: several workers died on one task; if they run out of memory, give a lower --memory"
