@@ -21,6 +21,7 @@ parser.add_argument("--signal", choices=["KILL", "INT"], default="KILL")
 parser.add_argument("flags", nargs="*", default=["--bits", "5"], help="for quantize, after --")
 arguments = parser.parse_args()
 chance = random.Random(0)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, children would otherwise ignore it.
 
 with tempfile.TemporaryDirectory() as name:
     clean, out = Path(name, "clean", arguments.name), Path(name, arguments.name)
