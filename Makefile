@@ -20,7 +20,7 @@ demo: .venv/base llama-cpp
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
 test: .venv/dev llama-cpp pycuda simulators
-	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
+	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .
