@@ -84,12 +84,13 @@ class Memory:
     def room(self, need: Need, threads: int = 1, later: int = 0) -> int:
         """What is left for jobs, of which this is the largest."""
         room = self.cap - self._held() - later
-        if room >= threads * (2 * need.bytes + _HOARD):
-            return room - threads * _HOARD
-        with suppress(AttributeError):  # Slower, as each large array then comes from the system and goes back to it.
-            for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-                ctypes.CDLL(None).mallopt(setting, 256 << 10)
-        return max(room, need.bytes)
+        roomy = room >= threads * (2 * need.bytes + _HOARD)
+        # Without room, each large array comes from the system and goes back to it. That can take twice as long, and
+        # it is how Dask sets up its workers.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20 if roomy else 256 << 10)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20 if roomy else 256 << 10)
+        return room - threads * _HOARD if roomy else max(room, need.bytes)
 
     def _held(self) -> int:
         if resident() > self.cap // 16:

@@ -18,11 +18,8 @@ from .. import __version__
 from ..errors import InputError, UnavailableError
 from ..memory import Gate, Memory, Need
 
-LOCAL_SETTINGS = {
-    # Dask's own values make each array come from the system, and take a tenth of a core to watch it.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-    "distributed.worker.profile.enabled": False,
-}
+LOCAL_SETTINGS = {"distributed.worker.profile.enabled": False}
+"""Its profiler takes a tenth of a core."""
 
 
 @dataclass(frozen=True)
