@@ -1,13 +1,14 @@
 // The loops around the block arithmetic. Compiled once an instruction set, named by TENSORROLL_SET.
 #include "tiles.h"
 
-#include "../kernels/feedback.h"
+#include "../kernels/scaled.h"
 
 namespace {
 
 using tensorroll::Codec;
 using tensorroll::Feedback;
 using tensorroll::Scan;
+using tensorroll::Scheme;
 
 constexpr int kTileColumns = 256;
 
@@ -62,6 +63,22 @@ void encode_with_feedback(const Matrix& matrix, const Feedback& feedback, uint8_
             BandSink sink{target, int64_t(b) * Format::bytes};
             pack_block(state, b, sink);
         }
+        memcpy(losses + row, &loss, sizeof(float) * source.count);
+    }
+}
+
+void encode_scaled_rows(const Matrix& matrix, const Scheme& scheme, const Feedback& feedback, uint8_t* blocks, float* losses) {
+    const int columns = int(matrix.columns);
+    const Factor factor{columns, feedback.order, feedback.panels, feedback.pivots, nullptr};
+    const Scratch<Floats> values(columns), carried(columns), errors(columns);
+    const Scratch<Words> codes(columns);
+    const ScaledRow<Floats> state{values.items, carried.items, errors.items, codes.items};
+    for (int64_t row = 0; row < matrix.rows; row += kLanes) {
+        const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
+        const Band<uint8_t> target(blocks, scheme.row_bytes, row, matrix.rows);
+        BandSink sink{target, 0};
+        load_tile(matrix, source, 0, columns, values.items);
+        const Floats loss = encode_scaled<Floats>(scheme.levels, state, factor, scheme.group, scheme.half, sink);
         memcpy(losses + row, &loss, sizeof(float) * source.count);
     }
 }
@@ -143,4 +160,5 @@ const Codec codecs[] = {TENSORROLL_BLOCK_FORMATS(BLOCK_CODEC) TENSORROLL_FLOAT_F
 
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
-const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), codecs, sizeof codecs / sizeof *codecs, scan};
+const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), codecs, sizeof codecs / sizeof *codecs, scan,
+                                                     encode_scaled_rows};

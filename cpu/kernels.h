@@ -35,11 +35,20 @@ struct Codec {
     void (*decode)(const uint8_t* blocks, int64_t block_count, float* values);
 };
 
+// See kernels/scaled.h.
+struct Scheme {
+    int levels, group;
+    bool half;
+    int64_t row_bytes;
+};
+
 struct Kernels {
     const char* instruction_set;
     const Codec* codecs;
     int codec_count;
     Scan (*scan)(const uint8_t* data, Dtype dtype, int64_t count);
+    // The feedback's panels may be null.
+    void (*encode_scaled)(const Matrix& values, const Scheme& scheme, const Feedback& feedback, uint8_t* blocks, float* losses);
 };
 
 extern const Kernels plain, avx2, avx512, neon;

@@ -93,6 +93,16 @@ void encode(const std::string& instruction_set, const std::string& format, const
     codec.encode(matrix, importance ? importance->data() : nullptr, blocks.data(), losses.data());
 }
 
+void check_order(const Dense<const int32_t, 1>& order, int group) {
+    std::vector<bool> seen(order.size());
+    for (size_t i = 0; i < order.size(); ++i) {
+        const size_t column = size_t(order(i));
+        require(column < order.size() && !seen[column], "the order must name each column once");
+        require(order(i) / group == order(i - i % group) / group, "the order must keep groups together");
+        seen[column] = true;
+    }
+}
+
 void encode_with_feedback(const std::string& instruction_set, const std::string& format, const AnyMatrix& values,
                           const std::string& dtype, const Dense<const int32_t, 1>& order,
                           const Dense<const float, 3>& panels, const Dense<const float, 1>& pivots,
@@ -106,18 +116,30 @@ void encode_with_feedback(const std::string& instruction_set, const std::string&
     require(order.size() == columns && pivots.size() == columns && importance.size() == columns &&
                 panels.size() == columns * columns,
             "the factor must have one item a column");
-    std::vector<bool> seen(columns);
-    for (size_t i = 0; i < columns; ++i) {
-        const size_t column = size_t(order(i));
-        require(column < columns && !seen[column], "the order must name each column once");
-        require(order(i) / 16 == order(i - i % 16) / 16 && order(i) / 32 == order(i - i % 32) / 32,
-                "the order must keep groups together");
-        seen[column] = true;
-    }
+    check_order(order, 16), check_order(order, 32);
     const Matrix matrix = as_matrix(values, dtype);
     nb::gil_scoped_release released;
     codec.encode_with_feedback(matrix, {order.data(), panels.data(), pivots.data(), importance.data()}, blocks.data(),
                                losses.data());
+}
+
+void encode_scaled(const std::string& instruction_set, int levels, int group, bool half, const AnyMatrix& values,
+                   const std::string& dtype, const Dense<const int32_t, 1>& order, const Dense<const float, 1>& pivots,
+                   const std::optional<Dense<const float, 3>>& panels, const Dense<uint8_t, 2>& blocks,
+                   const Dense<float, 1>& losses) {
+    const size_t rows = values.shape(0), columns = values.shape(1);
+    require(levels >= 0 && levels <= 2 && group > 0 && group % 8 == 0 && columns % group == 0 && columns < 1 << 30,
+            "rows must be whole groups");
+    const int64_t row_bytes = columns / group * (group / (levels ? 1 : 2) + 2);
+    require(blocks.size() == rows * row_bytes && losses.size() == rows, "the results and the values differ in size");
+    require(order.size() == columns && pivots.size() == columns && (!panels || panels->size() == columns * columns),
+            "the factor must have one item a column");
+    check_order(order, group);
+    const Matrix matrix = as_matrix(values, dtype);
+    const Feedback feedback{order.data(), panels ? panels->data() : nullptr, pivots.data(), nullptr};
+    const Kernels& kernels = find_build(instruction_set).kernels;
+    nb::gil_scoped_release released;
+    kernels.encode_scaled(matrix, {levels, group, half, row_bytes}, feedback, blocks.data(), losses.data());
 }
 
 void decode(const std::string& instruction_set, const std::string& format, const Dense<const uint8_t, 2>& blocks,
@@ -186,6 +208,8 @@ NB_MODULE(_native, module) {
                "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("encode_with_feedback", encode_with_feedback, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a,
                "order"_a, "panels"_a, "pivots"_a, "importance"_a, "blocks"_a.noconvert(), "losses"_a.noconvert());
+    module.def("encode_scaled", encode_scaled, "instruction_set"_a, "levels"_a, "group"_a, "half"_a, "values"_a, "dtype"_a,
+               "order"_a, "pivots"_a, "panels"_a.none(), "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());

@@ -20,13 +20,6 @@ static_assert(sizeof(Scales<FORMAT, float>) <= FORMAT::size);
 
 namespace {
 
-template <class Item> struct Strided {
-    Item* first;
-    int64_t stride;
-    LANE_FN Item& operator[](int i) const { return first[i * stride]; }
-    LANE_FN Strided operator+(int i) const { return {first + i * stride, stride}; }
-};
-
 // A thread has one row and one item of it: a block or a panel.
 struct Share {
     int64_t row;

@@ -31,6 +31,13 @@ template <int Count> struct Registers {
     LANE_FN float operator[](int i) const { return values[i]; }
 };
 
+template <class Item> struct Strided {
+    Item* first;
+    int64_t stride;
+    LANE_FN Item& operator[](int i) const { return first[i * stride]; }
+    LANE_FN Strided operator+(int i) const { return {first + i * stride, stride}; }
+};
+
 // Contiguous along one axis or the other. Strides are in values.
 struct Matrix {
     enum : int64_t { f32, f16, bf16 };

@@ -25,6 +25,19 @@ def encode_with_feedback(
     blocks: NDArray[np.uint8],
     losses: NDArray[np.float32],
 ) -> None: ...
+def encode_scaled(
+    instruction_set: str,
+    levels: int,
+    group: int,
+    half: bool,
+    values: NDArray[Any],
+    dtype: str,
+    order: NDArray[np.int32],
+    pivots: NDArray[np.float32],
+    panels: NDArray[np.float32] | None,
+    blocks: NDArray[np.uint8],
+    losses: NDArray[np.float32],
+) -> None: ...
 def decode(instruction_set: str, format: str, blocks: NDArray[np.uint8], values: NDArray[np.float32]) -> None: ...
 def multiply(
     instruction_set: str,

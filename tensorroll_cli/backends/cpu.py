@@ -13,8 +13,9 @@ from ..formats import Format
 from ..formats.codes import RUN, Code
 from ..formats.feedback import Factor, Floats, Guide
 from ..formats.kernels import Gates
+from ..formats.scaled import Scaled
 from ..formats.transforms import sampled
-from .protocol import Blocks, Encoded, Settings, column_weights
+from .protocol import Blocks, Encoded, Settings, column_weights, scaled_guide
 
 
 class CpuBackend:
@@ -32,6 +33,11 @@ class CpuBackend:
     def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
+        if isinstance(format, Scaled):
+            order, pivots, panels, scale = scaled_guide(guide, columns)
+            scheme = self.instruction_set, format.levels, format.block_size, format.scale_dtype == "F16"
+            _native.encode_scaled(*scheme, values, dtype_of(values), order, pivots, panels, blocks, losses)
+            return Encoded(blocks, losses * np.float64(scale))
         what = (self.instruction_set, format.name, values, dtype_of(values))
         if isinstance(guide, Factor) and format.block_size > 1:
             _native.encode_with_feedback(
@@ -46,6 +52,8 @@ class CpuBackend:
         return self.encode(values, format, guide).losses
 
     def decode(self, blocks: Blocks, format: Format) -> Floats:
+        if isinstance(format, Scaled):
+            return format.decode(blocks)
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         _native.decode(self.instruction_set, format.name, blocks, values)
         return values

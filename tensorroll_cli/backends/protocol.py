@@ -15,7 +15,7 @@ from ..formats.feedback import Factor, Floats, Guide
 from ..formats.kernels import Blocks, Encoded, Kernels
 from ..sizes import TIME_LIMIT_SECONDS
 
-__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights"]
+__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "scaled_guide"]
 
 SOURCES = Path(_native.__file__).with_name("sources")
 """The back ends' own source files, as installed."""
@@ -54,3 +54,12 @@ def column_weights(guide: Guide) -> tuple[Floats | None, float]:
         return None, 1.0
     scale = math.ldexp(1, math.frexp(importance.max(initial=0))[1] - 1)
     return np.maximum(importance / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32), scale
+
+
+def scaled_guide(guide: Guide, columns: int) -> tuple[NDArray[np.int32], Floats, Floats | None, float]:
+    """The order, pivots and panels that kernels/scaled.h takes, and what its losses are short by."""
+    if isinstance(guide, Factor):
+        return guide.order, guide.pivots, guide.panels, guide.scale
+    importance, scale = column_weights(guide)
+    pivots = np.ones(columns, np.float32) if importance is None else importance
+    return np.arange(columns, dtype=np.int32), pivots, None, scale

@@ -29,6 +29,11 @@ class Format:
     def bits(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    @property
+    def ordered_in(self) -> int | None:
+        """The groups that error feedback must round together, where GGUF's usual order will not do."""
+        return None
+
     def bytes_of(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) // self.block_size * self.block_bytes
 
@@ -82,7 +87,7 @@ def format_named(text: str) -> Format:
             f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
         )
     if code_named(name):
-        raise InputError(f"GGUF cannot hold {name}; the roll container can: end the output's name in .safetensors")
+        raise InputError(f"GGUF cannot hold {name}; give --target compressed-tensors or roll")
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
 
 

@@ -17,6 +17,7 @@ LARGEST = 1e15
 
 Shape = tuple[int, ...]
 _NAME = re.compile(r"(INT|CB|TCQ|FP)(\d+(?:\.\d+)?)(?:_?E4M3)?(?::(.*))?", re.ASCII)
+_PRESETS = {"W4A16": "INT4:128", "W8A16": "INT8:128"}
 _USUAL_SCALES = {"INT": "32", "CB": "32", "FP": "channel", "TCQ": "channel"}
 
 
@@ -83,6 +84,7 @@ class Code:
 @cache
 def code_named(text: str) -> Code | None:
     """None if the name is not of these families."""
+    text = _PRESETS.get(text.strip().upper(), text)
     if not (found := _NAME.fullmatch(text.strip().upper())) or found[0] in ("FP16", "FP32"):
         return None
     family, bits = found[1], float(found[2])

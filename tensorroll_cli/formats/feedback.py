@@ -39,12 +39,12 @@ Guide = Floats | Factor | None
 """What tells an encoder which errors matter: nothing, an importance for each column, or a whole Hessian."""
 
 
-def rounding_order(importance: NDArray[np.float64]) -> NDArray[np.int32]:
+def rounding_order(importance: NDArray[np.float64], group: int | None = None) -> NDArray[np.int32]:
     """The most important first, as they have the most columns left to make up for them.
 
-    Runs of 32 stay together, and their halves too, so that one order suits every format's groups.
+    Each `group` stays together. By default runs of 32 do, and their halves too, which suits all of GGUF's formats.
     """
-    runs = np.arange(len(importance), dtype=np.int32).reshape(-1, 2, 16)
+    runs = np.arange(len(importance), dtype=np.int32).reshape((-1, 1, group) if group else (-1, 2, 16))
     runs = np.take_along_axis(runs, np.argsort(-importance[runs], axis=2, kind="stable"), 2)
     runs = np.take_along_axis(runs, np.argsort(-importance[runs].sum(2), axis=1, kind="stable")[..., None], 1)
     return runs[np.argsort(-importance[runs].sum((1, 2)), kind="stable")].reshape(-1)
@@ -55,10 +55,10 @@ def added_damping(diagonal: NDArray[np.float64], damping: float, floor: float = 
     return damping * diagonal + floor * float(np.median(diagonal[diagonal > 0]))
 
 
-def factorize(hessian: Floats, damping: float, floor: float = _FLOOR) -> Factor | None:
+def factorize(hessian: Floats, damping: float, floor: float = _FLOOR, group: int | None = None) -> Factor | None:
     """None if damping cannot mend H."""
     columns, diagonal = len(hessian), hessian.diagonal().astype(np.float64)
-    order = rounding_order(diagonal)
+    order = rounding_order(diagonal, group)
     # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
     backwards = order[::-1]
     for extra in _RETRIES:

@@ -12,10 +12,11 @@ from ...formats import FORMATS, Format
 from ...formats.codes import RUN, Code
 from ...formats.feedback import Factor, Floats, Guide
 from ...formats.kernels import Gates
+from ...formats.scaled import Scaled
 from ...formats.transforms import sampled
 from ..probe import check_bytes
 from ..protocol import Blocks, Encoded, Settings, column_weights
-from . import device, feedback, gemm
+from . import device, feedback, gemm, scaled
 from .encoding import Encoder, Job
 from .sources import GEMM_TILE
 
@@ -28,10 +29,15 @@ class CudaBackend:
         self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
 
     def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
+        if isinstance(format, Scaled):
+            with self.gpu.lane() as lane:
+                return scaled.encode_rows(lane, values, format, guide)
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
         return Encoded(blocks, self._encode(values, format, guide, blocks))
 
     def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
+        if isinstance(format, Scaled):
+            return self.encode(values, format, guide).losses
         return self._encode(values, format, guide, None)
 
     def _encode(self, values: Values, format: Format, guide: Guide, blocks: Blocks | None) -> NDArray[np.float64]:
@@ -59,6 +65,8 @@ class CudaBackend:
         return losses * (factor.scale if factor else scale)
 
     def decode(self, blocks: Blocks, format: Format) -> Floats:
+        if isinstance(format, Scaled):
+            return format.decode(blocks)
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         stored, flat = blocks.reshape(-1), values.reshape(-1)
         with self.gpu.lane() as lane:

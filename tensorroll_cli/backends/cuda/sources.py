@@ -39,6 +39,7 @@ def every_kernel(formats: Iterable[Format]) -> Iterator[tuple[str, str | None]]:
     """The arguments of `source`."""
     yield "dense", None
     yield "runs", None
+    yield "scaled", None
     for format in formats:
         for kernel in ("encode", "feedback", "gemm") if format.block_size > 1 else ("encode",):
             yield kernel, format.name
