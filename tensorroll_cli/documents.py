@@ -58,7 +58,7 @@ def is_present(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def _read_bytes(path: Path, limit: limits.Limit | None = None) -> bytes:
+def read_bytes(path: Path, limit: limits.Limit | None = None) -> bytes:
     try:
         if limit:
             limit.check(path, path.stat().st_size)
@@ -74,7 +74,7 @@ def _read_bytes(path: Path, limit: limits.Limit | None = None) -> bytes:
 def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
     if path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path}: that is a model, and a JSON document is needed here; `quantize` takes a checkpoint")
-    if not (data := _read_bytes(path, limits.DOCUMENT_BYTES)).strip():
+    if not (data := read_bytes(path, limits.DOCUMENT_BYTES)).strip():
         raise InputError(f"{path}: the file is empty; download or write it again")
     try:
         found = load_json(data, path, unique_keys=unique_keys)
@@ -87,7 +87,7 @@ def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(_read_bytes(path)), encoding="utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
 

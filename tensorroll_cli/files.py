@@ -21,6 +21,10 @@ def partial_of(path: Path) -> Path:
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"{path}: the output must be a regular file, and this is not one; give another -o")
+    check_place(path, inputs)
+
+
+def check_place(path: Path, inputs: Iterable[Path]) -> None:
     if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
         raise InputError(f"{path}: part of this path is a file, not a folder; give another -o")
     for written in (path, partial_of(path), beside(path, ".journal")):
@@ -73,14 +77,28 @@ def replacing(path: Path, resumable: bool = False) -> Iterator[int]:
         partial.replace(path)
 
 
+def _files_of(path: Path) -> list[Path]:
+    return list(path.iterdir()) if path.is_dir() else [path]
+
+
 def sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    """A file, or the files of a folder."""
+    for one in _files_of(path):
+        with one.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def check_space(path: Path, size: int, begun: Iterable[Path] = ()) -> None:
     """What `path`'s unfinished file and the `begun` ones hold already is part of the size."""
-    size -= sum(512 * one.stat().st_blocks for one in (partial_of(path), *begun) if one.exists())
+    size -= sum(
+        512 * one.stat().st_blocks for own in (partial_of(path), *begun) if own.exists() for one in _files_of(own)
+    )
     if (free := shutil.disk_usage(path.parent).free) < size:
         raise TensorRollError(
             f"{path}: it needs {size:,} more bytes, and the disk has {free:,} free; free some space and run again"

@@ -20,7 +20,7 @@ import xxhash
 
 from . import __version__
 from .errors import CapError, InputError, some
-from .files import beside, locked, partial_of, sync, write_at
+from .files import beside, locked, partial_of, remove, sync, write_at
 from .observer import note
 
 Facts = Mapping[str, str]
@@ -150,7 +150,7 @@ class Journal:
         with self._lock:
             self._sections = {}
         shutil.rmtree(self.folder, ignore_errors=True)
-        partial_of(self.output).unlink(missing_ok=True)
+        remove(partial_of(self.output))
         journal_path(self.output).unlink(missing_ok=True)
 
     @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import refuse_non_finite, scan
 from ..observer import stage, warn
+from ..targets.compressed.folder import FolderWeights
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
 from ..targets.roll.container import RollWeights
@@ -21,6 +22,7 @@ from .scores import Evaluation, Score
 from .sizes import Sizes, claim
 from .text import Text
 
+Weights = GgufWeights | RollWeights | FolderWeights
 SEQUENCES, LENGTH = 16, 512
 
 
@@ -33,7 +35,7 @@ def default_text(characters: int) -> str:
 
 
 def compare_all(
-    artifacts: Sequence[GgufWeights | RollWeights],
+    artifacts: Sequence[Weights],
     checkpoint: Checkpoint,
     model: Model,
     text: Path | None,
@@ -105,7 +107,7 @@ def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([divergence, (source.argmax(-1) == ours.argmax(-1)).float(), *surprises])
 
 
-def _score(artifact: GgufWeights | RollWeights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
+def _score(artifact: Weights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
     figures = {
         "kl": divergence.mean(),
         "kl_standard_error": divergence.std() / math.sqrt(len(divergence)),

@@ -20,7 +20,7 @@ from ..checkpoint.scan import window_rows, windows
 from ..errors import InputError, TensorRollError
 from ..formats.feedback import Floats
 from ..parallel import usable_cores
-from ..targets.gguf import bare_name, model_type
+from ..targets.gguf.slots import bare_name, model_type
 from ..targets.model import Model, Role, Slot
 
 

@@ -6,22 +6,23 @@ from pathlib import Path
 from ..errors import InputError
 from .shards import INDEX, SINGLE, read_index
 
-SIDE_FILES = (
-    INDEX,
-    "README.md",
-    "adapter_config.json",
+COMPANION_FILES = (
+    "LICENSE",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "config.json",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 )
+"""Those that a quantized folder takes along unchanged."""
+SIDE_FILES = (INDEX, "README.md", "adapter_config.json", "config.json", *COMPANION_FILES)
 
 
 def fetch_side_files(repo: str, revision: str | None) -> Path:

@@ -109,9 +109,13 @@ def read_tensors(path: Path) -> list[Tensor]:
 
 def is_container(path: Path) -> bool:
     """Whether we wrote it as a roll container, whole or not."""
+    return starts_with_key(path, ROLL_CHECKSUMS)
+
+
+def starts_with_key(path: Path, key: str) -> bool:
     try:
         with path.open("rb") as file:
-            return f'"{ROLL_CHECKSUMS}"'.encode() in file.read(128)
+            return f'"{key}"'.encode() in file.read(128)
     except OSError:
         return False
 

@@ -18,7 +18,10 @@ from ..planning.document import Plan
 from ..planning.statistics import Statistics, is_statistics
 from ..sizes import show_size
 from ..stages import read_stage
+from ..targets import COMPRESSED
+from ..targets.compressed.folder import our_files, weights_in
 from ..targets.gguf.container import Scalar, read_header
+from ..targets.gguf.splits import parts_of, read_whole
 from ..targets.roll.container import Container
 from .summaries import counted, headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
@@ -36,6 +39,8 @@ def describe(text: str) -> Listing:
         return _container(Container(path))
     if start == b"GGUF" or path.suffix == ".gguf":
         return _gguf(path)
+    if path.is_dir() and our_files(path):
+        return _folder(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
         return (
             _statistics(Statistics(path)) if path.is_file() and is_statistics(path) else _checkpoint(Checkpoint(text))
@@ -111,7 +116,7 @@ def _statistics(found: Statistics) -> Listing:
 
 def _plan(path: Path, plan: Plan) -> Listing:
     document = {"kind": "plan", "edited": any(entry.edited for entry in plan.tensors.values()), **plan.as_json()}
-    if plan.target != "gguf":
+    if plan.target not in ("gguf", COMPRESSED):
         nodes = plan_nodes(plan)
         return document | {"decisions": totals(nodes)}, [*tree_lines(nodes), "", *plan_lines(path, plan)]
     rows: list[tuple[object, ...]] = [("tensor", "shape", "decision", "format", "size", "loss", "runner-up", "why")]
@@ -176,17 +181,34 @@ def _record(path: Path, record: Record) -> Listing:
     return {"kind": "record", **record.as_json()}, lines
 
 
+def _folder(path: Path) -> Listing:
+    files = our_files(path)
+    weights = [weight for file in files for weight in weights_in(file).values()]
+    tensors = [(one.name, one.format, one.shape, one.whole.bytes, one.codes.path.name) for one in weights]
+    shares = format_shares((format, math.prod(shape), size) for _, format, shape, size, _ in tensors)
+    rows = [(name, format, show_shape(shape), show_size(size)) for name, format, shape, size, _ in tensors]
+    size = sum(file.stat().st_size for file in files)
+    lines = [
+        *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
+        "",
+        headline(path, size, sum(share.weights for share in shares.values())),
+        *share_lines(shares),
+    ]
+    listed = [dict(zip(("name", "format", "shape", "bytes", "file"), one, strict=True)) for one in tensors]
+    return {"kind": COMPRESSED, "bytes": size, "tensors": listed}, lines
+
+
 def _gguf(path: Path) -> Listing:
     from gguf import GGMLQuantizationType
 
-    header = read_header(path)
+    header, parts = read_whole(path), {part: read_header(part) for part in parts_of(path)}
     names = {int(kind): kind.name for kind in GGMLQuantizationType}
-    spans, tensors = header.spans(), []
+    spans, tensors = {name: span for own in parts.values() for name, span in own.spans().items()}, []
     for one in header.tensors:
         format = names.get(one.ggml_type, f"type {one.ggml_type}")
         size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else max(spans[one.name].stop - one.offset, 0)
-        if one.offset + max(size, bool(math.prod(one.shape))) > header.file_bytes:
-            raise DamagedError(f"{path}: it is cut short at {one.name}; download or build it again")
+        if one.offset + max(size, bool(math.prod(one.shape))) > parts[one.path].file_bytes:
+            raise DamagedError(f"{one.path}: it is cut short at {one.name}; download or build it again")
         tensors.append((one.name, format, one.shape, one.offset, size))
     metadata = {
         key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()

@@ -13,7 +13,7 @@ ModelOverride = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The checkpoint, if it is not where the document says.")
 ]
 ArtifactPath = Annotated[
-    Path, Option("--output", "-o", metavar="OUT", help="The file to write. Its record goes to OUT.run.json.")
+    Path, Option("--output", "-o", metavar="OUT", help="The file or folder to write. Its record goes to OUT.run.json.")
 ]
 
 Sizes = Annotated[
@@ -22,7 +22,9 @@ Sizes = Annotated[
 Bits = Annotated[list[str] | None, Option("--bits", metavar="BITS", help="Budget: the file's bits for each weight.")]
 Types = Annotated[list[str] | None, Option("--type", metavar="FORMAT", help="Budget: one format for every matrix.")]
 
-Target = Annotated[str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf or roll.")]
+Target = Annotated[
+    str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf, roll or compressed-tensors.")
+]
 Formats = Annotated[list[str] | None, Option("--formats", metavar="A,B", help="Choose only among these formats.")]
 Settings = Annotated[
     list[str] | None,
@@ -31,6 +33,13 @@ Settings = Annotated[
 Revision = Annotated[str | None, Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")]
 PreTokenizer = Annotated[
     str | None, Option("--pre-tokenizer", metavar="NAME", help="llama.cpp's name for how the tokenizer splits text.")
+]
+Metadata = Annotated[
+    list[str] | None,
+    Option("--metadata", metavar="KEY=VALUE", help="Set a key in the header. For GGUF, int:5 or bool:true is typed."),
+]
+SplitSize = Annotated[
+    str | None, Option("--split-size", metavar="SIZE", help="Write shards of at most this size, as 2GB.")
 ]
 Stats = Annotated[
     Path | None,

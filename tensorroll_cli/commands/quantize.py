@@ -20,6 +20,8 @@ def quantize(
     set: flag.Settings = None,
     revision: flag.Revision = None,
     pre_tokenizer: flag.PreTokenizer = None,
+    metadata: flag.Metadata = None,
+    split_size: flag.SplitSize = None,
     axis: flag.Axis = None,
     depth: flag.Depth = None,
     rank: flag.Rank = None,
@@ -40,6 +42,7 @@ def quantize(
 
     Give one of --size, --bits and --type. Repeat them for a ladder of sizes from one measurement, with {budget} in OUT.
     An OUT that ends in .gguf is for llama.cpp; one that ends in .safetensors is a roll container, for any checkpoint.
+    With --target compressed-tensors, OUT is a folder for vLLM and transformers.
     """
     with terminal(json, quiet) as shown:
         from .. import stages
@@ -53,6 +56,8 @@ def quantize(
             set=set or (),
             revision=revision,
             pre_tokenizer=pre_tokenizer,
+            metadata=metadata or (),
+            split_size=split_size,
             stats=stats,
             imatrix=imatrix,
             axis=axis,

@@ -11,7 +11,7 @@ EXAMPLE = "tensorroll restore whisper.roll.safetensors -o whisper.safetensors"
 
 
 def restore(
-    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A roll container, or a GGUF file that we wrote.")],
+    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A file or folder that `quantize` or `run` wrote.")],
     output: flag.ArtifactPath,
     backend: flag.Backend = "auto",
     device: flag.Device = None,

@@ -34,12 +34,12 @@ def share_lines(shares: Mapping[str, FormatShare], unit: str = "tensor") -> list
 
 
 def artifact_lines(path: Path, record: Record) -> list[str]:
-    weights = sum(share.weights for share in record.formats.values())
-    (artifact,) = record.artifacts
+    weights, first = sum(share.weights for share in record.formats.values()), record.artifacts[0]
+    files = f"{len(record.artifacts)} files from {path.parent / first.path} on"
     return [
-        headline(path, artifact.bytes, weights),
+        headline(path, record.weight_bytes, weights),
         *share_lines(record.formats, "part" if record.target == "roll" else "tensor"),
-        f"  SHA-256 {artifact.sha256[:16]}..., recorded in {record_path(path)}",
+        f"  {files if record.artifacts[1:] else f'SHA-256 {first.sha256[:16]}...'}, recorded in {record_path(path)}",
     ]
 
 
@@ -53,12 +53,14 @@ def closing_line(record: Record, seconds: float) -> str:
 def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
     def one(path: Path, record: Record) -> dict[str, Any]:
         weights = sum(share.weights for share in record.formats.values())
-        return record.artifacts[0].as_json() | {
-            "path": str(path),
+        files = [own.as_json() | {"path": str(path.parent / own.path)} for own in record.artifacts]
+        return ({"files": files} if files[1:] else files[0]) | {
+            "path": files[0]["path"] if record.target == "gguf" else str(path),
+            "bytes": record.weight_bytes,
             "record": str(record_path(path)),
             "backend": record.backend,
             "weights": weights,
-            "bits_per_weight": 8 * record.artifacts[0].bytes / max(weights, 1),
+            "bits_per_weight": 8 * record.weight_bytes / max(weights, 1),
             "formats": record.as_json()["formats"],
         }
 

@@ -12,7 +12,7 @@ EXAMPLE = "tensorroll verify smol.gguf"
 
 
 def verify(
-    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A file that `quantize` or `run` wrote.")],
+    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A file or folder that `quantize` or `run` wrote.")],
     blocks: Annotated[
         int | None, Option("--blocks", metavar="N", help="Replay this many of a container's blocks through the gates.")
     ] = None,

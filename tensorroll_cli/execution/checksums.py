@@ -1,8 +1,7 @@
-"""Digests of parts of a file."""
+"""Digests of parts of files."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +9,29 @@ from ..jobs import Jobs
 from ..journal import Section
 from ..parallel import check_wanted
 
+Span = tuple[Path, range]
 _READ_BYTES = 1 << 20
 
 
-def digest_of(path: Path, span: range, kind: Callable[[], Any] = hashlib.sha256) -> str:
-    digest, buffer = kind(), memoryview(bytearray(min(_READ_BYTES, len(span))))
+def digest_of(path: Path, *spans: range, kind: Callable[[], Any] = hashlib.sha256) -> str:
+    digest, buffer = kind(), memoryview(bytearray(min(_READ_BYTES, max(map(len, spans)))))
     with path.open("rb", buffering=0) as file:
-        file.seek(span.start)
-        left = len(span)
-        while count := file.readinto(buffer[:left]):
-            check_wanted()
-            digest.update(buffer[:count])
-            left -= count
+        for span in spans:
+            file.seek(span.start)
+            left = len(span)
+            while count := file.readinto(buffer[:left]):
+                check_wanted()
+                digest.update(buffer[:count])
+                left -= count
     return str(digest.hexdigest())
 
 
-def checksums(path: Path, spans: Sequence[range], threads: int | None, kept: Section | None = None) -> list[bytes]:
-    jobs = Jobs[range]("Checksumming", partial(digest_of, path.absolute()), key=repr, size=len)
-    return list(map(bytes.fromhex, jobs.run(spans, kept or Section(), threads)))
+def _digest(span: Span) -> str:
+    return digest_of(*span)
+
+
+def checksums(spans: Sequence[Span], threads: int | None, kept: Section | None = None) -> list[bytes]:
+    jobs = Jobs[Span]("Checksumming", _digest, key=lambda one: f"{one[0].name} {one[1]}", size=lambda one: len(one[1]))
+    return list(
+        map(bytes.fromhex, jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), threads))
+    )

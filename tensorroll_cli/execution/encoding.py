@@ -53,17 +53,16 @@ class Encoding:
         traces = {piece: Trace.of(kept.done[piece.key]) for piece in claimed}
         intact = self._intact(traces)
         if len(intact) < len(claimed):
-            warn(
-                f"{self._workshop.file}: {len(claimed) - len(intact)} pieces are not as they were left, and are redone"
-            )
+            spoilt = len(claimed) - len(intact)
+            warn(f"{self._workshop.files[0]}: {spoilt} pieces are not as they were left, and are redone")
         self._ledger.traces |= {piece: traces[piece] for piece in intact}
         self._ledger.resumed = len(intact)
         self._families = [left for own in self._families if (left := [one for one in own if one not in intact])]
 
     def _intact(self, traces: dict[Piece, Trace]) -> set[Piece]:
         def holds(piece: Piece) -> bool:
-            span = range(piece.offset, piece.offset + piece.bytes)
-            return digest_of(self._workshop.file, span, xxhash.xxh3_128) == traces[piece].steps[-1].digest
+            found = digest_of(self._workshop.files[piece.file], *piece.spans, kind=xxhash.xxh3_128)
+            return found == traces[piece].steps[-1].digest
 
         found = run_jobs("Rechecking", holds, list(traces), lambda piece: piece.bytes, self._threads)
         return {piece for piece, held in zip(traces, found, strict=True) if held}
@@ -118,6 +117,6 @@ class Encoding:
         written = {piece: self._ledger.traces[piece] for task in tasks for piece in task}
         if lost := len(written) - len(self._intact(written)):
             raise TensorRollError(
-                f"{self._workshop.file}: {lost} pieces do not read back as the workers wrote them; the file system "
+                f"{self._workshop.files[0]}: {lost} pieces do not read back as the workers wrote them; the file system "
                 "must let several hosts write parts of one file. Run again to redo them"
             )

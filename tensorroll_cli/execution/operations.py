@@ -18,6 +18,7 @@ from ..formats import Format
 from ..formats.codec import UNWEIGHED, Codec, joined
 from ..formats.codes import LARGEST
 from ..formats.feedback import Floats, Guide
+from ..formats.scaled import Scaled
 from ..ir.ops import AnyOp, RefiningOp
 from ..ir.ops.data import Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
@@ -84,6 +85,9 @@ class Operations:
         if params.tensor is None:
             return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
         tensor, format = self._checkpoint.tensor(params.tensor), result.format
+        if isinstance(format, Scaled):
+            planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
+            return format.joined(*(plane.reshape(len(rows), -1) for plane in planes)).view(_item_type(format))
         first = extent_in_file(params.box, tensor.shape).start if params.box else 0
         as_bytes = result.form or params.format or format == BYTE
         tensor, item_bytes = (tensor.raw(), 1) if as_bytes else (tensor, format.block_bytes)
@@ -114,15 +118,17 @@ class Operations:
         if format.name != "F32":
             refuse_non_finite(op.inputs[0], found.non_finite)
         format.check(op.inputs[0], result.columns, found.largest)
-        encoded = backend.encode(values, format, self._guide(op, result.shape))
+        encoded = backend.encode(values, format, self._guide(op, result))
         return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
-    def _guide(self, op: Quantize, shape: tuple[int, ...]) -> Guide:
+    def _guide(self, op: Quantize, result: ValueType) -> Guide:
         """Prepared once, for the first piece that needs it, and dropped after the last."""
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
-                self._prepared[name] = self._guides.prepare(op.params.guide, shape).guide
+                self._prepared[name] = self._guides.prepare(
+                    op.params.guide, result.shape, result.format.ordered_in
+                ).guide
             self._left[name] -= 1
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
 

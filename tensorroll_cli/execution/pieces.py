@@ -22,8 +22,12 @@ class Piece(NamedTuple):
     seq: int
     """Of its EMIT."""
     rows: range
-    offset: int
-    bytes: int
+    file: int
+    spans: tuple[range, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(len, self.spans))
 
     @property
     def key(self) -> str:
@@ -92,8 +96,8 @@ def list_pieces(manifest: Manifest, types: Types) -> list[Piece]:
     for output in manifest.outputs:
         value = types[manifest.ir.ops[output.seq].outputs[0]]
         for rows in windows(value.rows, output.piece_rows if value.shape == output.shape else CHUNK_WEIGHTS):
-            offset = output.offset + rows.start * value.row_bytes
-            pieces.append(Piece(output.seq, rows, offset, len(rows) * value.row_bytes))
+            spans = tuple(range(output.offset + span.start, output.offset + span.stop) for span in value.spans(rows))
+            pieces.append(Piece(output.seq, rows, output.file or 0, spans))
     return pieces
 
 

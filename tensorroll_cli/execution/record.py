@@ -11,6 +11,7 @@ from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Source
 from ..documents import Document
 from ..files import beside
+from ..targets.shards import holds_weights
 
 
 class OpRecord(Document):
@@ -63,6 +64,11 @@ class Record(Document):
     """Made by an earlier run, and checked by this one. The ops' times include theirs; `seconds` does not."""
     workers: tuple[Worker, ...] | None = None
     ops: tuple[OpRecord, ...]
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a budget covers."""
+        return sum(one.bytes for one in self.artifacts if holds_weights(one.path) or len(self.artifacts) == 1)
 
     @classmethod
     def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:

@@ -1,9 +1,11 @@
 """Executes a program: pieces, then checksums, then the artifact and its record take their places."""
 
 import errno
+import io
 import math
 import os
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -18,7 +20,7 @@ from ..backends.protocol import Settings
 from ..checkpoint import Checkpoint, Tensor
 from ..checkpoint.scan import Chunks, check_unchanged
 from ..errors import InputError, TensorRollError, UnavailableError, some
-from ..files import check_space, partial_of, replacing, sync, write_at
+from ..files import check_space, replacing, sync, write_at
 from ..formats.codes import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
@@ -29,7 +31,9 @@ from ..journal import Section
 from ..parallel import run_jobs, usable_cores
 from ..planning.guides import Guides
 from ..targets import RESTORED, target_named
-from .checksums import checksums, digest_of
+from ..targets.shards import holds_weights
+from .checksums import checksums
+from .destination import Destination
 from .encoding import Encoding
 from .ledger import Ledger, cause
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
@@ -55,9 +59,10 @@ class Run:
         self._ledger = Ledger(manifest, self._types, pieces, schedule, self._gates)
         names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
         self._backends = {name: Portable(name, settings) for name in names}
-        self._file = partial_of(output).absolute()
+        self._destination = Destination(manifest, output)
+        self._files = self._destination.unfinished
         workshop = Workshop(
-            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, guides, self._file
+            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, guides, self._files
         )
         self._encoding = Encoding(workshop, pieces, self._ledger, self._threads)
         self._encoding.check_memory()
@@ -67,9 +72,9 @@ class Run:
     def execute(self) -> Record:
         program = xxhash.xxh3_128_hexdigest(self._manifest.model_dump_json().encode())
         kept = journal.section(self._label, {"the plan": program, "the back end": self._manifest.backend})
-        outputs = self._output, record_path(self._output)
+        outputs = *self._destination.finished, record_path(self._output)
         if kept.done.get("finished") == list(map(journal.stamp, outputs)):
-            return Record.read(outputs[1])
+            return Record.read(outputs[-1])
         record = self._attempt(kept)
         kept.add("finished", list(map(journal.stamp, outputs)))
         return record
@@ -80,12 +85,9 @@ class Run:
             try:
                 self._open_backends()
                 self._check_time()
-                if not kept.done:  # A new file, which no worker of an earlier run can still have open.
-                    self._file.unlink(missing_ok=True)
-                with replacing(self._output, resumable=True) as file:
-                    record = self._record(artifact=self._write(file, kept))
+                with self._destination.filling(afresh=not kept.done):
+                    record = self._record(self._write(kept))
                     write_at(record_file, record.as_bytes(), 0)
-                    record_path(self._output).unlink(missing_ok=True)
             except BaseException as error:
                 with suppress(OSError):  # A full disk may not hold this either.
                     self._record(error=cause(error)).write(failure_path(self._output))
@@ -137,7 +139,7 @@ class Run:
                 f"computes the same gates, and check the container with `verify --backend {backend.name} --blocks 32`",
             )
 
-    def _write(self, file: int, kept: Section) -> Artifact:
+    def _write(self, kept: Section) -> tuple[Artifact, ...]:
         manifest = self._manifest
         check_space(self._output, manifest.bytes)
         unchanged = Jobs[tuple[Tensor, Chunks]](
@@ -145,25 +147,42 @@ class Run:
         )
         twins = [(self._checkpoint.tensor(name), chunks) for name, chunks in manifest.ir.merged.items()]
         unchanged.run(twins, kept, self._threads)
-        os.ftruncate(file, manifest.bytes)
-        kept.data = self._file
+        for index, file in enumerate(self._program.files):
+            with self._destination.opened(index) as descriptor:
+                os.ftruncate(descriptor, file.bytes)
+        kept.data = self._destination.root
         self._encoding.resume(kept)
         self._encoding.finish(self._label, kept)
-        return self._seal(file, kept)
+        self._seal(kept)
+        wholes = [(path, range(file.bytes)) for path, file in zip(self._files, self._program.files, strict=True)]
+        return tuple(
+            Artifact(path=self._destination.label(index), bytes=len(span), sha256=digest.hex())
+            for index, ((_, span), digest) in enumerate(zip(wholes, checksums(wholes, self._threads), strict=True))
+        )
 
-    def _seal(self, file: int, kept: Section) -> Artifact:
+    def _seal(self, kept: Section) -> None:
         manifest, target = self._manifest, target_named(self._manifest.target)
-        spans = [range(out.offset, out.offset + rounded(out.bytes, target.alignment)) for out in manifest.outputs]
-        for out, span in zip(manifest.outputs, spans, strict=True):
-            write_at(file, bytes(len(span) - out.bytes), out.offset + out.bytes)
-        Thread(target=_flush, args=(self._file,), daemon=True).start()
-        digests = checksums(self._file, spans, self._threads, kept) if manifest.target != RESTORED else []
-        write_at(file, target.seal(self._program.header, digests), 0)
-        self._ledger.checksums = {out.seq: digest.hex() for out, digest in zip(manifest.outputs, digests, strict=False)}
-        whole = digest_of(self._file, range(manifest.bytes))
-        return Artifact(path=self._output.name, bytes=manifest.bytes, sha256=whole)
+        outputs = manifest.outputs if manifest.target != RESTORED else ()
+        spans = [
+            (self._files[out.file or 0], range(out.offset, out.offset + rounded(out.bytes, target.alignment)))
+            for out in outputs
+        ]
+        by_file = defaultdict(list)
+        for out, (_, span) in zip(outputs, spans, strict=True):
+            if padding := len(span) - out.bytes:
+                with self._destination.opened(out.file or 0) as descriptor:
+                    write_at(descriptor, bytes(padding), out.offset + out.bytes)
+        Thread(target=_flush, args=(self._destination.root,), daemon=True).start()
+        for out, digest in zip(outputs, checksums(spans, self._threads, kept), strict=True):
+            by_file[out.file or 0].append(digest)
+            self._ledger.checksums[out.seq] = digest.hex()
+        headers = io.BytesIO(self._program.header)
+        for index, file in enumerate(self._program.files):
+            header, sealed = headers.read(file.header_bytes), not manifest.files or holds_weights(file.name)
+            with self._destination.opened(index) as descriptor:
+                write_at(descriptor, target.seal(header, by_file[index]) if sealed else header, 0)
 
-    def _record(self, artifact: Artifact | None = None, error: str | None = None) -> Record:
+    def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
         manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
         parts: dict[object, tuple[str, int, int]] = {}
         for out in manifest.outputs:
@@ -177,8 +196,8 @@ class Run:
             threads=self._threads,
             seconds=round(time.perf_counter() - self._started, 3),
             error=error,
-            artifacts=(artifact,) if artifact else (),
-            formats=format_shares(parts.values()) if artifact else {},
+            artifacts=artifacts,
+            formats=format_shares(parts.values()) if artifacts else {},
             trace=self._gates,
             simulated_blocks=sum(backend.simulated) if isinstance(backend, SimulatorBackend) else None,
             resumed_pieces=self._ledger.resumed or None,

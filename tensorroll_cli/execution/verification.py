@@ -1,20 +1,28 @@
 """Checks an artifact against the checksums inside it and against its record."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from .. import journal, memory
-from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container
+from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container, starts_with_key
 from ..documents import Document
 from ..errors import DamagedError, InputError, some
+from ..journal import Section
 from ..memory import Need
+from ..targets.compressed import folder
+from ..targets.compressed.weights_file import CHECKSUMS
 from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, read_header
+from ..targets.gguf.splits import parts_of, whole_path
 from ..targets.roll.container import Container
-from .checksums import checksums
-from .record import Record, record_path
+from ..targets.safetensors_header import mismatches
+from .checksums import Span, checksums
+from .record import Artifact, Record, record_path
 from .replay import Replay
 
 
@@ -23,6 +31,8 @@ class Verification(Document):
     ok: bool
     bytes: int
     sha256: str
+    """Of the first file, where `files` lists several."""
+    files: tuple[Artifact, ...] | None = None
     tensors_checked: int
     record: str | None
     """The record that it was compared with."""
@@ -37,20 +47,32 @@ class _Contents:
     """From the digests of those spans."""
 
 
+def weight_files(artifact: Path) -> list[Path]:
+    """Of a folder, a split GGUF file or a single file."""
+    if not artifact.is_dir():
+        return parts_of(artifact)
+    if files := folder.our_files(artifact) or sorted(artifact.glob("model*.safetensors")):
+        return files
+    raise InputError(f"{artifact}: no weights in this folder; give an artifact that `quantize` or `run` wrote")
+
+
 def _is_ours(path: Path) -> bool:
     """A key of ours marks it, even in a header that no longer parses."""
     if not path.is_file():
         raise InputError(f"{path}: not a file; give an artifact that `quantize` or `run` wrote")
     with path.open("rb") as file:
         start = file.read(256)
-    return any(key.encode() in start for key in (HEADER_CHECKSUM, TENSOR_CHECKSUMS, ROLL_CHECKSUMS))
+    return any(key.encode() in start for key in (HEADER_CHECKSUM, TENSOR_CHECKSUMS, ROLL_CHECKSUMS, CHECKSUMS))
 
 
 def _contents(path: Path) -> _Contents:
     try:
         if is_container(path):
             container = Container(path)
-            return _Contents(container.spans(), lambda digests: container.problems(digests) if digests else [])
+            return _Contents(container.spans(), container.problems)
+        if starts_with_key(path, CHECKSUMS):
+            spans, slots = folder.checked_spans(path)
+            return _Contents(spans, partial(mismatches, slots))
         header = read_header(path)
     except DamagedError as error:
         cause = str(error).removeprefix(f"{path}: ").removeprefix("it is damaged: ").partition("; ")[0]
@@ -63,45 +85,81 @@ def _contents(path: Path) -> _Contents:
         )
 
 
+def _checked(
+    contents: Mapping[Path, _Contents], wholes: Sequence[Span], threads: int | None, kept: Section | None = None
+) -> tuple[list[str], list[bytes]]:
+    """The files' problems, and the digests of `wholes`."""
+    spans = [(path, span) for path, own in contents.items() for span in own.spans.values()]
+    digests = iter(checksums([*wholes, *spans], threads, kept))
+    of_wholes, problems = list(islice(digests, len(wholes))), []
+    for path, own in contents.items():
+        found = own.problems(dict(zip(own.spans, islice(digests, len(own.spans)), strict=True)))
+        problems += [f"{path.name}: " * (len(contents) > 1) + problem for problem in found]
+    return problems, of_wholes
+
+
+def _missing_shards(artifact: Path, files: Sequence[Path]) -> list[str]:
+    count = re.search(r"-of-(\d+)\.safetensors$", files[0].name) if artifact.is_dir() else None
+    return [f"it has {len(files)} of its {int(count[1])} shards"] if count and int(count[1]) != len(files) else []
+
+
 def refuse_damaged(path: Path, threads: int | None, header_only: bool = False) -> None:
     """By the checksums inside it."""
-    if not _is_ours(path):
-        raise InputError(
-            f"{path}: it holds none of our checksums; give a container or a GGUF file that tensorroll wrote"
-        )
-    contents = _contents(path)
-    spans = {} if header_only else contents.spans
-    digests = checksums(path, list(spans.values()), threads, journal.section("Checking"))
-    if problems := contents.problems(dict(zip(spans, digests, strict=True))):
+    if not all(map(_is_ours, files := weight_files(path))):
+        raise InputError(f"{path}: it holds none of our checksums; give an artifact that tensorroll wrote")
+    contents = {file: replace(_contents(file), spans={}) if header_only else _contents(file) for file in files}
+    if problems := _checked(contents, [], threads, journal.section("Checking"))[0] + _missing_shards(path, files):
         raise DamagedError(f"{path}: it is damaged: {'; '.join(problems)}; copy or build it again")
 
 
 def verify_artifact(path: Path, threads: int | None) -> Verification:
-    ours, problems, record = _is_ours(path), [], None
-    if record_path(path).exists():
+    path = path if path.name not in ("", "..") else path.resolve()
+    files, problems, record = weight_files(path), [], None
+    ours, recorded = list(filter(_is_ours, files)), record_path(whole_path(path) if files[1:] else path)
+    if recorded.exists():
         try:
-            record = Record.read(record_path(path))
+            record = Record.read(recorded)
         except InputError as error:
             problems.append(f"its record is damaged ({error}); remove the record to check the file on its own")
     if not (ours or record):
         raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
-    size, contents = path.stat().st_size, _contents(path) if ours else _Contents()
-    memory.current().require(Need(4 << 20, "checking it"), 512 * len(contents.spans))
-    whole, *digests = checksums(path, [range(size), *contents.spans.values()], threads)
-    problems += contents.problems(dict(zip(contents.spans, digests, strict=True)))
+    problems += [f"{file.name}: its checksums are missing" for file in files if ours and file not in ours]
+    companions = {}
+    with suppress(DamagedError):  # The file's own check will say so.
+        companions = folder.companions_of(ours[0]) if path.is_dir() and ours else {}
+    problems += [f"{name} is missing" for name in companions if not (path / name).is_file()]
+    files += [path / name for name in companions if (path / name).is_file()]
 
-    if record and (size, whole.hex()) not in [(artifact.bytes, artifact.sha256) for artifact in record.artifacts]:
-        sizes = "".join(f" ({size:,} bytes, not {one.bytes:,})" for one in record.artifacts if one.bytes != size)
-        problems.append(f"it is not the file that {record_path(path).name} records{sizes}")
+    contents = {file: _contents(file) for file in ours}
+    memory.current().require(Need(4 << 20, "checking it"), 512 * sum(len(own.spans) for own in contents.values()))
+    found, digests = _checked(contents, [(file, range(file.stat().st_size)) for file in files], threads)
+    seen = [
+        Artifact(path=file.name, bytes=file.stat().st_size, sha256=digest.hex())
+        for file, digest in zip(files, digests, strict=True)
+    ]
+    problems += found + _missing_shards(path, weight_files(path))
+    problems += [f"{one.path} has changed" for one in seen if companions.get(one.path, one.sha256) != one.sha256]
+    if record and (not problems or not seen[1:]):
+        problems += _against_record(seen, record, recorded.name)
     return Verification(
         path=str(path),
         ok=not problems,
-        bytes=size,
-        sha256=whole.hex(),
-        tensors_checked=len(contents.spans),
-        record=str(record_path(path)) if record else None,
+        bytes=sum(one.bytes for one in seen if one.path not in companions),
+        sha256=seen[0].sha256,
+        files=tuple(seen) if seen[1:] else None,
+        tensors_checked=sum(len(own.spans) for own in contents.values()),
+        record=str(recorded) if record else None,
         problems=tuple(problems),
     )
+
+
+def _against_record(seen: Sequence[Artifact], record: Record, name: str) -> list[str]:
+    known, problems = {(one.bytes, one.sha256) for one in record.artifacts}, []
+    for one in (one for one in seen if (one.bytes, one.sha256) not in known):
+        sizes = [f" ({one.bytes:,} bytes, not {own.bytes:,})" for own in record.artifacts if own.bytes != one.bytes]
+        subject, size = (one.path, "") if seen[1:] or sizes[1:] else ("it", "".join(sizes))
+        problems.append(f"{subject} is not the file that {name} records{size}")
+    return problems
 
 
 def _against_slots(header: Header, raw: bytes, digests: dict[str, bytes]) -> list[str]:

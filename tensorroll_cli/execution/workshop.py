@@ -11,7 +11,10 @@ from ..backends import kind_of
 from ..backends.portable import Portable
 from ..backends.protocol import Backend
 from ..checkpoint import Checkpoint
+from ..checkpoint.safetensors_file import Values
+from ..checkpoint.scan import digest
 from ..files import sync, write_at
+from ..formats.scaled import Scaled
 from ..ir.lowering import backend_of
 from ..ir.ops import Gemm
 from ..ir.windowing import Types
@@ -32,7 +35,7 @@ class Workshop:
     schedule: Schedule
     checkpoint: Checkpoint
     guides: Guides
-    file: Path
+    files: Sequence[Path]
 
     def _backend(self, seq: int) -> Backend:
         op, placed = self.families[seq][seq], self.placement[seq]
@@ -52,11 +55,16 @@ class Workshop:
         evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
 
         def make(piece: Piece, trace: Trace) -> None:
-            values = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, trace)
+            values = evaluator.rows(name := ops[piece.seq].outputs[0], piece.rows, trace)
+            planes: Sequence[Values] = [values.reshape(-1).view(np.uint8)]
+            if isinstance(format := self.types[name].format, Scaled):
+                planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
+                trace.steps[-1] = trace.steps[-1]._replace(digest=digest(np.concatenate(planes)))
             check_wanted()
-            descriptor = os.open(self.file, os.O_WRONLY | os.O_NOFOLLOW)
+            descriptor = os.open(self.files[piece.file], os.O_WRONLY | os.O_NOFOLLOW)
             try:
-                write_at(descriptor, values.reshape(-1).view(np.uint8).data, piece.offset)
+                for plane, span in zip(planes, piece.spans, strict=True):
+                    write_at(descriptor, plane.data, span.start)
             finally:
                 os.close(descriptor)
 
@@ -71,7 +79,8 @@ class Workshop:
             for piece in pieces:
                 traces.append(Trace(worker=str(worker.address)))
                 make(piece, traces[-1])
-            sync(self.file)
+            for file in {piece.file for piece in pieces}:
+                sync(self.files[file])
         except Exception as error:
             return traces, error
         return traces, None

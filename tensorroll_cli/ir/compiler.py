@@ -3,22 +3,26 @@
 from collections.abc import Iterator
 
 from ..checkpoint import Checkpoint, NoCheckpoint, Source
+from ..checkpoint.safetensors_file import as_matrix
 from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
 from ..errors import InputError
 from ..formats import BY_BITS, F32, FORMATS, Format, for_bits, format_named
+from ..formats.scaled import Scaled
 from ..observer import warn
 from ..planning.document import Plan, TensorPlan
 from ..planning.guides import GuideRef
 from ..planning.planner import is_copy_of_twin
-from ..targets import open_model, target_named, usual_target
-from ..targets.model import Role, Slot
+from ..targets import COMPRESSED, open_model, target_named, usual_target
+from ..targets.compressed import CompressedModel
+from ..targets.model import Model, Role, Slot
+from .module_compiler import module_format
 from .ops import AnyOp, Ir
 from .ops.data import Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
 from .ops.layout import Gather, GatherParams, Transpose
 from .roll_compiler import roll_ops
 from .verifier import value_types
 
-_GGUF_DECISIONS = ("PRESERVE", "QUANTIZE", "MERGED")
+_WHOLE_DECISIONS = ("PRESERVE", "QUANTIZE", "MERGED")
 _LEFT_OUT = TensorPlan(decision="PRESERVE")
 
 
@@ -26,10 +30,11 @@ def compile_plan(plan: Plan, checkpoint: Checkpoint, target: str | None = None) 
     """For the plan's target, else `target`, else GGUF if the checkpoint and the decisions suit it."""
     if isinstance(checkpoint, NoCheckpoint):
         raise InputError("the plan names no checkpoint; give one with --model")
-    held = all(entry.decision in _GGUF_DECISIONS for entry in plan.tensors.values())
+    held = all(entry.decision in _WHOLE_DECISIONS for entry in plan.tensors.values())
     target_named(target := plan.target or target or (usual_target(checkpoint) if held else "roll"))
     source = plan.source or checkpoint.source
-    ops, merged = _gguf_ops(plan, checkpoint, source) if target == "gguf" else roll_ops(plan, checkpoint)
+    by_slots = target in ("gguf", COMPRESSED)
+    ops, merged = _model_ops(plan, checkpoint, source, target) if by_slots else roll_ops(plan, checkpoint)
     value_types(ops, checkpoint)
     return Ir(
         target=target,
@@ -42,14 +47,16 @@ def compile_plan(plan: Plan, checkpoint: Checkpoint, target: str | None = None) 
     )
 
 
-def _gguf_ops(plan: Plan, checkpoint: Checkpoint, source: Source) -> tuple[list[AnyOp], dict[str, Chunks]]:
-    model = open_model("gguf", checkpoint, source, plan.target_options)
+def _model_ops(
+    plan: Plan, checkpoint: Checkpoint, source: Source, target: str
+) -> tuple[list[AnyOp], dict[str, Chunks]]:
+    model = open_model(target, checkpoint, source, plan.target_options)
     for name, entry in plan.tensors.items():
         checkpoint.tensor(name)
-        if entry.decision not in _GGUF_DECISIONS:
-            choices = ", ".join(_GGUF_DECISIONS)
+        if entry.decision not in _WHOLE_DECISIONS:
+            choices = ", ".join(_WHOLE_DECISIONS)
             raise InputError(
-                f"{name}: gguf cannot hold {entry.decision}; choose from {choices}, or write a roll container"
+                f"{name}: {target} cannot hold {entry.decision}; choose from {choices}, or write a roll container"
             )
         if name in model.dropped:
             warn(f"{name} is planned, but dropped: {model.dropped[name]}")
@@ -64,9 +71,9 @@ def _gguf_ops(plan: Plan, checkpoint: Checkpoint, source: Source) -> tuple[list[
         name = slot.source.name
         entry = plan.tensors.get(name, _LEFT_OUT)
         if entry.decision != "MERGED":
-            ops += _slot_ops(slot, _format(slot, entry, scans[name]), entry.guide, scans[name])
+            ops += _slot_ops(slot, _format(model, slot, entry, scans[name]), entry.guide, scans[name])
         elif not is_copy_of_twin(slot, scans):
-            raise InputError(f"{name}: gguf can merge only an output head that is identical to the embedding")
+            raise InputError(f"{name}: {target} can merge only an output head that is identical to the embedding")
     for name, values in model.constants.items():
         ops.append(Load(outputs=(f"{name}:data",), params=LoadParams(data=list(values))))
         ops.append(Emit(inputs=(f"{name}:data",), outputs=(f"{name}:stored",), params=EmitParams(tensor=name)))
@@ -74,17 +81,20 @@ def _gguf_ops(plan: Plan, checkpoint: Checkpoint, source: Source) -> tuple[list[
     return ops, {name: scans[name].chunks for name in merged}
 
 
-def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
-    name, columns = slot.source.name, slot.shape[-1]
+def _format(model: Model, slot: Slot, entry: TensorPlan, found: Scan) -> Format | None:
+    """None for its source's."""
+    name, columns = slot.source.name, as_matrix(slot.shape)[1]
     bits = entry.cost_params.bits if entry.cost_params else None
     if entry.decision == "PRESERVE":
         if entry.format not in (None, slot.source.dtype):
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
         if found.non_finite:
             warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
-        return F32 if slot.role == Role.EXACT else FORMATS[slot.source.dtype]
+        return F32 if slot.role == Role.EXACT and not isinstance(model, CompressedModel) else None
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
+    if isinstance(model, CompressedModel):
+        return module_format(model, slot, entry, found)
     try:
         format = (
             format_named(entry.format)
@@ -102,17 +112,18 @@ def _format(slot: Slot, entry: TensorPlan, found: Scan) -> Format:
     return format
 
 
-def _slot_ops(slot: Slot, format: Format, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
+def _slot_ops(slot: Slot, format: Format | None, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
     name = value = slot.source.name
     yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
     if slot.transposed:
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
     if slot.order:
         yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=slot.order))
-    if format.name != slot.source.dtype:
+    if format and format.name != slot.source.dtype:
+        scale_dtype = format.scale_dtype if isinstance(format, Scaled) else None
         yield Quantize(
             inputs=(value,),
             outputs=(value := f"{name}:encoded",),
-            params=QuantizeParams(format=format.name, guide=guide),
+            params=QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide),
         )
     yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name))

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import starmap
+from itertools import repeat, starmap
 
 from ..backends import Kind, kind_of, toolchain_of
 from ..backends.circuits.trace import TRACE
@@ -12,8 +12,10 @@ from ..checkpoint import Checkpoint
 from ..errors import InputError, some
 from ..formats import F32, Format, any_format, for_bits
 from ..formats.forms import Leaf, every_form
+from ..formats.scaled import Scaled
 from ..observer import warn
 from ..targets import open_model, target_named
+from ..targets.gguf import GgufModel
 from ..targets.model import Model, Role, Stored
 from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
@@ -74,11 +76,12 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
             tensor=op.tensor,
             format=value.label,
             shape=value.shape,
+            file=home,
             offset=offset,
             bytes=value.bytes,
             piece_rows=rows_a_piece[op.outputs[0]],
         )
-        for (seq, op, value), offset in zip(emits, layout.offsets, strict=True)
+        for (seq, op, value), offset, home in zip(emits, layout.offsets, layout.homes or repeat(None), strict=False)
     )
     source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
     placement = tuple(backend_of(op, types, kind, backend) for op in ops)
@@ -92,6 +95,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
         backend=backend,
         bytes=layout.bytes,
         header_sha256=hashlib.sha256(layout.header).hexdigest(),
+        files=layout.files or None,
         outputs=outputs,
         placement=placement,
         sources=uses,
@@ -102,12 +106,13 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
 
 
 def backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
-    """Haar blocks are NumPy's work, and so is reading out a state that no gate is waiting for."""
+    """Haar blocks are NumPy's work, as are decoding a scaled format and reading out a state that no gate waits for."""
     if kind.simulators:
         return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
     hosted = (isinstance(op, Rotate) and op.params.haar) or (
         isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
     )
+    hosted = hosted or (isinstance(op, Reconstruct) and isinstance(types[op.inputs[0]].format, Scaled))
     return backend if op.op in kind.ops and not hosted else "cpu"
 
 
@@ -120,7 +125,9 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
     if isinstance(op, Gemm):
         packed = op.packed_operand(inputs)
         kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format.name))
-    if isinstance(op, Quantize | Reconstruct) and not result.form:
+    if isinstance(result.format, Scaled):
+        kernels.append(("scaled", None))
+    elif isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
     for format in (format for format in made if isinstance(format, Format)):
         kernels.append(("encode", format.name))
@@ -133,7 +140,7 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
             kernels.append(("feedback", format.name))
     if forms or isinstance(op, GateOp):
         kernels.append(("runs", None))
-    return kernels + [("encode", value.format.name) for value in inputs if value.packed]
+    return kernels + [("encode", value.format.name) for value in inputs if value.packed and value.format.ggml_type >= 0]
 
 
 def _sources(
@@ -161,7 +168,7 @@ def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
             faults += [f"{slot.name} is missing"] * (slot.source.name not in ir.merged)
         elif tensor.shape != slot.shape:
             faults.append(f"{slot.name} must have the shape {list(slot.shape)}")
-        elif slot.role == Role.EXACT and tensor.format != F32:
+        elif slot.role == Role.EXACT and tensor.format != F32 and isinstance(model, GgufModel):
             faults.append(f"{slot.name} must be F32")
     return faults + [f"{name} has no place in it" for name in by_name]
 
@@ -176,13 +183,23 @@ def check_program(program: Program, checkpoint: Checkpoint) -> Types:
     ops, types = manifest.ir.ops, value_types(manifest.ir.ops, checkpoint)
     emitted = [(seq, op.tensor, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
     made = [(seq, name, value.label, value.shape, value.bytes) for seq, name, value in emitted]
-    spans = sorted((output.offset, output.offset + output.bytes) for output in manifest.outputs)
-    starts = [len(program.header), *(stop for _, stop in spans)]
-    ends = [*(start for start, _ in spans), manifest.bytes]
     if (
         made != [(output.seq, output.tensor, output.format, output.shape, output.bytes) for output in manifest.outputs]
-        or any(start > end for start, end in zip(starts, ends, strict=True))
+        or not _fits(program)
         or len(manifest.placement) != len(ops)
     ):
         raise InputError("the program's ops no longer fit its layout; edit the IR instead, and run `lower` again")
     return types
+
+
+def _fits(program: Program) -> bool:
+    """Whether each output lies in its file, after the header and apart from the others."""
+    files, spans = program.files, defaultdict(list)
+    for output in program.manifest.outputs:
+        spans[output.file or 0].append((output.offset, output.offset + output.bytes))
+    edges = [
+        [file.header_bytes, *(edge for span in sorted(spans.pop(index, ())) for edge in span), file.bytes]
+        for index, file in enumerate(files)
+    ]
+    named = len({file.name for file in files}) == len(files) and not spans
+    return named and all(own == sorted(own) for own in edges) and sum(own[0] for own in edges) == len(program.header)

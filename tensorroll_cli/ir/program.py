@@ -13,6 +13,7 @@ from .. import limits
 from ..documents import Document, StatedShape, StatedSize, read_text, within
 from ..errors import InputError
 from ..files import write_whole
+from ..targets.model import File
 from .ops import Ir
 
 MANIFEST, HEADER = "program.json", "header.bin"
@@ -26,6 +27,8 @@ class Output(Document):
     tensor: str
     format: str
     shape: StatedShape
+    file: NonNegativeInt | None = None
+    """Its place in `files`."""
     offset: StatedSize
     bytes: StatedSize
     piece_rows: PositiveInt
@@ -41,6 +44,8 @@ class Manifest(Document):
     backend: str
     bytes: StatedSize
     header_sha256: str
+    files: Annotated[tuple[File, ...], Field(min_length=1)] | None = None
+    """Of an artifact that has several. Their headers follow one another in header.bin."""
     outputs: Annotated[tuple[Output, ...], within(limits.TENSORS)]
     placement: tuple[str, ...]
     """The back end of each op."""
@@ -57,6 +62,10 @@ class Program:
     header: bytes
     sources: dict[str, str]
     """The text of those that are there."""
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.manifest.files or (File(name="OUT", bytes=self.manifest.bytes, header_bytes=len(self.header)),)
 
     @classmethod
     def read(cls, folder: str | Path) -> Self:

@@ -1,7 +1,7 @@
 """`restore` is a program too: the ops that turn an artifact back into plain tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -11,11 +11,13 @@ import numpy as np
 from ..checkpoint import NoCheckpoint, Source, Tensor
 from ..checkpoint.safetensors_file import read_metadata
 from ..checkpoint.windows import Slices, extent_in_file, shape_of, slices_of, spans_of
+from ..documents import parse
 from ..errors import InputError
 from ..formats import FORMATS
 from ..formats.forms import Raw
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..targets import RESTORED
+from ..targets.compressed.folder import weights_in
 from ..targets.gguf.container import Header
 from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
@@ -31,14 +33,14 @@ class Artifact(NoCheckpoint):
 
     def __init__(self, path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         self.source, self.tensors = Source(model=str(path.absolute()), name=path.name), {}
-        self.tensors |= {name: replace(tensor, path=path.absolute()) for name, tensor in tensors.items()}
+        self.tensors |= {name: replace(tensor, path=tensor.path.absolute()) for name, tensor in tensors.items()}
         self.metadata = {key: text for key, text in metadata.items() if not key.startswith("tensorroll.")}
 
     def tensor(self, name: str) -> Tensor:
         return self.tensors[name]
 
     def files(self) -> list[Path]:
-        return [Path(self.source.model)]
+        return sorted({tensor.path for tensor in self.tensors.values()})
 
 
 def _emit(value: str, name: str, slices: Slices | None = None) -> Emit:
@@ -90,6 +92,20 @@ def from_container(container: Container) -> tuple[Ir, Artifact]:
     return Ir(target=RESTORED, ops=tuple(ops)), artifact
 
 
+def from_folder(path: Path, files: Sequence[Path]) -> tuple[Ir, Artifact]:
+    """A quantized matrix gets the dtype of its scales."""
+    tensors, ops = {}, list[AnyOp]()
+    for name, weight in (pair for file in files for pair in weights_in(file).items()):
+        if not weight.scales:
+            tensors[name] = weight.codes
+            ops += [Load(outputs=(name,), params=LoadParams(tensor=name)), _emit(name, name)]
+            continue
+        tensors[name], dtype = weight.whole, weight.scales.dtype
+        load = {"tensor": name, "format": weight.format, "shape": weight.shape, "scale_dtype": dtype}
+        ops += _put_back(parse(LoadParams, load, path), parse(Origin, {"source": name, "dtype": dtype}, path))
+    return Ir(target=RESTORED, ops=tuple(ops)), Artifact(path, tensors, {"format": "pt"})
+
+
 def from_gguf(path: Path, header: Header) -> tuple[Ir, Artifact]:
     """A file that does not say where its tensors came from gives them in F32, under its own names."""
     origins, formats = read_origins(path, header), {format.ggml_type: format for format in FORMATS.values()}
@@ -97,7 +113,9 @@ def from_gguf(path: Path, header: Header) -> tuple[Ir, Artifact]:
     for info in header.tensors:
         if (format := formats.get(info.ggml_type)) is None or not math.prod(info.shape):
             raise InputError(f"{path}: {info.name} is empty, or of a type that this release does not write")
-        tensors[info.name] = Tensor(info.name, "U8", (size := format.bytes_of(info.shape),), path, info.offset, size)
+        tensors[info.name] = Tensor(
+            info.name, "U8", (size := format.bytes_of(info.shape),), info.path, info.offset, size
+        )
         loads[info.name] = LoadParams(tensor=info.name, format=format.name, shape=info.shape)
     loads |= {name: loads[one.twin] for name, one in origins.tensors.items() if one.twin in loads and name not in loads}
     ops: list[AnyOp] = []

@@ -11,6 +11,7 @@ from ..checkpoint.safetensors_file import as_matrix
 from ..formats import F32, Format
 from ..formats.codes import Shape
 from ..formats.forms import OPEN, Angles, Form, Raw, family_names, grown
+from ..formats.scaled import Scaled
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class ValueType:
         return self.format.block_size > 1
 
     def packed_along(self, axis: int) -> bool:
-        return self.packed and self.axis == axis
+        """In blocks that the GEMM kernels read."""
+        return self.packed and self.axis == axis and not isinstance(self.format, Scaled)
 
     @property
     def items(self) -> tuple[int, ...]:
@@ -96,6 +98,12 @@ class ValueType:
     @cached_property
     def row_bytes(self) -> int:
         return self.form.bytes_of(self.shape) if self.form else as_matrix(self.items)[1] * self.format.block_bytes
+
+    def spans(self, rows: range) -> list[range]:
+        """Where these rows lie among its bytes in a file: all the codes of a scaled format come before its scales."""
+        widths = self.format.plane_bytes(self.columns) if isinstance(self.format, Scaled) else (self.row_bytes,)
+        starts = (0, self.rows * widths[0])
+        return [range(at + rows.start * one, at + rows.stop * one) for at, one in zip(starts, widths, strict=False)]
 
     def unpacked(self) -> Self:
         return replace(self, format=F32, axis=-1) if self.packed else self

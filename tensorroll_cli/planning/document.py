@@ -27,7 +27,7 @@ def _decision_named(name: object) -> object:
     return name
 
 
-TargetName = Annotated[str, AfterValidator(lambda name: name.strip().lower())]
+TargetName = Annotated[str, AfterValidator(lambda name: name.strip().lower().replace("_", "-"))]
 
 
 class Candidate(Document):
@@ -107,7 +107,7 @@ class Plan(Document):
     budget: str | None = None
     budget_bytes: int | None = None
     bytes: StatedSize | None = None
-    """Of the finished file; of a roll container, at most."""
+    """Of the finished file; at most that, but for a GGUF file in one part."""
     weights: StatedSize | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""

@@ -88,11 +88,12 @@ class Guides:
     def best_for(self, slot: Slot) -> GuideRef | None:
         if self.statistics:
             return GuideRef(statistics=slot.source.name)
-        if self.imatrix and slot.name in self.imatrix:
-            return GuideRef(imatrix=slot.name)
+        if self.imatrix and slot.known_as and slot.known_as in self.imatrix:
+            return GuideRef(imatrix=slot.known_as)
         return GuideRef(gain=slot.gain) if slot.gain else None
 
-    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Prepared:
+    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> Prepared:
+        """`group` is the `ordered_in` of the formats that it will serve."""
         rows, columns = as_matrix(shape)
         if ref is None:
             return Prepared(None)
@@ -102,7 +103,7 @@ class Guides:
             importance = self.imatrix.importance(ref.imatrix, columns)
             return Prepared(importance) if importance.any() else Prepared(None, note="no token reached it")
         if ref.statistics and self.statistics:
-            return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)))
+            return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)), group)
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
 
     def weighing(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Weighing | None:
@@ -158,13 +159,13 @@ def _unusable(found: Curvature) -> str | None:
     return None
 
 
-def _from_curvature(found: Curvature) -> Prepared:
+def _from_curvature(found: Curvature, group: int | None) -> Prepared:
     diagonal = found.hessian.diagonal()
     if cause := _unusable(found):
         return Prepared(None, note=cause)
     if len(diagonal) % 32:
         return Prepared(diagonal.copy(), found.shares)
-    factor = factorize(found.hessian, damping(found))
+    factor = factorize(found.hessian, damping(found), group=group)
     if factor is None:
         return Prepared(np.abs(diagonal), found.shares, "its Hessian is singular, so it gets no error feedback")
     note = None

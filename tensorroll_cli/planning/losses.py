@@ -8,7 +8,7 @@ from functools import partial
 
 from .. import journal
 from ..errors import some
-from ..formats import F32, FORMATS, Format
+from ..formats import Format
 from ..jobs import Jobs
 from ..observer import warn
 from ..targets.model import Role, Slot
@@ -28,7 +28,12 @@ class Losses:
 
 def _measure(guides: Guides, measure: Measure, job: _Job) -> Measurement:
     slot, formats, ref = job
-    return measure_slot(slot, formats, guides.prepare(ref, slot.shape), measure) if formats else Measurement({})
+    found = Measurement({})
+    for group in sorted({format.ordered_in for format in formats}, key=lambda group: group or 0):
+        alike = [format for format in formats if format.ordered_in == group]
+        more = measure_slot(slot, alike, guides.prepare(ref, slot.shape, group), measure)
+        found = more._replace(relative=found.relative | more.relative)
+    return found
 
 
 def weigh(
@@ -51,7 +56,10 @@ def weigh(
         need=lambda job: measuring_need(job[0], bool(job[2] and job[2].statistics)),
         result_bytes=2048,
     )
-    lossy = [list(offered - {F32, FORMATS[slot.source.dtype]}) for slot, offered in zip(slots, formats, strict=True)]
+    lossy = [
+        [format for format in offered if format.name not in ("F32", slot.source.dtype) and slot.role != Role.EXACT]
+        for slot, offered in zip(slots, formats, strict=True)
+    ]
     kept = journal.section(f"Measuring{' with statistics' * bool(guides.statistics)}", guides.facts)
     found = [Measurement(*one) for one in measuring.run(list(zip(slots, lossy, refs, strict=True)), kept, threads)]
     priors = [sensitivity(slot, layers, tied) for slot in slots]

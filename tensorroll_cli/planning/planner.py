@@ -1,24 +1,27 @@
 """Scan, measure, solve: from a checkpoint and budgets to a plan for each."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..errors import InputError, some
-from ..formats import F32, Format
+from ..formats import Format
 from ..observer import warn
 from ..parallel import largest
 from ..sizes import show_size
 from ..targets import open_model
-from ..targets.model import Model, Role, Slot, Stored, TargetOptions
+from ..targets.compressed import CompressedModel
+from ..targets.gguf import GgufModel
+from ..targets.model import Role, Slot
 from .document import Candidate, Plan, TensorPlan
 from .guides import Guides
 from .losses import Losses, weigh
 from .measuring import Measure, measuring_need
 from .menus import Menu, Rules
+from .module_menus import ModuleRules
 from .needs import Foresee, bookkeeping_bytes
 from .request import Budget, PlanOptions
 from .solver import Option, marginal_value, solve
@@ -28,19 +31,33 @@ from .solver import Option, marginal_value, solve
 class _Survey:
     """What is known before anything is measured."""
 
-    model: Model
+    model: GgufModel | CompressedModel
     scans: dict[str, Scan]
     kept: list[Slot]
     merged: list[Slot]
-    fixed_bytes: int
-    """The header and the constants."""
+    sets: list[list[int]]
+    """Of places in `kept`: the slots that must have one format."""
 
     @property
     def weights(self) -> int:
         return sum(math.prod(slot.shape) for slot in self.kept)
 
     def bytes_of(self, slot: Slot, format: Format) -> int:
-        return self.model.padded(format.bytes_of(slot.shape))
+        return self.model.padded(format.bytes_of(slot.shape) if slot.source.numeric else slot.source.bytes)
+
+    def fixed_bytes(self, budget: Budget) -> int:
+        """No less than the headers and the constants take."""
+        return self.model.fixed_bytes(self.kept, budget.limit(self.weights))
+
+    def menus(self, rules: Rules | ModuleRules, budget: Budget) -> list[Menu]:
+        found: dict[int, Menu] = {}
+        for places in self.sets:
+            slots = [self.kept[place] for place in places]
+            names = [slot.source.name for slot in slots]
+            largest = max(self.scans[name].largest for name in names)
+            names += [other.source.name for other in self.merged if other.twin in names]
+            found |= zip(places, rules.menus(slots, names, largest, budget), strict=True)
+        return [found[place] for place in range(len(self.kept))]
 
 
 def is_copy_of_twin(slot: Slot, scans: dict[str, Scan]) -> bool:
@@ -51,22 +68,18 @@ def make_plans(
     checkpoint: Checkpoint,
     budgets: Sequence[Budget],
     options: PlanOptions,
+    target: str,
     measure: Measure,
     threads: int | None,
     foresee: Foresee,
 ) -> list[Plan]:
     """All budgets share one scan and one measurement."""
-    options.check_for_gguf()
-    blank = Plan(
-        target="gguf",
-        source=checkpoint.source,
-        target_options=TargetOptions(pre_tokenizer=options.pre_tokenizer),
-        tensors={},
-    )
-    model = open_model("gguf", checkpoint, checkpoint.source, blank.target_options)
-    rules = Rules(options, model.slots)
+    blank = Plan(target=target, source=checkpoint.source, target_options=options.for_target(target), tensors={})
+    model = open_model(target, checkpoint, checkpoint.source, blank.target_options)
+    assert isinstance(model, GgufModel | CompressedModel)
+    rules = Rules(options, model.slots) if isinstance(model, GgufModel) else ModuleRules(options, model)
     guides = Guides(checkpoint, options.guide_files)
-    _fixed_bytes(model, model.slots)  # A tokenizer that cannot be written is refused before the weights are read.
+    model.fixed_bytes(model.slots, None)  # A header that cannot be written is refused before the weights are read.
     chunks = sum(math.prod(slot.shape) // CHUNK_WEIGHTS + 1 for slot in model.slots)
     foresee(
         lambda hessians: largest([measuring_need(slot, hessians and slot.role != Role.EXACT) for slot in model.slots]),
@@ -76,11 +89,7 @@ def make_plans(
     _check_guides(survey, guides)
     blank = blank.model_copy(update={"guide_files": guides.files})
 
-    def menu(slot: Slot, budget: Budget) -> Menu:
-        aliases = [other.source.name for other in survey.merged if other.twin == slot.source.name]
-        return rules.menu(slot, aliases, survey.scans[slot.source.name], budget.format)
-
-    ladder = [[menu(slot, budget) for slot in survey.kept] for budget in budgets]
+    ladder = [survey.menus(rules, budget) for budget in budgets]
     for budget, menus in zip(budgets, ladder, strict=True):
         _check_room(survey, budget, menus)
     formats = [{format for menu in menus for format in menu.formats} for menus in zip(*ladder, strict=True)]
@@ -88,24 +97,25 @@ def make_plans(
     return [_decide(blank, survey, budget, menus, losses) for budget, menus in zip(budgets, ladder, strict=True)]
 
 
-def _fixed_bytes(model: Model, slots: Sequence[Slot]) -> int:
-    constants = [Stored(name, F32, (len(values),)) for name, values in model.constants.items()]
-    tensors = [Stored(slot.name, F32, slot.shape) for slot in slots]
-    return model.layout([*tensors, *constants]).bytes - sum(model.padded(F32.bytes_of(t.shape)) for t in tensors)
-
-
-def _survey(model: Model, threads: int | None) -> _Survey:
+def _survey(model: GgufModel | CompressedModel, threads: int | None) -> _Survey:
     scans = scan([slot.source for slot in model.slots], threads)
-    for name, found in scans.items():
-        refuse_non_finite(name, found.non_finite)
+    for slot in model.slots:
+        refuse_non_finite(slot.source.name, scans[slot.source.name].non_finite if slot.known_as else 0)
     merged = [slot for slot in model.slots if is_copy_of_twin(slot, scans)]
-    kept = [slot for slot in model.slots if slot not in merged]
-    return _Survey(model, scans, kept, merged, _fixed_bytes(model, kept))
+    kept, sets = [slot for slot in model.slots if slot not in merged], defaultdict(list)
+    for place, slot in enumerate(kept):
+        sets[slot.together or place].append(place)
+    return _Survey(model, scans, kept, merged, list(sets.values()))
 
 
 def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:
-    smallest = (survey.bytes_of(slot, menu.formats[0]) for slot, menu in zip(survey.kept, menus, strict=True))
-    budget.check_room(survey.fixed_bytes + sum(smallest), survey.weights)
+    smallest = [survey.bytes_of(slot, menu.formats[0]) for slot, menu in zip(survey.kept, menus, strict=True)]
+    least = sum(smallest) + survey.fixed_bytes(budget)
+    if (limit := budget.limit(survey.weights)) is not None and limit < least:
+        least = sum(smallest) + survey.model.fixed_bytes(survey.kept, 2 * least)  # Larger files have longer headers.
+        embedding = next(size for slot, size in zip(survey.kept, smallest, strict=True) if slot.role == Role.EMBEDDING)
+        floats = isinstance(survey.model, CompressedModel)
+        budget.check_room(least, survey.weights, f", with {show_size(embedding)} of embedding as floats" * floats)
 
 
 def _check_guides(survey: _Survey, guides: Guides) -> None:
@@ -113,7 +123,7 @@ def _check_guides(survey: _Survey, guides: Guides) -> None:
     if guides.statistics:
         guides.statistics.check(survey.model, survey.scans, matrices)
     if guides.imatrix:
-        inner = [slot.name for slot in matrices if slot.layer is not None]
+        inner = [slot.known_as or "" for slot in matrices if slot.layer is not None]
         lacking = [name for name in inner if name not in guides.imatrix]
         if lacking == inner:
             raise InputError(f"{guides.imatrix.path}: it has none of this model's tensors; is it another model's?")
@@ -126,11 +136,19 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
         [Candidate(format=f.name, bytes=survey.bytes_of(slot, f), loss=loss.by_format[f]) for f in menu.formats]
         for slot, menu, loss in zip(survey.kept, menus, losses, strict=True)
     ]
-    options = [[Option(one.bytes, one.loss) for one in offered] for offered in candidates]
-    limit = budget.limit(survey.weights)
-    room = sum(max(menu).bytes for menu in options) if limit is None else limit - survey.fixed_bytes
-    chosen = solve(options, room, slack=limit and limit // 100)
-    price = marginal_value(options, chosen)
+    options = [
+        [
+            Option(sum(one.bytes for one in alike), sum(one.loss for one in alike))
+            for alike in zip(*(candidates[place] for place in places), strict=True)
+        ]
+        for places in survey.sets
+    ]
+    limit, fixed = budget.limit(survey.weights), survey.fixed_bytes(budget)
+    room = sum(max(menu).bytes for menu in options) if limit is None else limit - fixed
+    picks = solve(options, room, slack=limit and limit // 100)
+    price = marginal_value(options, picks)
+    by_place = {place: pick for places, pick in zip(survey.sets, picks, strict=True) for place in places}
+    chosen = [by_place[place] for place in range(len(menus))]
 
     tensors = {
         slot.source.name: _entry(slot, survey.scans[slot.source.name], menu, loss, offered, offered[index], price)
@@ -143,7 +161,7 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
             decision="MERGED", why=why, twin=slot.twin, shape=slot.source.shape, bytes=0, scan=found
         )
 
-    total = survey.fixed_bytes + sum(menu[index].bytes for menu, index in zip(options, chosen, strict=True))
+    total = fixed + sum(menu[pick].bytes for menu, pick in zip(options, picks, strict=True))
     replaced = Counter(
         (offered[index].format, menu.instead_of, menu.why)
         for menu, offered, index in zip(menus, candidates, chosen, strict=True)
@@ -168,19 +186,20 @@ def _entry(
 ) -> TensorPlan:
     others = [one for one in offered if one is not best]
     second = min(others, key=lambda one: one.loss + price * one.bytes, default=None)
-    copied = best.format == slot.source.dtype
+    copied = best.format == slot.source.dtype or not slot.source.numeric
+    why = menu.why or (_comparison(best, second) if second else "the only format that its rows and values allow")
     return TensorPlan(
         decision="PRESERVE" if copied else "QUANTIZE",
         format=None if copied else best.format,
         guide=losses.guide,
         note=losses.note,
-        why=menu.why or (_comparison(best, second) if second else "the only format that its rows and values allow"),
+        why=f"chosen with the tensors that it is stored or run with; alone, {why}" if slot.together and second else why,
         runner_up=second.format if second else None,
         shape=slot.source.shape,
         dtype=slot.source.dtype,
         bytes=best.bytes,
         loss=best.loss,
-        candidates=tuple(offered),
+        candidates=tuple(offered) if slot.source.numeric else (),
         scan=found,
     )
 

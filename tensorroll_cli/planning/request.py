@@ -12,9 +12,11 @@ from ..errors import InputError
 from ..formats import Format, any_format, format_named
 from ..limits import AXES, MOST_DEPTH, MOST_RANK
 from ..sizes import NUMBER, parse_size, show_size
+from ..targets.model import TargetOptions
 from .guides import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
+_LEAST_SPLIT_BYTES = 1000
 _RANGES = {
     "axis": (-AXES.most, AXES.most - 1),
     "depth": (0, MOST_DEPTH),
@@ -57,11 +59,11 @@ class Budget:
             raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
         return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
 
-    def check_room(self, least: int, weights: int) -> None:
+    def check_room(self, least: int, weights: int, cause: str = "") -> None:
         if (limit := self.limit(weights)) is not None and limit < least:
             raise InputError(
-                f"{self} is {limit:,} bytes, but the smallest possible file is {least:,} bytes ({show_size(least)}); "
-                f"give at least --size {least} or --bits {math.ceil(800 * least / weights) / 100}"
+                f"{self} is {limit:,} bytes, but the smallest possible file is {least:,} bytes ({show_size(least)})"
+                f"{cause}; give at least --size {least} or --bits {math.ceil(800 * least / weights) / 100}"
             )
 
 
@@ -74,6 +76,10 @@ class PlanOptions:
     """`REGEX=FORMAT`, searched for in source tensor names; the last match wins."""
     revision: str | None = None
     pre_tokenizer: str | None = None
+    metadata: Sequence[str] = ()
+    """`KEY=VALUE`, for the artifact's header."""
+    split_size: str | int | None = None
+    """The most that one file of weights may take."""
     stats: str | Path | None = None
     """A file from `calibrate`."""
     imatrix: str | Path | None = None
@@ -99,18 +105,46 @@ class PlanOptions:
                 "--shots reads the circuit out, which --quantum-policy off rules out; leave one of them out"
             )
 
-    def check_for_gguf(self) -> None:
-        given = {"axis": self.axis, "depth": self.depth or None, "rank": self.rank, "shots": self.shots}
-        given["quantum-policy"] = 1 if self.quantum_policy == "force" else None
-        if flags := [f"--{name}" for name, value in given.items() if value is not None]:
+    def for_target(self, target: str) -> TargetOptions:
+        """Refuses the flags that mean nothing there."""
+        roll = {"axis": self.axis, "depth": self.depth or None, "rank": self.rank, "shots": self.shots}
+        roll["quantum-policy"] = 1 if self.quantum_policy == "force" else None
+        if target != "roll" and (flags := [f"--{name}" for name, value in roll.items() if value is not None]):
             raise InputError(
-                f"GGUF holds one format a tensor, so it has no use for {', '.join(flags)}; give --target roll"
+                f"{target.replace('gguf', 'GGUF')} holds one format a tensor, so it has no use for {', '.join(flags)}; "
+                "give --target roll"
             )
+        if target == "compressed-tensors" and self.pre_tokenizer:
+            raise InputError(f"--pre-tokenizer is for GGUF, and {target} keeps the tokenizer's own files; leave it out")
+        split_bytes = None if self.split_size is None else parse_size(str(self.split_size))
+        if split_bytes is not None and (target == "roll" or split_bytes < _LEAST_SPLIT_BYTES):
+            rule = "a roll container is one file; leave it out" if target == "roll" else "give a unit, as in 2GB"
+            raise InputError(f"--split-size {self.split_size}: {rule}")
+        return TargetOptions(
+            pre_tokenizer=self.pre_tokenizer if target == "gguf" else None,
+            metadata=tuple(dict(map(_key_and_value, self.metadata)).items()) or None,
+            split_bytes=split_bytes,
+        )
+
+    @property
+    def format_names(self) -> list[str]:
+        return [name for text in self.formats for name in text.split(",") if name.strip()]
 
     @property
     def guide_files(self) -> GuideFiles:
         statistics, imatrix = (GuideFile(path=str(path)) if path else None for path in (self.stats, self.imatrix))
         return GuideFiles(statistics=statistics, imatrix=imatrix)
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[!-~]{1,255}", key := key.strip()):
+        raise InputError(f"--metadata {text!r}: write KEY=VALUE with a key in ASCII and no spaces: general.name=Mine")
+    if key.startswith("tensorroll."):
+        raise InputError(f"--metadata {key}: keys under tensorroll. describe the file itself; choose another")
+    if value.encode(errors="replace").decode() != value:
+        raise InputError(f"--metadata {key}: its value is not UTF-8")
+    return key, value
 
 
 def parse_setting(text: str, named: Callable[[str], Named]) -> tuple[re.Pattern[str], Named]:

@@ -89,7 +89,8 @@ class Statistics:
         """Fails unless this is the model that was calibrated."""
         manifest = self.manifest
         digests = {name: entry.weights for name, entry in manifest.matrices.items()} | (manifest.others or {})
-        slots = [*matrices, *(slot for slot in model.slots if slot.role == Role.EXACT and manifest.others)]
+        slots = [*matrices, *(slot for slot in model.slots if slot.role == Role.EXACT and slot.known_as)]
+        slots = slots if manifest.others else [slot for slot in slots if slot.role != Role.EXACT]
         names = [slot.source.name for slot in slots]
         wrong = [name for name in names if digests.get(name) != weights_digest(scans[name].chunks)]
         wrong += [key for key, value in (manifest.settings or {}).items() if model.settings.get(key, value) != value]

@@ -9,10 +9,11 @@ from ..backends.protocol import Settings
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import is_container
 from ..errors import InputError
+from ..execution.destination import check_folder
 from ..execution.options import RunOptions, working
 from ..execution.record import Record, failure_path, record_path
 from ..execution.runner import Run
-from ..execution.verification import refuse_damaged
+from ..execution.verification import refuse_damaged, weight_files
 from ..files import check_output
 from ..ir import restoring
 from ..ir.compiler import compile_plan
@@ -21,8 +22,8 @@ from ..ir.ops import Ir
 from ..ir.program import HEADER, MANIFEST, Manifest, Program
 from ..ir.qir import with_qir
 from ..planning.document import Plan
-from ..targets import implied_target, target_for
-from ..targets.gguf.container import read_header
+from ..targets import implied_target, target_for, target_named
+from ..targets.gguf.splits import read_whole
 from ..targets.roll.container import Container
 from .inputs import Model, files_of, open_checkpoint, read_stage
 
@@ -53,7 +54,8 @@ def run(
             read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
         document = work.manifest.ir if isinstance(work, Program) else work
         checkpoint, guides = open_checkpoint(model, document.source), document.guide_files.paths
-        check_artifact(output, [*read, *checkpoint.files(), *guides])
+        target = work.manifest.target if isinstance(work, Program) else work.target
+        check_artifact(output, [*read, *checkpoint.files(), *guides], target)
         with working(running, files_of(checkpoint, *guides), [output]):
             return run_in_journal(work, output, checkpoint, running)
 
@@ -84,24 +86,26 @@ def _lowered(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, r
 
 
 def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
-    """Writes a container's tensors, or our GGUF file's, as plain safetensors with their names, shapes and dtypes."""
+    """Writes the tensors of any artifact of ours as plain safetensors with their names, shapes and dtypes."""
     artifact, output, running = Path(artifact), Path(output), running or RunOptions()
     if output.suffix.lower() in (".gguf", ".json"):
         raise InputError(f"{output}: this command writes safetensors; end the name in .safetensors")
-    check_artifact(output, [artifact])
-    with working(running, lambda: [artifact.absolute()], [output]):
+    check_artifact(output, files := weight_files(artifact))
+    with working(running, lambda: [path.absolute() for path in files], [output]):
         refuse_damaged(artifact, running.threads, header_only=True)
         if is_container(artifact):
             ir, stored = restoring.from_container(Container(artifact))
+        elif files[0].suffix == ".safetensors":
+            ir, stored = restoring.from_folder(artifact, files)
         else:
-            ir, stored = restoring.from_gguf(artifact, read_header(artifact))
+            ir, stored = restoring.from_gguf(artifact, read_whole(artifact))
         ready = _lowered(ir, stored, output, None, running)
         refuse_damaged(artifact, running.threads)
         return ready.execute()
 
 
-def check_artifact(output: Path, inputs: Sequence[Path]) -> None:
-    check_output(output, inputs)
+def check_artifact(output: Path, inputs: Sequence[Path], target: str | None = None) -> None:
+    (check_folder if target and target_named(target).folder else check_output)(output, inputs)
     for path in (record_path(output), failure_path(output)):
         check_output(path, inputs)
 

@@ -65,9 +65,9 @@ def plans_for(
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
 
     backend = backend_to_measure(running)
-    if target_for(Path(), options.target or usual_target(checkpoint)) == "roll":
+    if (target := target_for(Path(), options.target or usual_target(checkpoint))) == "roll":
         return RollPlanner(checkpoint, options, backend, running.threads, foresee).plans(budgets)
-    return make_plans(checkpoint, budgets, options, backend.losses, running.threads, foresee)
+    return make_plans(checkpoint, budgets, options, target, backend.losses, running.threads, foresee)
 
 
 def _about_least_bytes(checkpoint: Checkpoint, budget: Budget) -> int:

@@ -14,11 +14,12 @@ from ..checkpoint.safetensors_file import is_container
 from ..errors import InputError
 from ..execution.options import RunOptions, working
 from ..execution.replay import NOTHING_TO_REPLAY, USUAL_BLOCKS, replay
-from ..execution.verification import Verification, refuse_damaged, verify_artifact
+from ..execution.verification import Verification, refuse_damaged, verify_artifact, weight_files
 from ..files import check_output
 from ..formats.codec import Codec
 from ..planning import statistics
 from ..targets import open_model
+from ..targets.compressed.folder import FolderWeights
 from ..targets.model import Model as TargetModel
 from ..targets.model import TargetOptions
 from ..targets.roll.container import Container, RollWeights
@@ -68,7 +69,9 @@ def evaluate(
     running, checkpoint = running or RunOptions(), open_checkpoint(against, revision=revision)
     opened, backend = _language_model(checkpoint), backend_to_measure(running).opened
 
-    def weights_of(path: Path) -> GgufWeights | RollWeights:
+    def weights_of(path: Path) -> GgufWeights | RollWeights | FolderWeights:
+        if path.is_dir():
+            return FolderWeights(path, opened.slots)
         if not is_container(path):
             return GgufWeights(path, opened.slots, backend.decode)
         refuse_damaged(path, running.threads)
@@ -93,7 +96,7 @@ def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: i
     artifact, running = Path(artifact), running or RunOptions()
     if blocks is not None and blocks < 1:
         raise InputError(f"--blocks {blocks}: give 1 or more")
-    with working(running, lambda: [artifact]):
+    with working(running, lambda: weight_files(artifact)):
         found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
         if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
             return found

@@ -43,7 +43,7 @@ def quantize(
         require_extra()
     checkpoint = open_checkpoint(model, revision=options.revision)
     for path in outputs:
-        check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])])
+        check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])], target)
 
     @contextmanager
     def recording_failure() -> Iterator[None]:

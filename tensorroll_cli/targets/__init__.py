@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ..checkpoint import Checkpoint, Source
+from ..checkpoint.safetensors_file import ROLL_CHECKSUMS
 from ..errors import InputError, nearest
-from . import roll
-from .gguf import BareGguf, GgufModel, container, is_language_model
+from . import compressed, roll, safetensors_header
+from .compressed import CompressedModel, weights_file
+from .gguf import BareGguf, GgufModel, container
+from .gguf.slots import is_language_model
 from .model import Model, TargetOptions
 from .plain import PlainModel
 
@@ -23,10 +26,16 @@ class Target:
     bare: Callable[[], Model] | None = None
     """For tensors that are no model, where `open` needs one."""
 
+    @property
+    def folder(self) -> bool:
+        return not self.suffix
 
+
+COMPRESSED = compressed.NAME
 TARGETS = {
     "gguf": Target(".gguf", GgufModel, container.seal, container.ALIGNMENT, BareGguf),
-    "roll": Target(".safetensors", roll.RollModel, roll.seal),
+    "roll": Target(".safetensors", roll.RollModel, partial(safetensors_header.seal, ROLL_CHECKSUMS)),
+    COMPRESSED: Target("", CompressedModel, partial(safetensors_header.seal, weights_file.CHECKSUMS)),
 }
 RESTORED = "restored"
 _RESTORED = Target(".safetensors", PlainModel, lambda header, digests: header)
@@ -39,7 +48,7 @@ def target_named(name: str) -> Target:
 
 
 def implied_target(output: Path) -> str | None:
-    return next((name for name, target in TARGETS.items() if target.suffix == output.suffix.lower()), None)
+    return next((name for name, target in TARGETS.items() if target.suffix == (output.suffix.lower() or None)), None)
 
 
 def usual_target(checkpoint: Checkpoint) -> str:
@@ -52,15 +61,15 @@ def target_for(output: Path, named: str | None) -> str:
     if named is None:
         if implied is None:
             raise InputError(
-                f"{output}: end the name in .gguf, or in .safetensors for a roll container, or give --target"
+                f"{output}: end the name in .gguf, or in .safetensors for a roll container; "
+                f"for a folder, give --target {COMPRESSED}"
             )
         return implied
-    if named not in TARGETS:
+    if (named := named.strip().lower().replace("_", "-")) not in TARGETS:
         raise InputError(f"this release has no target {named!r}; {nearest(named, TARGETS)}")
     if implied not in (None, named):
-        raise InputError(
-            f"{output}: the target is {named}, which this name contradicts; end it in {TARGETS[named].suffix}"
-        )
+        remedy = "name a folder" if TARGETS[named].folder else f"end it in {TARGETS[named].suffix}"
+        raise InputError(f"{output}: the target is {named}, which this name contradicts; {remedy}")
     return named
 
 

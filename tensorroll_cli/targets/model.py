@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
+from typing import Annotated, Protocol
+
+from pydantic import Field, PositiveInt
 
 from ..checkpoint import Tensor
 from ..checkpoint.windows import Slices
-from ..documents import Document
+from ..documents import Document, StatedSize
 from ..formats import Format
 from ..formats.forms import Form
 
 
 class TargetOptions(Document):
     pre_tokenizer: str | None = None
+    metadata: tuple[tuple[str, str], ...] | None = None
+    """Keys and values, as --metadata takes them."""
+    split_bytes: PositiveInt | None = None
 
 
 class Role(StrEnum):
@@ -28,7 +33,7 @@ class Role(StrEnum):
     UP = "up"
     DOWN = "down"
     EXACT = "exact"
-    """Norms, biases and position tables, which the runtime reads as F32 only."""
+    """Norms, biases and position tables, which are never quantized."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Slot:
     """The source tensor that the runtime uses instead when this one is left out."""
     gain: str | None = None
     """The source tensor of the norm whose output this matrix reads."""
+    together: str | None = None
+    """Slots with the same word here must have the same format."""
+    known_as: str | None = None
+    """llama.cpp's name for it, if it is part of the language model."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,12 +81,25 @@ class Stored:
         return Place(tensor=self.name, slices=self.slices)
 
 
+class File(Document):
+    """One of an artifact's several."""
+
+    name: Annotated[str, Field(pattern=r"^[\w-][\w.-]*$")]
+    """In its folder; or, for a part of a GGUF file, what follows the stem of the output's name."""
+    bytes: StatedSize
+    header_bytes: StatedSize
+
+
 @dataclass(frozen=True)
 class Layout:
     header: bytes
-    """With its checksum slots still zero."""
+    """With its checksum slots still zero. Of several files, one after another."""
     offsets: tuple[int, ...]
     bytes: int
+    """Of all files that hold weights."""
+    files: tuple[File, ...] = ()
+    homes: tuple[int, ...] = ()
+    """Where there are several files, each tensor's."""
 
 
 class Model(Protocol):
@@ -102,5 +124,4 @@ class Model(Protocol):
     def padded(self, tensor_bytes: int) -> int:
         """What a tensor of this size adds to the file."""
 
-    def layout(self, tensors: Sequence[Stored]) -> Layout:
-        """The size of a GGUF header does not depend on the formats."""
+    def layout(self, tensors: Sequence[Stored]) -> Layout: ...

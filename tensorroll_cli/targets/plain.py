@@ -21,6 +21,7 @@ def native_entry(tensor: Stored) -> Entry | None:
 class PlainModel:
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source = checkpoint, source
+        self._metadata = checkpoint.metadata | dict(options.metadata or ())
         self.slots: Sequence[Slot] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         self.settings: dict[str, str | bool | int | float] = {}
@@ -38,6 +39,6 @@ class PlainModel:
                 within.append(before := wholes[entry.key].bytes if entry.key in wholes else 0)
                 shape = tuple(pair[1] for pair in tensor.slices if pair) if tensor.slices else entry.shape
                 wholes[entry.key] = entry._replace(shape=shape, bytes=before + entry.bytes)
-        layout = lay_out(self._checkpoint.metadata, list(wholes.values()))
+        layout = lay_out(self._metadata, list(wholes.values()))
         starts = dict(zip(wholes, layout.offsets, strict=True))
         return replace(layout, offsets=tuple(starts[one.name] + at for one, at in zip(tensors, within, strict=True)))

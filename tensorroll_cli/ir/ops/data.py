@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ...checkpoint import Checkpoint
+from ...checkpoint.safetensors_file import as_matrix
 from ...checkpoint.scan import Chunks
 from ...checkpoint.windows import Slices, enclosing_run, shape_of
 from ...documents import Document
@@ -16,6 +17,7 @@ from ...errors import InputError
 from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits, format_named
 from ...formats.codes import Code, Shape
 from ...formats.forms import Form, Leaf, Raw
+from ...formats.scaled import ScaleDtype, scaled
 from ...planning.guides import GuideRef
 from ...targets.model import Place
 from ..values import ValueType
@@ -32,6 +34,8 @@ class LoadParams(Document):
     form: Form | None = None
     format: FormatName | None = None
     """The tensor's bytes are values of `shape`, in this form or as rows in this GGUF format."""
+    scale_dtype: ScaleDtype | None = None
+    """With it the format is of compressed-tensors, and the bytes are all its codes and then all its scales."""
     data: JsonValue = None
     shape: tuple[NonNegativeInt, ...] | None = None
 
@@ -76,7 +80,8 @@ class Load(BaseOp):
                 raise InputError(f"that form takes {size} bytes, and {tensor.name} has {tensor.bytes}")
             return ValueType(shape, F32, form=form)
         if self.params.format:
-            value = ValueType(self.params.shape or (), format_named(self.params.format))
+            name, shape, dtype = self.params.format, self.params.shape or (), self.params.scale_dtype
+            value = ValueType(shape, scaled(name, as_matrix(shape)[1], dtype) if dtype else format_named(name))
             value.format.check(tensor.name, value.columns)
             if value.bytes != tensor.bytes or not value.bytes:
                 raise InputError(f"those rows take {value.bytes} bytes, and {tensor.name} has {tensor.bytes}")
@@ -95,12 +100,16 @@ class QuantizeParams(Document):
     formats: Annotated[tuple[FormatName, ...], Field(min_length=1)] | None = None
     """For the leaves, in turn."""
     bits: int | None = None
+    scale_dtype: ScaleDtype | None = None
+    """With it the format is of compressed-tensors, and not of the roll container."""
     guide: GuideRef | None = None
 
     @model_validator(mode="after")
     def _one_width(self) -> Self:
         if [self.format, self.formats, self.bits].count(None) < 2:
             raise ValueError("QUANTIZE takes either `format` or `bits`, or `formats` for several leaves")
+        if self.scale_dtype and not self.format:
+            raise ValueError("`scale_dtype` goes with a `format`")
         return self
 
 
@@ -111,6 +120,10 @@ class Quantize(BaseOp):
     params: QuantizeParams = QuantizeParams()
 
     def formats(self, value: ValueType) -> list[Format | Code]:
+        if self.params.scale_dtype and self.params.format:
+            if value.form:
+                raise InputError("`scale_dtype` is for plain values; RECONSTRUCT its input first")
+            return [scaled(self.params.format, value.columns, self.params.scale_dtype)]
         if names := self.params.formats or (self.params.format and [self.params.format]):
             return list(map(any_format, names))
         bits = 8 if self.params.bits is None else self.params.bits

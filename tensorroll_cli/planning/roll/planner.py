@@ -60,7 +60,8 @@ class RollPlanner:
         if (axis := asked.axis) is not None and not any(-len(one.shape) <= axis < len(one.shape) for one in tensors):
             raise InputError(f"--axis {axis}: no tensor has that axis; they are numbered from 0, or from -1 backwards")
         self._settings, self._guides = settings_for(asked, tensors), Guides(checkpoint, asked.guide_files)
-        self._model = RollModel(checkpoint, checkpoint.source, TargetOptions())
+        self._options = asked.for_target("roll")
+        self._model = RollModel(checkpoint, checkpoint.source, self._options)
         count = sum(len(bands(one.shape, BAND_WEIGHTS)) if one.numeric else 1 for one in tensors)
         chunks = sum(one.bytes // CHUNK_WEIGHTS // 2 + 1 for one in tensors)
         foresee(self._largest_need, bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count)
@@ -203,6 +204,7 @@ class RollPlanner:
         return Plan(
             target="roll",
             source=self._checkpoint.source,
+            target_options=self._options,
             guide_files=self._guides.files,
             budget=str(budget),
             budget_bytes=limit,

@@ -1,24 +1,18 @@
 """A causal language model as llama.cpp loads it."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from ...checkpoint import Checkpoint, Source, Tensor
-from ...checkpoint.config import language_config
-from ...checkpoint.safetensors_file import ARRAY_TYPES
-from ...documents import parse
-from ...errors import InputError, some
+from ...checkpoint import Checkpoint, Source
+from ...errors import some
+from ...formats import F32
 from ...observer import warn
 from ..model import Layout, Role, Slot, Stored, TargetOptions
-from . import container, origins
-from .architectures import ARCHITECTURES
-from .architectures.base import Architecture, Part
+from ..shards import most_shards
+from . import container, origins, splits
+from .overrides import overridden
+from .slots import BUFFERS, language_slots
 from .vocabulary import vocabulary_metadata
-
-_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 
 
 class BareGguf:
@@ -45,29 +39,18 @@ class BareGguf:
 class GgufModel(BareGguf):
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source, self._options = checkpoint, source, options
-        self._architecture = _architecture(checkpoint)
-        self.layers = self._architecture.layers
-        try:
-            self.constants, metadata = self._architecture.constants(), self._architecture.metadata()
-        except ArithmeticError as error:
-            raise InputError(
-                f"{checkpoint.folder / 'config.json'}: a RoPE setting is out of range; correct it"
-            ) from error
-        self.settings = {
-            f"{self._architecture.name}.{key}": value
-            for key, value in metadata.items()
-            if isinstance(value, container.Scalar) and key != "context_length"
-        }
-        self.slots = _fill(self._architecture, checkpoint)
+        found = language_slots(checkpoint, "GGUF")
+        self._architecture, self.layers = found.architecture, found.architecture.layers
+        self.slots, self.constants, self.settings = found.slots, found.constants, found.settings
         used = {slot.source.name for slot in self.slots}
         self.dropped = {
             name: "a buffer that llama.cpp computes for itself"
-            if _BUFFERS.fullmatch(name)
+            if BUFFERS.match(name)
             else f"llama.cpp's {self._architecture.name} has no place for it"
             for name in checkpoint.tensors
             if name not in used
         }
-        if unknown := [name for name in self.dropped if not _BUFFERS.fullmatch(name)]:
+        if unknown := [name for name in self.dropped if not BUFFERS.match(name)]:
             warn(f"dropped, because llama.cpp's {self._architecture.name} has no place for them: {some(unknown)}")
 
     @cached_property
@@ -85,114 +68,21 @@ class GgufModel(BareGguf):
             origins.KEY: origins.describe(self.slots),
             f"{name}.vocab_size": rows,
         }
-        return container.encode_metadata(
+        metadata = (
             {key: value for key, value in general.items() if value}
             | {f"{name}.{key}": value for key, value in self._architecture.metadata().items()}
             | vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
         )
+        return container.encode_metadata(overridden(metadata, dict(self._options.metadata or ())))
 
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        return splits.lay_out(self._entries, tensors, self._options.split_bytes)
 
-def model_type(config: dict[str, Any]) -> str:
-    classes = config.get("architectures")
-    first = classes[0] if isinstance(classes, list) and classes else ""
-    return str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
-
-
-def bare_name(name: str) -> str:
-    """Without the prefixes that depend on which class saved the model."""
-    return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
-
-
-def _architecture(checkpoint: Checkpoint) -> Architecture:
-    config = language_config(checkpoint)
-    if (name := model_type(config)) not in ARCHITECTURES:
-        raise InputError(
-            f"{checkpoint.source.model}: the architecture {name!r} cannot be written as GGUF; "
-            f"supported: {', '.join(ARCHITECTURES)}"
-        )
-    return parse(ARCHITECTURES[name], config, checkpoint.folder / "config.json")
-
-
-def _by_bare_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in checkpoint.tensors.items():
-        if (first := tensors.setdefault(bare_name(name), tensor)) is not tensor:
-            raise InputError(f"{checkpoint.source.model}: {first.name} and {name} name the same weight; remove one")
-    return tensors
-
-
-def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
-    model, tensors = checkpoint.source.model, _by_bare_name(checkpoint)
-    if any(".lora_" in name for name in tensors):
-        raise InputError(f"{model} holds LoRA tensors; merge them (peft's `merge_and_unload`) and give the result")
-    embedding, head = architecture.embedding(), architecture.head()
-    if architecture.tie_word_embeddings and embedding.source not in tensors and head.source in tensors:
-        tensors[embedding.source] = tensors.pop(head.source)
-    if head.source not in tensors and embedding.source in tensors and not architecture.tie_word_embeddings:
-        raise InputError(
-            f"{model}: {head.source} is missing, and config.json does not tie it to the embedding; "
-            'restore it, or set "tie_word_embeddings": true if the model is tied'
-        )
-    if architecture.layers > len(tensors):
-        raise InputError(f"{model}: config.json has {architecture.layers} layers, more than there are tensors")
-
-    parts = [embedding, *architecture.body(), head]
-    if missing := [part.source for part in parts if part.source not in tensors and not part.optional]:
-        raise InputError(f"{model}: its config.json calls for {some(missing)}, which it lacks; is a shard missing?")
-    _refuse_contradictions(model, architecture, tensors.keys() - {part.source for part in parts}, parts)
-    vocabulary = tensors[embedding.source].shape[:1]
-    twin = tensors[embedding.source].name
-    slots = [
-        _slot(part, tensors[part.source], vocabulary, twin if part is head else None)
-        for part in parts
-        if part.source in tensors
-    ]
-    sources = {slot.name: slot.source.name for slot in slots}
-    tied = head.name not in sources or architecture.tie_word_embeddings
-    return [replace(slot, gain=sources.get(_norm_before(slot, tied))) for slot in slots]
-
-
-def _norm_before(slot: Slot, tied: bool) -> str:
-    if slot.role in (Role.QUERY, Role.KEY, Role.VALUE, Role.QKV):
-        return f"blk.{slot.layer}.attn_norm.weight"
-    if slot.role in (Role.GATE, Role.UP):
-        return f"blk.{slot.layer}.ffn_norm.weight"
-    return "output_norm.weight" if slot.role == Role.HEAD or (slot.role == Role.EMBEDDING and tied) else ""
-
-
-def _refuse_contradictions(model: str, architecture: Architecture, unused: set[str], parts: list[Part]) -> None:
-    """Other unused tensors can be dropped; without these the model would quietly be another one."""
-    sources = {part.source for part in parts}
-    next_layer = {
-        f"{architecture.layers_source}.{architecture.layers}.{part.source}" for part in architecture.layer_parts()
-    }
-    if next_layer <= unused:
-        raise InputError(
-            f"{model}: it has more layers than the {architecture.layers} in config.json; correct the config"
-        )
-    if biases := sorted(name for name in unused if re.sub(r"\.bias$", ".weight", name) in sources):
-        raise InputError(
-            f"{model}: it has {some(biases)}, but config.json calls for no such bias; "
-            "correct attention_bias or mlp_bias"
-        )
-
-
-def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Slot:
-    if tensor.dtype not in ARRAY_TYPES:
-        raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; give a checkpoint in {', '.join(ARRAY_TYPES)}")
-    slot = Slot(part.name, tensor, part.role, part.layer, part.transposed, part.order, twin)
-    shape = (*vocabulary, *part.shape) if part.role in (Role.EMBEDDING, Role.HEAD) else part.shape
-    if slot.shape != shape:
-        expected = list(shape[::-1] if part.transposed else shape)
-        raise InputError(
-            f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {expected}; "
-            "use the config that belongs to these weights"
-        )
-    return slot
-
-
-def is_language_model(checkpoint: Checkpoint) -> bool:
-    """Whether its config says that it is a causal language model, supported or not."""
-    config = checkpoint.side_file("config.json")
-    classes = str(config.get("architectures"))
-    return model_type(config) in ARCHITECTURES or "ForCausalLM" in classes or "LMHeadModel" in classes
+    def fixed_bytes(self, slots: Sequence[Slot], limit: int | None) -> int:
+        """The headers and the constants. Exact, unless it may be split, as a header does not depend on the formats."""
+        constants = [Stored(name, F32, (len(values),)) for name, values in self.constants.items()]
+        tensors = [Stored(slot.name, F32, slot.shape) for slot in slots]
+        whole = container.lay_out(self._entries, [*tensors, *constants]).bytes
+        fixed, split = whole - sum(self.padded(F32.bytes_of(one.shape)) for one in tensors), self._options.split_bytes
+        parts = most_shards(limit or whole, split, len(tensors) + len(constants)) if split else 0
+        return fixed + parts * splits.PART_BYTES

@@ -5,12 +5,15 @@ and its writer cannot say a header's size before writing it.
 """
 
 import hashlib
+import math
 import mmap
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from ... import limits
 from ...checkpoint.safetensors_file import no_model_at_all
@@ -21,7 +24,7 @@ ALIGNMENT = 32
 TENSOR_CHECKSUMS = "tensorroll.tensor_sha256"
 HEADER_CHECKSUM = "tensorroll.header_sha256"
 _DIGEST_BYTES = 32
-_BYTE, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 4, 5, 6, 7, 8, 9
+_BYTE, _UINT16, _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
@@ -37,8 +40,10 @@ def _strings(texts: Sequence[object]) -> bytes:
     return b"".join([_LENGTH.pack(len(data)) + data for data in [str(text).encode(errors="replace") for text in texts]])
 
 
-def _value(value: Value) -> bytes:
+def _value(value: Value | np.integer) -> bytes:
     """A lone integer is written unsigned and one in an array signed, as llama.cpp expects of its keys."""
+    if isinstance(value, np.integer):
+        return struct.pack("<I", _UINT16 if value.dtype == np.uint16 else _INT32) + value.tobytes()
     if isinstance(value, bytes):
         return struct.pack("<IIQ", _ARRAY, _BYTE, len(value)) + value
     items = [value] if isinstance(value, Scalar) else value
@@ -48,20 +53,27 @@ def _value(value: Value) -> bytes:
     return start + (_strings(items) if kind == _STRING else struct.pack(f"<{len(items)}{_NUMBERS[kind]}", *items))
 
 
-def encode_metadata(metadata: dict[str, Value]) -> list[bytes]:
+def encode_metadata(metadata: Mapping[str, Value | np.integer]) -> list[bytes]:
     try:
         return [_strings([key]) + _value(value) for key, value in metadata.items()]
     except (struct.error, OverflowError) as error:
         raise InputError(f"config.json: a number in it is too large for GGUF ({error})") from error
 
 
-def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored]) -> Layout:
+def file_type(tensors: Sequence[Stored]) -> int:
+    """That of the format with the most weights."""
+    weights: Counter[int] = Counter()
+    for tensor in tensors:
+        weights[tensor.format.file_type] += math.prod(tensor.shape)
+    return weights.most_common(1)[0][0] if weights else 0
+
+
+def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | None = None) -> Layout:
     """The checksum slots come first, where `seal` can find them without parsing."""
-    weight: Counter[int] = Counter()
     infos, offsets, data_bytes = [], [], 0
     for tensor in tensors:
         rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
-        if tensor.form or tensor.slices or tensor.also:
+        if tensor.form or tensor.slices or tensor.also or tensor.format.ggml_type < 0:
             raise InputError(
                 f"{tensor.name}: GGUF holds a whole tensor in one of its own formats; write a .safetensors"
             )
@@ -73,10 +85,8 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored]) -> Layout:
         infos.append(_strings([tensor.name]) + fields)
         offsets.append(data_bytes)
         data_bytes += padded(size)
-        weight[tensor.format.file_type] += size // tensor.format.block_bytes * tensor.format.block_size
-    mostly = weight.most_common(1)[0][0] if weight else 0
     entries = [*_slots(bytes(_DIGEST_BYTES), bytes(_DIGEST_BYTES * len(tensors))), *entries]
-    entries += encode_metadata({"general.file_type": mostly})
+    entries += encode_metadata({"general.file_type": file_type(tensors) if mostly is None else mostly})
     header = b"".join([b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(entries)), *entries, *infos])
     header = header.ljust(padded(len(header)), b"\0")
     return Layout(header, tuple(len(header) + offset for offset in offsets), len(header) + data_bytes)
@@ -103,6 +113,7 @@ class TensorInfo:
     ggml_type: int
     offset: int
     """From the start of the file."""
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -173,7 +184,7 @@ def read_header(path: Path) -> Header:
             if (start := file.read(64))[8:9] != b"{" and (cause := no_model_at_all(start)):
                 raise DamagedError(f"{path}: {cause}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Reader(data))
+                return _parse(_Reader(data), path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:
@@ -182,7 +193,7 @@ def read_header(path: Path) -> Header:
         raise DamagedError(f"{path}: {error}") from error
 
 
-def _parse(reader: _Reader) -> Header:
+def _parse(reader: _Reader, path: Path) -> Header:
     if reader.take(4) != b"GGUF" or reader.numbers("I")[0] not in (2, 3):
         raise ValueError("it does not start with GGUF and version 2 or 3")
     tensor_count, key_count = reader.numbers("Q", 2)
@@ -195,5 +206,5 @@ def _parse(reader: _Reader) -> Header:
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
     size = padded(reader.at, alignment)
-    tensors = tuple(TensorInfo(name, shape, kind, size + offset) for name, shape, kind, offset in infos)
+    tensors = tuple(TensorInfo(name, shape, kind, size + offset, path) for name, shape, kind, offset in infos)
     return Header(metadata, tensors, size, len(reader.data))

@@ -13,7 +13,8 @@ from ...formats import FORMATS, Format
 from ...formats.feedback import Floats
 from ...observer import warn
 from ..model import Model, Role, Slot
-from .container import TensorInfo, read_header
+from .container import TensorInfo
+from .splits import read_whole
 
 Decode = Callable[[NDArray[np.uint8], Format], Floats]
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
@@ -22,12 +23,10 @@ _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 class GgufWeights:
     def __init__(self, path: Path, slots: Sequence[Slot], decode: Decode) -> None:
         """Fails at once unless the file holds this model, whole."""
-        header = read_header(path)
+        header = read_whole(path)
         self.path, self.bytes, self._decode = path, header.file_bytes, decode
         self._metadata = header.metadata
         self._tensors = {tensor.name: tensor for tensor in header.tensors}
-        if header.metadata.get("split.count", 1) not in (0, 1):
-            raise InputError(f"{path}: it is one part of a split file; join them with `llama-gguf-split --merge`")
         shapes = {slot.name: slot.shape for slot in slots if slot.role != Role.HEAD}
         if _HEAD in self._tensors:
             shapes[_HEAD] = shapes[_EMBEDDING]
@@ -36,8 +35,8 @@ class GgufWeights:
             if tensor is None or tensor.shape != shape:
                 found = f"has the shape {list(tensor.shape)}, not {list(shape)}" if tensor else "is missing"
                 raise InputError(f"{path}: {name} {found}; give the checkpoint that it was made from with --against")
-            if tensor.offset + self._size(tensor) > self.bytes:
-                raise InputError(f"{path}: it is cut short at {name}; download or build it again")
+            if tensor.offset + self._size(tensor) > tensor.path.stat().st_size:
+                raise InputError(f"{tensor.path}: it is cut short at {name}; download or build it again")
         if extra := [name for name in self._tensors if name.startswith("blk.") and name not in shapes]:
             raise InputError(
                 f"{path}: the source has no {extra[0]}; give the checkpoint that it was made from with --against"
@@ -78,7 +77,7 @@ class GgufWeights:
     def _read(self, name: str) -> Floats:
         tensor = self._tensors[name]
         kind = gguf.GGMLQuantizationType(tensor.ggml_type)
-        blocks = np.fromfile(self.path, np.uint8, self._size(tensor), offset=tensor.offset)
+        blocks = np.fromfile(tensor.path, np.uint8, self._size(tensor), offset=tensor.offset)
         blocks = blocks.reshape(math.prod(tensor.shape[:-1]), -1)
         try:
             values = self._decode(blocks, FORMATS[kind.name]) if kind.name in FORMATS else gguf.dequantize(blocks, kind)

@@ -1,6 +1,5 @@
 """Writing the roll container: a safetensors file with a manifest and checksums. docs/container.md specifies it."""
 
-import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,14 +8,11 @@ from ...checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MAN
 from ...checkpoint.windows import Slices, shape_of
 from ...errors import InputError
 from ...formats.forms import Form, Leaf, Raw
+from ...formats.scaled import Scaled
 from ..model import Layout, Place, Stored
 from ..plain import PlainModel, native_entry
-from ..safetensors_header import Entry, compact, lay_out
+from ..safetensors_header import DIGITS, Entry, compact, lay_out
 from .manifest import Described, Manifest, Part, check_tiling
-
-DIGITS = 64
-SLOTS_AT = 8 + len(f'{{"__metadata__":{{"{ROLL_CHECKSUMS}":"')
-"""Where the checksums start: the header's own, then one for each tensor of the file, in the header's order."""
 
 
 class RollModel(PlainModel):
@@ -24,6 +20,8 @@ class RollModel(PlainModel):
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
         entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
         for tensor in tensors:
+            if isinstance(tensor.format, Scaled):
+                raise InputError(f"{tensor.name}: `scale_dtype` is for compressed-tensors; leave it out")
             form, entry = tensor.form or Leaf(format=tensor.format.name), native_entry(tensor)
             native = entry and not tensor.slices and entry.dtype == self._whole(tensor.place, tensor, form)[0]
             if not (entry and native):
@@ -66,7 +64,7 @@ class RollModel(PlainModel):
             name=source.name or None, revision=source.revision, license=source.license, tensors=described
         )
         ours = {ROLL_CHECKSUMS: "0" * DIGITS * (len(entries) + 1), ROLL_MANIFEST: compact(manifest.as_json())}
-        return lay_out(ours | self._checkpoint.metadata, entries)
+        return lay_out(ours | self._metadata, entries)
 
     @cached_property
     def fixed_bytes(self) -> int:
@@ -89,10 +87,3 @@ class RollModel(PlainModel):
             described = Described(dtype=tensor.dtype, shape=tensor.shape, parts=(part,))
             size += len(compact(compact({tensor.name: described.as_json()})))
         return size
-
-
-def seal(header: bytes, digests: Sequence[bytes]) -> bytes:
-    """The header's own checksum is taken with the tensors' filled in and its own digits 0."""
-    slots = b"".join(digests).hex().encode()
-    before, after = header[:SLOTS_AT], slots + header[SLOTS_AT + DIGITS + len(slots) :]
-    return before + hashlib.sha256(before + b"0" * DIGITS + after).hexdigest().encode() + after

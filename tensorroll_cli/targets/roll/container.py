@@ -1,6 +1,5 @@
 """Reading the roll container."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,12 +16,12 @@ from ...checkpoint.safetensors_file import (
 )
 from ...checkpoint.windows import shape_of, spans_of
 from ...documents import load_json, parse
-from ...errors import DamagedError, InputError, some
+from ...errors import DamagedError, InputError
 from ...formats.codec import Codec
 from ...formats.feedback import Floats
 from ...formats.forms import Leaf, Raw, every_form
 from ..model import Role, Slot
-from . import DIGITS, SLOTS_AT
+from ..safetensors_header import is_sealed, mismatches
 from .manifest import Described, Manifest, Part, check_tiling
 
 
@@ -43,8 +42,7 @@ class Container:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")
         with path.open("rb") as file:
             header = (start := file.read(8)) + file.read(int.from_bytes(start, "little"))
-        blank = header[:SLOTS_AT] + b"0" * DIGITS + header[SLOTS_AT + DIGITS :]
-        if hashlib.sha256(blank).hexdigest() != self._slots[:DIGITS]:
+        if not is_sealed(ROLL_CHECKSUMS, header):
             raise self._damaged("its header does not match its checksum")
         if self.bytes != len(header) + sum(tensor.bytes for tensor in self.stored.values()):
             raise self._damaged("it has bytes that belong to no tensor")
@@ -83,9 +81,7 @@ class Container:
         return {name: range(one.offset, one.offset + one.bytes) for name, one in self.stored.items()}
 
     def problems(self, digests: Mapping[str, bytes]) -> list[str]:
-        slots = [self._slots[at : at + DIGITS] for at in range(DIGITS, DIGITS * (len(digests) + 1), DIGITS)]
-        wrong = [name for name, slot in zip(self.stored, slots, strict=True) if digests[name].hex() != slot]
-        return [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
+        return mismatches(self._slots, digests)
 
     def read(self, name: str, codec: Codec) -> Values:
         """Of a tensor of floats."""

@@ -1,0 +1,100 @@
+"""Where a program's files are made, and how they then take their places, together or not at all."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import InputError, some
+from ..files import check_output, check_place, partial_of, remove, sync
+from ..ir.program import Manifest
+from ..targets import target_named
+from ..targets.compressed.folder import companions_of, our_files
+from ..targets.gguf.splits import part_path, whole_path
+from .record import Record, record_path
+
+
+def check_folder(output: Path, inputs: Iterable[Path]) -> None:
+    """It will be replaced whole, so it may hold nothing but an earlier output."""
+    if output.name in ("", ".."):
+        raise InputError(f"{output}: the output folder is replaced whole; give it a name of its own")
+    if output.is_symlink() or (output.exists() and not output.is_dir()):
+        raise InputError(f"{output}: the output is a folder, and this is a file or a link; give another -o")
+    check_place(output, inputs := list(inputs))
+    for folder in (output, partial_of(output)):
+        if inside := [
+            path for path in inputs if folder.resolve() in path.absolute().parent.resolve().joinpath("-").parents
+        ]:
+            raise InputError(f"{folder}: the output holds the input {inside[0]}; give another -o")
+    ours = {path.name for path in our_files(output)}
+    with suppress(InputError):
+        ours |= {name for path in our_files(output)[:1] for name in companions_of(path)}
+    ours |= {path.name for path in _recorded(output)}
+    if others := sorted(path.name for path in output.glob("*") if path.name not in ours):
+        raise InputError(
+            f"{output}: it is replaced whole, and holds {some(others)}, which tensorroll did not write; "
+            "move that away, or give another -o"
+        )
+
+
+def _recorded(output: Path) -> list[Path]:
+    """The files of an earlier output; a record can name no others."""
+    with suppress(InputError):
+        paths = [output.parent / one.path for one in Record.read(record_path(output)).artifacts]
+        return [path for path in paths if path.parent == output or whole_path(path) == whole_path(output)]
+    return []
+
+
+class Destination:
+    """The files of an artifact that has several are made in the folder OUT.partial."""
+
+    def __init__(self, manifest: Manifest, output: Path) -> None:
+        self._output, self._is_folder, self.files = output, target_named(manifest.target).folder, manifest.files
+        self.root = partial_of(output).absolute()
+        names = [file.name for file in self.files or ()]
+        self.unfinished = [self.root / name for name in names] or [self.root]
+        self.finished = [output / name if self._is_folder else part_path(output, name) for name in names] or [output]
+        for path in () if self._is_folder else self.finished:
+            check_output(path, manifest.ir.guide_files.paths)
+
+    def label(self, index: int) -> str:
+        """Relative to the record's folder."""
+        return self.finished[index].relative_to(self._output.parent).as_posix()
+
+    @contextmanager
+    def filling(self, afresh: bool) -> Iterator[None]:
+        """The unfinished files stay after a failure, for the next run."""
+        if afresh:  # New files, which no worker of an earlier run can still have open.
+            remove(self.root)
+        if self.files:
+            self.root.mkdir(exist_ok=True)
+        yield
+        sync(self.root)
+        if self._is_folder:
+            check_folder(self._output, ())
+        stale = [path for path in _recorded(self._output) if path not in self.finished or self.files]
+        record_path(self._output).unlink(missing_ok=True)
+        if self._is_folder:
+            self._swap_folder()
+            return
+        # The first part is the one that is loaded: it is the first to go and the last to come.
+        for path in [*self.finished[: len(self.files or ()) and 1], *stale]:
+            path.unlink(missing_ok=True)
+        for unfinished, finished in reversed(list(zip(self.unfinished, self.finished, strict=True))):
+            unfinished.replace(finished)
+        remove(self.root)
+
+    def _swap_folder(self) -> None:
+        remove(earlier := partial_of(self.root))
+        with suppress(FileNotFoundError):
+            self._output.rename(earlier)
+        self.root.rename(self._output)
+        remove(earlier)
+
+    @contextmanager
+    def opened(self, index: int) -> Iterator[int]:
+        descriptor = os.open(self.unfinished[index], os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,30 @@
+"""From a plan's decision to the format of a compressed-tensors module."""
+
+from ..checkpoint.scan import Scan, refuse_non_finite
+from ..errors import InputError
+from ..formats import Format
+from ..planning.document import TensorPlan
+from ..targets.compressed import CompressedModel
+from ..targets.model import Slot
+
+_BY_BITS = {
+    4: ("INT4:128", "INT4:64", "INT4", "INT4:channel"),
+    8: ("INT8:128", "INT8:64", "INT8", "INT8:channel"),
+    16: ("BF16",),
+    32: ("F32",),
+}
+
+
+def module_format(model: CompressedModel, slot: Slot, entry: TensorPlan, found: Scan) -> Format:
+    """`bits` mean the longest groups that its rows allow."""
+    offered, columns = model.formats(slot), slot.shape[-1] if slot.shape else 1
+    bits = entry.cost_params.bits if entry.cost_params and entry.cost_params.bits is not None else 8
+    if not entry.format and bits not in _BY_BITS:
+        raise InputError(f"{slot.name}: compressed-tensors has 4, 8, 16 and 32 bits, not {bits}")
+    names = (entry.format,) if entry.format else _BY_BITS[bits]
+    if names[0] not in offered:
+        raise InputError(f"{slot.name}: in compressed-tensors it can be {', '.join(offered)}, but not {names[0]}")
+    format = offered[next((name for name in names if not offered[name].refusal(columns)), names[0])]
+    refuse_non_finite(slot.name, found.non_finite)
+    format.check(slot.name, columns, found.largest)
+    return format

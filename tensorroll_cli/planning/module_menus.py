@@ -1,0 +1,60 @@
+"""Which formats each module of compressed-tensors may take."""
+
+from collections.abc import Sequence
+
+from ..errors import InputError
+from ..formats import FORMATS, Format, any_format
+from ..formats.scaled import scaled_name
+from ..targets.compressed import CompressedModel
+from ..targets.model import Role, Slot
+from .menus import Menu, Settings
+from .request import Budget, PlanOptions
+
+
+def _named(text: str) -> str:
+    name = any_format(text).name
+    return name if name in ("F16", "BF16", "F32") else scaled_name(text)
+
+
+class ModuleRules:
+    def __init__(self, options: PlanOptions, model: CompressedModel) -> None:
+        self._model, self._allowed = model, list(map(_named, options.format_names))
+        self._settings = Settings(options, model.slots, _named)
+
+    def menus(self, slots: Sequence[Slot], names: Sequence[str], largest: float, budget: Budget) -> list[Menu]:
+        lead, offers = slots[0], [self._model.formats(slot) for slot in slots]
+        if lead.role == Role.EXACT:
+            return [Menu((FORMATS.get(lead.source.dtype, FORMATS["F32"]),), "it is no Linear module's matrix")]
+
+        def refusal(name: str) -> str | None:
+            if name not in offers[0]:
+                return "vLLM and transformers read this embedding only as floats"
+            found = (own[name].refusal(slot.shape[-1], largest) for slot, own in zip(slots, offers, strict=True))
+            return next(filter(None, found), None)
+
+        def menus(chosen: Sequence[str], why: str | None = None, instead_of: str | None = None) -> list[Menu]:
+            return [Menu(tuple(own[name] for name in chosen), why, instead_of) for own in offers]
+
+        if setting := self._settings.last_for(names):
+            if cause := refusal(setting[1]):
+                raise InputError(f"{lead.source.name}: {cause}, so --set '{setting[0]}' cannot make it {setting[1]}")
+            return menus([setting[1]], f"--set '{setting[0]}' asks for it")
+        wanted, source = _named(budget.type) if budget.type else None, FORMATS[lead.source.dtype]
+        if wanted and not refusal(wanted):
+            return menus([wanted], "--type asks for it")
+        legal = {name: format for name, format in offers[0].items() if not refusal(name)}
+        # Nothing as wide as the source can beat it, and FP8 loses more than INT8:channel in the same bytes.
+        useful = [name for name, format in legal.items() if format.bits < source.bits or format == source]
+        if lead.role == Role.EMBEDDING:
+            return menus(useful[-1:] if wanted else useful, refusal("INT8") if len(useful) == 1 or wanted else None)
+        if not wanted and (chosen := [name for name in (legal if self._allowed else useful) if self._offered(name)]):
+            return menus(chosen)
+        refused = wanted or self._allowed[0]
+        return menus([_no_narrower(offers[0][refused], legal)], refusal(refused), refused)
+
+    def _offered(self, name: str) -> bool:
+        return name in self._allowed if self._allowed else name != "FP8"
+
+
+def _no_narrower(wanted: Format, legal: dict[str, Format]) -> str:
+    return next(name for name, format in legal.items() if format.bits >= wanted.bits and name != "FP8")

@@ -1,0 +1,140 @@
+"""A causal language model in compressed-tensors, the folder that vLLM and transformers load."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from ...checkpoint import Checkpoint, Source
+from ...checkpoint.hub import COMPANION_FILES
+from ...checkpoint.shards import INDEX, SINGLE
+from ...documents import is_present, read_bytes
+from ...errors import InputError
+from ...formats import FORMATS, Format
+from ...formats.scaled import NAMES, ScaleDtype, scaled
+from ..gguf.slots import BUFFERS, language_slots
+from ..model import Layout, Role, Slot, Stored, TargetOptions
+from ..shards import Shard, divide, joined, most_shards
+from . import weights_file
+from .config import quantization_config
+
+NAME = "compressed-tensors"
+_FUSED = {Role.QUERY: "qkv", Role.KEY: "qkv", Role.VALUE: "qkv", Role.GATE: "gate_up", Role.UP: "gate_up"}
+"""vLLM makes one matrix of each set, and demands one scheme for it."""
+
+
+class CompressedModel:
+    def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
+        self._checkpoint, self._source, self._options = checkpoint, source, options
+        found = language_slots(checkpoint, NAME)
+        if any(slot.transposed for slot in found.slots):
+            raise InputError(
+                f"{source.model}: {NAME} quantizes Linear modules, and {found.architecture.name} has Conv1D "
+                "instead; write a .gguf or a roll container"
+            )
+        self.layers, self.settings = found.architecture.layers, found.settings
+        self.constants: dict[str, tuple[float, ...]] = {}
+        known = {slot.source.name: self._slot(slot) for slot in found.slots}
+        self.dropped = {name: "a buffer that the model computes" for name in checkpoint.tensors if BUFFERS.match(name)}
+        others = [one for name, one in checkpoint.tensors.items() if name not in known and name not in self.dropped]
+        self.slots: Sequence[Slot] = [*known.values(), *(Slot(one.name, one, Role.EXACT) for one in others)]
+        halves = all(slot.source.dtype == "F16" for slot in known.values() if slot.role != Role.EXACT)
+        self.scale_dtype: ScaleDtype = "F16" if halves else "BF16"
+
+    @staticmethod
+    def _slot(slot: Slot) -> Slot:
+        together = slot.together or (f"{slot.layer}.{_FUSED[slot.role]}" if slot.role in _FUSED else None)
+        if slot.together:  # A layer's experts are one module.
+            together = f"{slot.layer}.experts"
+        return Slot(
+            slot.source.name,
+            slot.source,
+            slot.role,
+            slot.layer,
+            twin=slot.twin,
+            gain=slot.gain,
+            together=together,
+            known_as=slot.known_as,
+        )
+
+    def formats(self, slot: Slot) -> dict[str, Format]:
+        """Narrowest first, whether its rows allow them or not. An embedding is no Linear module."""
+        names = () if slot.role in (Role.EMBEDDING, Role.EXACT) else NAMES
+        floats = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
+        return {name: scaled(name, slot.shape[-1], self.scale_dtype) for name in names} | floats
+
+    def padded(self, tensor_bytes: int) -> int:
+        return tensor_bytes
+
+    def fixed_bytes(self, slots: Sequence[Slot], limit: int | None) -> int:
+        most = limit or sum(2 * slot.source.bytes for slot in slots)
+        shards = most_shards(most, self._options.split_bytes, len(slots))
+        entries = (weights_file.entry_bytes(one.name, one.shape, one.role != Role.EXACT, most) for one in slots)
+        return shards * self._empty_bytes + sum(entries)
+
+    @cached_property
+    def _companions(self) -> dict[str, bytes]:
+        paths = [self._checkpoint.folder / name for name in COMPANION_FILES]
+        return {path.name: read_bytes(path) for path in paths if is_present(path)}
+
+    @cached_property
+    def _empty_bytes(self) -> int:
+        return (
+            weights_file.lay_out(
+                [], self._metadata, dict.fromkeys([*self._companions, "config.json", INDEX], b"")
+            ).bytes
+            + 8
+        )
+
+    @cached_property
+    def _metadata(self) -> dict[str, str]:
+        source = self._source
+        facts = {"name": source.name, "revision": source.revision, "license": source.license}
+        ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
+        if "format" in (given := dict(self._options.metadata or ())):
+            raise InputError("--metadata format: transformers reads this key, so it cannot be set")
+        return {"format": "pt"} | ours | given
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        most = sum(map(weights_file.data_bytes, tensors))
+
+        def adds(one: Stored) -> int:
+            return weights_file.data_bytes(one) + weights_file.entry_bytes(one.name, one.shape, True, most)
+
+        parts = divide(tensors, self._options.split_bytes, adds, self._empty_bytes, self._empty_bytes)
+        names = (
+            [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))] if parts[1:] else [SINGLE]
+        )
+        companions = {"config.json": self._config(tensors)} | self._companions
+        if len(parts) > 1:
+            homes = {
+                e.key: name
+                for name, own in zip(names, parts, strict=True)
+                for t in own
+                for e in weights_file.entries(t)
+            }
+            companions[INDEX] = _json({"metadata": {"total_size": most}, "weight_map": homes})
+        shards = [
+            Shard(name, weights_file.lay_out(own, self._metadata, companions))
+            for name, own in zip(names, parts, strict=True)
+        ]
+        return joined([*shards, *(Shard(name, Layout(data, (), len(data))) for name, data in companions.items())])
+
+    def _config(self, tensors: Sequence[Stored]) -> bytes:
+        config, stored = self._checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
+        sets = defaultdict(set)
+        for slot in self.slots:
+            if slot.together and slot.name in stored:
+                sets[slot.together].add(stored[slot.name].format.name)
+                if len(sets[slot.together]) > 1:
+                    raise InputError(f"{slot.name}: vLLM fuses it with its neighbours; give them all one format")
+        # A head is left out only where it is the embedding, and a different one must not be tied over.
+        tied = not any(slot.role == Role.HEAD and slot.name in stored for slot in self.slots)
+        config = config | {"tie_word_embeddings": tied, "quantization_config": quantization_config(tensors, self.slots)}
+        if isinstance(nested := config.get("text_config"), dict):
+            config["text_config"] = nested | {"tie_word_embeddings": tied}
+        return _json({key: value for key, value in config.items() if key != "_name_or_path"})
+
+
+def _json(data: object) -> bytes:
+    return json.dumps(data, indent=2).encode() + b"\n"

@@ -1,0 +1,43 @@
+"""The keys of --metadata, with the types that llama.cpp demands."""
+
+import re
+from collections.abc import Mapping
+
+from ...errors import InputError
+from ...sizes import NUMBER
+from .container import Scalar, Value
+
+_RESERVED = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
+_TYPES: dict[str, type] = {"str": str, "int": int, "float": float, "bool": bool}
+_EXAMPLES = {int: "a whole number from 0 to 4294967295", float: "a number", bool: "true or false"}
+
+
+def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[str, Value]:
+    """A value has the type named before it, as in `int:5`; else that of the key it replaces; else it is text."""
+    typed, found = (f"{metadata.get('general.architecture')}.", "tokenizer.ggml."), dict(metadata)
+    for key, text in given.items():
+        if _RESERVED.fullmatch(key) or not isinstance(before := metadata.get(key, ""), Scalar):
+            raise InputError(f"--metadata {key}: it follows from the checkpoint, and cannot be set")
+        name, colon, rest = text.partition(":")
+        if colon and name in _TYPES:
+            found[key] = _parsed(key, rest, _TYPES[name])
+            if key in metadata and type(found[key]) is not type(before):
+                raise InputError(f"--metadata {key}: llama.cpp reads it as {type(before).__name__}, not {name}")
+        elif key not in metadata and key.startswith(typed):
+            raise InputError(f"--metadata {key}: llama.cpp checks its type; write int:, float:, bool: or str: first")
+        else:
+            found[key] = _parsed(key, text, type(before))
+    return found
+
+
+def _parsed(key: str, text: str, kind: type) -> Scalar:
+    word = text.strip().lower()
+    if kind is str:
+        return text
+    if kind is bool and word in ("true", "false"):
+        return word == "true"
+    if kind is int and re.fullmatch(r"\d{1,10}", word, re.ASCII) and int(word) < 1 << 32:
+        return int(word)
+    if kind is float and re.fullmatch(rf"[+-]?(?:{NUMBER})(e[+-]?\d+)?", word, re.ASCII) and abs(float(word)) < 3.4e38:
+        return float(word)
+    raise InputError(f"--metadata {key}={text}: give {_EXAMPLES[kind]}")
