@@ -128,9 +128,9 @@ void encode_scaled(const std::string& instruction_set, int levels, int group, bo
                    const std::optional<Dense<const float, 3>>& panels, const Dense<uint8_t, 2>& blocks,
                    const Dense<float, 1>& losses) {
     const size_t rows = values.shape(0), columns = values.shape(1);
-    require(levels >= 0 && levels <= 2 && group > 0 && group % 8 == 0 && columns % group == 0 && columns < 1 << 30,
+    require(levels >= 0 && levels <= 3 && group > 0 && group % 8 == 0 && columns % group == 0 && columns < 1 << 30,
             "rows must be whole groups");
-    const int64_t row_bytes = columns / group * (group / (levels ? 1 : 2) + 2);
+    const int64_t row_bytes = columns / group * (group / (levels ? 1 : 2) + (levels == 3 ? 0 : 2));
     require(blocks.size() == rows * row_bytes && losses.size() == rows, "the results and the values differ in size");
     require(order.size() == columns && pivots.size() == columns && (!panels || panels->size() == columns * columns),
             "the factor must have one item a column");

@@ -46,6 +46,11 @@ struct ScaledFp8 {
     static constexpr float least = 0.5f, most = 1.0f, most_of_long = 1.0f;
 };
 
+// Bare float8_e4m3fn values, which a runtime widens as it loads them: the scale is 1, and is not stored.
+struct BareFp8 : ScaledFp8 {
+    static constexpr int trials = 0;
+};
+
 // With feedback, a trial costs the square of the group's length; past this, only a few get it.
 constexpr int kLongGroup = 128;
 
@@ -62,7 +67,7 @@ template <class Lane> struct Unrounded {
 
 // Rounds the positions [start, end) and returns their loss.
 template <bool Fed, class Lane, class Row, class Round>
-LANE_FN Lane round_span(const Row& row, const Factor& factor, int start, int end, const Round& round) {
+LANE_FN Lane round_panels(const Row& row, const Factor& factor, int start, int end, const Round& round) {
     Lane loss{};
     LANE_ROLLED
     for (int first = start; first < end; first += kPanel) {
@@ -88,6 +93,11 @@ LANE_FN Lane round_span(const Row& row, const Factor& factor, int start, int end
     return loss;
 }
 
+template <class Lane, class Row, class Round>
+LANE_FN Lane round_span(bool fed, const Row& row, const Factor& factor, int start, int end, const Round& round) {
+    return fed ? round_panels<true, Lane>(row, factor, start, end, round) : round_panels<false, Lane>(row, factor, start, end, round);
+}
+
 template <class Lane> LANE_FN Lane nearest_scale(Lane x, bool half) { return half ? storable(x) : BF16::widen(BF16::narrow(x)); }
 
 // Returns the group's scale, with its codes and errors left in the row, and adds its loss.
@@ -95,7 +105,7 @@ template <class Format, class Lane, class Row>
 LANE_FN Lane search_scale(const Row& row, const Factor& factor, int start, int end, bool half, Lane& total) {
     using Grid = typename Format::Grid;
     const bool fed = factor.panels, is_long = end - start > kLongGroup;
-    if (fed) round_span<true, Lane>(row, factor, start, end, Unrounded<Lane>{});
+    if (fed) round_panels<true, Lane>(row, factor, start, end, Unrounded<Lane>{});
     Lane extreme{};
     for (int i = start; i < end; ++i) {
         const Lane ideal = fed ? row.values[factor.order[i]] - row.errors[i] : row.carried[i];
@@ -121,8 +131,7 @@ LANE_FN Lane search_scale(const Row& row, const Factor& factor, int start, int e
         }
         const Rounder<Format, Lane> round(trial = nearest_scale(trial, half), Lane{});
         if (fed && is_long && i == wide) best_loss = splat<Lane>(3e38f);
-        if (fed && (!is_long || i >= wide)) loss = round_span<true, Lane>(row, factor, start, end, round);
-        else loss = round_span<false, Lane>(row, factor, start, end, round);
+        loss = round_span<Lane>(fed && (!is_long || i >= wide), row, factor, start, end, round);
         const auto better = loss < best_loss;
         best_loss = better ? loss : best_loss, best = better ? trial : best;
     }
@@ -140,26 +149,29 @@ LANE_FN Lane encode_scaled_row(const Row& row, const Factor& factor, int group, 
         for (int i = start; i < start + group; ++i) row.errors[i] = row.values[factor.order[i]];
         for (int at = start; factor.panels && at < start + group; at += kPanel) carry_errors<Lane>(row.errors, factor, 0, start, at);
         for (int i = start; i < start + group; ++i) row.carried[i] = row.errors[i];
-        const Lane scale = search_scale<Format>(row, factor, start, start + group, half, loss);
+        Lane scale = splat<Lane>(1);
+        if (Format::trials) scale = search_scale<Format>(row, factor, start, start + group, half, loss);
+        else loss += round_span<Lane>(factor.panels, row, factor, start, start + group, Rounder<Format, Lane>(scale, Lane{}));
 
-        const int block = factor.order[start] / group, at = block * (code_bytes + 2);
+        const int block = factor.order[start] / group, at = block * (code_bytes + (Format::trials ? 2 : 0));
         for (int i = 0; i < group; i += per_word) {
             Word<Lane> word{};
             LANE_UNROLL
             for (int j = 0; j < per_word; ++j) word |= row.codes[block * group + i + j] << (j * Format::bits);
             sink.put16(at + i * Format::bits / 8, word);
         }
-        sink.put16(at + code_bytes, half ? F16::narrow(scale) : BF16::narrow(scale));
+        if (Format::trials) sink.put16(at + code_bytes, half ? F16::narrow(scale) : BF16::narrow(scale));
     }
     return loss;
 }
 
-// `levels` is 0 for INT4, 1 for INT8 and 2 for FP8.
+// `levels` is 0 for INT4, 1 for INT8, 2 for FP8 and 3 for bare FP8.
 template <class Lane, class Row, class Sink>
 LANE_FN Lane encode_scaled(int levels, const Row& row, const Factor& factor, int group, bool half, Sink& sink) {
     if (levels == 0) return encode_scaled_row<ScaledInt4, Lane>(row, factor, group, half, sink);
     if (levels == 1) return encode_scaled_row<ScaledInt8, Lane>(row, factor, group, half, sink);
-    return encode_scaled_row<ScaledFp8, Lane>(row, factor, group, half, sink);
+    if (levels == 2) return encode_scaled_row<ScaledFp8, Lane>(row, factor, group, half, sink);
+    return encode_scaled_row<BareFp8, Lane>(row, factor, group, half, sink);
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ class Operations:
         tensor, format = self._checkpoint.tensor(params.tensor), result.format
         if isinstance(format, Scaled):
             planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
-            return format.joined(*(plane.reshape(len(rows), -1) for plane in planes)).view(_item_type(format))
+            return format.joined(planes, len(rows)).view(_item_type(format))
         first = extent_in_file(params.box, tensor.shape).start if params.box else 0
         as_bytes = result.form or params.format or format == BYTE
         tensor, item_bytes = (tensor.raw(), 1) if as_bytes else (tensor, format.block_bytes)

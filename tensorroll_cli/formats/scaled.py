@@ -1,5 +1,6 @@
 """The formats of compressed-tensors: a block is a group's codes, then its 16-bit scale. kernels/scaled.h encodes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -14,12 +15,12 @@ from .codes import LARGEST, code_named
 from .feedback import Floats
 from .levels import e4m3
 
-ScaleDtype = Literal["F16", "BF16"]
+ScaleDtype = Literal["F16", "BF16", "none"]
+"""Only FP8 can do without scales."""
 NAMES = ("INT4:channel", "INT4:128", "INT4:64", "INT4", "FP8", "INT8:channel", "INT8:128", "INT8:64", "INT8")
 """Narrowest first. As in the roll container, INT4 and INT8 alone have groups of 32, and FP8 has a scale a row."""
-SCALE_BYTES = 2
 _LEVELS = ("INT4", "INT8", "FP8")
-_LARGEST_WITH_HALVES = 65504.0 * 5
+_LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ class Scaled(Format):
         return self.name == "FP8"
 
     @property
+    def bare(self) -> bool:
+        return self.scale_dtype == "none"
+
+    @property
     def levels(self) -> int:
         """As the kernel numbers them."""
-        return _LEVELS.index(self.name.partition(":")[0])
+        return _LEVELS.index(self.name.partition(":")[0]) + self.bare
 
     @property
     def ordered_in(self) -> int:
@@ -48,28 +53,29 @@ class Scaled(Format):
 
     def check(self, name: str, columns: int, largest: float = 0) -> None:
         if refusal := self.refusal(columns, largest):
-            fitting = [one for one in NAMES if not scaled(one, columns, self.scale_dtype).refusal(columns, largest)]
+            others = () if self.bare else NAMES
+            fitting = [one for one in others if not scaled(one, columns, self.scale_dtype).refusal(columns, largest)]
             raise InputError(f"{name}: {refusal}; these fit: {', '.join([*fitting, 'BF16', 'F32'])}")
 
-    def planes(self, blocks: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        """Rows of codes and rows of scales, which a file keeps apart."""
-        groups = blocks.reshape(len(blocks), -1, self.block_bytes)
-        codes, scales = (np.ascontiguousarray(one) for one in np.split(groups, [-SCALE_BYTES], axis=2))
-        return codes.reshape(len(blocks), -1), scales.reshape(len(blocks), -1)
+    def plane_bytes(self, columns: int) -> list[int]:
+        """Of a row's codes and of its scales, if any. A file keeps them apart."""
+        codes = columns * self.code_bits // 8
+        return [codes] if self.bare else [codes, columns // self.block_size * 2]
 
-    def joined(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        groups = codes.reshape(-1, self.block_bytes - SCALE_BYTES), scales.reshape(-1, SCALE_BYTES)
-        return np.concatenate(groups, axis=1).reshape(len(codes), -1)
+    def planes(self, blocks: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        groups, ends = blocks.reshape(len(blocks), -1, self.block_bytes), self.plane_bytes(self.block_size)[:-1]
+        return [np.ascontiguousarray(one).reshape(len(blocks), -1) for one in np.split(groups, ends, axis=2)]
 
-    def plane_bytes(self, columns: int) -> tuple[int, int]:
-        """Of a row."""
-        return columns * self.code_bits // 8, columns // self.block_size * SCALE_BYTES
+    def joined(self, planes: Sequence[NDArray[np.uint8]], rows: int) -> NDArray[np.uint8]:
+        widths = zip(planes, self.plane_bytes(self.block_size), strict=True)
+        return np.concatenate([plane.reshape(-1, width) for plane, width in widths], axis=1).reshape(rows, -1)
 
     def decode(self, blocks: NDArray[np.uint8]) -> Floats:
-        codes, scales = self.planes(blocks)
+        codes, *scales = self.planes(blocks)
         levels = e4m3()[0][codes] if self.floating else integers(codes, self.code_bits)
-        groups = levels.reshape(len(blocks), -1, self.block_size)
-        groups *= widened(scales.view(ARRAY_TYPES[self.scale_dtype]))[..., None]
+        if scales:
+            groups = levels.reshape(len(blocks), -1, self.block_size)
+            groups *= widened(scales[0].view(ARRAY_TYPES[self.scale_dtype]))[..., None]
         return levels
 
 
@@ -93,5 +99,7 @@ def scaled(text: str, columns: int, scale_dtype: ScaleDtype) -> Scaled:
     assert code
     bits, per_channel = int(code.bits), code.scales == "channel"
     group = max(columns, 8) if per_channel else int(code.scales)
-    largest = _LARGEST_WITH_HALVES if scale_dtype == "F16" else LARGEST
-    return Scaled(name, group, group * bits // 8 + SCALE_BYTES, largest, -1, -1, bits, per_channel, scale_dtype)
+    if scale_dtype == "none" and name != "FP8":
+        raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
+    block_bytes = group * bits // 8 + 2 * (scale_dtype != "none")
+    return Scaled(name, group, block_bytes, _LARGEST[scale_dtype], -1, -1, bits, per_channel, scale_dtype)

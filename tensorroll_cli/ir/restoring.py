@@ -18,6 +18,7 @@ from ..formats.forms import Raw
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..targets import RESTORED
 from ..targets.compressed.folder import weights_in
+from ..targets.compressed.weights_file import SOURCE_DTYPE
 from ..targets.gguf.container import Header
 from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
@@ -93,15 +94,15 @@ def from_container(container: Container) -> tuple[Ir, Artifact]:
 
 
 def from_folder(path: Path, files: Sequence[Path]) -> tuple[Ir, Artifact]:
-    """A quantized matrix gets the dtype of its scales."""
-    tensors, ops = {}, list[AnyOp]()
+    """A quantized matrix gets the dtype that most of the source's had."""
+    tensors, ops, dtype = {}, list[AnyOp](), read_metadata(files[0]).get(SOURCE_DTYPE)
     for name, weight in (pair for file in files for pair in weights_in(file).items()):
-        if not weight.scales:
+        if not (weight.scales or weight.is_bare_embedding):
             tensors[name] = weight.codes
             ops += [Load(outputs=(name,), params=LoadParams(tensor=name)), _emit(name, name)]
             continue
-        tensors[name], dtype = weight.whole, weight.scales.dtype
-        load = {"tensor": name, "format": weight.format, "shape": weight.shape, "scale_dtype": dtype}
+        tensors[name], scales = weight.whole, weight.scales.dtype if weight.scales else "none"
+        load = {"tensor": name, "format": weight.format, "shape": weight.shape, "scale_dtype": scales}
         ops += _put_back(parse(LoadParams, load, path), parse(Origin, {"source": name, "dtype": dtype}, path))
     return Ir(target=RESTORED, ops=tuple(ops)), Artifact(path, tensors, {"format": "pt"})
 

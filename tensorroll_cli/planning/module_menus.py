@@ -28,7 +28,7 @@ class ModuleRules:
 
         def refusal(name: str) -> str | None:
             if name not in offers[0]:
-                return "vLLM and transformers read this embedding only as floats"
+                return "vLLM and transformers read an embedding only as FP8, F16, BF16 or F32"
             found = (own[name].refusal(slot.shape[-1], largest) for slot, own in zip(slots, offers, strict=True))
             return next(filter(None, found), None)
 
@@ -40,13 +40,15 @@ class ModuleRules:
                 raise InputError(f"{lead.source.name}: {cause}, so --set '{setting[0]}' cannot make it {setting[1]}")
             return menus([setting[1]], f"--set '{setting[0]}' asks for it")
         wanted, source = _named(budget.type) if budget.type else None, FORMATS[lead.source.dtype]
-        if wanted and not refusal(wanted):
+        if wanted and not refusal(wanted) and not (wanted == "FP8" and lead.role == Role.EMBEDDING):
             return menus([wanted], "--type asks for it")
         legal = {name: format for name, format in offers[0].items() if not refusal(name)}
         # Nothing as wide as the source can beat it, and FP8 loses more than INT8:channel in the same bytes.
         useful = [name for name, format in legal.items() if format.bits < source.bits or format == source]
         if lead.role == Role.EMBEDDING:
-            return menus(useful[-1:] if wanted else useful, refusal("INT8") if len(useful) == 1 or wanted else None)
+            if wanted or (self._allowed and "FP8" not in self._allowed):
+                return menus(useful[-1:], "it is no Linear module, so it stays as it is")
+            return menus(useful)
         if not wanted and (chosen := [name for name in (legal if self._allowed else useful) if self._offered(name)]):
             return menus(chosen)
         refused = wanted or self._allowed[0]

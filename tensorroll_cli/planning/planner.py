@@ -9,6 +9,7 @@ from ..checkpoint import Checkpoint
 from ..checkpoint.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..errors import InputError, some
 from ..formats import Format
+from ..formats.scaled import Scaled
 from ..observer import warn
 from ..parallel import largest
 from ..sizes import show_size
@@ -115,7 +116,9 @@ def _check_room(survey: _Survey, budget: Budget, menus: list[Menu]) -> None:
         least = sum(smallest) + survey.model.fixed_bytes(survey.kept, 2 * least)  # Larger files have longer headers.
         embedding = next(size for slot, size in zip(survey.kept, smallest, strict=True) if slot.role == Role.EMBEDDING)
         floats = isinstance(survey.model, CompressedModel)
-        budget.check_room(least, survey.weights, f", with {show_size(embedding)} of embedding as floats" * floats)
+        budget.check_room(
+            least, survey.weights, f", with {show_size(embedding)} of embedding, which cannot be packed" * floats
+        )
 
 
 def _check_guides(survey: _Survey, guides: Guides) -> None:
@@ -169,6 +172,12 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
     )
     for (format, wanted, refusal), count in replaced.items():
         warn(f"{format} instead of {wanted} in {count} of the tensors: {refusal}")
+    for slot, menu, index in zip(survey.kept, menus, chosen, strict=True):
+        if isinstance(picked := menu.formats[index], Scaled) and picked.bare:
+            warn(
+                f"{slot.source.name} is FP8 in the file, but runtimes widen it as they load it, which adds "
+                f"{show_size(survey.bytes_of(slot, picked))} or more; --set 'embed_tokens=BF16' rules that out"
+            )
     if limit is not None and total < 0.99 * limit:
         cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
         warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")

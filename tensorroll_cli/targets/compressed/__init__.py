@@ -1,7 +1,7 @@
 """A causal language model in compressed-tensors, the folder that vLLM and transformers load."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -39,6 +39,7 @@ class CompressedModel:
         others = [one for name, one in checkpoint.tensors.items() if name not in known and name not in self.dropped]
         self.slots: Sequence[Slot] = [*known.values(), *(Slot(one.name, one, Role.EXACT) for one in others)]
         halves = all(slot.source.dtype == "F16" for slot in known.values() if slot.role != Role.EXACT)
+        self._dtype = Counter(one.source.dtype for one in known.values() if one.role != Role.EXACT).most_common(1)[0][0]
         self.scale_dtype: ScaleDtype = "F16" if halves else "BF16"
 
     @staticmethod
@@ -58,9 +59,11 @@ class CompressedModel:
         )
 
     def formats(self, slot: Slot) -> dict[str, Format]:
-        """Narrowest first, whether its rows allow them or not. An embedding is no Linear module."""
-        names = () if slot.role in (Role.EMBEDDING, Role.EXACT) else NAMES
+        """Narrowest first, whether its rows allow them or not."""
         floats = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
+        if slot.role == Role.EMBEDDING:  # transformers loads none that is packed, but casts any float.
+            return {"FP8": scaled("FP8", slot.shape[-1], "none")} | floats
+        names = () if slot.role == Role.EXACT else NAMES
         return {name: scaled(name, slot.shape[-1], self.scale_dtype) for name in names} | floats
 
     def padded(self, tensor_bytes: int) -> int:
@@ -89,7 +92,7 @@ class CompressedModel:
     @cached_property
     def _metadata(self) -> dict[str, str]:
         source = self._source
-        facts = {"name": source.name, "revision": source.revision, "license": source.license}
+        facts = {"name": source.name, "revision": source.revision, "license": source.license, "dtype": self._dtype}
         ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
         if "format" in (given := dict(self._options.metadata or ())):
             raise InputError("--metadata format: transformers reads this key, so it cannot be set")
@@ -131,6 +134,8 @@ class CompressedModel:
         # A head is left out only where it is the embedding, and a different one must not be tied over.
         tied = not any(slot.role == Role.HEAD and slot.name in stored for slot in self.slots)
         config = config | {"tie_word_embeddings": tied, "quantization_config": quantization_config(tensors, self.slots)}
+        if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
+            config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self._dtype, "float32")
         if isinstance(nested := config.get("text_config"), dict):
             config["text_config"] = nested | {"tie_word_embeddings": tied}
         return _json({key: value for key, value in config.items() if key != "_name_or_path"})

@@ -44,7 +44,7 @@ def quantization_config(tensors: Sequence[Stored], slots: Sequence[Slot]) -> dic
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         slot = by_name.get(tensor.name)
-        if isinstance(tensor.format, Scaled):
+        if isinstance(tensor.format, Scaled) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
             targets[tensor.format.name].append(_target(tensor.name))
         elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and not (slot and slot.role == Role.EMBEDDING):

@@ -58,6 +58,10 @@ class Weight:
         return self.parts.get("_scale")
 
     @property
+    def is_bare_embedding(self) -> bool:
+        return not self.scales and self.codes.dtype == "F8_E4M3" and self.name.endswith("embed_tokens.weight")
+
+    @property
     def shape(self) -> tuple[int, ...]:
         if "_packed" not in self.parts:
             return self.codes.shape
@@ -70,7 +74,7 @@ class Weight:
     @property
     def format(self) -> str:
         if not self.scales:
-            return self.codes.dtype
+            return "FP8" if self.is_bare_embedding else self.codes.dtype
         shape = self.shape
         family = "FP8" if self.codes.dtype == "F8_E4M3" else f"INT{8 * self.codes.bytes // max(math.prod(shape), 1)}"
         groups = self.scales.shape[-1] if self.scales.shape else 1
@@ -85,6 +89,8 @@ class Weight:
 
     def read(self) -> Floats:
         codes, scales, shape = self.codes, self.scales, self.shape
+        if self.is_bare_embedding:
+            return e4m3()[0].take(_bytes(codes))
         if not scales and codes.numeric:
             return widened(codes.read(range(math.prod(shape[:-1])))).reshape(shape)
         by_rows = scales and scales.numeric and len(shape) == len(scales.shape) == 2 and scales.shape[0] == shape[0]

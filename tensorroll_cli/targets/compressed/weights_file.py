@@ -15,13 +15,15 @@ from ..model import Layout, Stored
 from ..plain import native_entry
 from ..safetensors_header import DIGITS, Entry, compact, header_of
 
-CHECKSUMS, COMPANIONS = "tensorroll.weights_sha256", "tensorroll.files"
+CHECKSUMS, COMPANIONS, SOURCE_DTYPE = "tensorroll.weights_sha256", "tensorroll.files", "tensorroll.source_dtype"
 
 
 def entries(tensor: Stored) -> list[Entry]:
     """In the order of the file."""
     name, format = tensor.name, tensor.format
     if isinstance(format, Scaled) and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.slices:
+        if format.bare:
+            return [Entry(name, "F8_E4M3", tensor.shape, format.bytes_of(tensor.shape))]
         (rows, columns), (code_bytes, scale_bytes) = tensor.shape, format.plane_bytes(tensor.shape[1])
         scales = Entry(f"{name}_scale", format.scale_dtype, (rows, columns // format.block_size), rows * scale_bytes)
         if format.floating:
