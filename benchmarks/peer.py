@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import time
@@ -55,6 +56,13 @@ def convertible(folder: Path, scratch: Path) -> Path:
     tensors = load_file(folder / "model.safetensors")
     save_file({name: tensors[name] for name in tensors.keys() - masks}, copy / "model.safetensors")
     return Path(copy)
+
+
+def standard_library_code(path: Path) -> Path:
+    """Writes the held-out code."""
+    modules = [Path(sysconfig.get_path("stdlib"), f"{name}.py") for name in ("argparse", "heapq", "textwrap")]
+    path.write_text("".join(module.read_text()[:14000] for module in modules))
+    return path
 
 
 @dataclass(frozen=True)

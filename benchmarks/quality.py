@@ -5,18 +5,16 @@ import hashlib
 import json
 import re
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from peer import TENSORROLL, converter, convertible, local_folder, program, timed
+from peer import TENSORROLL, converter, convertible, local_folder, program, standard_library_code, timed
 
 from tensorroll_cli.checkpoint import Checkpoint
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MODES = ["calibrated", "imatrix", "plain"]
-STANDARD_LIBRARY_CODE = ("argparse.py", "heapq.py", "textwrap.py")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -58,8 +56,7 @@ def divergence(model: Path) -> dict[str, float]:
     return dict(json.loads(known.read_text()))
 
 
-code = WORK / "code.txt"
-code.write_text("".join(Path(sysconfig.get_path("stdlib"), name).read_text()[:14000] for name in STANDARD_LIBRARY_CODE))
+code = standard_library_code(WORK / "code.txt")
 full = WORK / "f32.gguf"
 if not full.exists():
     made(full, sys.executable, converter(), convertible(FOLDER, WORK), "--outtype", "f32", "--outfile", ...)

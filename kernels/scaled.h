@@ -29,12 +29,12 @@ struct ScaledInt4 {
     using Grid = Integers<-8, 7, 4>;
     static constexpr int bits = 4, trials = 32;
     static constexpr bool affine = false, signed_scale = true;
-    static constexpr float least = 0.75f, most = 1.25f, most_of_long = 2.2f;
+    static constexpr float least = 0.9f, most = 1.4f, most_of_long = 2.2f;
 };
 
 struct ScaledInt8 {
     using Grid = Integers<-128, 127, 8>;
-    static constexpr int bits = 8, trials = 8;
+    static constexpr int bits = 8, trials = 32;
     static constexpr bool affine = false, signed_scale = true;
     static constexpr float least = 0.94f, most = 1.01f, most_of_long = 1.08f;
 };
@@ -113,7 +113,7 @@ LANE_FN Lane search_scale(const Row& row, const Factor& factor, int start, int e
     }
     if (!Format::signed_scale) extreme = -magnitude(extreme);
 
-    const int wide = fed ? Format::trials : Format::trials / 2, last = wide + (is_long ? 4 : wide / 4);
+    const int wide = fed ? Format::trials : Format::trials / 2, last = wide + (is_long ? 3 : wide / 3);
     const float span = (is_long ? Format::most_of_long : Format::most) - Format::least;
     Lane best = nearest_scale(extreme * (1.0f / Grid::lowest), half), best_loss = splat<Lane>(3e38f), loss{};
     Square point;
@@ -126,7 +126,7 @@ LANE_FN Lane search_scale(const Row& row, const Factor& factor, int start, int e
             trial = extreme * (1.0f / (end_of_grid * (Format::least + span * point.u)));
         } else if (i >= wide && i < last) {
             // Feedback spreads the values, so a scale that was found without it is on the small side.
-            const float move = fed && is_long ? 0.4f * float(i - wide) : 0.5f * (2 * point.u - 1);
+            const float move = fed && is_long ? 0.3f * float(i - wide) : 0.5f * (2 * point.u - 1);
             trial = best * (1.0f + move / float(1 << Format::bits));
         }
         const Rounder<Format, Lane> round(trial = nearest_scale(trial, half), Lane{});

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from .errors import InputError, TensorRollError
@@ -18,6 +19,11 @@ def partial_of(path: Path) -> Path:
     return beside(path, ".partial")
 
 
+def scratch_of(path: Path) -> Path:
+    """The folder for what is needed until `path` is finished."""
+    return beside(path, ".journal.d")
+
+
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"{path}: the output must be a regular file, and this is not one; give another -o")
@@ -27,10 +33,12 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 def check_place(path: Path, inputs: Iterable[Path]) -> None:
     if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
         raise InputError(f"{path}: part of this path is a file, not a folder; give another -o")
-    for written in (path, partial_of(path), beside(path, ".journal")):
-        for source in inputs:
-            if written.exists() and source.exists() and written.samefile(source):
-                raise InputError(f"{written}: the output is the input {source}; give another -o")
+    taken = [one for one in (path, partial_of(path), beside(path, ".journal"), scratch_of(path)) if one.exists()]
+    for written, source in product(taken, inputs):
+        if source.exists() and written.samefile(source):
+            raise InputError(f"{written}: the output is the input {source}; give another -o")
+        if any(one.is_relative_to(written.resolve()) for one in (source.resolve(), source.parent.resolve())):
+            raise InputError(f"{written}: the output holds the input {source}; give another -o")
 
 
 def check_document_output(path: Path, inputs: Iterable[Path]) -> None:

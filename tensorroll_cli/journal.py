@@ -4,8 +4,10 @@ Each line of OUT.journal is a checksum and a JSON object: a section's name, and 
 depends on, which begin it anew, or results of its jobs. Reading stops at the first line that is not whole.
 """
 
+import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,11 +22,12 @@ import xxhash
 
 from . import __version__
 from .errors import CapError, InputError, some
-from .files import beside, locked, partial_of, remove, sync, write_at
+from .files import beside, locked, partial_of, remove, scratch_of, sync, write_at
 from .observer import note
 
 Facts = Mapping[str, str]
 """By the names that users know them by."""
+SCANNING = "Scanning"
 _COMMIT_SECONDS = 0.5
 
 
@@ -35,6 +38,15 @@ def stamp(path: Path) -> str:
     except OSError:
         return "absent"
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def _identity(path: Path) -> str:
+    """By content, where that is quick."""
+    with suppress(OSError):
+        if path.suffix in (".json", ".md", ".txt", ".jinja", ".model"):
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return stamp(path)
 
 
 def journal_path(output: Path) -> Path:
@@ -82,22 +94,29 @@ class Journal:
                     self._sections[entry["section"]] = Section(entry["facts"], begun=True)
                 else:
                     self._sections[entry["section"]].done |= entry["done"]
+        self.contents: dict[str, str] = {}
+        """Digests of scanned inputs. Later stages go by them, and so outlast a new download of the same weights."""
         self.inherited = set(self._sections)
         self.resumed = bool(self.inherited)
 
     @cached_property
     def inputs(self) -> dict[str, str]:
         """Taken once, before any of them is read."""
-        return {str(path): stamp(path) for path in self._inputs()}
+        return {str(path): _identity(path) for path in self._inputs()}
 
     @property
     def folder(self) -> Path:
-        """For files that are needed until the command has finished."""
-        return beside(self.output, ".journal.d")
+        return scratch_of(self.output)
+
+    @property
+    def mark(self) -> Path:
+        """A cluster's workers write only while this file holds their run's token."""
+        return self.folder / "mark"
 
     def section(self, name: str, own: Facts, as_asked: bool = True) -> Section:
         """Its work depends on the inputs, on `own` and, unless told otherwise, on the command's settings."""
-        facts = {"the release of tensorroll": __version__, **self.inputs, **(self._asked if as_asked else {}), **own}
+        inputs = self.inputs | ({} if name == SCANNING else self.contents)
+        facts = {"the release of tensorroll": __version__, **inputs, **(self._asked if as_asked else {}), **own}
         found, inherited = self._sections.get(name), name in self.inherited
         self.inherited.discard(name)
         if found and found.facts == facts:
@@ -169,11 +188,24 @@ def section(name: str, own: Facts | None = None, as_asked: bool = True) -> Secti
     return journal.section(name, own or {}, as_asked) if (journal := current.get()) else Section()
 
 
+def _refuse_others_files(output: Path) -> None:
+    """These get removed in the end. A folder of ours never stands without its journal."""
+    if (path := journal_path(output)).is_file():
+        with path.open("rb") as file:
+            others = [] if re.match(rb'[0-9a-f]{8} \{"|[0-9a-f]{0,8} ?\{?(\0|\Z)', file.read(11)) else [path]
+    else:
+        others = [one for one in (path, partial_of(output), scratch_of(output)) if one.is_dir()]
+    if others:
+        raise InputError(f"{others[0]}: the run needs this name, and did not leave it; move it, or give another -o")
+
+
 @contextmanager
 def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) -> Iterator[Journal]:
     """Claims the output. The journal goes once the block has finished, or has refused its input without loss."""
+    _refuse_others_files(output)
     with locked(journal_path(output), output) as descriptor:
         journal, ended, stopped = Journal(output, os.dup(descriptor), inputs, asked), Event(), Event()
+        journal.mark.unlink(missing_ok=True)
         Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
         keep = False
         try:

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 from functools import cache
@@ -89,3 +90,28 @@ def _simulator(name, threads):
 @pytest.fixture
 def simulators(installed):
     return lambda name, threads=2: _simulator(name, threads)
+
+
+FULL = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture
+def stopped(cli, monkeypatch):
+    """Runs a command that fails at a function's nth call, and gives the arguments of the calls made from then on."""
+
+    def run(owner, name, nth, *command, trouble=FULL):
+        real, calls = getattr(owner, name), []
+
+        def counted(*arguments):
+            calls.append(arguments)
+            if len(calls) == nth:
+                raise trouble
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+        cli(*command, "--threads", 1, status=1 if trouble is FULL else 130)
+        nth = 0
+        calls.clear()
+        return calls
+
+    return run

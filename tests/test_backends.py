@@ -24,6 +24,7 @@ from tensorroll_cli.formats.codec import Codec
 from tensorroll_cli.formats.feedback import factorize
 from tensorroll_cli.formats.forms import OPEN, Circuit, Leaf
 from tensorroll_cli.formats.kernels import Gates
+from tensorroll_cli.formats.scaled import scaled
 
 RANDOM = np.random.default_rng(5)
 WEIGHTS = (RANDOM.standard_t(6, (19, 1536)) * 0.05).astype(np.float32)
@@ -75,6 +76,18 @@ def assert_as_plain(backend, values, format, guide=None):
 def assert_product(found, activations, weights):
     exact, scale = activations.astype(np.float64) @ weights, np.abs(activations) @ np.abs(weights)
     assert found.shape == exact.shape and np.all(np.abs(found - exact) <= 1e-5 * scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")],
+)
+def test_scaled_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
+    values, format = WEIGHTS[:, :256], scaled(name, 256, dtype)
+    assert_as_plain(backend, np.asfortranarray(values.astype(np.float16)), format)
+    assert_as_plain(backend, values[:3], format, IMPORTANCE[:256])
+    hessian = (ACTIVATIONS.T @ ACTIVATIONS)[:256, :256]
+    assert_as_plain(backend, values, format, factorize(hessian, 0.1, group=format.ordered_in))
 
 
 @every_format

@@ -2,13 +2,18 @@
 
 import json
 import os
+import pickle
 import signal
+import zlib
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import pytest
 from distributed import Client, LocalCluster
 
 from tensorroll_cli.execution import cluster as clusters
+from tensorroll_cli.execution import worker
+from tensorroll_cli.execution.workshop import Workshop
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +66,24 @@ def test_clusters_that_cannot_be_used(cli, original, refused, out, monkeypatch):
     assert "an address like" in refused(original, "--bits", 5, "--cluster", "pigeon://loft")
     monkeypatch.setattr(clusters, "find_spec", lambda name: None)
     assert "'.[cluster]'" in cli("quantize", original, "--bits", 5, "-o", out, "--cluster", "local", status=3).stderr
+
+
+def test_a_worker_writes_nothing_once_its_run_has_ended(cli, original, local, out, monkeypatch):
+    def outlived(self, work, tasks, needs):
+        if isinstance(work, Workshop):
+            tasks, seen["work"] = tasks[:1], work
+            seen["task"] = pickle.dumps((tasks[0], needs[0]))
+            seen["packed"] = zlib.compress(pickle.dumps((self._terms, work)))
+            client.submit(worker.serve, "old", seen["packed"], pickle.dumps(([], needs[0])), workers=one).result()
+            raise KeyboardInterrupt
+        return real(self, work, tasks, needs)
+
+    real, seen, one = clusters.DaskCluster.run, {}, list(local.scheduler.workers)[:1]
+    monkeypatch.setattr(clusters.DaskCluster, "run", outlived)
+    with Client(local, set_as_default=False) as client:
+        cli("quantize", original, "--bits", 5, "-o", out, "--cluster", local.scheduler_address, status=130)
+        ((_, error),) = client.submit(worker.serve, "old", seen["packed"], seen["task"], workers=one).result()
+    assert isinstance(error, CancelledError) and not any(seen["work"].files[0].read_bytes())
 
 
 def test_a_lost_workers_pieces_are_redone(cli, original, local, built, out, tmp_path):

@@ -1,8 +1,8 @@
 """A command that stops, for any reason, carries on to the bytes of a clean run."""
 
-import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,30 +17,6 @@ from tensorroll_cli.calibration import calibrate, progress
 from tensorroll_cli.execution import workshop
 from tensorroll_cli.planning import losses
 from tensorroll_cli.planning.roll.bands import Measurer
-
-FULL = OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.fixture
-def stopped(cli, monkeypatch):
-    """Runs a command that fails at a function's nth call, and gives the arguments of the calls made from then on."""
-
-    def run(owner, name, nth, *command, trouble=FULL):
-        real, calls = getattr(owner, name), []
-
-        def counted(*arguments):
-            calls.append(arguments)
-            if len(calls) == nth:
-                raise trouble
-            return real(*arguments)
-
-        monkeypatch.setattr(owner, name, counted)
-        cli(*command, "--threads", 1, status=1 if trouble is FULL else 130)
-        nth = 0
-        calls.clear()
-        return calls
-
-    return run
 
 
 def record(path):
@@ -176,3 +152,27 @@ def test_a_run_holds_its_output_until_it_is_killed(cli, original, built, out, en
     assert out.read_bytes() == before and tensorroll.verify(out).ok
     cli(*command)
     assert record(out)["resumed_pieces"] == 8 and tensorroll.verify(out).ok
+
+
+def test_a_new_copy_of_the_same_weights_costs_only_the_scan(cli, original, model, out, stopped):
+    stopped(workshop, "write_at", 9, *(command := ("quantize", model, "--bits", 5, "-o", out)))
+    shutil.rmtree(model)
+    shutil.copytree(original, model, copy_function=shutil.copy)
+    said = cli(*command).stderr
+    assert "Scanning: starting afresh" in said and "Measuring: carrying on" in said
+    assert record(out)["resumed_pieces"] == 8
+
+
+@pytest.mark.parametrize("name", ["out.gguf.partial/notes", "out.gguf.journal.d/notes", "out.gguf.journal"])
+def test_what_is_not_ours_is_never_removed(cli, original, out, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("Dear diary")
+    assert "did not leave it" in cli("quantize", original, "--bits", 5, "-o", out, status=2).stderr
+    assert (tmp_path / name).read_text() == "Dear diary"
+
+
+def test_an_input_in_the_unfinished_outputs_place_is_refused(cli, original, out):
+    model = shutil.copytree(original, files.partial_of(out))
+    journal.journal_path(out).touch()
+    assert "holds the input" in cli("quantize", model, "--bits", 5, "-o", out, status=2).stderr
+    assert (model / "model.safetensors").exists()

@@ -39,11 +39,10 @@ class Calibration:
         self.need = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
 
     def write(self, output: Path, journal: Journal) -> Manifest:
-        room = claim(self.need)
+        room, (manifest, slots) = claim(self.need), self._survey()
         kept = journal.section("Calibrating", {"the text": digest(self._tokens.cpu().numpy())}, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
-        manifest, slots = self._survey()
         folder, kept.data = journal.folder / "activations", partial_of(output)
         shapes = {slot.source.name: slot.shape for slot in slots}
         with torch_session(self._threads), writing(output, manifest, shapes, resumable=True) as writer:

@@ -1,6 +1,7 @@
 """One pass over the weights: digests of their chunks, and what their values allow."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -97,10 +98,19 @@ _SCANNING = Jobs[tuple[Tensor, range]](
 def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
     tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
     jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
-    results = _SCANNING.run(jobs, journal.section("Scanning", as_asked=False), threads) if jobs else []
+    results = _SCANNING.run(jobs, journal.section(journal.SCANNING, as_asked=False), threads) if jobs else []
     found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
     for (tensor, _), (text, *numbers) in zip(jobs, results, strict=True):
         found[tensor.name].append((text, Extent(*numbers)))
+    if kept := journal.current.get():
+        by_file = defaultdict(list)
+        for tensor in tensors:
+            by_file[str(tensor.path)].append(
+                (tensor.name, tensor.dtype, tensor.shape, [text for text, _ in found[tensor.name]])
+            )
+        kept.contents = {
+            path: xxhash.xxh3_128_hexdigest(repr(own).encode()) for path, own in by_file.items()
+        } | kept.contents
     return {
         tensor.name: Scan(
             largest=max((part.largest for _, part in found[tensor.name]), default=0),

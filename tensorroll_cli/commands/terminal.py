@@ -94,7 +94,7 @@ def terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
     except TensorRollError as error:
         raise shown.fail(str(error), error.exit_status) from error
     except KeyboardInterrupt as error:
-        raise shown.fail("interrupted", 130) from error
+        raise shown.fail("interrupted; the same command carries on", 130) from error
     except BrokenPipeError:
         raise
     except OSError as error:

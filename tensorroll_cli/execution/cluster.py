@@ -12,6 +12,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from itertools import islice
+from multiprocessing import resource_tracker
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
@@ -111,33 +112,25 @@ class DaskCluster:
 
 @contextmanager
 def connected(
-    address: str, inputs: Sequence[Path], folders: Sequence[Path], threads: int | None, cap: int | None
+    address: str, inputs: Sequence[Path], marked: Sequence[Path], threads: int | None, cap: int | None
 ) -> Iterator[DaskCluster]:
-    """Once every worker has shown that it runs this code, sees the inputs, and shares each of the folders."""
+    """Once every worker has shown that it runs this code, and sees the inputs and a token in each of `marked`."""
     if find_spec("distributed") is None:
         raise UnavailableError(
             "--cluster needs Dask, from the cluster extra; in a clone of tensorroll, run: pip install '.[cluster]'"
         )
     import dask
-    from distributed import Client, LocalCluster
+    from distributed import Client
 
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         place: Any = address
         if address == "local":
             count, scratch = threads or usable_cores(), stack.enter_context(TemporaryDirectory(prefix="tensorroll-"))
             cap = cap or resident() + available() // 2 // count
             stack.enter_context(dask.config.set({"temporary-directory": scratch, **worker.LOCAL_SETTINGS}))
-            place = LocalCluster(
-                n_workers=count,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-                memory_limit=0,
-                silence_logs=logging.CRITICAL,
-                preload=[worker.__name__],
-            )
+            place = _start(count)
             stack.callback(_stop, place)
         try:
             client = Client(place, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -146,13 +139,39 @@ def connected(
         except (OSError, TimeoutError) as error:
             raise UnavailableError(f"{address}: no Dask scheduler answers; start one with `dask scheduler`") from error
         stack.callback(client.close)
-        marks = {folder / "mark": secrets.token_hex(8) for folder in folders}
+        marks = {path: secrets.token_hex(8) for path in marked}
         for path, text in marks.items():
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
+            stack.callback(path.unlink, missing_ok=True)
         cluster = DaskCluster(client, address, Terms(worker.versions(), worker.looks(inputs), marks, cap))
         cluster.check()
         yield cluster
+
+
+def _start(count: int) -> Any:
+    """Ctrl-C is the command's to handle, so the workers inherit a mask that keeps it from them."""
+    from distributed import LocalCluster
+
+    resource_tracker.ensure_running()  # Starting it lifts the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        return LocalCluster(
+            n_workers=count,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+        )
+    except RuntimeError as error:
+        raise UnavailableError(
+            "the local workers did not start; they import the script that calls tensorroll, so put that call under "
+            '`if __name__ == "__main__":`'
+        ) from error
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _stop(local: Any) -> None:

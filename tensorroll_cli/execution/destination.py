@@ -1,4 +1,4 @@
-"""Where a program's files are made, and how they then take their places, together or not at all."""
+"""Where a program's files are made, and how they take their places once all are whole."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import InputError, some
-from ..files import check_output, check_place, partial_of, remove, sync
+from ..files import check_output, check_place, partial_of, remove, scratch_of, sync
 from ..ir.program import Manifest
 from ..targets import target_named
 from ..targets.compressed.folder import companions_of, our_files
@@ -20,12 +20,9 @@ def check_folder(output: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"{output}: the output folder is replaced whole; give it a name of its own")
     if output.is_symlink() or (output.exists() and not output.is_dir()):
         raise InputError(f"{output}: the output is a folder, and this is a file or a link; give another -o")
-    check_place(output, inputs := list(inputs))
-    for folder in (output, partial_of(output)):
-        if inside := [
-            path for path in inputs if folder.resolve() in path.absolute().parent.resolve().joinpath("-").parents
-        ]:
-            raise InputError(f"{folder}: the output holds the input {inside[0]}; give another -o")
+    if output.is_mount():
+        raise InputError(f"{output}: a mount point cannot be replaced; give a folder in it, such as {output / 'model'}")
+    check_place(output, inputs)
     ours = {path.name for path in our_files(output)}
     with suppress(InputError):
         ours |= {name for path in our_files(output)[:1] for name in companions_of(path)}
@@ -85,7 +82,8 @@ class Destination:
         remove(self.root)
 
     def _swap_folder(self) -> None:
-        remove(earlier := partial_of(self.root))
+        remove(earlier := scratch_of(self._output) / "earlier")
+        earlier.parent.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
             self._output.rename(earlier)
         self.root.rename(self._output)

@@ -76,7 +76,7 @@ def working(
         if running.cluster:
             from .cluster import connected
 
-            paths, folders = [path.absolute() for path in inputs()], [one.folder.absolute() for one in journals]
-            cluster = connected(running.cluster, paths, folders, running.threads, running.memory_bytes)
+            paths, marks = [path.absolute() for path in inputs()], [one.mark.absolute() for one in journals]
+            cluster = connected(running.cluster, paths, marks, running.threads, running.memory_bytes)
             stack.callback(jobs.cluster.reset, jobs.cluster.set(stack.enter_context(cluster)))
         yield journals

@@ -3,9 +3,10 @@
 import os
 import pickle
 import platform
-import signal
 import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -33,11 +34,6 @@ class Terms:
     cap: int | None
 
 
-def dask_setup(worker: object) -> None:
-    """For local workers. Ctrl-C reaches them too, and it is the command's to handle."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 def versions() -> dict[str, str]:
     code = xxhash.xxh32()
     for path in sorted(Path(__file__).parents[1].glob("**/*.py")):
@@ -61,9 +57,18 @@ def check(terms: Terms) -> None:
     for path, look in terms.inputs.items():
         if seen.get(path) != look:
             raise InputError(f"{path} is {'another file' if path in seen else 'not'} there; {remedy}")
-    for path, text in terms.marks.items():
-        if not (os.access(path, os.R_OK | os.W_OK) and path.read_text() == text):
-            raise InputError(f"it cannot write to the {path.parents[1]} that the command sees; {remedy}")
+    if unseen := _unseen(terms.marks):
+        raise InputError(f"it cannot write to the {unseen[0].parents[1]} that the command sees; {remedy}")
+
+
+def _unseen(marks: dict[Path, str]) -> list[Path]:
+    return [one for one, text in marks.items() if not (os.access(one, os.R_OK | os.W_OK) and one.read_text() == text)]
+
+
+def check_run_lives() -> None:
+    """Dask cannot stop a task that has begun, and by now the output may be another run's."""
+    if _unseen(_marks.get()):
+        raise CancelledError
 
 
 def require(terms: Terms, need: Need) -> None:
@@ -74,10 +79,12 @@ def require(terms: Terms, need: Need) -> None:
 class _Unpacked:
     work: Callable[[Any], object]
     gate: Gate
+    marks: dict[Path, str]
 
 
 _unpacked: dict[str, _Unpacked] = {}
 _turn = Lock()
+_marks: ContextVar[dict[Path, str]] = ContextVar("marks")
 
 
 def serve(name: str, packed: bytes, task: bytes) -> list[object]:
@@ -90,8 +97,11 @@ def serve(name: str, packed: bytes, task: bytes) -> list[object]:
             _unpacked.clear()
             terms, work = pickle.loads(zlib.decompress(packed))
             check(terms)  # It may have joined since the others were checked.
-            _unpacked[name] = _Unpacked(work, Gate(Memory(terms.cap).room(need, get_worker().state.nthreads)))
+            _unpacked[name] = _Unpacked(
+                work, Gate(Memory(terms.cap).room(need, get_worker().state.nthreads)), terms.marks
+            )
         (found := _unpacked[name]).gate.enter(need)
+    _marks.set(found.marks)
     try:
         return list(map(found.work, jobs))
     finally:

@@ -46,7 +46,9 @@ class Workshop:
             )
         return self.backends[placed].opened
 
-    def maker(self, pieces: Sequence[Piece]) -> Callable[[Piece, Trace], None]:
+    def maker(
+        self, pieces: Sequence[Piece], check: Callable[[], None] = check_wanted
+    ) -> Callable[[Piece, Trace], None]:
         """For exactly these pieces, which are of one family."""
         ops = self.families[pieces[0].seq]
         names = {op.outputs[0] for op in ops.values()}
@@ -60,9 +62,9 @@ class Workshop:
             if isinstance(format := self.types[name].format, Scaled):
                 planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
                 trace.steps[-1] = trace.steps[-1]._replace(digest=digest(np.concatenate(planes)))
-            check_wanted()
             descriptor = os.open(self.files[piece.file], os.O_WRONLY | os.O_NOFOLLOW)
             try:
+                check()  # After opening, as a later run makes new files.
                 for plane, span in zip(planes, piece.spans, strict=True):
                     write_at(descriptor, plane.data, span.start)
             finally:
@@ -74,7 +76,9 @@ class Workshop:
         """On a worker. The pieces are on the disk when it returns; after a failure, the last trace is of that."""
         from distributed import get_worker
 
-        make, traces, worker = self.maker(pieces), list[Trace](), get_worker()
+        from .worker import check_run_lives
+
+        make, traces, worker = self.maker(pieces, check_run_lives), list[Trace](), get_worker()
         try:
             for piece in pieces:
                 traces.append(Trace(worker=str(worker.address)))

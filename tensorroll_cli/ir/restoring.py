@@ -17,8 +17,7 @@ from ..formats import FORMATS
 from ..formats.forms import Raw
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..targets import RESTORED
-from ..targets.compressed.folder import weights_in
-from ..targets.compressed.weights_file import SOURCE_DTYPE
+from ..targets.compressed.folder import source_dtypes, weights_in
 from ..targets.gguf.container import Header
 from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
@@ -94,16 +93,17 @@ def from_container(container: Container) -> tuple[Ir, Artifact]:
 
 
 def from_folder(path: Path, files: Sequence[Path]) -> tuple[Ir, Artifact]:
-    """A quantized matrix gets the dtype that most of the source's had."""
-    tensors, ops, dtype = {}, list[AnyOp](), read_metadata(files[0]).get(SOURCE_DTYPE)
+    tensors, ops, dtypes = {}, list[AnyOp](), source_dtypes(files[0])
     for name, weight in (pair for file in files for pair in weights_in(file).items()):
-        if not (weight.scales or weight.is_bare_embedding):
-            tensors[name] = weight.codes
-            ops += [Load(outputs=(name,), params=LoadParams(tensor=name)), _emit(name, name)]
-            continue
-        tensors[name], scales = weight.whole, weight.scales.dtype if weight.scales else "none"
-        load = {"tensor": name, "format": weight.format, "shape": weight.shape, "scale_dtype": scales}
-        ops += _put_back(parse(LoadParams, load, path), parse(Origin, {"source": name, "dtype": dtype}, path))
+        load, dtype = dict[str, object](tensor=name), dtypes.get(name, dtypes.get(""))
+        if packed := weight.scales or weight.is_bare_embedding:
+            scales = weight.scales.dtype if weight.scales else "none"
+            load |= {"format": weight.format, "shape": weight.shape, "scale_dtype": scales}
+        tensors[name], params = weight.whole if packed else weight.codes, parse(LoadParams, load, path)
+        if packed or (weight.codes.numeric and weight.codes.dtype != dtype):
+            ops += _put_back(params, parse(Origin, {"source": name, "dtype": dtype}, path))
+        else:
+            ops += [Load(outputs=(name,), params=params), _emit(name, name)]
     return Ir(target=RESTORED, ops=tuple(ops)), Artifact(path, tensors, {"format": "pt"})
 
 

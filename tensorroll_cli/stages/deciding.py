@@ -55,7 +55,7 @@ def plans_for(
     def foresee(largest: Callable[[bool], Need], later: int) -> None:
         need = largest(bool(calibrating or options.stats))
         if workers := jobs.cluster.get():
-            workers.require(need)
+            workers.require(Need(need.bytes + _LATER_STAGES_BYTES, need.what))
         need = Need(0) if workers else need
         if calibrating:  # What torch has taken, it keeps.
             need, later = parallel.largest([need, calibrating]), later + TORCH_BYTES
@@ -79,10 +79,10 @@ def _about_least_bytes(checkpoint: Checkpoint, budget: Budget) -> int:
 
 
 def settings_of(budgets: Sequence[Budget], options: PlanOptions) -> dict[str, str]:
-    """The settings that decide the bytes."""
+    """The settings that decide what is measured."""
     flags = {
         f"--{name.replace('_', '-')}": str(value)
         for name, value in vars(options).items()
-        if value not in (None, (), [])
+        if value not in (None, (), []) and name not in ("metadata", "split_size")
     }
     return flags | {"the budget": " ".join(map(str, budgets))}

@@ -69,6 +69,7 @@ def quantize(
             plans = plans_for(checkpoint, budgets, options, running, outputs)
         records = []
         for own in journals:
+            own.contents = journals[0].contents
             with own.in_use():
                 records.append(run_in_journal(plans.pop(0), own.output, checkpoint, running))
         return records

@@ -14,6 +14,7 @@ from ...formats import FORMATS, Format
 from ...formats.scaled import NAMES, ScaleDtype, scaled
 from ..gguf.slots import BUFFERS, language_slots
 from ..model import Layout, Role, Slot, Stored, TargetOptions
+from ..safetensors_header import compact
 from ..shards import Shard, divide, joined, most_shards
 from . import weights_file
 from .config import quantization_config
@@ -92,8 +93,10 @@ class CompressedModel:
     @cached_property
     def _metadata(self) -> dict[str, str]:
         source = self._source
-        facts = {"name": source.name, "revision": source.revision, "license": source.license, "dtype": self._dtype}
+        facts = {"name": source.name, "revision": source.revision, "license": source.license}
         ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
+        others = {one.name: one.source.dtype for one in self.slots if one.source.dtype != self._dtype}
+        ours[weights_file.SOURCE_DTYPES] = compact({"": self._dtype} | others)
         if "format" in (given := dict(self._options.metadata or ())):
             raise InputError("--metadata format: transformers reads this key, so it cannot be set")
         return {"format": "pt"} | ours | given

@@ -19,7 +19,7 @@ from ...formats.scaled import integers
 from ..gguf.slots import bare_name
 from ..model import Role, Slot
 from ..safetensors_header import is_sealed
-from .weights_file import CHECKSUMS, COMPANIONS
+from .weights_file import CHECKSUMS, COMPANIONS, SOURCE_DTYPES
 
 _SUFFIXES = ("_packed", "_scale", "_shape", "_zero_point", "_g_idx")
 
@@ -31,9 +31,16 @@ def our_files(folder: Path) -> list[Path]:
 
 def companions_of(path: Path) -> dict[str, str]:
     """The other files that were written with this weight file, and their SHA-256."""
+    return {Path(name).name: digest for name, digest in _listed(path, COMPANIONS).items()}
+
+
+def source_dtypes(path: Path) -> dict[str, str]:
+    return _listed(path, SOURCE_DTYPES)
+
+
+def _listed(path: Path, key: str) -> dict[str, str]:
     try:
-        listed = load_json(read_metadata(path)[COMPANIONS], path)
-        return {Path(name).name: str(digest) for name, digest in listed.items()}
+        return {name: str(text) for name, text in load_json(read_metadata(path)[key], path).items()}
     except (InputError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"{path}: its header is damaged, or it is cut short; copy or build it again") from error
 

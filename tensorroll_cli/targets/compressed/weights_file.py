@@ -15,7 +15,9 @@ from ..model import Layout, Stored
 from ..plain import native_entry
 from ..safetensors_header import DIGITS, Entry, compact, header_of
 
-CHECKSUMS, COMPANIONS, SOURCE_DTYPE = "tensorroll.weights_sha256", "tensorroll.files", "tensorroll.source_dtype"
+CHECKSUMS, COMPANIONS = "tensorroll.weights_sha256", "tensorroll.files"
+SOURCE_DTYPES = "tensorroll.source_dtypes"
+"""By tensor, and under "" that of all the others."""
 
 
 def entries(tensor: Stored) -> list[Entry]:
