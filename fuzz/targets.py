@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorroll_cli import stages
+from tensorroll_cli import journal, stages
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.checkpoint import Checkpoint
 from tensorroll_cli.checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
@@ -20,6 +20,7 @@ from tensorroll_cli.documents import load_json, parse
 from tensorroll_cli.errors import InputError
 from tensorroll_cli.formats import F32, any_format
 from tensorroll_cli.formats.codec import Codec
+from tensorroll_cli.formats.scaled import scaled
 from tensorroll_cli.ir import restoring
 from tensorroll_cli.ir.lowering import check_program, lower_ir
 from tensorroll_cli.ir.program import Program
@@ -27,8 +28,12 @@ from tensorroll_cli.planning.imatrix import Imatrix
 from tensorroll_cli.planning.request import Budget, parse_setting
 from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.targets import open_model, roll
+from tensorroll_cli.targets.compressed import weights_file
+from tensorroll_cli.targets.compressed.folder import weights_in
 from tensorroll_cli.targets.gguf import container as gguf
 from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
+from tensorroll_cli.targets.gguf.overrides import overridden
+from tensorroll_cli.targets.gguf.splits import read_whole
 from tensorroll_cli.targets.model import Stored, TargetOptions
 from tensorroll_cli.targets.roll.container import Container
 from tensorroll_cli.targets.roll.manifest import Manifest
@@ -98,7 +103,7 @@ def safetensors(data: bytes) -> None:
 def gguf_header(data: bytes) -> None:
     inspected(path := written("m.gguf", data))
     stages.verify(path, stages.RunOptions(threads=1))
-    lower_ir(*restoring.from_gguf(path, gguf.read_header(path)), "cpu")
+    lower_ir(*restoring.from_gguf(path, read_whole(path)), "cpu")
 
 
 _REAL = gguf.read_header(FIXTURES / "gguf.gguf")
@@ -233,3 +238,34 @@ def flags(data: bytes) -> None:
         Budget(**{kind: text}).check_room(1000, 1000)
     else:
         parse_setting(text, any_format)
+
+
+@target(b"llama.block_count=7", b"my.key=float:1.5e3", b"tokenizer.ggml.add_bos_token=bool:true")
+def metadata(data: bytes) -> None:
+    given = stages.PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target("gguf").metadata
+    gguf.encode_metadata(overridden({"general.architecture": "llama", "llama.block_count": 2}, dict(given or ())))
+
+
+_MODULES = [("a.weight", "INT4", "BF16"), ("b.weight", "FP8", "F16"), ("embed_tokens.weight", "FP8", "none")]
+_FOLDER = weights_file.lay_out(
+    [Stored(name, scaled(format, 32, dtype), (2, 32)) for name, format, dtype in _MODULES],
+    {weights_file.SOURCE_DTYPES: '{"": "F32"}'},
+    {"config.json": b"{}"},
+)
+
+
+@target(_FOLDER.header.ljust(_FOLDER.bytes, b"\0"))
+def folder(data: bytes) -> None:
+    Path("folder").mkdir(exist_ok=True)
+    files = [written("folder/model.safetensors", data)]
+    stages.verify("folder", stages.RunOptions(threads=1))
+    for weight in weights_in(files[0]).values():
+        weight.read()
+    lower_ir(*restoring.from_folder(Path("folder"), files), "cpu")
+    inspected(Path("folder"))
+
+
+@target(journal._line({"section": "Scanning", "facts": {}}) + journal._line({"section": "Scanning", "done": {"w": 1}}))
+def journals(data: bytes) -> None:
+    with written("m.journal", data).open("rb") as file:
+        journal.Journal(Path("m"), file.fileno(), list, {})

@@ -10,6 +10,7 @@ from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.codes import RUN, Code, trellis_codes
 from tensorroll_cli.formats.feedback import factorize
 from tensorroll_cli.formats.kernels import Gates
+from tensorroll_cli.formats.scaled import NAMES, scaled
 
 ROUNDS = 20
 
@@ -63,3 +64,18 @@ def test_gates(cpu, qubits):
         gates = Gates(qubits, tuple(chance.normal(size=qubits * turned)), entangled, inverse)
         blocks = noise(chance, (chance.integers(5), 1 << qubits))
         assert cpu.apply_gates(blocks, gates).shape == blocks.shape
+
+
+@pytest.mark.parametrize(("name", "scales"), [*((name, "F16") for name in NAMES), ("FP8", "BF16"), ("FP8", "none")])
+def test_scaled_formats(cpu, name, scales):
+    chance = np.random.default_rng(len(name))
+    for dtype in list(ARRAY_TYPES) * 4:
+        columns = (8 if "channel" in name or name == "FP8" else 128) * chance.integers(1, 4)
+        values, format = (
+            noise(chance, (chance.integers(1, 20), columns), ARRAY_TYPES[dtype]),
+            scaled(name, columns, scales),
+        )
+        hessian = np.cov(chance.normal(size=(columns, 8))).astype(np.float32)
+        guide = [None, factorize(hessian, 0.01, group=format.ordered_in)][chance.integers(2)]
+        with np.errstate(all="ignore"):
+            assert cpu.decode(cpu.encode(values, format, guide).blocks, format).shape == values.shape

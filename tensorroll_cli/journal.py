@@ -87,13 +87,13 @@ class Journal:
         self.output, self._descriptor, self._inputs, self._asked = output, descriptor, inputs, asked
         self._sections: dict[str, Section] = {}
         self._length, self._lock, self._afresh = 0, Lock(), False
-        with open(descriptor, "rb", closefd=False) as file:
+        with open(descriptor, "rb", closefd=False) as file, suppress(ValueError, KeyError, TypeError):
             for length, entry in read_entries(file):
-                self._length += length
                 if "facts" in entry:
                     self._sections[entry["section"]] = Section(entry["facts"], begun=True)
                 else:
                     self._sections[entry["section"]].done |= entry["done"]
+                self._length += length
         self.contents: dict[str, str] = {}
         """Digests of scanned inputs. Later stages go by them, and so outlast a new download of the same weights."""
         self.inherited = set(self._sections)

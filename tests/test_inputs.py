@@ -1,4 +1,4 @@
-"""What people really bring, given to every command, for both targets."""
+"""What people really bring, given to every command, for every target."""
 
 import json
 import shutil
@@ -17,16 +17,17 @@ from tensorroll_cli.planning.statistics import Statistics, writing
 
 DOWN, UP = "model.layers.0.mlp.down_proj.weight", "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, HEAD, WEIGHTS = "model.embed_tokens.weight", "lm_head.weight", "model.safetensors"
-SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors"}
-TYPES = {"gguf": "Q8_0", "roll": "INT8"}
+SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "compressed-tensors": ""}
+TYPES = {"gguf": "Q8_0", "roll": "INT8", "compressed-tensors": "INT8"}
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n"
 NAME = "[bold]../'\"<script>\x1b[31m"
-both_targets = pytest.mark.parametrize("target", SUFFIXES)
+every_target = pytest.mark.parametrize("target", SUFFIXES)
+single_files = pytest.mark.parametrize("target", ["gguf", "roll"])
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A model with rows of 32 and 172, a text, statistics, and each stage's output for both targets."""
+    """A model with rows of 32 and 172, a text, statistics, and each stage's output for each target."""
     folder = tmp_path_factory.mktemp("made")
     sizes = {"hidden_size": 32, "intermediate_size": 172, "num_hidden_layers": 1, "tie_word_embeddings": False}
     model = tiny.write_model(folder / "model", dtype=torch.bfloat16, **sizes)
@@ -53,7 +54,7 @@ def commands(made, model, target):
     out, budget, text = f"out{SUFFIXES[target]}", ("--type", TYPES[target]), ("--text", made / "text.txt")
     plan, ir, program = (made / f"{target}-{stage}" for stage in ("plan.json", "ir.json", "program"))
     return {
-        "quantize": ("quantize", model, *budget, "-o", out),
+        "quantize": ("quantize", model, *budget, "--target", target, "-o", out),
         "plan": ("plan", model, *budget, "--target", target, "-o", "out-plan.json"),
         "build-ir": ("build-ir", plan, "--model", model, "-o", "out-ir.json"),
         "lower": ("lower", ir, "--model", model, "-o", "out-program"),
@@ -64,6 +65,10 @@ def commands(made, model, target):
         "eval": ("eval", made / f"{target}{SUFFIXES[target]}", "--against", model, *text),
         "inspect": ("inspect", model),
     }
+
+
+def weights_of(artifact):
+    return artifact / WEIGHTS if artifact.is_dir() else artifact
 
 
 def staged(cli, made, model, target, *options):
@@ -105,7 +110,7 @@ def become_gptq(model):
     tiny.edit_weights(model, lambda tensors: tensors.update({DOWN.replace("weight", "qweight"): tensors.pop(DOWN)}))
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -124,7 +129,7 @@ def test_every_command_refuses_a_broken_checkpoint(cli, made, model, tmp_path, t
     assert not list(tmp_path.glob("out*"))
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize(("change", "message"), [(become_an_adapter, "LoRA adapter"), (become_gptq, "(gptq)")])
 def test_every_command_names_what_is_not_a_full_model(cli, made, model, target, change, message):
     change(model)
@@ -132,13 +137,13 @@ def test_every_command_names_what_is_not_a_full_model(cli, made, model, target, 
         assert name == "inspect" or message in cli(*words, status=2).stderr, name
 
 
-@both_targets
+@every_target
 def test_our_own_output_is_no_checkpoint(cli, made, target):
     for name, words in commands(made, made / f"{target}{SUFFIXES[target]}", target).items():
         assert name == "inspect" or "already" in cli(*words, status=2).stderr, name
 
 
-@both_targets
+@single_files
 @pytest.mark.parametrize(("data", "message"), [(LFS, "git lfs pull"), (b"", "empty"), (b"PK\3\4" * 9, "pickle")])
 def test_an_artifact_that_is_not_one(cli, made, tmp_path, target, data, message):
     (path := tmp_path / f"fake{SUFFIXES[target]}").write_bytes(data)
@@ -147,16 +152,17 @@ def test_an_artifact_that_is_not_one(cli, made, tmp_path, target, data, message)
         assert path.name in said and (message in said or "checksums" in said), words[0]
 
 
-@both_targets
+@every_target
 def test_an_artifact_cut_short(cli, made, tmp_path, target):
     name = f"{target}{SUFFIXES[target]}"
-    (tmp_path / name).write_bytes((made / name).read_bytes()[:-40000])
+    (shutil.copytree if (made / name).is_dir() else shutil.copy)(made / name, tmp_path / name)
+    weights_of(tmp_path / name).write_bytes(weights_of(made / name).read_bytes()[:-40000])
     assert "cut short" in cli("verify", name, status=1).stderr
     for words in (("inspect",), ("eval", "--against", made / "model"), ("restore", "-o", "out.safetensors")):
         assert "cut short" in cli(*words, name, status=2).stderr, words[0]
 
 
-@both_targets
+@every_target
 def test_shards_in_a_hub_cache_with_an_odd_path_and_windows_files(cli, made, model, tmp_path, target):
     tiny.split_into_shards(model)
     shutil.copy(made / "model" / WEIGHTS, model / "consolidated.safetensors")
@@ -165,22 +171,23 @@ def test_shards_in_a_hub_cache_with_an_odd_path_and_windows_files(cli, made, mod
     (snapshot := tmp_path / "d\u00e9j\u00e0 vu [1]" / "model").mkdir(parents=True)
     for number, path in enumerate(list(model.iterdir())):
         (snapshot / path.name).symlink_to(path.rename(tmp_path / f"blob{number}"))
-    weights = (made / f"{target}{SUFFIXES[target]}").read_bytes()[-40_000:]
+    weights = weights_of(made / f"{target}{SUFFIXES[target]}").read_bytes()[-40_000:]
     for name, words in commands(made, snapshot, target).items():
         assert "consolidated.safetensors" in cli(*words).stderr, name
         if name.startswith(("run", "quantize")):
-            assert (tmp_path / words[-1]).read_bytes().endswith(weights), name
+            assert weights_of(tmp_path / words[-1]).read_bytes().endswith(weights), name
     assert (tmp_path / "out.stats").read_bytes() == (made / "m.stats").read_bytes()
 
 
-@both_targets
+@every_target
 def test_buffers_unknown_tensors_odd_shapes_and_names(cli, made, model, tmp_path, target):
     exact = {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril().bool(), "step": torch.tensor(3), "no": torch.zeros(0, 256)}
     odd = exact | {NAME: torch.ones(2, 3, 3, 3, 5), "experts": torch.ones(3, 4, 576), "extra": torch.ones(8, 32)}
     tiny.edit_weights(model, lambda tensors: tensors.update(odd))
     back, said = staged(cli, made, model, target)
     plan, source = json.loads((tmp_path / "out-plan.json").read_text()), load_file(model / WEIGHTS)
-    assert plan["dropped"].keys() == (odd.keys() if target == "gguf" else set()) and all(plan["dropped"].values())
+    dropped = {"gguf": odd.keys(), "roll": set(), "compressed-tensors": {"h.0.attn.bias"}}[target]
+    assert plan["dropped"].keys() == dropped and all(plan["dropped"].values())
     assert back.keys() == plan["tensors"].keys() == source.keys() - plan["dropped"].keys()
     assert all((back[name].shape, back[name].dtype) == (source[name].shape, source[name].dtype) for name in back)
     assert all(torch.equal(back[name], exact[name]) for name in exact.keys() & back.keys())
@@ -190,7 +197,7 @@ def test_buffers_unknown_tensors_odd_shapes_and_names(cli, made, model, tmp_path
     assert scores["artifacts"][0]["kl"] < 0.01
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize("head", ["absent", "equal"])
 def test_tied_heads_are_stored_once(cli, made, model, tmp_path, target, head):
     tiny.edit_json(model / "config.json", tie_word_embeddings=head == "absent")
@@ -203,7 +210,7 @@ def test_tied_heads_are_stored_once(cli, made, model, tmp_path, target, head):
     assert scores["artifacts"][0]["kl"] < 0.01
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize("command", ["quantize", "plan"])
 def test_an_impossible_budget(cli, made, tmp_path, target, command):
     out = f"out{SUFFIXES[target] if command == 'quantize' else '.json'}"
@@ -211,7 +218,7 @@ def test_an_impossible_budget(cli, made, tmp_path, target, command):
     assert "give at least --size" in said and not list(tmp_path.iterdir())
 
 
-@both_targets
+@every_target
 def test_degenerate_and_large_values(cli, made, model, target):
     def change(tensors):
         tensors[UP][:3] = torch.tensor([[0], [0.5], [1e-38]])
@@ -225,7 +232,7 @@ def test_degenerate_and_large_values(cli, made, model, target):
     assert torch.allclose(back[UP], load_file(model / WEIGHTS)[UP], atol=0.02)
 
 
-@both_targets
+@every_target
 def test_a_weight_that_is_not_a_number(cli, made, model, tmp_path, target):
     tiny.edit_weights(model, lambda tensors: tensors[UP][3, 3].fill_(torch.nan))
     for name in ("quantize", "plan", "calibrate", "eval"):
@@ -285,7 +292,7 @@ def test_calibrate_and_eval_take_every_spelling_of_a_config(cli, made, model, tm
     assert (tmp_path / "out.stats").read_bytes() == (made / "m.stats").read_bytes()
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program/program.json"])
 def test_documents_as_windows_saves_them(cli, made, tmp_path, target, stage, encoding):
@@ -296,11 +303,11 @@ def test_documents_as_windows_saves_them(cli, made, tmp_path, target, stage, enc
         text = text.replace(f'"target": "{target}"', f'"target": "{target.upper()}"')
     (path := tmp_path / f"{target}-{stage}").write_text(text, encoding, newline="\r\n")
     cli("run", path, "-o", out := f"{target}{SUFFIXES[target]}")
-    assert (tmp_path / out).read_bytes() == (made / out).read_bytes()
+    assert weights_of(tmp_path / out).read_bytes() == weights_of(made / out).read_bytes()
     assert cli.json("inspect", path)["kind"] in stage
 
 
-@both_targets
+@every_target
 @pytest.mark.parametrize(("stage", "command"), [("plan", "build-ir"), ("plan", "run"), ("ir", "lower"), ("ir", "run")])
 def test_a_misspelling_gets_the_nearest_name(cli, made, tmp_path, target, stage, command):
     text = (made / f"{target}-{stage}.json").read_text()
