@@ -7,6 +7,7 @@ import torch
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.scan import digest, refuse_non_finite, scan
+from ..errors import some
 from ..files import check_space, partial_of
 from ..journal import Journal, stamp
 from ..observer import warn
@@ -57,6 +58,8 @@ class Calibration:
         kept.add("finished", stamp(output))
         journal.commit()
         shutil.rmtree(folder)
+        if idle := [s.source.name for s in slots if s.expert and not writer.manifest.matrices[s.source.name].samples]:
+            warn(f"no token reached {some(idle)}, so they have no statistics; a more varied --text may reach them")
         return writer.manifest
 
     def _survey(self) -> tuple[Manifest, list[Slot]]:

@@ -22,6 +22,7 @@ from ..formats.feedback import Floats
 from ..parallel import usable_cores
 from ..targets.gguf.slots import bare_name, model_type
 from ..targets.model import Model, Role, Slot
+from .experts import Experts
 
 
 @contextmanager
@@ -73,9 +74,13 @@ class Network:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
         self.context: int = self.config.max_position_embeddings
+        self.embedding_scale = float(getattr(self.body.get_input_embeddings(), "embed_scale", 1))
         self.blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         self.final_norm = self.module(next(slot for slot in self.slots if slot.name == "output_norm.weight"))
         self.layers = [[slot for slot in self.slots if slot.layer == layer] for layer in range(len(self.blocks))]
+        for layer, slots in enumerate(self.layers):
+            if any(slot.expert for slot in slots):
+                self.body.layers[layer].mlp.experts = Experts(slots)
         self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.use(source_weights)
 
@@ -83,6 +88,9 @@ class Network:
         if slot.role == Role.EMBEDDING:
             embedding: nn.Module = self.body.get_input_embeddings()
             return embedding
+        if slot.expert:
+            experts: Experts = self.body.layers[slot.layer].mlp.experts
+            return experts.matrix(slot.expert.number, slot.role)
         found: nn.Module = self.body.get_submodule(bare_name(slot.source.name).rpartition(".")[0])
         return found
 

@@ -27,7 +27,9 @@ class Sizes:
         self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
         self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head_slot)
         self._hessians = [4 * shape[-1] ** 2 for shape in shapes]
-        self._widths = sum(sum(shape) for shape in shapes)
+        # A token passes through only some of the experts.
+        reached = [slot for slot in slots if not slot.expert or slot.expert.number < config.num_experts_per_tok]
+        self._widths = sum(sum(slot.shape) for slot in reached if slot.role != Role.EXACT)
         self._largest = 4 * max(map(math.prod, shapes))
         self._flow = 4 * tokens * self._width
         self.block = 4 * sum(math.prod(slot.shape) for slot in slots)

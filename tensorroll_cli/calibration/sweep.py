@@ -76,7 +76,7 @@ class Sweep:
         # A lookup's error is in the row of its token, and meets the gradient where a matrix's meets the input.
         before, uses = outer.hessian.trace(), torch.zeros_like(outer.rows)
         for batch, gradient in zip(self._batches, self._flow, strict=True):
-            outer.add(gradient.flatten(0, 1))
+            outer.add(gradient.flatten(0, 1) * network.embedding_scale)
             uses.index_add_(0, batch.flatten(), gradient.flatten(0, 1).square().sum(1))
         outer.add_rows(uses, before)
         yield network.embedding_slot, outer.curvature(self._count)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.special_tokens import chat_templates, special_tokens
-from ..checkpoint.tokenizer import Kind, read_tokenizer
+from ..checkpoint.tokenizer import Kind
 from ..documents import read_text
 from ..errors import InputError
 from ..observer import warn
-from ..targets.gguf.vocabulary import refuse_more_tokens
+from ..targets.gguf.vocabulary import tokenizer_for
 from ..targets.model import Model, Role
 
 _MOST_CHARACTERS_A_TOKEN = 16
@@ -28,8 +28,8 @@ _OPENINGS = (
 
 class Text:
     def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
-        self._checkpoint, self.vocabulary = checkpoint, read_tokenizer(checkpoint)
-        refuse_more_tokens(self.vocabulary, next(s.shape[0] for s in model.slots if s.role == Role.EMBEDDING))
+        self._rows = next(slot.shape[0] for slot in model.slots if slot.role == Role.EMBEDDING)
+        self._checkpoint, self.vocabulary = checkpoint, tokenizer_for(checkpoint, self._rows)
         self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
@@ -43,8 +43,7 @@ class Text:
         self._tokenizer.no_padding()
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
-        return ids
+        return [id for id in self._tokenizer.encode(text, add_special_tokens=False).ids if id < self._rows]
 
     def windows(self, text: str, origin: object, length: int, most: int, spread: bool) -> Tensor:
         """Up to `most` sequences: the first ones or, with `spread`, ones from all over. A short text gives one."""

@@ -6,9 +6,11 @@ from typing import Any
 
 from ..documents import is_present, read_json
 from ..errors import InputError, nearest
+from .fp8 import multiplied_out, scheme_of
 from .location import Location, Source, locate
 from .safetensors_file import Tensor, read_metadata
 from .shards import find_tensors
+from .stacks import View, expert_views
 
 __all__ = ["Checkpoint", "NoCheckpoint", "Source", "Tensor"]
 
@@ -27,8 +29,34 @@ class Checkpoint:
         return read_json(path) if is_present(path) else {}
 
     @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The `quantization_config` of config.json; empty where there is none."""
+        config = self.side_file("config.json")
+        found = [one.get("quantization_config") for one in (config.get("text_config"), config) if isinstance(one, dict)]
+        return next((one for one in found if isinstance(one, dict) and one), {})
+
+    @cached_property
+    def _opened(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        stored = find_tensors(self.folder, self.location.fetch_weights())
+        if not any(tensor.dtype.startswith("F8_") for tensor in stored.values()):
+            return stored, {}
+        scheme = scheme_of(self.quantization, self.folder / "config.json")
+        return (stored, {}) if self.quantization and not scheme else multiplied_out(stored, scheme)
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return find_tensors(self.folder, self.location.fetch_weights())
+        """FP8 weights come multiplied out, and without their scales."""
+        return self._opened[0]
+
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """The tensors of an FP8 checkpoint that `tensors` leaves out, each with the reason."""
+        return self._opened[1]
+
+    @cached_property
+    def views(self) -> dict[str, View]:
+        """Each matrix of any stacked experts, which `tensor` knows by name too."""
+        return expert_views(self.tensors, str(self.side_file("config.json").get("model_type")))
 
     @cached_property
     def metadata(self) -> dict[str, str]:
@@ -39,6 +67,8 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
+            if name in self.views:
+                return self.views[name].tensor
             from .config import full_config
 
             full_config(self)  # That it is an adapter, or quantized, is the more useful thing to hear.
@@ -55,6 +85,10 @@ class NoCheckpoint(Checkpoint):
 
     def __init__(self) -> None:
         self.source, self.tensors = Source(model="", name=""), {}
+
+    @cached_property
+    def _opened(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return {}, {}
 
     def side_file(self, name: str) -> dict[str, Any]:
         return {}

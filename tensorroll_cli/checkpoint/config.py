@@ -4,10 +4,11 @@ from typing import Any
 
 from ..errors import InputError
 from . import Checkpoint
+from .fp8 import scheme_of
 
 
 def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The top level, overridden by `text_config`; or nothing. Refuses what is not a full, unquantized model."""
+    """The top level, overridden by `text_config`; or nothing. Refuses what is not a full model in floats."""
     model, config = checkpoint.source.model, checkpoint.side_file("config.json")
     if not config and (adapter := checkpoint.side_file("adapter_config.json")):
         raise InputError(
@@ -16,10 +17,10 @@ def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
         )
     if isinstance(nested := config.get("text_config"), dict):
         config |= nested
-    if isinstance(quantization := config.get("quantization_config"), dict) and quantization:
+    if (quantization := checkpoint.quantization) and not scheme_of(quantization, checkpoint.folder / "config.json"):
         method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "unnamed")
         raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")
-    return config
+    return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
 def refuse_quantized(checkpoint: Checkpoint) -> None:

@@ -62,6 +62,13 @@ class Tensor:
         """As one row of bytes."""
         return replace(self, dtype="U8", shape=(self.bytes,))
 
+    def part(self, name: str, rows: range) -> Self:
+        """These rows, as a matrix of its own."""
+        row_bytes, shape = self.bytes // as_matrix(self.shape)[0], (len(rows), self.shape[-1])
+        return replace(
+            self, name=name, shape=shape, offset=self.offset + rows.start * row_bytes, bytes=len(rows) * row_bytes
+        )
+
     def read(self, *windows: range) -> Values:
         """The rows of these windows, one after another."""
         values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))

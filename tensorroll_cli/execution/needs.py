@@ -4,7 +4,7 @@ import math
 
 from ..checkpoint.scan import CHUNK_WEIGHTS
 from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
-from ..ir.ops.data import Load
+from ..ir.ops.data import Add, Load
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
 from ..memory import Need
@@ -40,7 +40,7 @@ def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
         return (
             2 * CHUNK_WEIGHTS * values[0].format.block_bytes if op.params.chunks and (share < 1 or op.params.box) else 0
         )
-    if isinstance(op, Reconstruct):
+    if isinstance(op, Reconstruct | Add):
         return (DECODING_BYTES if any(value.form for value in values) else 8) * weights
     if any(value.form for value in values) and op.op != "EMIT":
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None

@@ -20,7 +20,7 @@ from ..formats.codes import LARGEST
 from ..formats.feedback import Floats, Guide
 from ..formats.scaled import Scaled
 from ..ir.ops import AnyOp, RefiningOp
-from ..ir.ops.data import Emit, Gemm, Load, LoadParams, Quantize
+from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
@@ -63,6 +63,8 @@ class Operations:
                 return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape)), None
             case Quantize() if not result.form:
                 return self._quantize(op, _unpacked(inputs[0], kinds[0], backend), result, backend)
+            case Add(params=params):
+                return widened(_unpacked(inputs[0], kinds[0], backend)) + np.float32(params.value), None
             case Gemm():
                 return _product(inputs, kinds, backend), None
             case Emit():

@@ -162,7 +162,10 @@ class Run:
 
     def _seal(self, kept: Section) -> None:
         manifest, target = self._manifest, target_named(self._manifest.target)
-        outputs = manifest.outputs if manifest.target != RESTORED else ()
+        parts = defaultdict(list)
+        for out in manifest.outputs if manifest.target != RESTORED else ():
+            parts[out.tensor if target.stacks else out.seq].append(out)
+        outputs = [own[0].model_copy(update={"bytes": sum(out.bytes for out in own)}) for own in parts.values()]
         spans = [
             (self._files[out.file or 0], range(out.offset, out.offset + rounded(out.bytes, target.alignment)))
             for out in outputs
@@ -173,9 +176,9 @@ class Run:
                 with self._destination.opened(out.file or 0) as descriptor:
                     write_at(descriptor, bytes(padding), out.offset + out.bytes)
         Thread(target=_flush, args=(self._destination.root,), daemon=True).start()
-        for out, digest in zip(outputs, checksums(spans, self._threads, kept), strict=True):
-            by_file[out.file or 0].append(digest)
-            self._ledger.checksums[out.seq] = digest.hex()
+        for own, digest in zip(parts.values(), checksums(spans, self._threads, kept), strict=True):
+            by_file[own[0].file or 0].append(digest)
+            self._ledger.checksums |= {out.seq: digest.hex() for out in own}
         headers = io.BytesIO(self._program.header)
         for index, file in enumerate(self._program.files):
             header, sealed = headers.read(file.header_bytes), not manifest.files or holds_weights(file.name)
@@ -185,8 +188,9 @@ class Run:
     def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
         manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
         parts: dict[object, tuple[str, int, int]] = {}
+        by_name = manifest.target == RESTORED or target_named(manifest.target).stacks
         for out in manifest.outputs:
-            _, weights, size = parts.get(key := out.tensor if manifest.target == RESTORED else out.seq, ("", 0, 0))
+            _, weights, size = parts.get(key := out.tensor if by_name else out.seq, ("", 0, 0))
             parts[key] = out.format, weights + math.prod(out.shape), size + out.bytes
         return Record(
             tensorroll=__version__,

@@ -6,6 +6,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoint.fp8 import e4m3_values
 from .feedback import Floats
 
 _SAMPLE, _ROUNDS = 1 << 15, 24
@@ -18,9 +19,7 @@ def integer_levels(count: int) -> Floats:
 @cache
 def e4m3() -> tuple[Floats, NDArray[np.uint8]]:
     """The value of each byte, with zero for its two NaNs; and the bytes of the distinct values, in ascending order."""
-    exponent, fraction = np.divmod(np.arange(128), 8)
-    positive = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10) * (np.arange(128) < 127)
-    return np.concatenate([positive, -positive]).astype(np.float32), np.r_[254:128:-1, :127].astype(np.uint8)
+    return np.copysign(np.nan_to_num(e4m3_values()), e4m3_values()), np.r_[254:128:-1, :127].astype(np.uint8)
 
 
 @cache

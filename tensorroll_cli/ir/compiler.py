@@ -17,7 +17,7 @@ from ..targets.compressed import CompressedModel
 from ..targets.model import Model, Role, Slot
 from .module_compiler import module_format
 from .ops import AnyOp, Ir
-from .ops.data import Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
+from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
 from .ops.layout import Gather, GatherParams, Transpose
 from .roll_compiler import roll_ops
 from .verifier import value_types
@@ -69,7 +69,7 @@ def _model_ops(
     ops: list[AnyOp] = []
     for slot in model.slots:
         name = slot.source.name
-        entry = plan.tensors.get(name, _LEFT_OUT)
+        entry = plan.tensors.get(name) or plan.tensors.get(slot.within.tensor if slot.within else name, _LEFT_OUT)
         if entry.decision != "MERGED":
             ops += _slot_ops(slot, _format(model, slot, entry, scans[name]), entry.guide, scans[name])
         elif not is_copy_of_twin(slot, scans):
@@ -119,11 +119,13 @@ def _slot_ops(slot: Slot, format: Format | None, guide: GuideRef | None, found: 
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
     if slot.order:
         yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=slot.order))
-    if format and format.name != slot.source.dtype:
+    if slot.added:
+        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=slot.added))
+    if format and format.name != ("F32" if slot.added else slot.source.dtype):
         scale_dtype = format.scale_dtype if isinstance(format, Scaled) else None
         yield Quantize(
             inputs=(value,),
             outputs=(value := f"{name}:encoded",),
             params=QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide),
         )
-    yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name))
+    yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name, slices=slot.slices))

@@ -161,16 +161,17 @@ def _sources(
 
 
 def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
-    by_name = {tensor.name: tensor for tensor in stored}
-    faults = [f"{name} is missing" for name in model.constants if not by_name.pop(name, None)]
+    by_place = {(tensor.name, tensor.slices): tensor for tensor in stored}
+    faults = [f"{name} is missing" for name in model.constants if not by_place.pop((name, None), None)]
     for slot in model.slots:
-        if (tensor := by_name.pop(slot.name, None)) is None:
-            faults += [f"{slot.name} is missing"] * (slot.source.name not in ir.merged)
+        if (tensor := by_place.pop((slot.name, slot.slices), None)) is None:
+            expert = f"expert {slot.expert.number} of " if slot.expert else ""
+            faults += [f"{expert}{slot.name} is missing"] * (slot.source.name not in ir.merged)
         elif tensor.shape != slot.shape:
             faults.append(f"{slot.name} must have the shape {list(slot.shape)}")
         elif slot.role == Role.EXACT and tensor.format != F32 and isinstance(model, GgufModel):
             faults.append(f"{slot.name} must be F32")
-    return faults + [f"{name} has no place in it" for name in by_name]
+    return faults + [f"{name} has no place in it" for name, _ in by_place]
 
 
 def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:

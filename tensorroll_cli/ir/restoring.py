@@ -1,10 +1,12 @@
 """`restore` is a program too: the ops that turn an artifact back into plain tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
 from ..targets.roll.manifest import Described, Part
 from .ops import AnyOp, Ir
-from .ops.data import Emit, EmitParams, Load, LoadParams
+from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams
 from .ops.layout import Gather, GatherParams, Transpose
 from .ops.roll import Reconstruct, ReconstructParams
 
@@ -119,20 +121,49 @@ def from_gguf(path: Path, header: Header) -> tuple[Ir, Artifact]:
         )
         loads[info.name] = LoadParams(tensor=info.name, format=format.name, shape=info.shape)
     loads |= {name: loads[one.twin] for name, one in origins.tensors.items() if one.twin in loads and name not in loads}
-    ops: list[AnyOp] = []
+    bands = defaultdict[str, list[_Band]](list)
     for name, load in loads.items():
         if origin := origins.of(name) if origins.tensors else Origin(source=name, dtype="F32"):
-            ops += _put_back(load, origin)
-    return Ir(target=RESTORED, ops=tuple(ops)), Artifact(path, tensors, {"format": "pt"})
+            stacked = origin.experts or origin.rows
+            for band in _experts(load, origin, tensors) if stacked else [_Band(load, origin)]:
+                bands[band.origin.source].append(band)
+    in_order = (band for own in bands.values() for band in sorted(own, key=lambda band: band.slices or ()))
+    ops = tuple(op for band in in_order for op in _put_back(*band))
+    return Ir(target=RESTORED, ops=ops), Artifact(path, tensors, {"format": "pt"})
 
 
-def _put_back(load: LoadParams, origin: Origin) -> Iterator[AnyOp]:
-    name = origin.source
+class _Band(NamedTuple):
+    load: LoadParams
+    origin: Origin
+    slices: Slices | None = None
+
+
+def _experts(load: LoadParams, origin: Origin, tensors: dict[str, Tensor]) -> Iterator[_Band]:
+    """Adds each expert's bytes to `tensors`."""
+    stack, shape = tensors[str(load.tensor)], load.shape or ()
+    if len(shape) != 3:
+        raise InputError(f"{stack.path}: {stack.name} is said to be a stack of experts, but is not; build it again")
+    for number in range(shape[0]):
+        name = f"{stack.name}#{number}"
+        tensors[name] = replace(stack, shape=(shape[0], stack.bytes // shape[0])).part(name, range(number, number + 1))
+        yield _Band(
+            load.model_copy(update={"tensor": name, "shape": shape[1:]}),
+            origin.model_copy(update={"source": origin.source.replace("#", str(number), 1)}),
+            origin.rows and ((number, number + 1), origin.rows, (0, shape[2])),
+        )
+
+
+def _put_back(load: LoadParams, origin: Origin, slices: Slices | None = None) -> Iterator[AnyOp]:
+    name = value = f"{origin.source}:{load.tensor}" if slices else origin.source
     yield Load(outputs=(name,), params=load)
-    yield Reconstruct(inputs=(name,), outputs=(value := f"{name}:whole",), params=ReconstructParams(dtype=origin.dtype))
+    if origin.added:
+        yield Add(inputs=(name,), outputs=(value := f"{name}:lowered",), params=AddParams(value=-origin.added))
+    yield Reconstruct(
+        inputs=(value,), outputs=(value := f"{name}:whole",), params=ReconstructParams(dtype=origin.dtype)
+    )
     if origin.order:
         params = GatherParams(order=tuple(np.argsort(origin.order).tolist()))
         yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=params)
     if origin.transposed:
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
-    yield _emit(value, name)
+    yield _emit(value, origin.source, slices)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from ..checkpoint import Checkpoint
 from ..checkpoint.safetensors_file import as_matrix, widened
@@ -41,7 +41,11 @@ class GuideRef(Document):
 
     statistics: str | None = None
     imatrix: str | None = None
+    expert: NonNegativeInt | None = None
+    """Within the importance matrix's entry for a stack."""
     gain: str | None = None
+    added: float | None = None
+    """To the norm's weight, to make it the gain."""
     tensor: str | None = None
     """For forms: the source tensor that it speaks of, `transposed` or not, and the `slices` of it in use."""
     transposed: Literal[True] | None = None
@@ -89,8 +93,8 @@ class Guides:
         if self.statistics:
             return GuideRef(statistics=slot.source.name)
         if self.imatrix and slot.known_as and slot.known_as in self.imatrix:
-            return GuideRef(imatrix=slot.known_as)
-        return GuideRef(gain=slot.gain) if slot.gain else None
+            return GuideRef(imatrix=slot.known_as, expert=slot.expert.number if slot.expert else None)
+        return GuideRef(gain=slot.gain, added=slot.gain_added or None) if slot.gain else None
 
     def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> Prepared:
         """`group` is the `ordered_in` of the formats that it will serve."""
@@ -98,9 +102,9 @@ class Guides:
         if ref is None:
             return Prepared(None)
         if ref.gain:
-            return Prepared(self._from_gain(ref.gain, columns))
+            return Prepared(self._from_gain(ref.gain, ref.added or 0, columns))
         if ref.imatrix and self.imatrix:
-            importance = self.imatrix.importance(ref.imatrix, columns)
+            importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
             return Prepared(importance) if importance.any() else Prepared(None, note="no token reached it")
         if ref.statistics and self.statistics:
             return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)), group)
@@ -133,11 +137,11 @@ class Guides:
         weighing = Weighing(shares * level, Hessian(hessian / level), bool(ref.transposed))
         return weighing.sliced(0, spans[0]).sliced(1, spans[1])
 
-    def _from_gain(self, name: str, columns: int) -> Floats | None:
+    def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
         tensor = self._checkpoint.tensor(name)
         if tensor.shape != (columns,):
             raise InputError(f"{name}: as a guide it must have the shape [{columns}], not {list(tensor.shape)}")
-        squares = np.square(widened(tensor.read(range(1)))[0], dtype=np.float64)
+        squares = np.square(widened(tensor.read(range(1)))[0] + np.float32(added), dtype=np.float64)
         if not 0 < squares.max() < np.inf:
             return None
         return np.asarray((squares + np.median(squares)) / squares.max(), np.float32)

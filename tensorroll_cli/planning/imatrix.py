@@ -42,9 +42,11 @@ class Imatrix:
     def __contains__(self, name: str) -> bool:
         return name in self._sums
 
-    def importance(self, name: str, columns: int) -> Floats:
-        """Up to a factor. `name` is the tensor's in GGUF."""
+    def importance(self, name: str, columns: int, expert: int | None = None) -> Floats:
+        """Up to a factor. `name` is the tensor's in GGUF, and a stack has each expert's values in turn."""
         sums = self._sums.get(name, np.empty(0, np.float32))
+        if expert is not None and len(sums) % columns == 0:
+            sums, name = sums[expert * columns : (expert + 1) * columns], f"expert {expert} of {name}"
         if len(sums) != columns:
             raise InputError(
                 f"{self.path}: it has {len(sums)} values for {name}, not {columns}; is it another model's?"

@@ -126,7 +126,7 @@ def _check_guides(survey: _Survey, guides: Guides) -> None:
     if guides.statistics:
         guides.statistics.check(survey.model, survey.scans, matrices)
     if guides.imatrix:
-        inner = [slot.known_as or "" for slot in matrices if slot.layer is not None]
+        inner = list(dict.fromkeys(slot.known_as or "" for slot in matrices if slot.layer is not None))
         lacking = [name for name in inner if name not in guides.imatrix]
         if lacking == inner:
             raise InputError(f"{guides.imatrix.path}: it has none of this model's tensors; is it another model's?")

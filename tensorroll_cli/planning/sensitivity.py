@@ -22,7 +22,8 @@ def sensitivity(slot: Slot, layers: int, tied: bool) -> float:
     # The head's error reaches the logits undiluted, while each layer adds only its share of the hidden state.
     if slot.role == Role.HEAD or (slot.role == Role.EMBEDDING and tied):
         return 4.0 * layers
-    weight = _BY_ROLE.get(slot.role, 1.0)
+    # A layer's experts together do what one matrix does in a dense model.
+    weight = _BY_ROLE.get(slot.role, 1.0) / (slot.expert.of if slot.expert else 1)
     # Early feed-forward outputs set up the few very large activations, and the last ones take them down again.
     if slot.role == Role.DOWN and slot.layer is not None and slot.layer <= layers // 8:
         return 3 * weight

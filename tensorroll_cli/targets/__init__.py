@@ -25,6 +25,8 @@ class Target:
     alignment: int = 1
     bare: Callable[[], Model] | None = None
     """For tensors that are no model, where `open` needs one."""
+    stacks: bool = False
+    """Whether EMITs of one name are one tensor, with one checksum."""
 
     @property
     def folder(self) -> bool:
@@ -33,7 +35,7 @@ class Target:
 
 COMPRESSED = compressed.NAME
 TARGETS = {
-    "gguf": Target(".gguf", GgufModel, container.seal, container.ALIGNMENT, BareGguf),
+    "gguf": Target(".gguf", GgufModel, container.seal, container.ALIGNMENT, BareGguf, stacks=True),
     "roll": Target(".safetensors", roll.RollModel, partial(safetensors_header.seal, ROLL_CHECKSUMS)),
     COMPRESSED: Target("", CompressedModel, partial(safetensors_header.seal, weights_file.CHECKSUMS)),
 }

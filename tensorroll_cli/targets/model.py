@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field, PositiveInt
 
@@ -33,7 +33,16 @@ class Role(StrEnum):
     UP = "up"
     DOWN = "down"
     EXACT = "exact"
-    """Norms, biases and position tables, which are never quantized."""
+    """Norms, biases, routers and position tables, which are never quantized."""
+
+
+class Expert(NamedTuple):
+    number: int
+    of: int
+
+
+def place_in_stack(number: int) -> Slices:
+    return (number, number + 1), None, None
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,18 @@ class Slot:
     """Slots with the same word here must have the same format."""
     known_as: str | None = None
     """llama.cpp's name for it, if it is part of the language model."""
+    added: float = 0
+    """To each of its values."""
+    gain_added: float = 0
+    """To the values of `gain`, to make them gains."""
+    expert: Expert | None = None
+    within: "Place | None" = None
+    """Where the checkpoint has the source, if that is one of its views."""
+
+    @property
+    def slices(self) -> Slices | None:
+        """Its place in GGUF's stack of experts."""
+        return place_in_stack(self.expert.number) if self.expert and self.name == self.known_as else None
 
     @property
     def shape(self) -> tuple[int, ...]:

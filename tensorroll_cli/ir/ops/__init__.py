@@ -12,7 +12,7 @@ from ...errors import nearest
 from ...planning.document import TargetName
 from ...planning.guides import GuideFiles
 from ...targets.model import TargetOptions
-from .data import Emit, Gemm, Load, Quantize
+from .data import Add, Emit, Gemm, Load, Quantize
 from .gates import Entangle, Measure, Rotate
 from .layout import Gather, Pad, Reshape, Slice, Transpose
 from .roll import Balance, Factor, Prune, Reconstruct, Residual, Roll, Route
@@ -35,7 +35,8 @@ __all__ = [
 
 GateOp = Rotate | Entangle | Measure
 RefiningOp = Roll | Factor | Prune | Balance | Route | GateOp
-AnyOp = Load | Transpose | Reshape | Pad | Gather | Slice | Quantize | Gemm | Emit | RefiningOp | Residual | Reconstruct
+_LayoutOp = Transpose | Reshape | Pad | Gather | Slice
+AnyOp = Load | _LayoutOp | Quantize | Add | Gemm | Emit | RefiningOp | Residual | Reconstruct
 _NAMES = [kind.model_fields["op"].default for kind in AnyOp.__args__]
 
 

@@ -1,4 +1,4 @@
-"""The ops that read, quantize, multiply and store."""
+"""The ops that read, quantize, add, multiply and store."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -146,6 +146,18 @@ class Quantize(BaseOp):
         return result
 
 
+class AddParams(Document):
+    value: Annotated[float, Field(gt=-1e38, lt=1e38)]
+
+
+class Add(BaseOp):
+    op: Literal["ADD"] = "ADD"
+    params: AddParams
+
+    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+        return ValueType(inputs[0].shape, F32)
+
+
 class Gemm(BaseOp):
     input_counts: ClassVar[tuple[int, ...]] = (2,)
 
@@ -169,7 +181,7 @@ class EmitParams(Document):
     tensor: str | None = None
     artifact: str | None = None
     slices: Slices | None = None
-    """The part of the source tensor of that name which it stands for."""
+    """The part of the source tensor of that name which it stands for; in GGUF, an expert's place in its stack."""
     also: tuple[Place, ...] | None = None
     """Other places that have the same values."""
 

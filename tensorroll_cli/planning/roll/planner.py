@@ -87,15 +87,19 @@ class RollPlanner:
     def _guide_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
         guides, refs, matrices = self._guides, {}, []
-        for slot in (model := open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions())).slots:
-            name, found = slot.source.name, self._scans[slot.source.name]
+        model = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions())
+        scans = self._scans | scan([slot.source for slot in model.slots if slot.within], self._threads)
+        if stacks := dict.fromkeys(slot.within.tensor for slot in model.slots if slot.within and slot.expert):
+            warn(f"{some(stacks)}: the container keeps stacked experts whole, and encodes them without calibration")
+        for slot in model.slots:
+            name, found = slot.source.name, scans[slot.source.name]
             if slot.role == Role.EXACT or (slot.twin and self._scans[slot.twin].chunks == found.chunks):
                 continue
             matrices.append(slot)
-            if (ref := guides.best_for(slot)) and not ref.gain:
+            if (ref := guides.best_for(slot)) and not (ref.gain or slot.within):
                 refs[name] = ref.model_copy(update={"transposed": slot.transposed or None})
         if guides.statistics:
-            guides.statistics.check(model, self._scans, matrices)
+            guides.statistics.check(model, scans, matrices)
         if not refs:
             raise InputError(f"{guides.files.paths[0]}: it has none of this model's tensors; is it another model's?")
         return refs
@@ -210,6 +214,7 @@ class RollPlanner:
             budget_bytes=limit,
             bytes=total,
             weights=self._weights,
+            dropped=self._checkpoint.scales,
             estimated_kl=loss if self._guides.statistics else None,
             tensors={name: entries[name] for name in self._checkpoint.tensors},
         )

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ...checkpoint import Checkpoint, Source
@@ -12,7 +13,7 @@ from ...documents import is_present, read_bytes
 from ...errors import InputError
 from ...formats import FORMATS, Format
 from ...formats.scaled import NAMES, ScaleDtype, scaled
-from ..gguf.slots import BUFFERS, language_slots
+from ..gguf.slots import BUFFERS, language_slots, unstacked
 from ..model import Layout, Role, Slot, Stored, TargetOptions
 from ..safetensors_header import compact
 from ..shards import Shard, divide, joined, most_shards
@@ -37,7 +38,8 @@ class CompressedModel:
         self.constants: dict[str, tuple[float, ...]] = {}
         known = {slot.source.name: self._slot(slot) for slot in found.slots}
         self.dropped = {name: "a buffer that the model computes" for name in checkpoint.tensors if BUFFERS.match(name)}
-        others = [one for name, one in checkpoint.tensors.items() if name not in known and name not in self.dropped]
+        self.dropped |= checkpoint.scales
+        others = [one for name, one in unstacked(checkpoint).items() if name not in known and name not in self.dropped]
         self.slots: Sequence[Slot] = [*known.values(), *(Slot(one.name, one, Role.EXACT) for one in others)]
         halves = all(slot.source.dtype == "F16" for slot in known.values() if slot.role != Role.EXACT)
         self._dtype = Counter(one.source.dtype for one in known.values() if one.role != Role.EXACT).most_common(1)[0][0]
@@ -45,19 +47,9 @@ class CompressedModel:
 
     @staticmethod
     def _slot(slot: Slot) -> Slot:
-        together = slot.together or (f"{slot.layer}.{_FUSED[slot.role]}" if slot.role in _FUSED else None)
-        if slot.together:  # A layer's experts are one module.
-            together = f"{slot.layer}.experts"
-        return Slot(
-            slot.source.name,
-            slot.source,
-            slot.role,
-            slot.layer,
-            twin=slot.twin,
-            gain=slot.gain,
-            together=together,
-            known_as=slot.known_as,
-        )
+        """vLLM wants one scheme for a layer's experts, and transformers decodes those of all layers by one."""
+        fused = f"{slot.layer}.{_FUSED[slot.role]}" if slot.role in _FUSED else None
+        return replace(slot, name=slot.source.name, order=(), added=0, together="experts" if slot.expert else fused)
 
     def formats(self, slot: Slot) -> dict[str, Format]:
         """Narrowest first, whether its rows allow them or not."""
@@ -133,13 +125,17 @@ class CompressedModel:
             if slot.together and slot.name in stored:
                 sets[slot.together].add(stored[slot.name].format.name)
                 if len(sets[slot.together]) > 1:
-                    raise InputError(f"{slot.name}: vLLM fuses it with its neighbours; give them all one format")
+                    rule = (
+                        "transformers reads experts alike" if slot.expert else "vLLM fuses it with its neighbours"
+                    )
+                    raise InputError(f"{slot.name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
         tied = not any(slot.role == Role.HEAD and slot.name in stored for slot in self.slots)
         config = config | {"tie_word_embeddings": tied, "quantization_config": quantization_config(tensors, self.slots)}
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self._dtype, "float32")
         if isinstance(nested := config.get("text_config"), dict):
+            nested.pop("quantization_config", None)
             config["text_config"] = nested | {"tie_word_embeddings": tied}
         return _json({key: value for key, value in config.items() if key != "_name_or_path"})
 

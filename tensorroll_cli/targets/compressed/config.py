@@ -8,18 +8,21 @@ from ...formats.scaled import Scaled
 from ..gguf.slots import bare_name
 from ..model import Role, Slot, Stored
 
+_EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
+"""The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
 
-def _target(name: str, ours: bool = True) -> str:
-    """A module's name, or a pattern where it depends on the class that loads it or stands for all experts."""
+
+def _target(name: str, slot: Slot | None) -> str:
+    """A module's name, or a pattern where that depends on the class that loads it."""
     module, bare = name.removesuffix(".weight"), bare_name(name).removesuffix(".weight")
-    if not ours:
-        return (
-            "re:.*" + re.escape(".".join(module.split(".")[-3:])) + "$" if "vision" not in module else "re:.*vision.*"
-        )
-    if module in ("lm_head", f"model.{bare}") and ".experts." not in module:
+    if not (slot and slot.known_as):
+        # vLLM's vision tower fuses modules, and transformers' leaves out a level of their names.
+        return "re:.*vision_tower.*" if bare.startswith("vision_tower.") else rf"re:(.*\.)?{re.escape(bare)}$"
+    if slot.expert or bare.endswith(".mlp.gate"):
+        return _EXPERTS if slot.expert else _ROUTERS
+    if module in ("lm_head", f"model.{bare}"):
         return module
-    pattern = re.sub(r"experts\\\.\d+\\\..*", "experts.*", re.escape(bare))
-    return rf"re:^(model\.|language_model\.)*{pattern}$"
+    return rf"re:^(model\.|language_model\.)*{re.escape(bare)}$"
 
 
 def _unique(names: Iterable[str]) -> list[str]:
@@ -46,9 +49,9 @@ def quantization_config(tensors: Sequence[Stored], slots: Sequence[Slot]) -> dic
         slot = by_name.get(tensor.name)
         if isinstance(tensor.format, Scaled) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
-            targets[tensor.format.name].append(_target(tensor.name))
+            targets[tensor.format.name].append(_target(tensor.name, slot))
         elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and not (slot and slot.role == Role.EMBEDDING):
-            ignored.append(_target(tensor.name, bool(slot and slot.known_as)))
+            ignored.append(_target(tensor.name, slot))
     storage = {name: "naive-quantized" if one.floating else "pack-quantized" for name, one in schemes.items()}
     groups = {
         f"group_{number}": {

@@ -1,5 +1,6 @@
 """A causal language model as llama.cpp loads it."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,8 +12,10 @@ from ..model import Layout, Role, Slot, Stored, TargetOptions
 from ..shards import most_shards
 from . import container, origins, splits
 from .overrides import overridden
-from .slots import BUFFERS, language_slots
-from .vocabulary import vocabulary_metadata
+from .slots import BUFFERS, language_slots, unstacked
+from .vocabulary import loadable_name, vocabulary_metadata
+
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class BareGguf:
@@ -43,24 +46,29 @@ class GgufModel(BareGguf):
         self._architecture, self.layers = found.architecture, found.architecture.layers
         self.slots, self.constants, self.settings = found.slots, found.constants, found.settings
         used = {slot.source.name for slot in self.slots}
-        self.dropped = {
-            name: "a buffer that llama.cpp computes for itself"
-            if BUFFERS.match(name)
-            else f"llama.cpp's {self._architecture.name} has no place for it"
-            for name in checkpoint.tensors
-            if name not in used
-        }
-        if unknown := [name for name in self.dropped if not BUFFERS.match(name)]:
+        unused = [name for name in unstacked(checkpoint) if name not in used]
+        self.dropped = {name: self._why_dropped(name) for name in unused} | checkpoint.scales
+        if vision := list(filter(_VISION.match, unused)):
+            warn(f"only the text model is written; dropped, as parts of the vision model: {some(vision)}")
+        if unknown := [name for name in unused if not (BUFFERS.match(name) or _VISION.match(name))]:
             warn(f"dropped, because llama.cpp's {self._architecture.name} has no place for them: {some(unknown)}")
+
+    def _why_dropped(self, name: str) -> str:
+        if BUFFERS.match(name):
+            return "a buffer that llama.cpp computes for itself"
+        if _VISION.match(name):
+            return "part of the vision model, which llama.cpp reads from a separate mmproj file"
+        return f"llama.cpp's {self._architecture.name} has no place for it"
 
     @cached_property
     def _entries(self) -> list[bytes]:
         name = self._architecture.name
         rows = next(slot.shape[0] for slot in self.slots if slot.role == Role.EMBEDDING)
+        vocabulary = vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
         general: dict[str, container.Value | None] = {
             "general.architecture": name,
             "general.type": "model",
-            "general.name": self._source.name,
+            "general.name": loadable_name(self._source.name, vocabulary),
             "general.license": self._source.license,
             "general.quantized_by": "tensorroll",
             "general.quantization_version": 2,
@@ -71,7 +79,7 @@ class GgufModel(BareGguf):
         metadata = (
             {key: value for key, value in general.items() if value}
             | {f"{name}.{key}": value for key, value in self._architecture.metadata().items()}
-            | vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
+            | vocabulary
         )
         return container.encode_metadata(overridden(metadata, dict(self._options.metadata or ())))
 
@@ -81,8 +89,10 @@ class GgufModel(BareGguf):
     def fixed_bytes(self, slots: Sequence[Slot], limit: int | None) -> int:
         """The headers and the constants. Exact, unless it may be split, as a header does not depend on the formats."""
         constants = [Stored(name, F32, (len(values),)) for name, values in self.constants.items()]
-        tensors = [Stored(slot.name, F32, slot.shape) for slot in slots]
-        whole = container.lay_out(self._entries, [*tensors, *constants]).bytes
-        fixed, split = whole - sum(self.padded(F32.bytes_of(one.shape)) for one in tensors), self._options.split_bytes
-        parts = most_shards(limit or whole, split, len(tensors) + len(constants)) if split else 0
+        tensors = [Stored(slot.name, F32, slot.shape, slices=slot.slices) for slot in slots]
+        whole, split = container.lay_out(self._entries, [*tensors, *constants]), self._options.split_bytes
+        fixed = len(whole.header) + sum(self.padded(F32.bytes_of(one.shape)) for one in constants)
+        parts = (
+            most_shards(limit or whole.bytes, split, len({one.name for one in (*tensors, *constants)})) if split else 0
+        )
         return fixed + parts * splits.PART_BYTES

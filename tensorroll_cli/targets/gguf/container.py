@@ -19,6 +19,7 @@ from ... import limits
 from ...checkpoint.safetensors_file import no_model_at_all
 from ...errors import DamagedError, InputError
 from ..model import Layout, Stored
+from .stacks import stacked
 
 ALIGNMENT = 32
 TENSOR_CHECKSUMS = "tensorroll.tensor_sha256"
@@ -70,24 +71,20 @@ def file_type(tensors: Sequence[Stored]) -> int:
 
 def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | None = None) -> Layout:
     """The checksum slots come first, where `seal` can find them without parsing."""
-    infos, offsets, data_bytes = [], [], 0
-    for tensor in tensors:
+    infos, offsets, data_bytes = [], list[int](), 0
+    for tensor, parts in stacked(tensors):
         rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
-        if tensor.form or tensor.slices or tensor.also or tensor.format.ggml_type < 0:
-            raise InputError(
-                f"{tensor.name}: GGUF holds a whole tensor in one of its own formats; write a .safetensors"
-            )
         if not size:
             raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
         if not 1 <= rank <= 4 or len(tensor.name.encode(errors="replace")) > 63:
             raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.ggml_type, data_bytes)
         infos.append(_strings([tensor.name]) + fields)
-        offsets.append(data_bytes)
+        offsets += range(data_bytes, data_bytes + size, size // parts)
         data_bytes += padded(size)
-    entries = [*_slots(bytes(_DIGEST_BYTES), bytes(_DIGEST_BYTES * len(tensors))), *entries]
+    entries = [*_slots(bytes(_DIGEST_BYTES), bytes(_DIGEST_BYTES * len(infos))), *entries]
     entries += encode_metadata({"general.file_type": file_type(tensors) if mostly is None else mostly})
-    header = b"".join([b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(entries)), *entries, *infos])
+    header = b"".join([b"GGUF", struct.pack("<IQQ", 3, len(infos), len(entries)), *entries, *infos])
     header = header.ljust(padded(len(header)), b"\0")
     return Layout(header, tuple(len(header) + offset for offset in offsets), len(header) + data_bytes)
 

@@ -1,6 +1,7 @@
 """What a GGUF file says of where its tensors came from, so that `restore` can put them back."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -21,6 +22,12 @@ class Origin(Document):
     order: tuple[int, ...] | None = None
     twin: str | None = None
     """The tensor of the file that stands for it, if it is left out."""
+    added: float | None = None
+    """What the file's values exceed the source's by."""
+    experts: Literal[True] | None = None
+    """It is a stack of source tensors, and a `#` in `source` stands for the number of each."""
+    rows: tuple[int, int] | None = None
+    """It is these rows of each matrix of a source that is a stack too."""
 
 
 class Origins(Document):
@@ -35,11 +42,23 @@ class Origins(Document):
         return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
 
 
+def _source(slot: Slot) -> dict[str, object]:
+    if slot.within:
+        return {"source": slot.within.tensor, "rows": slot.within.slices and slot.within.slices[1]}
+    if slot.expert:
+        return {"source": slot.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
+    return {"source": slot.source.name}
+
+
 def describe(slots: Sequence[Slot]) -> str:
     names, tensors = {slot.source.name: slot.name for slot in slots}, dict[str, Origin]()
+    dtypes = defaultdict(set)
     for slot in slots:
+        dtypes[slot.name].add(slot.source.dtype)
+    for slot in (slot for slot in slots if not (slot.expert and slot.expert.number)):
         facts = {"transposed": slot.transposed or None, "order": slot.order or None, "twin": names.get(slot.twin or "")}
-        origin = Origin.model_validate({"source": slot.source.name, "dtype": slot.source.dtype, **facts})
+        dtype = slot.source.dtype if len(dtypes[slot.name]) == 1 else "F32"
+        origin = Origin.model_validate({"dtype": dtype, "added": slot.added or None, **facts, **_source(slot)})
         name, source = (text.replace(f".{slot.layer}.", ".*.", 1) for text in (slot.name, origin.source))
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:

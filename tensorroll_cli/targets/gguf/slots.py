@@ -9,7 +9,7 @@ from ...checkpoint.config import language_config
 from ...checkpoint.safetensors_file import ARRAY_TYPES
 from ...documents import parse
 from ...errors import InputError, some
-from ..model import Role, Slot
+from ..model import Place, Role, Slot
 from .architectures import ARCHITECTURES
 from .architectures.base import Architecture, Part
 from .container import Scalar
@@ -42,11 +42,13 @@ def language_slots(checkpoint: Checkpoint, target: str) -> LanguageModel:
 def model_type(config: dict[str, Any]) -> str:
     classes = config.get("architectures")
     first = classes[0] if isinstance(classes, list) and classes else ""
-    return str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
+    name = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
+    return {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}.get(name, name)
 
 
 def bare_name(name: str) -> str:
-    """Without the prefixes that depend on which class saved the model."""
+    """Without the prefixes that depend on which class saved the model, and with experts where torch has them."""
+    name = name.replace(".block_sparse_moe.", ".mlp.")
     return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
 
 
@@ -60,9 +62,16 @@ def _architecture(checkpoint: Checkpoint, target: str) -> Architecture:
     return parse(ARCHITECTURES[name], config, checkpoint.folder / "config.json")
 
 
+def unstacked(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Its tensors, with its views in place of those that they show."""
+    wholes = {view.whole for view in checkpoint.views.values()}
+    plain = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
+    return plain | {name: view.tensor for name, view in checkpoint.views.items()}
+
+
 def _by_bare_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for name, tensor in checkpoint.tensors.items():
+    for name, tensor in unstacked(checkpoint).items():
         if (first := tensors.setdefault(bare_name(name), tensor)) is not tensor:
             raise InputError(f"{checkpoint.source.model}: {first.name} and {name} name the same weight; remove one")
     return tensors
@@ -82,6 +91,11 @@ def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
         )
     if architecture.layers > len(tensors):
         raise InputError(f"{model}: config.json has {architecture.layers} layers, more than there are tensors")
+    if architecture.layers * architecture.experts > len(tensors):
+        raise InputError(
+            f"{model}: config.json has {architecture.experts} experts a layer, more than there are tensors for; "
+            "is a shard missing?"
+        )
 
     parts = [embedding, *architecture.body(), head]
     if missing := [part.source for part in parts if part.source not in tensors and not part.optional]:
@@ -94,9 +108,15 @@ def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
         for part in parts
         if part.source in tensors
     ]
-    sources = {slot.name: slot.source.name for slot in slots}
-    tied = head.name not in sources or architecture.tie_word_embeddings
-    return [replace(slot, gain=sources.get(_norm_before(slot, tied))) for slot in slots]
+    by_name = {slot.name: slot for slot in slots}
+    tied = head.name not in by_name or architecture.tie_word_embeddings
+    return [_linked(slot, by_name.get(_norm_before(slot, tied)), checkpoint) for slot in slots]
+
+
+def _linked(slot: Slot, norm: Slot | None, checkpoint: Checkpoint) -> Slot:
+    if view := checkpoint.views.get(slot.source.name):
+        slot = replace(slot, within=Place(tensor=view.whole, slices=view.slices))
+    return replace(slot, gain=norm.source.name, gain_added=norm.added) if norm else slot
 
 
 def _norm_before(slot: Slot, tied: bool) -> str:
@@ -126,8 +146,10 @@ def _refuse_contradictions(model: str, architecture: Architecture, unused: set[s
 
 def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Slot:
     if tensor.dtype not in ARRAY_TYPES:
-        raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; give a checkpoint in {', '.join(ARRAY_TYPES)}")
+        remedy = f"give a checkpoint in {', '.join(ARRAY_TYPES)}, or in F8_E4M3 with {tensor.name}_scale_inv"
+        raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; {remedy}")
     slot = Slot(part.name, tensor, part.role, part.layer, part.transposed, part.order, twin, known_as=part.name)
+    slot = replace(slot, added=part.added, expert=part.expert, together=part.name if part.expert else None)
     shape = (*vocabulary, *part.shape) if part.role in (Role.EMBEDDING, Role.HEAD) else part.shape
     if slot.shape != shape:
         expected = list(shape[::-1] if part.transposed else shape)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import DamagedError
-from ..model import Layout, Stored
+from ..model import Layout, Stored, place_in_stack
 from ..shards import Shard, divide, joined
 from . import container
 from .container import Header
@@ -35,7 +35,8 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: in
         return whole
 
     def adds(tensor: Stored) -> int:
-        return container.padded(tensor.format.bytes_of(tensor.shape)) + _ENTRY_BYTES
+        first = tensor.slices in (None, place_in_stack(0))
+        return container.padded(tensor.format.bytes_of(tensor.shape)) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)
     count, mostly = len({tensor.name for tensor in tensors}), container.file_type(tensors)

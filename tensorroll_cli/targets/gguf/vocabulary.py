@@ -1,6 +1,7 @@
 """The tokenizer, as GGUF keys."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from ...checkpoint import Checkpoint
 from ...checkpoint.special_tokens import chat_templates, special_tokens
@@ -43,18 +44,31 @@ def _pre_tokenizer(tokenizer: Tokenizer, override: str | None) -> str:
     )
 
 
-def refuse_more_tokens(tokenizer: Tokenizer, rows: int) -> None:
+def tokenizer_for(checkpoint: Checkpoint, rows: int) -> Tokenizer:
+    """Gemma 3's text-only models share the tokenizer of the others, but have no row for its last token."""
+    tokenizer = read_tokenizer(checkpoint)
+    if tokenizer.tokens.get(rows) == "<image_soft_token>":
+        del tokenizer.tokens[rows]
+        tokenizer.kinds.pop(rows, None)
     if (count := max(tokenizer.tokens, default=-1) + 1) > rows:
         raise InputError(
             f"{tokenizer.file} has {count} tokens, but the embedding has only {rows} rows; "
             "use the tokenizer that belongs to these weights, or resize the embedding"
         )
+    return tokenizer
+
+
+def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
+    """llama.cpp looks up four tokens in any model whose name says Phi-3, and fails to load it if one is missing."""
+    tokens = vocabulary["tokenizer.ggml.tokens"]
+    if isinstance(tokens, Sequence) and all(token in tokens for token in ("<unk>", "<s>", "</s>", "<|endoftext|>")):
+        return name
+    return re.sub(r"(?i)(phi)-?3", r"\1 3", name)
 
 
 def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | None) -> dict[str, Value]:
     """`rows` is the embedding's; ids that name no token are padded."""
-    tokenizer = read_tokenizer(checkpoint)
-    refuse_more_tokens(tokenizer, rows)
+    tokenizer = tokenizer_for(checkpoint, rows)
     tokens = [tokenizer.tokens.get(id) or f"[PAD{id}]" for id in range(rows)]
     kinds = [Kind.NORMAL if id in tokenizer.tokens else Kind.UNUSED for id in range(rows)]
     for id, kind in tokenizer.kinds.items():

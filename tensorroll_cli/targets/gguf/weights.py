@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -12,7 +13,7 @@ from ...errors import InputError, some
 from ...formats import FORMATS, Format
 from ...formats.feedback import Floats
 from ...observer import warn
-from ..model import Model, Role, Slot
+from ..model import Expert, Model, Role, Slot
 from .container import TensorInfo
 from .splits import read_whole
 
@@ -27,7 +28,7 @@ class GgufWeights:
         self.path, self.bytes, self._decode = path, header.file_bytes, decode
         self._metadata = header.metadata
         self._tensors = {tensor.name: tensor for tensor in header.tensors}
-        shapes = {slot.name: slot.shape for slot in slots if slot.role != Role.HEAD}
+        shapes = {s.name: (s.expert.of, *s.shape) if s.expert else s.shape for s in slots if s.role != Role.HEAD}
         if _HEAD in self._tensors:
             shapes[_HEAD] = shapes[_EMBEDDING]
         for name, shape in shapes.items():
@@ -74,8 +75,11 @@ class GgufWeights:
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(tensor.ggml_type)]
         return math.prod(tensor.shape) // block_size * block_bytes
 
-    def _read(self, name: str) -> Floats:
+    def _read(self, name: str, expert: Expert | None = None) -> Floats:
         tensor = self._tensors[name]
+        if expert:
+            start = tensor.offset + expert.number * self._size(tensor) // expert.of
+            tensor = replace(tensor, shape=tensor.shape[1:], offset=start)
         kind = gguf.GGMLQuantizationType(tensor.ggml_type)
         blocks = np.fromfile(tensor.path, np.uint8, self._size(tensor), offset=tensor.offset)
         blocks = blocks.reshape(math.prod(tensor.shape[:-1]), -1)
@@ -91,7 +95,9 @@ class GgufWeights:
         return self._read(_HEAD if _HEAD in self._tensors else _EMBEDDING)
 
     def in_source_order(self, slot: Slot) -> Floats:
-        values = self.of_head() if slot.role == Role.HEAD else self._read(slot.name)
+        values = self.of_head() if slot.role == Role.HEAD else self._read(slot.name, slot.expert)
+        if slot.added:
+            values = values - np.float32(slot.added)
         if slot.order:
             values = values.reshape(-1, len(slot.order), *slot.shape[1:])[:, np.argsort(slot.order)].reshape(slot.shape)
         return np.ascontiguousarray(values.T) if slot.transposed else values

@@ -1,6 +1,7 @@
 """Reading the roll container."""
 
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from ...errors import DamagedError, InputError
 from ...formats.codec import Codec
 from ...formats.feedback import Floats
 from ...formats.forms import Leaf, Raw, every_form
-from ..model import Role, Slot
+from ..model import Place, Role, Slot
 from ..safetensors_header import is_sealed, mismatches
 from .manifest import Described, Manifest, Part, check_tiling
 
@@ -100,9 +101,11 @@ class RollWeights:
     def __init__(self, container: Container, slots: list[Slot], codec: Codec) -> None:
         self.path, self.bytes, self._container, self._codec = container.path, container.bytes, container, codec
         self._head = [slot for slot in slots if slot.role in (Role.EMBEDDING, Role.HEAD)][-1]
+        self._stack = lru_cache(maxsize=1)(partial(container.read, codec=codec))
         for slot in slots:
-            found = container.tensors.get(slot.source.name)
-            if not found or found.shape != slot.source.shape or found.dtype not in ARRAY_TYPES:
+            place = slot.within or Place(tensor=slot.source.name)
+            found = container.tensors.get(place.tensor)
+            if not found or not _holds(found.shape, slot) or found.dtype not in ARRAY_TYPES:
                 raise InputError(
                     f"{self.path}: it has no {slot.source.name} of the shape {list(slot.source.shape)}; "
                     "give the checkpoint that it was made from with --against"
@@ -112,4 +115,14 @@ class RollWeights:
         return self.in_source_order(self._head)
 
     def in_source_order(self, slot: Slot) -> Floats:
+        if slot.within:
+            stack = self._stack(slot.within.tensor)
+            return widened(stack[spans_of(slot.within.slices, stack.shape)]).reshape(slot.source.shape).copy()
         return widened(self._container.read(slot.source.name, self._codec))
+
+
+def _holds(shape: tuple[int, ...], slot: Slot) -> bool:
+    if not (slot.expert and slot.within):
+        return shape == slot.source.shape
+    rows, columns = slot.source.shape
+    return shape == (slot.expert.of, rows if slot.role == Role.DOWN else 2 * rows, columns)

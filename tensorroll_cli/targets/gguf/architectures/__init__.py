@@ -1,14 +1,21 @@
 """By the `model_type` of config.json."""
 
 from .base import Architecture
+from .gemma import Gemma3
 from .gpt2 import Gpt2
 from .llama import Llama, Mistral
+from .mixtures import Mixtral, Qwen3Moe
+from .phi import Phi3
 from .qwen import Qwen2, Qwen3
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma3_text": Gemma3,
+    "phi3": Phi3,
     "gpt2": Gpt2,
 }

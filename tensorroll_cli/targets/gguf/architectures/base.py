@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ....documents import Foreign
-from ...model import Role
+from ...model import Expert, Role
 from ..container import Value
 
 
@@ -21,6 +21,8 @@ class Part:
     transposed: bool = False
     order: tuple[int, ...] = ()
     layer: int | None = None
+    added: float = 0
+    expert: Expert | None = None
 
 
 def linear(
@@ -44,6 +46,11 @@ class Architecture(Foreign):
     @property
     @abstractmethod
     def width(self) -> int: ...
+
+    @property
+    def experts(self) -> int:
+        """In each layer."""
+        return 0
 
     @abstractmethod
     def metadata(self) -> dict[str, Value]:

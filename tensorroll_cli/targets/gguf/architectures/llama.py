@@ -83,14 +83,26 @@ class Llama(Architecture, RopeConfig):
         return self.rope_constants(self.head_size)
 
     def layer_parts(self) -> Iterator[Part]:
-        width, inner, order = self.hidden_size, self.intermediate_size, self.rotary_order()
+        yield from self.attention_parts()
+        yield Part("post_attention_layernorm.weight", "ffn_norm.weight", (self.hidden_size,))
+        yield from self.feed_forward_parts()
+
+    def attention_parts(self) -> Iterator[Part]:
+        width, order = self.hidden_size, self.rotary_order()
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         yield from linear("self_attn.q_proj", "attn_q", (queries, width), Role.QUERY, self.qkv_bias, order)
         yield from linear("self_attn.k_proj", "attn_k", (keys, width), Role.KEY, self.qkv_bias, order)
         yield from linear("self_attn.v_proj", "attn_v", (keys, width), Role.VALUE, self.qkv_bias)
         yield from linear("self_attn.o_proj", "attn_output", (width, queries), Role.ATTENTION_OUT, self.output_bias)
-        yield Part("post_attention_layernorm.weight", "ffn_norm.weight", (width,))
+
+    def query_key_norms(self) -> Iterator[Part]:
+        """For the relatives that have them."""
+        yield Part("self_attn.q_norm.weight", "attn_q_norm.weight", (self.head_size,))
+        yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
+
+    def feed_forward_parts(self) -> Iterator[Part]:
+        width, inner = self.hidden_size, self.intermediate_size
         yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), Role.GATE, self.mlp_bias)
         yield from linear("mlp.up_proj", "ffn_up", (inner, width), Role.UP, self.mlp_bias)
         yield from linear("mlp.down_proj", "ffn_down", (width, inner), Role.DOWN, self.mlp_bias)
@@ -99,13 +111,17 @@ class Llama(Architecture, RopeConfig):
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
 
 
-class Mistral(Llama):
+class Windowed(Llama):
+    sliding_window: PositiveInt | None = None
+
+    def metadata(self) -> dict[str, Value]:
+        # llama.cpp attends to everything in these, so it is this model only as far as the window reaches.
+        context = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+        return super().metadata() | {"context_length": context}
+
+
+class Mistral(Windowed):
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     sliding_window: PositiveInt | None = 4096
-
-    def metadata(self) -> dict[str, Value]:
-        # llama.cpp's llama attends to everything, so it is this model only as far as the window reaches.
-        context = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
-        return super().metadata() | {"context_length": context}

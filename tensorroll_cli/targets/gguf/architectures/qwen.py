@@ -48,5 +48,4 @@ class Qwen3(_Qwen):
 
     def layer_parts(self) -> Iterator[Part]:
         yield from super().layer_parts()
-        yield Part("self_attn.q_norm.weight", "attn_q_norm.weight", (self.head_size,))
-        yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
+        yield from self.query_key_norms()

@@ -1,15 +1,17 @@
 """Rotary position settings, in each spelling that transformers has used."""
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from ....documents import Foreign
 from ..container import Value
 
+_Share = Annotated[float, Field(gt=0, le=1)]
 
-class _Rope(Foreign):
+
+class Rope(Foreign):
     rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: PositiveFloat | None = None
     factor: PositiveFloat | None = None
@@ -17,8 +19,10 @@ class _Rope(Foreign):
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     attention_factor: PositiveFloat | None = None
+    long_factor: tuple[PositiveFloat, ...] = ()
+    short_factor: tuple[PositiveFloat, ...] = ()
+    partial_rotary_factor: _Share | None = None
     # llama.cpp reads no other values of these for the architectures here.
-    partial_rotary_factor: Literal[1] | None = None
     beta_fast: Literal[32] | None = None
     beta_slow: Literal[1] | None = None
     mscale_all_dim: Literal[0] | None = None
@@ -28,25 +32,38 @@ class _Rope(Foreign):
 class RopeConfig(Foreign):
     # Dynamic scaling changes nothing within the trained context.
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn", "llama3")
+    usual_theta: ClassVar[float] = 1e4
+    rotates_part: ClassVar[bool] = False
 
     rope_theta: PositiveFloat | None = None
-    rope_parameters: _Rope | None = None
-    rope_scaling: _Rope | None = None
-    partial_rotary_factor: Literal[1] | None = None
+    rope_parameters: Rope | None = None
+    rope_scaling: Rope | None = None
+    partial_rotary_factor: _Share | None = None
 
     @property
-    def rope(self) -> _Rope:
-        return self.rope_scaling or self.rope_parameters or _Rope()
+    def rope(self) -> Rope:
+        return self.rope_scaling or self.rope_parameters or Rope()
 
     @property
     def theta(self) -> float:
-        return self.rope.rope_theta or self.rope_theta or (self.rope_parameters or self.rope).rope_theta or 10000.0
+        return (
+            self.rope.rope_theta
+            or self.rope_theta
+            or (self.rope_parameters or self.rope).rope_theta
+            or self.usual_theta
+        )
+
+    @property
+    def rotary_share(self) -> float:
+        return self.rope.partial_rotary_factor or self.partial_rotary_factor or 1
 
     @model_validator(mode="after")
     def _known_rope(self) -> Self:
         if self.rope.rope_type not in self.rope_types:
             raise ValueError(f"the RoPE type {self.rope.rope_type!r} is not one of {', '.join(self.rope_types)}")
-        if self.rope.rope_type in ("linear", "yarn") and self.rope.factor is None:
+        if self.rotary_share != 1 and not self.rotates_part:
+            raise ValueError("partial_rotary_factor must be 1, as llama.cpp rotates whole heads in this architecture")
+        if self.rope.rope_type in ("linear", "yarn") and "longrope" not in self.rope_types and not self.rope.factor:
             raise ValueError(f"{self.rope.rope_type} RoPE needs a factor")
         return self
 
