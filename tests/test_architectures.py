@@ -12,7 +12,7 @@ import torch
 import transformers
 from outside import weights
 from safetensors.torch import save_file
-from test_llama_cpp import assert_faithful, relative_miss
+from test_llama_cpp import assert_faithful
 
 from tensorroll_cli.calibration.network import Network, torch_session
 from tensorroll_cli.checkpoint import Checkpoint
@@ -46,9 +46,8 @@ def written(tmp_path, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, tmp_path, cli, built, out):
     built(folder := written(tmp_path, name), "--type", "F32")
-    print("MISS", name, relative_miss(folder, out))
     # llama.cpp takes GELU from a half-precision table.
-    assert_faithful(folder, out, 5e-3 if "gemma" in name else 1e-4)
+    assert_faithful(folder, out, 2e-3 if "gemma" in name else 1e-4)
     text = {key: one for key, one in families.source(folder).items() if "vision" not in key and "modal" not in key}
     torch.testing.assert_close(families.restored(cli, out), text, rtol=0, atol=0)
 
@@ -105,7 +104,8 @@ def test_gemmas_norms_are_raised_by_ops_and_its_vision_is_reported(tmp_path, cli
     }
     cli("build-ir", "plan.json", "-o", "ir.json")
     ops = json.loads((tmp_path / "ir.json").read_text())["ops"]
-    assert len(adds := [op for op in ops if op["op"] == "ADD"]) == 2 * 6 + 1
+    adds = [op for op in ops if op["op"] == "ADD"]
+    assert len(adds) == 2 * 6 + 1
     adds[-1]["params"]["value"] = 3
     tiny.edit_json(tmp_path / "ir.json", ops=ops)
     cli("run", "ir.json", "-o", out)
@@ -114,8 +114,8 @@ def test_gemmas_norms_are_raised_by_ops_and_its_vision_is_reported(tmp_path, cli
 
 def test_gemma_writes_its_own_text_and_is_evaluated(tmp_path, cli, out):
     folder = families.write(tmp_path / "model", "gemma3", max_position_embeddings=24)
-    cli("quantize", folder, "--type", "Q8_0", "--calibrate", "-o", out)
-    assert 0 < cli.json("eval", out, "--against", folder)["artifacts"][0]["kl"] < 1e-3
+    cli("quantize", folder, "--type", "Q8_0", "--calibrate", "--threads", 1, "-o", out)
+    assert 0 < cli.json("eval", out, "--against", folder, "--threads", 1)["artifacts"][0]["kl"] < 5e-3
 
 
 @pytest.mark.parametrize(

@@ -125,9 +125,7 @@ class CompressedModel:
             if slot.together and slot.name in stored:
                 sets[slot.together].add(stored[slot.name].format.name)
                 if len(sets[slot.together]) > 1:
-                    rule = (
-                        "transformers reads experts alike" if slot.expert else "vLLM fuses it with its neighbours"
-                    )
+                    rule = "transformers reads experts alike" if slot.expert else "vLLM fuses it with its neighbours"
                     raise InputError(f"{slot.name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
         tied = not any(slot.role == Role.HEAD and slot.name in stored for slot in self.slots)
