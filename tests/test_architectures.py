@@ -14,6 +14,7 @@ from outside import weights
 from safetensors.torch import save_file
 from test_llama_cpp import assert_faithful
 
+from tensorroll_cli.calibration import calibrate, sampling
 from tensorroll_cli.calibration.network import Network, torch_session
 from tensorroll_cli.checkpoint import Checkpoint
 from tensorroll_cli.targets import open_model
@@ -74,7 +75,7 @@ def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
         ("phi3", "--bits=10"),
         ("mixtral", "--bits=10"),
         ("mixtral", "--type=FP8"),
-        ("mixtral", "--type=INT8 --set=experts=F16"),
+        ("mixtral", "--bits=24"),
         ("mixtral-stacked", "--type=INT4"),
         ("qwen3_moe", "--type=INT8:channel --set=experts=INT4"),
         ("qwen3_moe-stacked", "--bits=11"),
@@ -91,6 +92,11 @@ def test_transformers_runs_a_compressed_folder_as_its_restored_weights(name, bud
     assert not any(report.values())
     with torch.no_grad():
         assert torch.equal(model(torch.tensor([ids])).logits, load(plain, dtype=dtype)(torch.tensor([ids])).logits)
+
+
+def test_float_experts_in_a_compressed_folder_get_a_warning(tmp_path, cli):
+    asked = ("--target", "compressed-tensors", "--type", "INT8", "--set", "experts=F16")
+    assert "the experts stay floats" in cli("quantize", written(tmp_path, "mixtral"), *asked, "-o", "out").stderr
 
 
 def test_gemmas_norms_are_raised_by_ops_and_its_vision_is_reported(tmp_path, cli, out):
@@ -112,9 +118,15 @@ def test_gemmas_norms_are_raised_by_ops_and_its_vision_is_reported(tmp_path, cli
     assert np.array_equal(weights(out)["output_norm.weight"], stored["language_model.model.norm.weight"] + 3)
 
 
-def test_gemma_writes_its_own_text_and_is_evaluated(tmp_path, cli, out):
+def test_gemma_writes_its_own_text_past_its_window_and_is_evaluated(tmp_path, cli, out, monkeypatch):
     folder = families.write(tmp_path / "model", "gemma3", max_position_embeddings=24)
+    drawn, draw = [], sampling.draw
+    monkeypatch.setattr(sampling, "draw", lambda rows, points: drawn.append(rows[-1].clone()) or draw(rows, points))
+    texts, write = [], sampling.write_text
+    monkeypatch.setattr(calibrate, "write_text", lambda *given: texts.append(given[1]) or write(*given))
     cli("quantize", folder, "--type", "Q8_0", "--calibrate", "--threads", 1, "-o", out)
+    expected = families.logits(folder, texts[0][-1, :-1].tolist()).softmax(-1)
+    torch.testing.assert_close(torch.stack(drawn), expected, rtol=1e-3, atol=1e-6)
     assert 0 < cli.json("eval", out, "--against", folder, "--threads", 1)["artifacts"][0]["kl"] < 5e-3
 
 

@@ -146,7 +146,7 @@ def test_experts_of_one_stack_need_one_format(mixture, cli, tmp_path, out):
 def test_stacked_sources_are_calibrated_and_evaluated_in_every_target(tmp_path, cli):
     folder = families.write(tmp_path / "model", "mixtral-stacked", max_position_embeddings=32, num_hidden_layers=1)
     text = ("--text", families.write_text(folder), "--threads", 1)
-    cli("calibrate", folder, *text, "-o", "m.stats")
+    cli("calibrate", folder, "--threads", 1, "-o", "m.stats")
     outputs = {"m.gguf": ("gguf", "Q8_0"), "m.safetensors": ("roll", "INT8"), "m": ("compressed-tensors", "INT8")}
     for name, (target, format) in outputs.items():
         cli("quantize", folder, "--stats", "m.stats", "--target", target, "--type", format, "-o", name)

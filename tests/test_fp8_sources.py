@@ -52,7 +52,8 @@ def pair(llama, tmp_path):
     return to_fp8(llama, tmp_path / "plain/model", BLOCKS, (48, 40))
 
 
-def test_values_by_hand(tmp_path):
+def test_values_by_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorroll_cli.checkpoint.fp8._STEP_BYTES", 1000)
     codes = torch.full((130, 129), 0x38, dtype=torch.uint8)
     codes[0, :4] = torch.tensor([0x01, 0x7E, 0xC4, 0x80])
     scales = torch.tensor([[2, 3], [5, 0.25]], dtype=torch.bfloat16)
@@ -115,7 +116,7 @@ def test_scales_are_reported_and_a_changed_one_is_noticed(pair, cli, tmp_path, o
     [
         (lambda tensors: tensors.pop(f"{UP}_scale_inv"), f"has no {UP}_scale_inv"),
         (lambda tensors: tensors.update({f"{UP}_scale_inv": torch.ones(2, 6)}), "[6, 2] for blocks of 48x40"),
-        (lambda tensors: tensors.update({UP: tensors[UP].float()}), "scales no FP8 weight"),
+        (lambda tensors: tensors.update({name: one.float() for name, one in tensors.items()}), "scales no FP8 weight"),
         (lambda tensors: tensors.update({UP: tensors[UP].view(torch.float8_e5m2)}), "only F8_E4M3"),
         (lambda tensors: tensors[UP].view(torch.uint8)[3, 3].fill_(0x7F), "1 of its values are NaN"),
     ],

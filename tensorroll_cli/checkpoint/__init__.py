@@ -36,9 +36,14 @@ class Checkpoint:
         return next((one for one in found if isinstance(one, dict) and one), {})
 
     @cached_property
+    def stored(self) -> dict[str, Tensor]:
+        """As its files have them."""
+        return find_tensors(self.folder, self.location.fetch_weights())
+
+    @cached_property
     def _opened(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        stored = find_tensors(self.folder, self.location.fetch_weights())
-        if not any(tensor.dtype.startswith("F8_") for tensor in stored.values()):
+        stored = self.stored
+        if not any(one.dtype.startswith("F8_") or "weight_scale" in one.name for one in stored.values()):
             return stored, {}
         scheme = scheme_of(self.quantization, self.folder / "config.json")
         return (stored, {}) if self.quantization and not scheme else multiplied_out(stored, scheme)
@@ -87,8 +92,8 @@ class NoCheckpoint(Checkpoint):
         self.source, self.tensors = Source(model="", name=""), {}
 
     @cached_property
-    def _opened(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return {}, {}
+    def stored(self) -> dict[str, Tensor]:
+        return {}
 
     def side_file(self, name: str) -> dict[str, Any]:
         return {}

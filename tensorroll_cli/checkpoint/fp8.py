@@ -16,6 +16,8 @@ from .safetensors_file import ARRAY_TYPES, Tensor, Values, as_matrix, widened
 Block = tuple[int, int]
 """The rows and columns that share a scale."""
 _USUAL_BLOCK = (128, 128)
+_STEP_BYTES = 1 << 19
+"""Multiplied at once, so that reading takes little more memory than its result."""
 _SCALES = ("_scale_inv", "_scale")
 """Both multiply: `inv` is the inverse of what the weights were once multiplied by."""
 _OF_ACTIVATIONS = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -88,11 +90,13 @@ class Multiplied(Tensor):
     def read(self, *windows: range) -> Values:
         values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
         row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8)
-        for rows in filter(None, windows):
-            start, count = 4 * self.first + rows.start * row_bytes, len(rows) * row_bytes
-            first, skipped = divmod(start, 4 * self.codes.shape[-1])
-            products = self._products(range(first, first - (skipped + count) // (-4 * self.codes.shape[-1])))
-            rest[:count], rest = products.reshape(-1).view(np.uint8)[skipped : skipped + count], rest[count:]
+        stride = 4 * self.codes.shape[-1]
+        for rows in windows:
+            end = 4 * self.first + rows.stop * row_bytes
+            for start in range(end - len(rows) * row_bytes, end, _STEP_BYTES):
+                count = min(_STEP_BYTES, end - start)
+                products = self._products(range(start // stride, -(-(start + count) // stride)))
+                rest[:count], rest = products.reshape(-1).view(np.uint8)[start % stride :][:count], rest[count:]
         return values
 
     def _products(self, rows: range) -> NDArray[np.float32]:
@@ -101,7 +105,7 @@ class Multiplied(Tensor):
         matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
         bands = matrix * -(-height // self.block[0]) + row // self.block[0]
         scales = widened(self.scales.read(range(bands[0], bands[-1] + 1)))[bands - bands[0]]
-        values = e4m3_values()[self.codes.read(rows)]
+        values = e4m3_values().take(self.codes.read(rows))
         with np.errstate(over="ignore", invalid="ignore"):  # The scan counts what is not finite.
             values *= scales.repeat(min(self.block[1], columns), axis=1)[:, :columns]
         return values

@@ -45,6 +45,8 @@ class ModuleRules:
         legal = {name: format for name, format in offers[0].items() if not refusal(name)}
         # Nothing as wide as the source can beat it, and FP8 loses more than INT8:channel in the same bytes.
         useful = [name for name, format in legal.items() if format.bits < source.bits or format == source]
+        if lead.expert:  # transformers cannot load experts that are floats.
+            useful = [name for name in useful if legal[name].bits < 16] or useful
         if lead.role == Role.EMBEDDING:
             if wanted or (self._allowed and "FP8" not in self._allowed):
                 return menus(useful[-1:], "it is no Linear module, so it stays as it is")
