@@ -94,6 +94,12 @@ def test_transformers_runs_a_compressed_folder_as_its_restored_weights(name, bud
         assert torch.equal(model(torch.tensor([ids])).logits, load(plain, dtype=dtype)(torch.tensor([ids])).logits)
 
 
+def test_what_only_llama_cpp_cannot_run_suits_other_targets(tmp_path, cli):
+    folder = families.write(tmp_path / "model", "qwen3_moe", norm_topk_prob=False, num_hidden_layers=1)
+    cli("quantize", folder, "--target", "compressed-tensors", "--type", "INT8", "-o", "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["norm_topk_prob"] is False
+
+
 def test_float_experts_in_a_compressed_folder_get_a_warning(tmp_path, cli):
     asked = ("--target", "compressed-tensors", "--type", "INT8", "--set", "experts=F16")
     assert "the experts stay floats" in cli("quantize", written(tmp_path, "mixtral"), *asked, "-o", "out").stderr

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ...checkpoint import Checkpoint, Source
-from ...errors import some
+from ...errors import InputError, some
 from ...formats import F32
 from ...observer import warn
 from ..model import Layout, Role, Slot, Stored, TargetOptions
@@ -62,6 +62,9 @@ class GgufModel(BareGguf):
 
     @cached_property
     def _entries(self) -> list[bytes]:
+        if cause := self._architecture.refusal():
+            remedy = "write compressed-tensors or a roll container instead"
+            raise InputError(f"{self._checkpoint.folder / 'config.json'}: {cause}; {remedy}")
         name = self._architecture.name
         rows = next(slot.shape[0] for slot in self.slots if slot.role == Role.EMBEDDING)
         vocabulary = vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)

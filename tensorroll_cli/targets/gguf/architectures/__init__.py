@@ -11,11 +11,11 @@ from .qwen import Qwen2, Qwen3
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
     "mistral": Mistral,
-    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "gpt2": Gpt2,
+    "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "gemma3_text": Gemma3,
     "phi3": Phi3,
-    "gpt2": Gpt2,
 }

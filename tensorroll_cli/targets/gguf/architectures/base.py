@@ -62,6 +62,10 @@ class Architecture(Foreign):
     @abstractmethod
     def outer_parts(self) -> Iterator[Part]: ...
 
+    def refusal(self) -> str | None:
+        """Why llama.cpp would run it differently, where other runtimes would not."""
+        return None
+
     def constants(self) -> dict[str, tuple[float, ...]]:
         return {}
 

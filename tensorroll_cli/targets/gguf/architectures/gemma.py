@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -56,15 +56,14 @@ class Gemma3(Llama):
             config |= {"rope_parameters": ropes.get("full_attention"), "local_rope": ropes.get("sliding_attention")}
         return config
 
-    @model_validator(mode="after")
-    def _as_llama_cpp_attends(self) -> Self:
+    def refusal(self) -> str | None:
         scalar = self.hidden_size // self.num_attention_heads if self.layers == _LAYERS_OF_27B else self.head_size
         if self.query_pre_attn_scalar != scalar:
-            raise ValueError(f"llama.cpp's gemma3 needs query_pre_attn_scalar to be {scalar} in a model of this shape")
+            return f"llama.cpp's gemma3 needs query_pre_attn_scalar to be {scalar} in a model of this shape"
         kinds, period = self.layer_types or (), self.period
         if any((kind == "full_attention") != (number % period == 0) for number, kind in enumerate(kinds, 1)):
-            raise ValueError("llama.cpp's gemma3 needs layer_types to have full attention at even intervals")
-        return self
+            return "llama.cpp's gemma3 needs layer_types to have full attention at even intervals"
+        return None
 
     @property
     def period(self) -> int:

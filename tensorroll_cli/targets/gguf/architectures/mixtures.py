@@ -81,15 +81,15 @@ class Qwen3Moe(Qwen3, _Mixture):
         return self.moe_intermediate_size
 
     @model_validator(mode="after")
-    def _as_llama_cpp_routes(self) -> Self:
-        if not self.norm_topk_prob:
-            raise ValueError("llama.cpp's qwen3moe renormalises the experts' weights, so norm_topk_prob must be true")
+    def _experts_in_every_layer(self) -> Self:
         if self.decoder_sparse_step != 1 or self.mlp_only_layers:
-            raise ValueError(
-                "llama.cpp's qwen3moe has experts in every layer, so decoder_sparse_step must be 1 "
-                "and mlp_only_layers empty"
-            )
+            raise ValueError("it needs experts in every layer: a decoder_sparse_step of 1, and no mlp_only_layers")
         return self
+
+    def refusal(self) -> str | None:
+        if not self.norm_topk_prob:
+            return "llama.cpp's qwen3moe renormalises the experts' weights, so norm_topk_prob must be true"
+        return None
 
     def metadata(self) -> dict[str, Value]:
         return super().metadata() | {"expert_feed_forward_length": self.expert_size}
