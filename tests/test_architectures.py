@@ -76,6 +76,7 @@ def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
         ("mixtral", "--bits=10"),
         ("mixtral", "--type=FP8"),
         ("mixtral", "--bits=24"),
+        ("mixtral", "--type=F16"),
         ("mixtral-stacked", "--type=INT4"),
         ("qwen3_moe", "--type=INT8:channel --set=experts=INT4"),
         ("qwen3_moe-stacked", "--bits=11"),

@@ -132,6 +132,8 @@ class CompressedModel:
         config = config | {"tie_word_embeddings": tied, "quantization_config": quantization_config(tensors, self.slots)}
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self._dtype, "float32")
+        if not config["quantization_config"]["config_groups"] and any(slot.expert for slot in self.slots):
+            del config["quantization_config"]  # transformers would look for the experts' scheme in it.
         if isinstance(nested := config.get("text_config"), dict):
             nested.pop("quantization_config", None)
             config["text_config"] = nested | {"tie_word_embeddings": tied}

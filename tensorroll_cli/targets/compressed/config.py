@@ -53,7 +53,7 @@ def quantization_config(tensors: Sequence[Stored], slots: Sequence[Slot]) -> dic
             targets[tensor.format.name].append(_target(tensor.name, slot))
         elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and not (slot and slot.role == Role.EMBEDDING):
             ignored.append(_target(tensor.name, slot))
-    if _EXPERTS in ignored:
+    if schemes and _EXPERTS in ignored:
         warn("the experts stay floats, and transformers loads such a folder only if they are quantized; give them INT8")
     storage = {name: "naive-quantized" if one.floating else "pack-quantized" for name, one in schemes.items()}
     groups = {
