@@ -52,7 +52,10 @@ class Destination:
         self.unfinished = [self.root / name for name in names] or [self.root]
         self.finished = [output / name if self._is_folder else part_path(output, name) for name in names] or [output]
         for path in () if self._is_folder else self.finished:
-            check_output(path, manifest.ir.guide_files.paths)
+            # The statistics of `quantize --calibrate` lie in the scratch folder by design.
+            check_output(
+                path, [one for one in manifest.ir.guide_files.paths if one.parent != scratch_of(output).absolute()]
+            )
 
     def label(self, index: int) -> str:
         """Relative to the record's folder."""
