@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ....documents import Foreign
-from ...model import Role
+from ...model import Expert, Role
 from ..container import Value
 
 
@@ -21,6 +21,8 @@ class Part:
     transposed: bool = False
     order: tuple[int, ...] = ()
     layer: int | None = None
+    added: float = 0
+    expert: Expert | None = None
 
 
 def linear(
@@ -45,6 +47,11 @@ class Architecture(Foreign):
     @abstractmethod
     def width(self) -> int: ...
 
+    @property
+    def experts(self) -> int:
+        """In each layer."""
+        return 0
+
     @abstractmethod
     def metadata(self) -> dict[str, Value]:
         """Keys under the architecture's name."""
@@ -54,6 +61,10 @@ class Architecture(Foreign):
 
     @abstractmethod
     def outer_parts(self) -> Iterator[Part]: ...
+
+    def refusal(self) -> str | None:
+        """Why llama.cpp would run it differently, where other runtimes would not."""
+        return None
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         return {}
