@@ -27,7 +27,7 @@ from tensorroll_cli.ir.program import Program
 from tensorroll_cli.planning.imatrix import Imatrix
 from tensorroll_cli.planning.request import Budget, parse_setting
 from tensorroll_cli.planning.statistics import Statistics
-from tensorroll_cli.targets import open_model, roll
+from tensorroll_cli.targets import open_model, target_named
 from tensorroll_cli.targets.compressed import weights_file
 from tensorroll_cli.targets.compressed.folder import weights_in
 from tensorroll_cli.targets.gguf import container as gguf
@@ -37,7 +37,7 @@ from tensorroll_cli.targets.gguf.splits import read_whole
 from tensorroll_cli.targets.model import Stored, TargetOptions
 from tensorroll_cli.targets.roll.container import Container
 from tensorroll_cli.targets.roll.manifest import Manifest
-from tensorroll_cli.targets.safetensors_header import Entry, lay_out
+from tensorroll_cli.targets.safetensors_header import DIGITS, Entry, lay_out
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/0.1"
 MODEL = Checkpoint(FIXTURES / "model")
@@ -143,10 +143,10 @@ def container(data: bytes) -> None:
             sizes |= {p.data: min(p.form.bytes_of(shape_of(p.slices, one.shape)), _SMALL) for p in one.parts}
     except (InputError, ValueError):
         sizes = {}
-    keys = {ROLL_CHECKSUMS: "0" * roll.DIGITS * (len(sizes) + 1), ROLL_MANIFEST: data.decode(errors="replace")}
+    keys = {ROLL_CHECKSUMS: "0" * DIGITS * (len(sizes) + 1), ROLL_MANIFEST: data.decode(errors="replace")}
     header = lay_out(keys, [Entry(key, "U8", (size,), size) for key, size in sizes.items()]).header
     noise = random.Random(data).randbytes(sum(sizes.values()))
-    inspected(path := written("m.safetensors", roll.seal(header, []) + noise))
+    inspected(path := written("m.safetensors", target_named("roll").seal(header, []) + noise))
     lower_ir(*restoring.from_container(opened := Container(path)), "cpu")
     for name, one in opened.tensors.items():
         if one.dtype in ARRAY_TYPES and math.prod(one.shape) <= _SMALL:

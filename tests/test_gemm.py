@@ -71,7 +71,7 @@ def test_padding_bakes_in_the_layout_and_changes_no_result(out):
 
 
 def test_weights_are_padded_once_and_other_consumers_get_them_unpadded(out, monkeypatch):
-    monkeypatch.setattr(scan, "_CHUNK_WEIGHTS", 4)
+    monkeypatch.setattr(scan, "CHUNK_WEIGHTS", 4)
     more = (
         op("GEMM", ["rows", "matrix"], "z"),
         op("EMIT", ["z"], "again"),

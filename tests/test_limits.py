@@ -14,7 +14,7 @@ from rolls import normal, restored, save
 from tensorroll_cli import limits
 from tensorroll_cli.errors import InputError
 from tensorroll_cli.planning.imatrix import Imatrix
-from tensorroll_cli.targets import roll
+from tensorroll_cli.targets import TARGETS
 from tensorroll_cli.targets.roll.manifest import check_tiling
 from tensorroll_cli.targets.safetensors_header import lay_out
 
@@ -39,7 +39,7 @@ def of_shape(shape):
 
 
 def container(manifest):
-    return roll.seal(lay_out({"tensorroll.sha256": "0" * 64, "tensorroll.roll": manifest}, []).header, [])
+    return TARGETS["roll"].seal(lay_out({"tensorroll.sha256": "0" * 64, "tensorroll.roll": manifest}, []).header, [])
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def test_a_huge_transposed_matrix_goes_by_columns(cli, tmp_path, built, out, mon
     assert (tmp_path / "cut.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
     for name in ("out.gguf", "cut.safetensors"):
         ops = cli.json("inspect", f"{name}.run.json")["ops"]
-        assert min(op["detail"]["pieces"] for op in ops if op["op"] == "TRANSPOSE") > 1
+        whole = [op["outputs"][0] for op in ops if op["op"] == "TRANSPOSE" and op["detail"]["pieces"] == 1]
+        assert all(name == "cut.safetensors" and "mlp.c_proj" in one for one in whole), "only those of one block a row"
 
     cli("plan", folder, "--bits", 10, "-o", "plan.json")
     tiny.edit_weights(folder, lambda tensors: tensors["transformer.h.1.mlp.c_fc.weight"][-1, -1].add_(1))

@@ -102,7 +102,7 @@ def test_set_and_formats(model, built, out):
         (["--bits", 4, "--bits", 5], "{budget}"),
         (["--bits", 5, "--set", "ffn_down=Q6_K"], "matches no tensor"),
         (["--bits", 5, "--set", "*.weight=Q6_K"], "not a regular expression"),
-        (["--bits", 5, "--set", "norm=Q8_0"], "must be F32"),
+        (["--bits", 5, "--set", "norm=Q8_0"], "stay exact"),
         (["--bits", 5, "--threads", 0], "1 or more"),
         (["--bits", 5, "--revision", "main"], "local path"),
         (["--threads", 1], "no budget"),

@@ -107,7 +107,7 @@ def test_every_name_shape_and_dtype_comes_back(cli, tmp_path, out, budget):
 
 def test_a_large_tensor_goes_in_bands(cli, tmp_path, out, monkeypatch):
     monkeypatch.setattr("tensorroll_cli.planning.roll.planner.BAND_WEIGHTS", 30000)
-    monkeypatch.setattr("tensorroll_cli.checkpoint.scan._CHUNK_WEIGHTS", 1 << 14)
+    monkeypatch.setattr("tensorroll_cli.checkpoint.scan.CHUNK_WEIGHTS", 1 << 14)
     values = normal(101, 7, 128) * np.float32([1, 0.01]).repeat(64)
     plan = planned(cli, save(tmp_path / "big.safetensors", {"w": values}), "--bits", 5, "--axis", -1, "--depth", 2)
     assert len(leaves(plan["tensors"]["w"])) >= 8 and plan["tensors"]["w"]["halves"][0]["halves"][0]["axis"] == 2

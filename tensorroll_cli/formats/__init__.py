@@ -87,7 +87,9 @@ def format_named(text: str) -> Format:
             f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
         )
     if code_named(name):
-        raise InputError(f"GGUF cannot hold {name}; give --target compressed-tensors or roll")
+        raise InputError(
+            f"GGUF cannot hold {name}; write a roll container (.safetensors), or give --target compressed-tensors"
+        )
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
 
 

@@ -96,7 +96,10 @@ def from_container(container: Container) -> tuple[Ir, Artifact]:
 
 def from_folder(path: Path, files: Sequence[Path]) -> tuple[Ir, Artifact]:
     tensors, ops, dtypes = {}, list[AnyOp](), source_dtypes(files[0])
-    for name, weight in (pair for file in files for pair in weights_in(file).items()):
+    weights = {name: weight for file in files for name, weight in weights_in(file).items()}
+    if embedding := next((weight for weight in weights.values() if weight.is_embedding), None):
+        weights |= {name: embedding for name in dtypes if name and name not in weights}
+    for name, weight in weights.items():
         load, dtype = dict[str, object](tensor=name), dtypes.get(name, dtypes.get(""))
         if packed := weight.scales or weight.is_bare_embedding:
             scales = weight.scales.dtype if weight.scales else "none"

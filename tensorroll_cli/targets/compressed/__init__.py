@@ -75,19 +75,15 @@ class CompressedModel:
 
     @cached_property
     def _empty_bytes(self) -> int:
-        return (
-            weights_file.lay_out(
-                [], self._metadata, dict.fromkeys([*self._companions, "config.json", INDEX], b"")
-            ).bytes
-            + 8
-        )
+        companions = dict.fromkeys([*self._companions, "config.json", INDEX], b"")
+        return weights_file.lay_out([], self._metadata, companions).bytes + 8  # The header is padded.
 
     @cached_property
     def _metadata(self) -> dict[str, str]:
         source = self._source
         facts = {"name": source.name, "revision": source.revision, "license": source.license}
         ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
-        others = {one.name: one.source.dtype for one in self.slots if one.source.dtype != self._dtype}
+        others = {one.name: one.source.dtype for one in self.slots if one.source.dtype != self._dtype or one.twin}
         ours[weights_file.SOURCE_DTYPES] = compact({"": self._dtype} | others)
         if "format" in (given := dict(self._options.metadata or ())):
             raise InputError("--metadata format: transformers reads this key, so it cannot be set")
@@ -100,22 +96,16 @@ class CompressedModel:
             return weights_file.data_bytes(one) + weights_file.entry_bytes(one.name, one.shape, True, most)
 
         parts = divide(tensors, self._options.split_bytes, adds, self._empty_bytes, self._empty_bytes)
-        names = (
-            [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))] if parts[1:] else [SINGLE]
-        )
+        named = {f"model-{n + 1:05}-of-{len(parts):05}.safetensors": own for n, own in enumerate(parts)}
         companions = {"config.json": self._config(tensors)} | self._companions
-        if len(parts) > 1:
+        if len(parts) == 1:
+            named = {SINGLE: parts[0]}
+        else:
             homes = {
-                e.key: name
-                for name, own in zip(names, parts, strict=True)
-                for t in own
-                for e in weights_file.entries(t)
+                entry.key: name for name, own in named.items() for one in own for entry in weights_file.entries(one)
             }
             companions[INDEX] = _json({"metadata": {"total_size": most}, "weight_map": homes})
-        shards = [
-            Shard(name, weights_file.lay_out(own, self._metadata, companions))
-            for name, own in zip(names, parts, strict=True)
-        ]
+        shards = [Shard(name, weights_file.lay_out(own, self._metadata, companions)) for name, own in named.items()]
         return joined([*shards, *(Shard(name, Layout(data, (), len(data))) for name, data in companions.items())])
 
     def _config(self, tensors: Sequence[Stored]) -> bytes:

@@ -65,8 +65,12 @@ class Weight:
         return self.parts.get("_scale")
 
     @property
+    def is_embedding(self) -> bool:
+        return bare_name(self.name) == "embed_tokens.weight"
+
+    @property
     def is_bare_embedding(self) -> bool:
-        return not self.scales and self.codes.dtype == "F8_E4M3" and self.name.endswith("embed_tokens.weight")
+        return self.is_embedding and not self.scales and self.codes.dtype == "F8_E4M3"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from ..safetensors_header import DIGITS, Entry, compact, header_of
 
 CHECKSUMS, COMPANIONS = "tensorroll.weights_sha256", "tensorroll.files"
 SOURCE_DTYPES = "tensorroll.source_dtypes"
-"""By tensor, and under "" that of all the others."""
+"""By tensor, and under "" that of all the others. One that is named here but not stored is the embedding."""
 
 
 def entries(tensor: Stored) -> list[Entry]:
