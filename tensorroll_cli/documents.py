@@ -163,7 +163,10 @@ class Document(Foreign):
         return self.model_dump(mode="json", exclude_none=True)
 
     def as_bytes(self) -> bytes:
-        return self.model_dump_json(indent=1, exclude_none=True, ensure_ascii=True).encode() + b"\n"
+        try:
+            return self.model_dump_json(indent=1, exclude_none=True, ensure_ascii=True).encode() + b"\n"
+        except ValueError:  # Half a surrogate pair, as in a file name that is not UTF-8.
+            return self.as_fixed_bytes()
 
     def as_fixed_bytes(self) -> bytes:
         """For what other documents hold a digest or a copy of. Slower, but spelt alike by every release."""

@@ -70,7 +70,7 @@ class Run:
         self._started = time.perf_counter()
 
     def execute(self) -> Record:
-        program = xxhash.xxh3_128_hexdigest(self._manifest.model_dump_json(ensure_ascii=True).encode())
+        program = xxhash.xxh3_128_hexdigest(self._manifest.as_bytes())
         kept = journal.section(self._label, {"the plan": program, "the back end": self._manifest.backend})
         outputs = *self._destination.finished, record_path(self._output)
         if kept.done.get("finished") == list(map(journal.stamp, outputs)):

@@ -86,7 +86,7 @@ class TensorPlan(Document):
     """Of a tree as it was planned."""
 
     def signed(self) -> Self:
-        deciding = self.model_dump_json(exclude={"why", "scan", "signature"}, exclude_none=True, ensure_ascii=True)
+        deciding = self.model_dump_json(exclude={"why", "scan", "signature"}, exclude_none=True)
         return self.model_copy(update={"signature": xxhash.xxh32_hexdigest(deciding.encode())})
 
     @property
