@@ -40,3 +40,9 @@ endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorroll_cli)
 install(DIRECTORY kernels cuda cudaq qsharp DESTINATION tensorroll_cli/sources PATTERN __pycache__ EXCLUDE)
+if(SKBUILD_DATA_DIR)
+  install(DIRECTORY man/ DESTINATION "${SKBUILD_DATA_DIR}/share/man/man1"
+    FILES_MATCHING PATTERN "*.1" PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY schemas DESTINATION "${SKBUILD_DATA_DIR}/share/tensorroll"
+    FILES_MATCHING PATTERN "*.json" PATTERN __pycache__ EXCLUDE)
+endif()

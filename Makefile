@@ -9,10 +9,11 @@ CHECK_TOOLS := pytest safetensors
 KIT := $(CURDIR)/.tools/gpu-kit
 GPU_PYTHON ?= 3.12
 FUZZ_SECONDS ?= 60
+WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man llama-cpp pycuda simulators gpu-kit gpu-check
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp pycuda simulators gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -65,6 +66,12 @@ gpu-check:
 
 man: .venv/base
 	"$(BIN)/python" man/generate.py
+
+schemas: .venv/base
+	"$(BIN)/python" schemas/generate.py
+
+check-install: .venv/base
+	"$(BIN)/python" scripts/check_install.py $(WAYS)
 
 llama-cpp:
 	@if command -v llama-completion >/dev/null; then :; \
