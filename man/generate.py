@@ -1,6 +1,7 @@
 """Writes the man pages from the commands' own help, so that the two cannot differ."""
 
 import inspect
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ EXIT_STATUSES = {
     "3": "A toolchain that was asked for is unavailable.",
     "130": "Interrupted.",
 }
+ENVIRONMENT = {"NO_COLOR": "If not empty: no colour and no progress bars, as when standard error is not a terminal."}
 
 
 def roff(text: str) -> str:
@@ -26,6 +28,15 @@ def roff(text: str) -> str:
 
 def entries(items: dict[str, str]) -> str:
     return "\n".join(f".TP\n.B {roff(term)}\n{roff(text)}" for term, text in items.items())
+
+
+def examples_of(command: str) -> Sequence[str]:
+    return import_module(f"tensorroll_cli.commands.{command.replace('-', '_')}").EXAMPLES
+
+
+def verbatim(lines: Sequence[str]) -> str:
+    """With straight quotes, so that they can be pasted into a shell."""
+    return "\n".join([".nf", *(roff(line).replace("'", "\\(aq") for line in lines), ".fi"])
 
 
 def page(name: str, command: Any, usage: str, more: dict[str, str]) -> str:
@@ -49,11 +60,12 @@ def page(name: str, command: Any, usage: str, more: dict[str, str]) -> str:
 def pages() -> dict[str, str]:
     group: Any = typer.main.get_command(app)
     listed = entries({f"tensorroll-{name}(1)": one.help.splitlines()[0] for name, one in group.commands.items()})
-    made = {"tensorroll.1": page("tensorroll", group, "tensorroll COMMAND [OPTIONS]", {"COMMANDS": listed})}
+    first = [examples_of(name)[0] for name in ("quantize", "eval", "verify")]
+    overview = {"COMMANDS": listed, "ENVIRONMENT": entries(ENVIRONMENT), "EXAMPLES": verbatim(first)}
+    made = {"tensorroll.1": page("tensorroll", group, "tensorroll COMMAND [OPTIONS]", overview)}
     for name, command in group.commands.items():
         needed = [("-o " * ("-o" in param.opts)) + param.metavar for param in command.params if param.required]
-        example = import_module(f"tensorroll_cli.commands.{name.replace('-', '_')}").EXAMPLE
-        more = {"EXAMPLE": f".nf\n{roff(example)}\n.fi", "SEE ALSO": ".BR tensorroll (1)"}
+        more = {"EXAMPLES": verbatim(examples_of(name)), "SEE ALSO": ".BR tensorroll (1)"}
         usage = " ".join(["tensorroll", name, *needed, "[OPTIONS]"])
         made[f"tensorroll-{name}.1"] = page(f"tensorroll-{name}", command, usage, more)
     return made

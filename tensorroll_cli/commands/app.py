@@ -15,9 +15,8 @@ app = typer.Typer(
     name="tensorroll",
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    add_completion=False,
     no_args_is_help=True,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "color": False},
 )
 
 
@@ -41,7 +40,8 @@ def tensorroll(
 
 for module in (quantize, calibrate, eval, plan, build_ir, lower, run, restore, inspect, verify, doctor):
     name = module.__name__.rpartition(".")[2]
-    app.command(name.replace("_", "-"), epilog=f"\b\nExample:\n  {module.EXAMPLE}")(getattr(module, name))
+    examples = "".join(f"\n  {line}" for line in module.EXAMPLES)
+    app.command(name.replace("_", "-"), epilog=f"\b\nExamples:{examples}")(getattr(module, name))
 
 
 def main() -> None:

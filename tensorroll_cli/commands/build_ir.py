@@ -6,7 +6,7 @@ from typer import Argument, Option
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll build-ir plan.json -o ir.json"
+EXAMPLES = ("tensorroll build-ir plan.json -o ir.json", "tensorroll build-ir short-plan.json --model MODEL -o ir.json")
 
 
 def build_ir(
@@ -21,6 +21,7 @@ def build_ir(
         from .. import stages
         from ..files import check_document_output
         from ..planning.document import Plan
+        from .results import BuildIrResult
         from .summaries import ir_line, op_counts
 
         document = Plan.read(plan)
@@ -28,4 +29,5 @@ def build_ir(
         check_document_output(output, [plan, *checkpoint.files(), *document.guide_files.paths])
         ir = stages.build_ir(document, checkpoint)
         ir.write(output)
-        shown.show({"path": str(output), "target": ir.target, "ops": op_counts(ir)}, [ir_line(output, ir)])
+        result = BuildIrResult(path=str(output), target=ir.target, ops=op_counts(ir))
+        shown.show(result.as_json(), [ir_line(output, ir)])

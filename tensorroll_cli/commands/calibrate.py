@@ -7,7 +7,10 @@ from ..sizes import show_size
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll calibrate HuggingFaceTB/SmolLM2-135M-Instruct -o smol.stats"
+EXAMPLES = (
+    "tensorroll calibrate HuggingFaceTB/SmolLM2-135M-Instruct -o smol.stats",
+    "tensorroll calibrate MODEL --text corpus.txt -o model.stats",
+)
 
 
 def calibrate(
@@ -27,14 +30,11 @@ def calibrate(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
+        from .results import CalibrateResult
 
         found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads, memory=memory))
         size, count = output.stat().st_size, len(found.matrices)
-        summary = found.as_json() | {
-            "path": str(output),
-            "bytes": size,
-            "matrices": count,
-            "seconds": round(shown.seconds, 3),
-        }
+        facts = {"path": str(output), "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
+        summary = CalibrateResult.model_validate(dict(found) | facts).as_json()
         line = f"{output}: {show_size(size)}, {count} matrices measured on {found.tokens:,} tokens ({found.text})"
         shown.show(summary, [line, f"Done in {shown.seconds:.1f} s."])

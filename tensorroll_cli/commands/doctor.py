@@ -6,15 +6,22 @@ from typer import Option
 
 from ..errors import UnavailableError
 from ..sizes import show_size
+from . import completions
 from . import options as flag
 from .terminal import table, terminal
 
-EXAMPLE = "tensorroll doctor --require cuda -o report.json"
+EXAMPLES = ("tensorroll doctor --require cuda -o report.json", "tensorroll doctor --json")
 
 
 def doctor(
     require: Annotated[
-        list[str] | None, Option("--require", metavar="BACKEND", help="Exit with 3 unless this back end works.")
+        list[str] | None,
+        Option(
+            "--require",
+            metavar="BACKEND",
+            autocompletion=completions.backends,
+            help="Exit with 3 unless this back end works.",
+        ),
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
     device: flag.Device = None,

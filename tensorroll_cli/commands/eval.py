@@ -8,7 +8,10 @@ from ..sizes import show_size
 from . import options as flag
 from .terminal import table, terminal
 
-EXAMPLE = "tensorroll eval smol.gguf theirs.gguf --against HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.05"
+EXAMPLES = (
+    "tensorroll eval smol.gguf theirs.gguf --against HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.05",
+    "tensorroll eval out/ --against MODEL --text held-out.txt --json",
+)
 
 
 def eval(

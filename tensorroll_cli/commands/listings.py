@@ -1,28 +1,22 @@
 """What `inspect` prints for each kind of thing: a JSON document, and lines."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Checkpoint
-from ..checkpoint.safetensors_file import is_container
-from ..checkpoint.shards import INDEX
-from ..documents import read_json
-from ..errors import DamagedError
 from ..execution.record import Record, format_shares
-from ..formats import FORMATS
 from ..ir.ops import Ir
-from ..ir.program import MANIFEST, Program
+from ..ir.program import Program
 from ..planning.document import Plan
-from ..planning.statistics import Statistics, is_statistics
+from ..planning.statistics import Statistics
 from ..sizes import show_size
-from ..stages import read_stage
 from ..targets import COMPRESSED
-from ..targets.compressed.folder import our_files, weights_in
-from ..targets.gguf.container import Scalar, read_header
-from ..targets.gguf.splits import parts_of, read_whole
 from ..targets.roll.container import Container
+from .results import CheckpointListing, FolderListing, GgufListing, SourceTensor, StoredTensor
+from .subjects import Subject, open_subject, why_no_source
 from .summaries import counted, headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
 from .trees import container_nodes, plan_nodes, show_shape, total_lines, totals, tree_lines
@@ -31,32 +25,31 @@ Listing = tuple[dict[str, Any], list[str]]
 
 
 def describe(text: str) -> Listing:
-    path, start = Path(text), b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(4)
-    if is_container(path):
-        return _container(Container(path))
-    if start == b"GGUF" or path.suffix == ".gguf":
-        return _gguf(path)
-    if path.is_dir() and our_files(path):
-        return _folder(path)
-    if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
-        return (
-            _statistics(Statistics(path)) if path.is_file() and is_statistics(path) else _checkpoint(Checkpoint(text))
-        )
-    keys = read_json(path) if path.is_file() else {}
-    if "record_version" in keys:
-        return _record(path, Record.read(path))
-    if "trace_version" in keys:
-        return _trace(path, GateTrace.read(path))
-    match read_stage(path):
-        case Plan() as plan:
-            return _plan(path, plan)
-        case Ir() as ir:
-            return _ir(path, ir)
-        case Program() as program:
-            return _program(path, program)
+    return listing_of(Path(text), open_subject(text))
+
+
+def listing_of(path: Path, subject: Subject) -> Listing:
+    match subject:
+        case Container():
+            return _container(subject)
+        case GgufListing():
+            return _gguf(path, subject)
+        case FolderListing():
+            return subject.as_json(), _stored_lines(path, subject.bytes, subject.tensors)
+        case Statistics():
+            return _statistics(subject)
+        case Checkpoint():
+            return _checkpoint(subject)
+        case Record():
+            return _record(path, subject)
+        case GateTrace():
+            return _trace(path, subject)
+        case Plan():
+            return _plan(path, subject)
+        case Ir():
+            return _ir(path, subject)
+        case Program():
+            return _program(path, subject)
 
 
 def _trace(path: Path, trace: GateTrace) -> Listing:
@@ -89,18 +82,19 @@ def _container(container: Container) -> Listing:
 
 def _checkpoint(checkpoint: Checkpoint) -> Listing:
     tensors = checkpoint.tensors.values()
-    listed = [
-        {"name": one.name, "dtype": one.dtype, "shape": one.shape, "bytes": one.bytes, "file": one.path.name}
+    listed = tuple(
+        SourceTensor(name=one.name, dtype=one.dtype, shape=one.shape, bytes=one.bytes, file=one.path.name)
         for one in tensors
-    ]
+    )
     rows = [(one.name, one.dtype, show_shape(one.shape), show_size(one.bytes)) for one in tensors]
     weights, size = sum(math.prod(one.shape) for one in tensors), sum(one.bytes for one in tensors)
-    model_type = checkpoint.side_file("config.json").get("model_type")
+    stated = checkpoint.side_file("config.json").get("model_type")
+    model_type = stated if isinstance(stated, str) else None
     summary = f"{checkpoint.source.name} ({model_type or 'no model type'}): {len(rows)} tensors, {weights:,} values"
-    return (
-        {"kind": "checkpoint", "source": checkpoint.source.as_json(), "model_type": model_type, "tensors": listed},
-        [*table([("tensor", "dtype", "shape", "size"), *rows], "<<>>"), "", f"{summary}, {show_size(size)}"],
-    )
+    note = why_no_source(checkpoint)
+    listing = CheckpointListing(source=checkpoint.source, model_type=model_type, note=note, tensors=listed)
+    lines = [*table([("tensor", "dtype", "shape", "size"), *rows], "<<>>"), "", f"{summary}, {show_size(size)}"]
+    return listing.as_json() | {"model_type": model_type}, [*lines, *filter(None, [note])]
 
 
 def _statistics(found: Statistics) -> Listing:
@@ -115,7 +109,7 @@ def _statistics(found: Statistics) -> Listing:
 
 
 def _plan(path: Path, plan: Plan) -> Listing:
-    document = {"kind": "plan", "edited": any(entry.edited for entry in plan.tensors.values()), **plan.as_json()}
+    document = {"kind": "plan", "edited": plan.edited, **plan.as_json()}
     if plan.target not in ("gguf", COMPRESSED):
         nodes = plan_nodes(plan)
         return document | {"decisions": totals(nodes)}, [*tree_lines(nodes), "", *plan_lines(path, plan)]
@@ -181,50 +175,17 @@ def _record(path: Path, record: Record) -> Listing:
     return {"kind": "record", **record.as_json()}, lines
 
 
-def _folder(path: Path) -> Listing:
-    files = our_files(path)
-    weights = [weight for file in files for weight in weights_in(file).values()]
-    tensors = [(one.name, one.format, one.shape, one.whole.bytes, one.codes.path.name) for one in weights]
-    shares = format_shares((format, math.prod(shape), size) for _, format, shape, size, _ in tensors)
-    rows = [(name, format, show_shape(shape), show_size(size)) for name, format, shape, size, _ in tensors]
-    size = sum(file.stat().st_size for file in files)
-    lines = [
+def _stored_lines(path: Path, size: int, tensors: Sequence[StoredTensor]) -> list[str]:
+    shares = format_shares((one.format, math.prod(one.shape), one.bytes) for one in tensors)
+    rows = [(one.name, one.format, show_shape(one.shape), show_size(one.bytes)) for one in tensors]
+    return [
         *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
         "",
         headline(path, size, sum(share.weights for share in shares.values())),
         *share_lines(shares),
     ]
-    listed = [dict(zip(("name", "format", "shape", "bytes", "file"), one, strict=True)) for one in tensors]
-    return {"kind": COMPRESSED, "bytes": size, "tensors": listed}, lines
 
 
-def _gguf(path: Path) -> Listing:
-    from gguf import GGMLQuantizationType
-
-    header, parts = read_whole(path), {part: read_header(part) for part in parts_of(path)}
-    names = {int(kind): kind.name for kind in GGMLQuantizationType}
-    spans, tensors = {name: span for own in parts.values() for name, span in own.spans().items()}, []
-    for one in header.tensors:
-        format = names.get(one.ggml_type, f"type {one.ggml_type}")
-        size = FORMATS[format].bytes_of(one.shape) if format in FORMATS else max(spans[one.name].stop - one.offset, 0)
-        if one.offset + max(size, bool(math.prod(one.shape))) > parts[one.path].file_bytes:
-            raise DamagedError(f"{one.path}: it is cut short at {one.name}; download or build it again")
-        tensors.append((one.name, format, one.shape, one.offset, size))
-    metadata = {
-        key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in header.metadata.items()
-    }
-    shares = format_shares((format, math.prod(shape), size) for _, format, shape, _, size in tensors)
-    rows = [(name, format, show_shape(shape), show_size(size)) for name, format, shape, _, size in tensors]
-    lines = [
-        *table(
-            [(key, f"{value:.7g}" if isinstance(value, float) else str(value)[:72]) for key, value in metadata.items()],
-            "<<",
-        ),
-        "",
-        *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
-        "",
-        headline(path, header.file_bytes, sum(share.weights for share in shares.values())),
-        *share_lines(shares),
-    ]
-    listed = [dict(zip(("name", "format", "shape", "offset", "bytes"), one, strict=True)) for one in tensors]
-    return {"kind": "gguf", "bytes": header.file_bytes, "metadata": metadata, "tensors": listed}, lines
+def _gguf(path: Path, file: GgufListing) -> Listing:
+    keys = [(key, f"{one:.7g}" if isinstance(one, float) else str(one)[:72]) for key, one in file.metadata.items()]
+    return file.as_json(), [*table(keys, "<<"), "", *_stored_lines(path, file.bytes, file.tensors)]

@@ -7,7 +7,7 @@ from ..errors import InputError
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll lower ir.json --backend cpu -o program"
+EXAMPLES = ("tensorroll lower ir.json --backend cpu -o program", "tensorroll lower ir.json --backend cuda -o program")
 
 
 def lower(
@@ -24,6 +24,7 @@ def lower(
         from ..files import check_output
         from ..ir.ops import Ir
         from ..ir.program import HEADER, MANIFEST
+        from .results import LowerResult
         from .summaries import program_line
 
         document = stages.read_stage(ir)
@@ -34,10 +35,6 @@ def lower(
         for name in (MANIFEST, HEADER, *program.sources):
             check_output(output / name, [ir, *checkpoint.files()])
         program.write(output)
-        summary: dict[str, object] = {
-            "path": str(output),
-            "backend": program.manifest.backend,
-            "bytes": program.manifest.bytes,
-        }
-        summary["sources"] = list(program.manifest.sources)
-        shown.show(summary, [program_line(output, program.manifest)])
+        made = program.manifest
+        result = LowerResult(path=str(output), backend=made.backend, bytes=made.bytes, sources=tuple(made.sources))
+        shown.show(result.as_json(), [program_line(output, made)])

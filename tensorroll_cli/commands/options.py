@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from . import completions
+
 if TYPE_CHECKING:
     from ..planning.request import Budget
 
@@ -20,12 +22,26 @@ Sizes = Annotated[
     list[str] | None, Option("--size", metavar="SIZE", help="Budget: the most the file may take, as 90MB or 1.5GiB.")
 ]
 Bits = Annotated[list[str] | None, Option("--bits", metavar="BITS", help="Budget: the file's bits for each weight.")]
-Types = Annotated[list[str] | None, Option("--type", metavar="FORMAT", help="Budget: one format for every matrix.")]
+Types = Annotated[
+    list[str] | None,
+    Option("--type", metavar="FORMAT", autocompletion=completions.formats, help="Budget: one format for every matrix."),
+]
 
 Target = Annotated[
-    str | None, Option("--target", metavar="TARGET", help="The kind of artifact: gguf, roll or compressed-tensors.")
+    str | None,
+    Option(
+        "--target",
+        metavar="TARGET",
+        autocompletion=completions.targets,
+        help="The kind of artifact: gguf, roll or compressed-tensors.",
+    ),
 ]
-Formats = Annotated[list[str] | None, Option("--formats", metavar="A,B", help="Choose only among these formats.")]
+Formats = Annotated[
+    list[str] | None,
+    Option(
+        "--formats", metavar="A,B", autocompletion=completions.format_lists, help="Choose only among these formats."
+    ),
+]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="REGEX=FORMAT", help="Fix the format of matching source tensors. The last match wins."),
@@ -58,7 +74,10 @@ Rank = Annotated[
 QuantumPolicy = Annotated[
     str | None,
     Option(
-        "--quantum-policy", metavar="POLICY", help="Roll: the circuit is off, auto (where it measures better) or force."
+        "--quantum-policy",
+        metavar="POLICY",
+        autocompletion=completions.policies,
+        help="Roll: the circuit is off, auto (where it measures better) or force.",
     ),
 ]
 Shots = Annotated[int | None, Option("--shots", metavar="N", help="Roll: read the circuit out from this many samples.")]
@@ -67,12 +86,23 @@ Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text
 CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 
 Backend = Annotated[
-    str, Option("--backend", metavar="BACKEND", help="auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works.")
+    str,
+    Option(
+        "--backend",
+        metavar="BACKEND",
+        autocompletion=completions.backends,
+        help="auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works.",
+    ),
 ]
 Device = Annotated[int | None, Option("--device", metavar="N", help="Which GPU to use, from 0.")]
 Simulator = Annotated[
     str | None,
-    Option("--simulator", metavar="NAME", help="For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse."),
+    Option(
+        "--simulator",
+        metavar="NAME",
+        autocompletion=completions.simulators,
+        help="For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse.",
+    ),
 ]
 TimeLimit = Annotated[
     float, Option("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")

@@ -7,7 +7,10 @@ from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll plan openai-community/gpt2 --bits 5 -o plan.json"
+EXAMPLES = (
+    "tensorroll plan openai-community/gpt2 --bits 5 -o plan.json",
+    "tensorroll plan MODEL --size 90MB --set 'embed_tokens=Q8_0' -o plan.json",
+)
 
 
 def plan(
@@ -49,6 +52,7 @@ def plan(
     with terminal(json, quiet) as shown:
         from .. import stages
         from ..planning.request import output_paths
+        from .results import PlanResult, PlanSummary
         from .summaries import plan_lines, plan_shares
 
         budgets = flag.budgets(size, bits, type)
@@ -81,8 +85,7 @@ def plan(
         )
         summaries, lines = [], []
         for path, made in zip(paths, stages.write_plans(model, output, budgets, options, running), strict=True):
-            shares = {name: share.as_json() for name, share in plan_shares(made).items()}
             sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
-            summaries.append({"path": str(path), **sizes, "formats": shares})
+            summaries.append(PlanSummary(path=str(path), **sizes, formats=plan_shares(made)))
             lines += plan_lines(path, made)
-        shown.show({"plans": summaries}, lines)
+        shown.show(PlanResult(plans=tuple(summaries)).model_dump(mode="json"), lines)

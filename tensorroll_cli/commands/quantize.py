@@ -2,7 +2,11 @@ from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf"
+EXAMPLES = (
+    "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf",
+    "tensorroll quantize MODEL --stats model.stats --bits 4 --bits 5 -o 'model-{budget}.gguf'",
+    "tensorroll quantize MODEL --target compressed-tensors --bits 5 --calibrate -o out/",
+)
 
 
 def quantize(

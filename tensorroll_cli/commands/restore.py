@@ -7,7 +7,10 @@ from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll restore whisper.roll.safetensors -o whisper.safetensors"
+EXAMPLES = (
+    "tensorroll restore whisper.roll.safetensors -o whisper.safetensors",
+    "tensorroll restore smol.gguf -o smol.safetensors",
+)
 
 
 def restore(

@@ -7,7 +7,7 @@ from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll run program -o gpt2.gguf"
+EXAMPLES = ("tensorroll run program -o gpt2.gguf", "tensorroll run plan.json --memory 2GB -o gpt2.gguf")
 
 
 def run(

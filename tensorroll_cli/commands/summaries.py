@@ -11,6 +11,7 @@ from ..ir.ops import Ir
 from ..ir.program import Manifest
 from ..planning.document import Plan
 from ..sizes import show_size
+from .results import Built, RunResult
 from .terminal import table
 from .trees import plan_nodes, total_lines, totals
 
@@ -51,20 +52,22 @@ def closing_line(record: Record, seconds: float) -> str:
 
 
 def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
-    def one(path: Path, record: Record) -> dict[str, Any]:
+    def one(path: Path, record: Record) -> Built:
         weights = sum(share.weights for share in record.formats.values())
-        files = [own.as_json() | {"path": str(path.parent / own.path)} for own in record.artifacts]
-        return ({"files": files} if files[1:] else files[0]) | {
-            "path": files[0]["path"] if record.target == "gguf" else str(path),
-            "bytes": record.weight_bytes,
-            "record": str(record_path(path)),
-            "backend": record.backend,
-            "weights": weights,
-            "bits_per_weight": 8 * record.weight_bytes / max(weights, 1),
-            "formats": record.as_json()["formats"],
-        }
+        files = tuple(own.model_copy(update={"path": str(path.parent / own.path)}) for own in record.artifacts)
+        return Built(
+            path=files[0].path if record.target == "gguf" else str(path),
+            bytes=record.weight_bytes,
+            sha256=None if files[1:] else files[0].sha256,
+            files=files if files[1:] else None,
+            record=str(record_path(path)),
+            backend=record.backend,
+            weights=weights,
+            bits_per_weight=8 * record.weight_bytes / max(weights, 1),
+            formats=record.formats,
+        )
 
-    return {"artifacts": list(map(one, paths, records)), "seconds": round(seconds, 3)}
+    return RunResult(artifacts=tuple(map(one, paths, records)), seconds=round(seconds, 3)).as_json()
 
 
 def plan_shares(plan: Plan) -> dict[str, FormatShare]:
@@ -83,7 +86,7 @@ def plan_shares(plan: Plan) -> dict[str, FormatShare]:
 def plan_lines(path: Path, plan: Plan) -> list[str]:
     if plan.bytes is None or plan.weights is None:
         return [f"{path}: a plan for {len(plan.tensors)} tensors; the others are preserved"]
-    if any(entry.edited for entry in plan.tensors.values()):
+    if plan.edited:
         return [f"{path}: edited since it was planned at {plan.bytes:,} bytes; `lower` gives its new size"]
     dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
     estimate = [f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"] * bool(

@@ -16,7 +16,13 @@ from ..errors import TensorRollError
 
 def printable(text: str) -> str:
     """Names come from files, so their control characters are spelt out and never reach the terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def bars_wanted() -> bool:
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> list[str]:
@@ -39,7 +45,7 @@ class Terminal(observer.Observer):
 
     @contextmanager
     def stage(self, label: str, total: int, unit: str) -> Iterator[observer.Advance]:
-        if self._quiet or not sys.stderr.isatty():
+        if self._quiet or not bars_wanted():
             yield lambda done: None
             return
         from rich import progress
@@ -83,7 +89,7 @@ class Terminal(observer.Observer):
 
 @contextmanager
 def terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
-    if quiet or not sys.stderr.isatty():
+    if quiet or not bars_wanted():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     shown = Terminal(as_json, quiet)

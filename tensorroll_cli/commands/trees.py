@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from ..checkpoint.safetensors_file import DTYPE_BITS
 from ..checkpoint.windows import Slices, halves, shape_of
-from ..formats.forms import Form, Leaf, Raw, decision_of
+from ..formats.codes import rounded
+from ..formats.forms import Form, Leaf, Raw, Split, decision_of
 from ..planning.document import Plan, TensorPlan
 from ..sizes import show_size
 from ..targets.roll.container import Container
+from ..targets.roll.manifest import Described
 from .terminal import table
 
 
@@ -83,6 +85,19 @@ def _spelt(form: Form) -> str:
     return f"{form.form}({', '.join(map(_spelt, form.parts))})"
 
 
+def _form_node(label: str, form: Form, slices: Slices | None, whole: Described, size: int) -> Node:
+    """A ROLL op keeps its halves within one part."""
+    shape = shape_of(slices, whole.shape)
+    source_bytes = _source_bytes(shape, whole.dtype)
+    if not isinstance(form, Split):
+        return Node(label, shape, decision_of(form, whole.dtype), _spelt(form), size, source_bytes)
+    children = [
+        _form_node(_label(at), half, at, whole, rounded(half.bytes_of(inner), 4))
+        for (half, inner), at in zip(form.inside(shape), halves(slices, whole.shape, form.axis), strict=True)
+    ]
+    return Node(label, shape, "SPLIT", f"axis {form.axis}", size, source_bytes, "", children)
+
+
 def container_nodes(container: Container) -> list[Node]:
     """Of parts that share bytes, the one whose name those bear holds them."""
     nodes, seen = [], set()
@@ -92,29 +107,27 @@ def container_nodes(container: Container) -> list[Node]:
             shape, stored = shape_of(part.slices, described.shape), container.stored[part.data]
             own = part.data not in seen and name in (part.data, part.data.rstrip("#").rpartition("#")[0])
             seen |= {part.data} if own else set()
-            facts = (
-                (decision_of(part.form, described.dtype), _spelt(part.form), stored.bytes)
-                if own
-                else ("MERGED", part.data, 0)
-            )
+            label = _label(part.slices) if part.slices else name
             parts.append(
-                Node(_label(part.slices) if part.slices else name, shape, *facts, _source_bytes(shape, described.dtype))
+                _form_node(label, part.form, part.slices, described, stored.bytes)
+                if own
+                else Node(label, shape, "MERGED", part.data, 0, _source_bytes(shape, described.dtype))
             )
         took, source = sum(part.bytes or 0 for part in parts), sum(part.source_bytes for part in parts)
         nodes.append(Node(name, described.shape, "SPLIT", "", took, source, "", parts) if len(parts) > 1 else parts[0])
     return nodes
 
 
-def _walk(node: Node, lead: str = "", below: str = "") -> Iterator[tuple[str, Node]]:
+def walk(node: Node, lead: str = "", below: str = "") -> Iterator[tuple[str, Node]]:
     yield lead, node
     for child in node.children:
         last = child is node.children[-1]
-        yield from _walk(child, below + ("`- " if last else "|- "), below + ("   " if last else "|  "))
+        yield from walk(child, below + ("`- " if last else "|- "), below + ("   " if last else "|  "))
 
 
 def totals(nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
     found: dict[str, Counter[str]] = {}
-    for leaf in (one for node in nodes for _, one in _walk(node) if not one.children and one.bytes is not None):
+    for leaf in (one for node in nodes for _, one in walk(node) if not one.children and one.bytes is not None):
         size = leaf.bytes or 0
         facts = {"leaves": 1, "weights": math.prod(leaf.shape or ()), "bytes": size, "saved": leaf.source_bytes - size}
         found.setdefault(leaf.decision, Counter()).update(facts)
@@ -127,7 +140,7 @@ def _signed(size: int) -> str:
 
 def tree_lines(nodes: Sequence[Node]) -> list[str]:
     rows = [("tensor", "shape", "decision", "took", "saved", "how")]
-    for lead, one in (found for node in nodes for found in _walk(node)):
+    for lead, one in (found for node in nodes for found in walk(node)):
         sizes = ("", "") if one.bytes is None else (show_size(one.bytes), _signed(one.source_bytes - one.bytes))
         rows.append(
             (lead + one.label, show_shape(one.shape), one.decision, *sizes, "; ".join(filter(None, (one.how, one.why))))

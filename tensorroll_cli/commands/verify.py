@@ -8,7 +8,7 @@ from ..sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
-EXAMPLE = "tensorroll verify smol.gguf"
+EXAMPLES = ("tensorroll verify smol.gguf", "tensorroll verify whisper.roll.safetensors --backend qsharp --blocks 32")
 
 
 def verify(

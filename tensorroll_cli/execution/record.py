@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import JsonValue
+from pydantic import JsonValue, NonNegativeFloat
 
 from .. import __version__
 from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Source
 from ..documents import Document
 from ..files import beside
+from ..ir.ops import Emit, Ir
+from ..ir.ops.data import Load
+from ..planning.document import Curve, Plan
 from ..targets.shards import holds_weights
 
 
@@ -45,6 +48,31 @@ class Worker(Document):
     devices: tuple[str, ...]
 
 
+class Planned(Document):
+    """What the planner expected to lose. It measured samples, and the artifact had not been made yet."""
+
+    budget: str | None = None
+    estimates_kl: bool
+    """Otherwise a loss is a weighted relative error."""
+    curve: Curve
+    losses: dict[str, NonNegativeFloat]
+    """By the names that are stored. Tensors that lose nothing are left out."""
+
+    @classmethod
+    def of(cls, plan: Plan, ir: Ir) -> Self | None:
+        """None for a plan that was written or edited by hand."""
+        if not (plan.signature and plan.curve) or plan.edited:
+            return None
+        unplaced = {name: entry.loss for name, entry in plan.tensors.items() if entry.loss}
+        sources, losses = dict[str, list[str]](), dict[str, float]()
+        for op in ir.ops:
+            loaded = [op.params.tensor] if isinstance(op, Load) and op.params.tensor is not None else []
+            sources[op.outputs[0]] = names = loaded or [one for value in op.inputs for one in sources[value]]
+            if isinstance(op, Emit) and (loss := sum(unplaced.pop(name, 0) for name in names)):
+                losses[op.tensor] = losses.get(op.tensor, 0) + loss
+        return cls(budget=plan.budget, estimates_kl=plan.estimated_kl is not None, curve=plan.curve, losses=losses)
+
+
 class Record(Document):
     record_version: Literal[1] = 1
     tensorroll: str
@@ -63,6 +91,8 @@ class Record(Document):
     resumed_pieces: int | None = None
     """Made by an earlier run, and checked by this one. The ops' times include theirs; `seconds` does not."""
     workers: tuple[Worker, ...] | None = None
+    planned: Planned | None = None
+    """Of a run that began from a plan as the planner wrote it."""
     ops: tuple[OpRecord, ...]
 
     @property

@@ -37,7 +37,7 @@ from .destination import Destination
 from .encoding import Encoding
 from .ledger import Ledger, cause
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
-from .record import Artifact, Record, failure_path, format_shares, record_path
+from .record import Artifact, Planned, Record, failure_path, format_shares, record_path
 from .workshop import Workshop
 
 
@@ -69,24 +69,24 @@ class Run:
         self._label = "Restoring" if manifest.target == RESTORED else "Encoding"
         self._started = time.perf_counter()
 
-    def execute(self) -> Record:
+    def execute(self, planned: Planned | None = None) -> Record:
         program = xxhash.xxh3_128_hexdigest(self._manifest.model_dump_json(ensure_ascii=True).encode())
         kept = journal.section(self._label, {"the plan": program, "the back end": self._manifest.backend})
         outputs = *self._destination.finished, record_path(self._output)
         if kept.done.get("finished") == list(map(journal.stamp, outputs)):
             return Record.read(outputs[-1])
-        record = self._attempt(kept)
+        record = self._attempt(kept, planned)
         kept.add("finished", list(map(journal.stamp, outputs)))
         return record
 
-    def _attempt(self, kept: Section) -> Record:
+    def _attempt(self, kept: Section, planned: Planned | None) -> Record:
         # The record is staged first and lands last, so it never describes a file that is not there.
         with replacing(record_path(self._output)) as record_file:
             try:
                 self._open_backends()
                 self._check_time()
                 with self._destination.filling(afresh=not kept.done):
-                    record = self._record(self._write(kept))
+                    record = self._record(self._write(kept)).model_copy(update={"planned": planned})
                     write_at(record_file, record.as_bytes(), 0)
             except BaseException as error:
                 with suppress(OSError):  # A full disk may not hold this either.

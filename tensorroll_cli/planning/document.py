@@ -4,7 +4,15 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 import xxhash
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from .. import limits
 from ..checkpoint import Source
@@ -28,6 +36,8 @@ def _decision_named(name: object) -> object:
 
 
 TargetName = Annotated[str, AfterValidator(lambda name: name.strip().lower().replace("_", "-"))]
+Curve = tuple[tuple[StatedSize, NonNegativeFloat], ...]
+"""The bytes of a file and its loss, smallest first."""
 
 
 class Candidate(Document):
@@ -111,8 +121,27 @@ class Plan(Document):
     weights: StatedSize | None = None
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
+    curve: Curve | None = None
+    """What other budgets would have given, from the same measurement."""
+    signature: str | None = None
+    """Of the choices and the losses as they were planned."""
     tensors: Annotated[dict[str, TensorPlan], within(limits.TENSORS)]
     dropped: dict[str, str] = {}
+
+    def signed(self) -> Self:
+        guided = [bool(file) for file in (self.guide_files.statistics, self.guide_files.imatrix)]
+        digest = xxhash.xxh64(ascii([self.target, self.bytes, self.curve, guided]).encode())
+        for name, entry in sorted(self.tensors.items()):
+            deciding = entry.model_dump_json(exclude={"why", "note", "scan", "candidates"}, exclude_none=True)
+            digest.update(f"{name!a}{deciding}".encode())
+        return self.model_copy(update={"signature": digest.hexdigest()})
+
+    @property
+    def edited(self) -> bool:
+        """Whether its size, its losses or its curve may no longer describe it."""
+        if self.signature:
+            return self.signature != self.signed().signature
+        return any(entry.edited for entry in self.tensors.values())
 
     @classmethod
     def read(cls, path: str | Path) -> Self:

@@ -25,7 +25,7 @@ from .menus import Menu, Rules
 from .module_menus import ModuleRules
 from .needs import Foresee, bookkeeping_bytes
 from .request import Budget, PlanOptions
-from .solver import Option, marginal_value, solve
+from .solver import Option, curve_of, marginal_value, solve
 
 
 @dataclass(frozen=True)
@@ -185,9 +185,8 @@ def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Menu], los
     estimate = (
         float(f"{sum(entry.loss or 0 for entry in tensors.values()):.3g}") if blank.guide_files.statistics else None
     )
-    return blank.model_copy(
-        update={**sizes, "estimated_kl": estimate, "tensors": tensors, "dropped": survey.model.dropped}
-    )
+    losing = {"estimated_kl": estimate, "curve": curve_of(options, fixed)}
+    return blank.model_copy(update={**sizes, **losing, "tensors": tensors, "dropped": survey.model.dropped}).signed()
 
 
 def _entry(

@@ -13,6 +13,7 @@ import numpy as np
 _LARGE_ITEMS = 48
 _CELLS = 1 << 15
 _TOO_CLOSE = 0.05
+_CURVE_STEP = 1.03
 
 
 class Option(NamedTuple):
@@ -131,6 +132,22 @@ def _spend_the_rest(menus: Sequence[Menu], frontiers: list[list[int]], chosen: l
         if 0 < (extra := menus[item][index].bytes - menus[item][chosen[item]].bytes) <= spare:
             chosen[item], spare = index, spare - extra
     return chosen
+
+
+def curve_of(menus: Sequence[Menu], fixed_bytes: int) -> tuple[tuple[int, float], ...]:
+    """The least loss at sizes about 3% apart, smallest first, by steps along the hulls."""
+    frontiers = [frontier_of(menu) for menu in menus]
+    steps = sorted(step for item, menu in enumerate(menus) for step in hull_steps(item, menu, frontiers[item]))
+    largest = [menu[frontier[-1]] for menu, frontier in zip(menus, frontiers, strict=True)]
+    # From the large end, where a small loss is not the difference of two large ones.
+    size, loss = fixed_bytes + sum(one.bytes for one in largest), sum(one.loss for one in largest)
+    points = [(size, loss)]
+    for step in steps:
+        if size < points[-1][0] > _CURVE_STEP * (size - step.bytes):
+            points.append((size, loss))
+        size, loss = size - step.bytes, loss + step.value * step.bytes
+    points += [(size, loss)] * bool(steps)
+    return tuple((size, float(f"{loss:.4g}")) for size, loss in reversed(points))
 
 
 def marginal_value(menus: Sequence[Menu], chosen: Sequence[int]) -> float:

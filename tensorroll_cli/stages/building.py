@@ -11,7 +11,7 @@ from ..checkpoint.safetensors_file import is_container
 from ..errors import InputError
 from ..execution.destination import check_folder
 from ..execution.options import RunOptions, working
-from ..execution.record import Record, failure_path, record_path
+from ..execution.record import Planned, Record, failure_path, record_path
 from ..execution.runner import Run
 from ..execution.verification import refuse_damaged, weight_files
 from ..files import check_output
@@ -70,10 +70,13 @@ def run_in_journal(work: Plan | Ir | Program, output: Path, checkpoint: Checkpoi
         work = lower_ir(ir, checkpoint, work.manifest.backend, implied_target(output))
     target = work.manifest.target if isinstance(work, Program) else work.target
     target = target_for(output, target) if target else implied_target(output)
+    planned = None
     if isinstance(work, Plan):
-        work = compile_plan(work, checkpoint, target)
+        compiled = compile_plan(work, checkpoint, target)
+        planned = Planned.of(work, compiled)
+        work = compiled
     if isinstance(work, Ir):
-        return _lowered(work, checkpoint, output, target, running).execute()
+        return _lowered(work, checkpoint, output, target, running).execute(planned)
     _check_backend(work.manifest, running)
     return Run(work, checkpoint, output, running.settings).execute()
 

@@ -27,7 +27,7 @@ from ..document import Plan, TensorPlan
 from ..guides import GuideRef, Guides
 from ..needs import Foresee, bookkeeping_bytes
 from ..request import Budget, PlanOptions
-from ..solver import Option, solve
+from ..solver import Option, curve_of, solve
 from .bands import Band, Measurer, Packed, band_need
 from .search import Search, settings_for
 from .survey import BAND_WEIGHTS, identity, why_exact
@@ -216,8 +216,9 @@ class RollPlanner:
             weights=self._weights,
             dropped=self._checkpoint.scales,
             estimated_kl=loss if self._guides.statistics else None,
+            curve=curve_of(menus, fixed),
             tensors={name: entries[name] for name in self._checkpoint.tensors},
-        )
+        ).signed()
 
 
 def _most_weights(tensor: Tensor, ref: GuideRef | None) -> int:

@@ -1,0 +1,88 @@
+"""All that a report says, whatever kind of thing it came from."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ...execution.record import Planned, Record
+from ...ir.program import Manifest
+from ..trees import Node
+
+_NUMBER = re.compile(r"(?:^|\.)(\d{1,6})(?:\.|$)", re.ASCII)
+
+
+class Place(NamedTuple):
+    """`model.layers.3.mlp.experts.7.up.weight` is in the stack `model.layers`, of the kind `mlp.experts.*.up`."""
+
+    stack: str
+    layer: int | None
+    kind: str
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tensor."""
+
+    node: Node
+    format: str
+    nominal_bits: float | None = None
+    """Of its format, for when its size is not known."""
+
+    @property
+    def weights(self) -> int:
+        return 0 if self.node.shape is None or self.node.decision == "MERGED" else math.prod(self.node.shape)
+
+    @property
+    def bits(self) -> float | None:
+        return 8 * self.node.bytes / self.weights if self.weights and self.node.bytes is not None else self.nominal_bits
+
+    @cached_property
+    def place(self) -> Place:
+        name = self.node.label.removesuffix(".weight")
+        if not (found := _NUMBER.search(name)):
+            return Place("", None, name)
+        return Place(name[: found.start()], int(found[1]), _NUMBER.sub(".*.", name[found.end() :]).strip("."))
+
+
+@dataclass(frozen=True)
+class Facts:
+    title: str
+    kind: str
+    source: str | None = None
+    bytes: int | None = None
+    tensors: Sequence[Item] = ()
+    planned: Planned | None = None
+    record: Record | None = None
+    program: Manifest | None = None
+    notes: Sequence[str] = ()
+    no_tensors: str = "It holds no tensors."
+    no_losses: str = "Losses are measured by `plan`, and kept in the plan and in the record of a run that began there."
+    no_run: str = "Nothing has run: only an artifact with its record, or a record, can tell."
+    """Each is why that part is lacking, if it is."""
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(one.weights for one in self.tensors)
+
+    @cached_property
+    def loss(self) -> float:
+        return math.fsum(self.planned.losses.values()) if self.planned else 0
+
+    def loss_of(self, items: Iterable[Item]) -> float:
+        return math.fsum(self.planned.losses.get(one.node.label, 0) for one in items) if self.planned else 0
+
+    @property
+    def loss_name(self) -> str:
+        return "estimated KL divergence" if self.planned and self.planned.estimates_kl else "weighted relative error"
+
+
+def bytes_of(items: Iterable[Item]) -> int:
+    return sum(one.node.bytes or 0 for one in items)
+
+
+def mean_bits(items: Sequence[Item]) -> float | None:
+    known = [(one.bits, one.weights or 1) for one in items if one.bits is not None]
+    return sum(bits * weights for bits, weights in known) / sum(weights for _, weights in known) if known else None

@@ -1,0 +1,147 @@
+"""From each thing that `inspect` takes to the facts of a report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...backends.circuits.trace import GateTrace
+from ...checkpoint import Checkpoint, Source
+from ...errors import InputError
+from ...execution.checksums import checksums
+from ...execution.record import Planned, Record, record_path
+from ...execution.verification import weight_files
+from ...ir.ops import Ir
+from ...ir.program import HEADER, MANIFEST, Program
+from ...planning.document import Plan
+from ...planning.statistics import Statistics
+from ...targets import COMPRESSED
+from ...targets.gguf.splits import whole_path
+from ...targets.roll.container import Container
+from ..results import FolderListing, GgufListing
+from ..subjects import Subject, open_subject, why_no_source
+from ..summaries import counted
+from .facts import Facts
+from .items import container_items, ir_items, output_items, plan_items, whole_item
+
+Artifact = Container | GgufListing | FolderListing
+_NOT_FROM_A_PLAN = (
+    "The record holds no losses. They are kept only by a run that begins from a plan as `plan` wrote it, as "
+    "`quantize` does: not from an edited plan, an IR or a program."
+)
+
+
+def inputs_of(path: Path, subject: Subject) -> list[Path]:
+    if isinstance(subject, Checkpoint):
+        return subject.files()
+    if isinstance(subject, Program):
+        folder = path if path.is_dir() else path.parent
+        return [folder / name for name in (MANIFEST, HEADER, *subject.manifest.sources)]
+    if isinstance(subject, Artifact):
+        return [*weight_files(path), _record_beside(path), *path.glob("*.json")]
+    return [path, *(path.parent / one.path for one in (subject.artifacts if isinstance(subject, Record) else ()))]
+
+
+def gather(path: Path, subject: Subject) -> Facts:
+    title = path.resolve().name if path.name in ("", "..") else path.name
+    match subject:
+        case Container() | GgufListing() | FolderListing():
+            return _with_record(_artifact(title, subject), path)
+        case Record():
+            return _record(title, path, subject)
+        case Plan():
+            return _plan(title, subject)
+        case Ir():
+            items, notes = ir_items(subject)
+            return Facts(title, "IR", _name(subject.source), None, items, notes=notes)
+        case Program(manifest=made):
+            source = _name(made.ir.source)
+            return Facts(title, "program", source, made.bytes, output_items(made.outputs), program=made)
+        case Checkpoint():
+            tensors = subject.tensors.values()
+            items = [whole_item(one.name, one.dtype, one.shape, one.bytes) for one in tensors]
+            notes = list(filter(None, [why_no_source(subject)]))
+            return Facts(subject.source.name, "checkpoint", None, sum(one.bytes for one in tensors), items, notes=notes)
+        case Statistics(manifest=found):
+            held = f"It measures the inputs of {len(found.matrices):,} matrices on {found.tokens:,} tokens"
+            return Facts(title, "statistics", found.model, no_tensors=f"{held}, and chooses no formats.")
+        case GateTrace():
+            held = f"It holds the gates of {counted(len(subject.circuits), 'circuit')}"
+            return Facts(title, "gate trace", no_tensors=f"{held}, and no tensors: give its program's folder.")
+
+
+def _name(source: Source | None) -> str | None:
+    return source.name if source else None
+
+
+def _artifact(title: str, artifact: Artifact) -> Facts:
+    if isinstance(artifact, Container):
+        return Facts(title, "roll container", artifact.manifest.name, artifact.bytes, container_items(artifact))
+    items = [whole_item(one.name, one.format, one.shape, one.bytes) for one in artifact.tensors]
+    if isinstance(artifact, FolderListing):
+        return Facts(title, f"{COMPRESSED} folder", None, artifact.bytes, items)
+    return Facts(title, "GGUF file", str(artifact.metadata.get("general.name", "")), artifact.bytes, items)
+
+
+def _record_beside(path: Path) -> Path:
+    path = path.resolve() if path.name in ("", "..") else path
+    return record_path(whole_path(path) if weight_files(path)[1:] else path)
+
+
+def _describes(record: Record, files: Sequence[Path]) -> bool:
+    spans = [(file, range(file.stat().st_size)) for file in files]
+    if not {len(span) for _, span in spans} <= {one.bytes for one in record.artifacts}:
+        return False
+    return {digest.hex() for digest in checksums(spans, None)} <= {one.sha256 for one in record.artifacts}
+
+
+def _recorded(facts: Facts, record: Record) -> Facts:
+    source = record.source.name if record.source else facts.source
+    return replace(facts, source=source, record=record, planned=record.planned, no_losses=_NOT_FROM_A_PLAN)
+
+
+def _with_record(facts: Facts, path: Path) -> Facts:
+    fault = "is not beside it"
+    if (beside := _record_beside(path)).exists():
+        try:
+            record, fault = Record.read(beside), "is of another file"
+        except InputError:
+            fault = "is damaged"
+        else:
+            if _describes(record, weight_files(path)):
+                return _recorded(facts, record)
+    why = f"Only the record can tell, and {beside.name} {fault}."
+    return replace(facts, no_losses=why, no_run=why)
+
+
+def _record(title: str, path: Path, record: Record) -> Facts:
+    lacking = "The run wrote no artifact." if record.error else "Only the artifact can tell, and it is not beside this."
+    facts = Facts(title, "record", None, record.weight_bytes or None, no_tensors=lacking)
+    if record.artifacts:
+        first = path.parent / record.artifacts[0].path
+        artifact = first.parent if record.target == COMPRESSED else first
+        try:
+            if first.is_file() and _describes(record, weight_files(artifact)):
+                facts = replace(facts, tensors=_tensors_in(artifact).tensors)
+            elif first.is_file():
+                facts = replace(facts, no_tensors=f"Only the artifact can tell, and {artifact.name} has changed.")
+        except InputError:
+            facts = replace(facts, no_tensors=f"Only the artifact can tell, and {artifact.name} is damaged.")
+    return _recorded(facts, record)
+
+
+def _tensors_in(path: Path) -> Facts:
+    """What `restore` wrote is a checkpoint."""
+    subject = open_subject(str(path))
+    return _artifact(path.name, subject) if isinstance(subject, Artifact) else gather(path, subject)
+
+
+def _plan(title: str, plan: Plan) -> Facts:
+    facts = Facts(title, "plan", _name(plan.source), tensors=plan_items(plan))
+    if plan.bytes is None or plan.edited:
+        how = "written by hand" if plan.bytes is None else "edited since it was planned"
+        note = f"It was {how}; `lower` gives its size. Tensors that it leaves out are preserved."
+        return replace(facts, notes=[note], no_losses=f"The plan was {how}, so its losses have not been measured.")
+    losses = {name: entry.loss for name, entry in plan.tensors.items() if entry.loss and entry.loss > 0}
+    kl = plan.estimated_kl is not None
+    planned = Planned(budget=plan.budget, estimates_kl=kl, curve=plan.curve or (), losses=losses)
+    return replace(facts, bytes=plan.bytes, planned=planned)

@@ -1,0 +1,91 @@
+"""The map: a row for each kind of tensor, a column for each layer, coloured by bits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from ...sizes import show_size
+from ..summaries import counted
+from .facts import Facts, Item, bytes_of, mean_bits
+from .markup import LEGEND_BITS, colour, remark, swatch, tag, unknown
+
+_STACKS, _KINDS, _COLUMNS, _LOOSE = 12, 64, 128, 24
+"""The most that are drawn. Beyond them the tree has the rest, and neighbouring layers share a column."""
+
+
+def map_section(facts: Facts) -> list[Element]:
+    if not facts.tensors:
+        return [unknown(facts.no_tensors)]
+    stacks, loose = defaultdict[str, list[Item]](list), list[Item]()
+    for item in facts.tensors:
+        (loose if item.place.layer is None else stacks[item.place.stack]).append(item)
+    drawn = sorted(sorted(stacks, key=lambda name: -bytes_of(stacks[name]))[:_STACKS])
+    grids = [_grid(facts, name, stacks[name]) for name in drawn]
+    loose = sorted(loose, key=lambda one: -(one.node.bytes or 0))[:_LOOSE]
+    chips = [
+        tag("span", swatch(one.bits), one.node.label, " ", tag("b", _bits([one])), title=_tip(facts, [one]))
+        for one in loose
+    ]
+    legend = [tag("span", swatch(bits), str(bits)) for bits in LEGEND_BITS]
+    left_out = len(facts.tensors) - len(loose) - sum(count for _, count in grids)
+    return [
+        tag("p", "Bits a weight ", *legend, class_="legend"),
+        *(grid for grid, _ in grids),
+        tag("p", *chips, class_="chips"),
+        *([remark(f"{counted(left_out, 'more tensor')} did not fit here; the tree has all.")] if left_out else []),
+    ]
+
+
+def _grid(facts: Facts, stack: str, items: Sequence[Item]) -> tuple[Element, int]:
+    """With the number of tensors in it."""
+    layers = sorted({one.place.layer or 0 for one in items})
+    together = -(-len(layers) // _COLUMNS)
+    column_of, firsts = {layer: index // together for index, layer in enumerate(layers)}, layers[::together]
+    kinds = defaultdict[str, list[Item]](list)
+    for item in items:
+        kinds[item.place.kind].append(item)
+    drawn = sorted(kinds, key=lambda kind: (-sum(one.weights for one in kinds[kind]), kind))[:_KINDS]
+
+    labelled = -(-len(firsts) // 32)
+    cells = [
+        tag("b", stack),
+        *(tag("small", "" if i % labelled else str(n)) for i, n in enumerate(firsts)),
+        tag("small", "mean"),
+    ]
+    for kind in drawn:
+        columns = defaultdict(list)
+        for item in kinds[kind]:
+            columns[column_of[item.place.layer or 0]].append(item)
+        row = (_cell(facts, columns[index]) for index in range(len(firsts)))
+        cells += [tag("span", kind, title=kind), *row, tag("small", _bits(kinds[kind]))]
+    grid = tag("div", *cells, class_="grid", style=f"--layers:{len(firsts)}")
+    return tag("div", grid, class_="scroll"), sum(len(kinds[kind]) for kind in drawn)
+
+
+def _cell(facts: Facts, items: Sequence[Item]) -> Element:
+    """Several tensors, such as a layer's experts, are bands as tall as their share."""
+    if not items:
+        return tag("i")
+    counts = Counter(-1 if one.bits is None else round(4 * one.bits) / 4 for one in items)
+    bands, reached = [], 0
+    for bits, count in sorted(counts.items()):
+        reached += count
+        bands.append(f"{colour(None if bits < 0 else bits)} 0 {reached / len(items):.0%}")
+    fill = f"linear-gradient({','.join(bands)})" if bands[1:] else colour(mean_bits(items))
+    return tag("i", class_="cell", style=f"background:{fill}", title=_tip(facts, items))
+
+
+def _bits(items: Sequence[Item]) -> str:
+    return "" if (bits := mean_bits(items)) is None else f"{bits:.2f}"
+
+
+def _tip(facts: Facts, items: Sequence[Item]) -> str:
+    formats = Counter(one.format for one in items).most_common(6)
+    parts = [
+        ", ".join(f"{count} {format}" if items[1:] else format for format, count in formats),
+        (bits := _bits(items)) and f"{bits} bits",
+        bytes_of(items) and show_size(bytes_of(items)),
+        facts.loss and f"{facts.loss_of(items) / facts.loss:.2%} of the loss",
+    ]
+    more = f" and {len(items) - 1} more" if items[1:] else ""
+    return f"{items[0].node.label}{more}: {'; '.join(part for part in parts if part)}"

@@ -1,0 +1,101 @@
+"""What `--json` prints, where that is not one of the stages' own documents."""
+
+from typing import Literal
+
+from ..checkpoint import Source
+from ..documents import Document
+from ..execution.record import Artifact, FormatShare
+from ..planning import statistics
+
+
+class Built(Document):
+    path: str
+    bytes: int
+    sha256: str | None = None
+    files: tuple[Artifact, ...] | None = None
+    """In place of `sha256`, where there are several."""
+    record: str
+    backend: str
+    weights: int
+    bits_per_weight: float
+    formats: dict[str, FormatShare]
+
+
+class RunResult(Document):
+    artifacts: tuple[Built, ...]
+    seconds: float
+
+
+class PlanSummary(Document):
+    path: str
+    target: str
+    budget: str
+    budget_bytes: int | None
+    bytes: int
+    weights: int
+    estimated_kl: float | None
+    formats: dict[str, FormatShare]
+
+
+class PlanResult(Document):
+    plans: tuple[PlanSummary, ...]
+
+
+class BuildIrResult(Document):
+    path: str
+    target: str | None
+    ops: dict[str, int]
+
+
+class LowerResult(Document):
+    path: str
+    backend: str
+    bytes: int
+    sources: tuple[str, ...]
+
+
+class CalibrateResult(statistics.Manifest):
+    matrices: int  # type: ignore[assignment]
+    """How many; `inspect` lists them."""
+    path: str
+    bytes: int
+    seconds: float
+
+
+class SourceTensor(Document):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    file: str
+
+
+class CheckpointListing(Document):
+    kind: Literal["checkpoint"] = "checkpoint"
+    source: Source
+    model_type: str | None
+    note: str | None = None
+    """Why it cannot be quantized: it is an adapter, or is quantized already."""
+    tensors: tuple[SourceTensor, ...]
+
+
+class StoredTensor(Document):
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    offset: int | None = None
+    bytes: int
+    file: str | None = None
+
+
+class GgufListing(Document):
+    kind: Literal["gguf"] = "gguf"
+    bytes: int
+    metadata: dict[str, str | bool | int | float]
+    tensors: tuple[StoredTensor, ...]
+
+
+class FolderListing(Document):
+    kind: Literal["compressed-tensors"] = "compressed-tensors"
+    bytes: int
+    tensors: tuple[StoredTensor, ...]
