@@ -4,7 +4,7 @@
 #   make --keep-going      # try the other sizes after one has failed the gate
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BITS ?= 5.5 6.5 8
-MAX_KL ?= 0.1
+MAX_KL ?= 0.05
 OUT ?= out
 # Optional files. Without them the model writes its own calibration text, and `eval` uses its usual prose and code.
 CALIBRATION_TEXT ?=

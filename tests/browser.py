@@ -26,6 +26,7 @@ function look(frame) {
     attributes: [...new Set(all("*").flatMap(element => element.getAttributeNames()))],
     fetched: frame.contentWindow.performance.getEntriesByType("resource").length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    cut_short: all(".grid > span").filter(label => label.scrollWidth > label.clientWidth).length,
     height: box(page.body).height,
     cells: all(".cell").map(cell => ({
       tip: cell.title, x: box(cell).x, y: box(cell).y, width: box(cell).width,

@@ -218,4 +218,5 @@ def test_in_a_browser(cli, report, original, out, tmp_path):
     assert first["y"] == beside["y"] < below["y"] and first["x"] == below["x"] < beside["x"]
 
     assert odd["title"].startswith("<b>odd") and set(odd["names"]) == {*NAMES[:2], r"bell\x07\n\u202e.1.b"}
+    assert wide["cut_short"] == many["cut_short"] == 0
     assert len(many["cells"]) == 48 * 3 and len(many["names"]) == len(plan) and many["height"] < 2000

@@ -48,7 +48,7 @@ def container_items(container: Container) -> list[Item]:
     def format_of(node: Node) -> str:
         whole = container.tensors[node.label]
         names = (whole.dtype if part.form.form == "raw" else family_names(part.form) for part in whole.parts)
-        return "MERGED" if node.decision == "MERGED" else "+".join(dict.fromkeys("+".join(names).split("+")))
+        return "MERGED" if node.decision == "MERGED" else "+".join(sorted(set("+".join(names).split("+"))))
 
     return [Item(node, format_of(node)) for node in container_nodes(container)]
 

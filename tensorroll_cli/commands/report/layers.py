@@ -30,7 +30,7 @@ def map_section(facts: Facts) -> list[Element]:
     left_out = len(facts.tensors) - len(loose) - sum(count for _, count in grids)
     return [
         tag("p", "Bits a weight ", *legend, class_="legend"),
-        *(grid for grid, _ in grids),
+        tag("div", *(grid for grid, _ in grids), class_="stacks"),
         tag("p", *chips, class_="chips"),
         *([remark(f"{counted(left_out, 'more tensor')} did not fit here; the tree has all.")] if left_out else []),
     ]

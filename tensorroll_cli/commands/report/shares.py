@@ -13,7 +13,13 @@ _ROWS = 12
 
 def share_section(facts: Facts) -> list[Element]:
     if not bytes_of(facts.tensors):
-        return _from_record(facts) or [unknown("It gives no sizes." if facts.tensors else facts.no_tensors)]
+        return _from_record(facts) or [
+            unknown(
+                "It gives no sizes: inspect the program that `lower` makes of it."
+                if facts.tensors
+                else facts.no_tensors
+            )
+        ]
     tables = _table(facts, "tensors", lambda one: one.place.kind), _table(facts, "format", lambda one: one.format)
     rest = (facts.bytes or 0) - bytes_of(facts.tensors)
     headers = f"Headers and padding take another {show_size(rest)}. " * (rest > 0)
@@ -45,7 +51,7 @@ def _table(facts: Facts, title: str, key: Callable[[Item], str]) -> Element:
     longest = max(importance(items) for _, items in listed)
     rows: list[list[Child]] = [
         [
-            tag("span", swatch(mean_bits(items)), name),
+            tag("span", swatch(mean_bits(items)), name, title=name),
             f"{len(items):,}",
             show_size(bytes_of(items)),
             _bar(bytes_of(items) / total, "bytes", longest),

@@ -25,7 +25,7 @@ def tree_section(facts: Facts) -> list[Element]:
     decisions = [
         f"{one['leaves']:,} {name or 'unquantized'} ({show_size(one['bytes'])})" for name, one in totals(nodes).items()
     ]
-    shape = f"{counted(split, 'tensor')} in several leaves" if split else "Each tensor is one leaf"
+    shape = f"Split: {split:,} of {counted(len(nodes), 'tensor')}" if split else "Each tensor is one leaf"
     folded: list[Element] = []
     for (stack, layer), items in sorted(layers.items()):
         name = "outside the layers" if layer < 0 else f"{stack}.{layer}".lstrip(".")
@@ -36,7 +36,10 @@ def tree_section(facts: Facts) -> list[Element]:
         titles = ("tensor", "shape", "decision", "size", "bits", "loss", "how")
         rows = tag("div", table(titles, _rows(facts, items), "<><>>><"), class_="scroll")
         folded.append(tag("details", summary, rows, **({} if folded or len(items) > _UNFOLDED else {"open": ""})))
-    return [remark(shape + (f": {', '.join(decisions)}." if decisions else ".")), tag("div", *folded, class_="layers")]
+    return [
+        remark(shape + (f". Leaves: {', '.join(decisions)}." if decisions else ".")),
+        tag("div", *folded, class_="layers"),
+    ]
 
 
 def _rows(facts: Facts, items: Sequence[Item]) -> Iterator[list[Child]]:
