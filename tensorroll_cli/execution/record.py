@@ -9,7 +9,7 @@ from pydantic import JsonValue, NonNegativeFloat
 from .. import __version__
 from ..backends.circuits.trace import GateTrace
 from ..checkpoint import Source
-from ..documents import Document
+from ..documents import Document, StatedSize
 from ..files import beside
 from ..ir.ops import Emit, Ir
 from ..ir.ops.data import Load
@@ -32,7 +32,7 @@ class OpRecord(Document):
 class Artifact(Document):
     path: str
     """Relative to the record's folder."""
-    bytes: int
+    bytes: StatedSize
     sha256: str
 
 

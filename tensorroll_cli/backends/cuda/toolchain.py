@@ -33,7 +33,8 @@ def import_driver() -> Any:
     """pycuda.driver, initialised. The error lists everything that is missing."""
     faults = [fault] if (fault := _driver_fault()) else []
     if find_spec("pycuda") is None:
-        faults.append(("no-pycuda", "no pycuda: in a clone of tensorroll, run pip install '.[cuda]'"))
+        remedy = "with the driver and nvcc in place, in a clone of tensorroll, run pip install '.[cuda]'"
+        faults.append(("no-pycuda", f"no pycuda: {remedy} (if that does not build, see docs/cuda.md)"))
     if not shutil.which("nvcc"):
         faults.append(("no-nvcc", "no nvcc on PATH: install the CUDA toolkit, and add its bin folder"))
     if faults:

@@ -1,6 +1,5 @@
 """`inspect --html`: one page that needs no network, no other file and no script."""
 
-from importlib.resources import files
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -41,7 +40,7 @@ def write_report(output: Path, path: Path, subject: Subject) -> str:
 
 def page(facts: Facts) -> str:
     style = tag("style")
-    style.text = files(__name__).joinpath("style.css").read_text()
+    style.text = Path(__file__).with_name("style.css").read_text()
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

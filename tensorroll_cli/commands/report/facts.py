@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,10 +70,10 @@ class Facts:
 
     @cached_property
     def loss(self) -> float:
-        return math.fsum(self.planned.losses.values()) if self.planned else 0
+        return min(sum(self.planned.losses.values()), sys.float_info.max) if self.planned else 0
 
     def loss_of(self, items: Iterable[Item]) -> float:
-        return math.fsum(self.planned.losses.get(one.node.label, 0) for one in items) if self.planned else 0
+        return sum(self.planned.losses.get(one.node.label, 0) for one in items) if self.planned else 0
 
     @property
     def loss_name(self) -> str:
