@@ -7,12 +7,15 @@ import pytest
 from rolls import relative_error, restored
 from safetensors.torch import load_file
 
-SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors"}
+SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors", "folder": "", "parts": ".gguf"}
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("fixtures").iterdir()), ids=lambda path: path.name)
-def written(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+@pytest.fixture
+def written(tmp_path):
+    """A later version's folder holds only what it added, under new names."""
+    for version in Path(__file__).with_name("fixtures").iterdir():
+        shutil.copytree(version, tmp_path, dirs_exist_ok=True)
+    return tmp_path
 
 
 def assert_near(found, expected, most):
@@ -32,7 +35,7 @@ def test_artifacts_and_their_records(cli, written, name):
 
 
 @pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program"])
-@pytest.mark.parametrize("target", ["gguf", "roll"])
+@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts"])
 def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     """Error feedback may choose other codes on another machine, so they are held to the error that they had."""
     cli("inspect", f"{target}-{stage}")
@@ -40,3 +43,9 @@ def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     source, found = load_file(written / "model/model.safetensors"), restored(cli, out)
     for name, values in load_file(written / f"{target}-restored.safetensors").items():
         assert relative_error(found[name], source[name]) == pytest.approx(relative_error(values, source[name]), rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["qsharp"])
+def test_a_program_with_its_kernels_and_gate_trace(cli, written, name, installed):
+    cli("run", "gates-program", "--model", "model", "-o", out := written / "again.safetensors")
+    assert_near(restored(cli, out), load_file(written / "model/model.safetensors"), 0.02)
