@@ -1,5 +1,6 @@
 """A Dask cluster on this host writes the bytes that one process does."""
 
+import filecmp
 import json
 import os
 import pickle
@@ -36,7 +37,7 @@ def test_the_same_bytes_and_no_weights_through_the_scheduler(cli, original, loca
         cli("restore", f"{folder}/{name}", "-o", f"{folder}/back.safetensors", *where)
         cli("verify", f"{folder}/{name}", *where)
     for made in (name, "back.safetensors"):
-        assert Path("here", made).read_bytes() == Path("there", made).read_bytes()
+        assert filecmp.cmp(f"here/{made}", f"there/{made}", shallow=False)
     here, there = record(f"here/{name}"), record(f"there/{name}")
     assert [op["detail"].get("digest") for op in here["ops"]] == [op["detail"].get("digest") for op in there["ops"]]
     assert {one["name"] for one in there["workers"]} <= set(local.scheduler.workers) and "workers" not in here

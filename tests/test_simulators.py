@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import roll_reader
 from numpy.testing import assert_allclose, assert_array_equal
@@ -194,10 +194,10 @@ def test_an_interrupt_ends_the_workers(cli, work, out, name, installed):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
         assert "will take about" in run.stderr.readline()
         time.sleep(0.5)
+        workers = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(signal.SIGINT)
         assert run.wait(60) == 130
-    with pytest.raises(ProcessLookupError):
-        os.killpg(run.pid, 0)
+    assert workers and {one.status() for one in psutil.wait_procs(workers, 10)[1]} <= {psutil.STATUS_ZOMBIE}
     assert "FAILED" not in {one["state"] for one in read(out, ".failed.json")["ops"]}
 
 

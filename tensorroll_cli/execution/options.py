@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from .. import jobs, journal, memory
 from ..backends import backend_name, kind_of, owner_of
 from ..backends.protocol import Settings
@@ -69,6 +71,7 @@ def working(
 ) -> Iterator[list[Journal]]:
     """A journal for each output. The first is in use."""
     with ExitStack() as stack:
+        stack.enter_context(threadpool_limits(1, "blas"))  # Its last bits depend on how many threads it has.
         stack.enter_context(memory.capped(running.memory_bytes))
         journals = [stack.enter_context(journal.keeping(output, inputs, asked or {})) for output in outputs]
         if journals:

@@ -14,6 +14,7 @@ from threading import Lock
 from typing import Any
 
 import xxhash
+from threadpoolctl import threadpool_limits
 
 from .. import __version__
 from ..errors import InputError, UnavailableError
@@ -97,6 +98,7 @@ def serve(name: str, packed: bytes, task: bytes) -> list[object]:
             _unpacked.clear()
             terms, work = pickle.loads(zlib.decompress(packed))
             check(terms)  # It may have joined since the others were checked.
+            threadpool_limits(1, "blas")  # As in the command, for the same bytes.
             _unpacked[name] = _Unpacked(
                 work, Gate(Memory(terms.cap).room(need, get_worker().state.nthreads)), terms.marks
             )
