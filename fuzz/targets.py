@@ -15,7 +15,8 @@ from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.checkpoint import Checkpoint
 from tensorroll_cli.checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
 from tensorroll_cli.checkpoint.windows import shape_of
-from tensorroll_cli.commands.listings import describe
+from tensorroll_cli.commands.listings import listing_of
+from tensorroll_cli.commands.subjects import open_subject
 from tensorroll_cli.documents import load_json, parse
 from tensorroll_cli.errors import InputError
 from tensorroll_cli.formats import F32, any_format
@@ -71,7 +72,7 @@ def copied(folder: str) -> Path:
 
 
 def inspected(path: Path) -> None:
-    json.dumps(describe(str(path)))
+    json.dumps(listing_of(path, open_subject(str(path))))
 
 
 def _chain(*steps: tuple[str, dict[str, object]]) -> object:

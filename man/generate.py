@@ -57,6 +57,11 @@ def page(name: str, command: Any, usage: str, more: dict[str, str]) -> str:
     return title + "".join(f".SH {heading}\n{body}\n" for heading, body in sections.items())
 
 
+def as_typed(param: Any) -> str:
+    flag = f"{min(param.opts, key=len)} " * param.opts[0].startswith("-")
+    return f"{flag}{param.metavar}{'...' * (param.nargs < 0)}"
+
+
 def pages() -> dict[str, str]:
     group: Any = typer.main.get_command(app)
     listed = entries({f"tensorroll-{name}(1)": one.help.splitlines()[0] for name, one in group.commands.items()})
@@ -64,7 +69,7 @@ def pages() -> dict[str, str]:
     overview = {"COMMANDS": listed, "ENVIRONMENT": entries(ENVIRONMENT), "EXAMPLES": verbatim(first)}
     made = {"tensorroll.1": page("tensorroll", group, "tensorroll COMMAND [OPTIONS]", overview)}
     for name, command in group.commands.items():
-        needed = [("-o " * ("-o" in param.opts)) + param.metavar for param in command.params if param.required]
+        needed = [as_typed(param) for param in command.params if param.required]
         more = {"EXAMPLES": verbatim(examples_of(name)), "SEE ALSO": ".BR tensorroll (1)"}
         usage = " ".join(["tensorroll", name, *needed, "[OPTIONS]"])
         made[f"tensorroll-{name}.1"] = page(f"tensorroll-{name}", command, usage, more)

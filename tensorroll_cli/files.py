@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 
@@ -24,21 +24,37 @@ def scratch_of(path: Path) -> Path:
     return beside(path, ".journal.d")
 
 
+def file_named(text: str | Path) -> Path:
+    """A Path would forget the slash."""
+    if str(text).endswith("/"):
+        raise InputError(f"{text}: the output is one file, and this names a folder; add the file's name")
+    return Path(text)
+
+
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     if path.exists() and not path.is_file():
-        raise InputError(f"{path}: the output must be a regular file, and this is not one; give another -o")
+        raise InputError(f"{path}: the output must be a regular file, and this is not one; name another output")
     check_place(path, inputs)
 
 
+def _is_a_stream(path: Path) -> bool:
+    """When a stream is redirected to a file, /dev/stdout looks like any other link, and would be replaced."""
+    with suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
+
+
 def check_place(path: Path, inputs: Iterable[Path]) -> None:
+    if str(path) == "-" or _is_a_stream(path):
+        raise InputError(f"{path}: the output cannot be a standard stream; name a file")
     if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
-        raise InputError(f"{path}: part of this path is a file, not a folder; give another -o")
+        raise InputError(f"{path}: part of this path is a file, not a folder; name another output")
     taken = [one for one in (path, partial_of(path), beside(path, ".journal"), scratch_of(path)) if one.exists()]
     for written, source in product(taken, inputs):
         if source.exists() and written.samefile(source):
-            raise InputError(f"{written}: the output is the input {source}; give another -o")
+            raise InputError(f"{written}: the output is the input {source}; name another output")
         if any(one.is_relative_to(written.resolve()) for one in (source.resolve(), source.parent.resolve())):
-            raise InputError(f"{written}: the output holds the input {source}; give another -o")
+            raise InputError(f"{written}: the output holds the input {source}; name another output")
 
 
 def check_document_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -60,7 +76,7 @@ def locked(path: Path, output: Path) -> Iterator[int]:
         except (BlockingIOError, FileNotFoundError):
             taken = True
         if taken:
-            raise InputError(f"{output}: another run is writing it; wait for that run, or give another -o")
+            raise InputError(f"{output}: another run is writing it; wait for that run, or name another output")
         yield descriptor
     finally:
         os.close(descriptor)

@@ -143,6 +143,20 @@ def test_the_stages_shards_and_a_resumed_run_agree(cli, folder, original, stoppe
     assert [path.name for path in OUT.glob("model*")] == ["model.safetensors"]
 
 
+def test_a_shard_stands_for_its_folder_and_a_missing_one_is_named(cli, folder, original):
+    folder(original, "--bits", 6, "--split-size", "300kB")
+    first, second, *_ = sorted(OUT.glob("model-*.safetensors"))
+    assert cli.json("inspect", second) == cli.json("inspect", OUT)
+    assert cli.json("verify", second) == cli.json("verify", OUT)
+    assert restored(cli, second).keys() == restored(cli, OUT).keys()
+    second.rename("alone.safetensors")
+    assert "give that folder" in cli("restore", "alone.safetensors", "-o", "back.safetensors", status=2).stderr
+    for path in (OUT, first):
+        assert f"{second.name} is missing" in cli("verify", path, status=1).output
+        for command in (("inspect", path), ("restore", path, "-o", "back.safetensors")):
+            assert f"{second.name} is missing" in cli(*command, status=2).stderr
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
 def test_verify_notices_any_file(cli, folder, original, name):
     folder(original)

@@ -4,6 +4,9 @@ import errno
 import json
 import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import pytest
@@ -76,3 +79,27 @@ def test_trouble_while_writing_keeps_the_earlier_output(cli, model, built, out, 
     assert not [op for op in ops if op["op"] == "EMIT" and op["state"] == "EXECUTED"]
     built(model)
     assert sorted(path.name for path in out.parent.glob("out.*")) == ["out.gguf", "out.gguf.run.json"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("new/", "names a folder"), ("-", "standard stream")])
+def test_names_that_are_no_file(cli, original, out, name, message):
+    cli("plan", original, "--type", "Q8_0", "-o", "plan.json")
+    cli("run", "plan.json", "-o", out)
+    for command in [
+        ("quantize", original, "--type", "Q8_0", "--target", "gguf", "-o"),
+        ("plan", original, "--type", "Q8_0", "-o"),
+        ("calibrate", original, "-o"),
+        ("build-ir", "plan.json", "-o"),
+        ("run", "plan.json", "-o"),
+        ("restore", out, "-o"),
+        ("inspect", out, "--html"),
+    ]:
+        assert message in cli(*command, name, status=2).stderr and not Path(name).exists()
+
+
+def test_a_link_to_standard_output_is_not_replaced(original, tmp_path):
+    (link := tmp_path / "stdout").symlink_to("/dev/stdout")
+    with (tmp_path / "page.html").open("w") as page:
+        command = [sys.executable, "-m", "tensorroll_cli", "inspect", original, "--html", link]
+        done = subprocess.run(command, stdout=page, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "standard stream" in done.stderr and link.is_symlink()

@@ -158,7 +158,7 @@ def test_the_page_never_takes_the_place_of_an_input(cli, model):
     ):
         before = Path(read).read_bytes()
         (link := Path(f"{index}.html")).hardlink_to(read)
-        assert "give another --html" in cli("inspect", path, "--html", link, status=2).stderr
+        assert "name another output" in cli("inspect", path, "--html", link, status=2).stderr
         assert "end the name in .html" in cli("inspect", path, "--html", read, status=2).stderr
         assert link.read_bytes() == before
     assert "regular file" in cli("inspect", "m.gguf", "--html", model, status=2).stderr

@@ -34,6 +34,8 @@ def test_the_budget_covers_all_parts_and_a_new_run_leaves_none_of_the_old(parts,
     assert 980_000 < sum(file.stat().st_size for file in files) <= 1_000_000 and "a larger file of its own" in said
     assert len(parts("600kB", ("--size", "1MB"))[0]) == 2
     assert parts("1GB")[0] == [out]
+    out.with_name("out.gguf.run.json").unlink()
+    assert out not in parts("600kB", ("--size", "1MB"))[0]
 
 
 def test_a_damaged_or_missing_part_is_named(cli, parts):
@@ -41,6 +43,7 @@ def test_a_damaged_or_missing_part_is_named(cli, parts):
     files[3].write_bytes(files[3].read_bytes()[:-100] + bytes(100))
     assert files[3].name in cli("verify", files[0], status=1).output
     files[3].unlink()
+    assert f"{files[3].name} is missing" in cli("verify", files[0], status=1).output
     assert files[3].name in cli("restore", files[0], "-o", "back.safetensors", status=2).stderr
 
 
@@ -62,6 +65,8 @@ def test_metadata_takes_the_types_that_llama_cpp_demands(built, original, out):
         ("--metadata=tokenizer.ggml.tokens=a", "cannot be set"),
         ("--metadata=llama.context_length=4k", "whole number"),
         ("--metadata=llama.context_length=str:4", "reads it as int"),
+        ("--metadata=llama.block_count=3", "cannot be set"),
+        ("--metadata=tokenizer.ggml.eos_token_id=416", "to int:415"),
         ("--metadata=llama.new=4", "write int:"),
         ("--metadata=tensorroll.origins=x", "choose another"),
         ("--split-size=2", "give a unit"),

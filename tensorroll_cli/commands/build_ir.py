@@ -11,7 +11,7 @@ EXAMPLES = ("tensorroll build-ir plan.json -o ir.json", "tensorroll build-ir sho
 
 def build_ir(
     plan: Annotated[Path, Argument(metavar="PLAN", help="A plan, from `plan` or written by hand.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="IR", help="The IR to write, as JSON.")],
+    output: Annotated[str, Option("--output", "-o", metavar="IR", help="The IR to write, as JSON.")],
     model: flag.ModelOverride = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -19,15 +19,15 @@ def build_ir(
     """Compile a plan to ops that name no back end."""
     with terminal(json, quiet) as shown:
         from .. import stages
-        from ..files import check_document_output
+        from ..files import check_document_output, file_named
         from ..planning.document import Plan
         from .results import BuildIrResult
         from .summaries import ir_line, op_counts
 
         document = Plan.read(plan)
         checkpoint = stages.open_checkpoint(model, document.source)
-        check_document_output(output, [plan, *checkpoint.files(), *document.guide_files.paths])
+        check_document_output(path := file_named(output), [plan, *checkpoint.files(), *document.guide_files.paths])
         ir = stages.build_ir(document, checkpoint)
-        ir.write(output)
-        result = BuildIrResult(path=str(output), target=ir.target, ops=op_counts(ir))
-        shown.show(result.as_json(), [ir_line(output, ir)])
+        ir.write(path)
+        result = BuildIrResult(path=str(path), target=ir.target, ops=op_counts(ir))
+        shown.show(result.as_json(), [ir_line(path, ir)])

@@ -15,7 +15,7 @@ EXAMPLES = (
 
 def calibrate(
     model: flag.Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="STATS", help="The statistics file to write.")],
+    output: Annotated[str, Option("--output", "-o", metavar="STATS", help="The statistics file to write.")],
     text: flag.CalibrationText = None,
     revision: flag.Revision = None,
     threads: flag.Threads = None,
@@ -33,8 +33,8 @@ def calibrate(
         from .results import CalibrateResult
 
         found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads, memory=memory))
-        size, count = output.stat().st_size, len(found.matrices)
-        facts = {"path": str(output), "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
+        size, count = Path(output).stat().st_size, len(found.matrices)
+        facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
         summary = CalibrateResult.model_validate(dict(found) | facts).as_json()
         line = f"{output}: {show_size(size)}, {count} matrices measured on {found.tokens:,} tokens ({found.text})"
         shown.show(summary, [line, f"Done in {shown.seconds:.1f} s."])

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -23,7 +22,7 @@ def doctor(
             help="Exit with 3 unless this back end works.",
         ),
     ] = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
     device: flag.Device = None,
     simulator: flag.Simulator = None,
     json: flag.Json = False,
@@ -31,16 +30,16 @@ def doctor(
 ) -> None:
     """Find out what this host can do, by doing it."""
     with terminal(json, quiet) as shown:
-        from ..execution.doctor import examine
-        from ..files import check_document_output
+        from ..files import check_document_output, file_named
         from ..stages import RunOptions
+        from ..stages.doctor import examine
 
         report = examine(
             require or (),
             replace(RunOptions(device=device).settings, simulator=RunOptions(simulator=simulator).simulator),
         )
         if output:
-            check_document_output(output, [])
+            check_document_output(file_named(output), [])
             report.write(output)
         probes = [
             (one.name, "ok" if one.ok else "unavailable", one.detail) for one in (*report.backends, *report.tools)

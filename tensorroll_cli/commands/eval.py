@@ -17,7 +17,7 @@ EXAMPLES = (
 def eval(
     artifacts: Annotated[
         list[Path],
-        Argument(metavar="ARTIFACT...", help="Roll containers; GGUF files or compressed-tensors, ours or anyone's."),
+        Argument(metavar="ARTIFACT", help="Roll containers; GGUF files or compressed-tensors, ours or anyone's."),
     ],
     against: Annotated[str, Option("--against", metavar="MODEL", help="The checkpoint that they were made from.")],
     text: Annotated[Path | None, Option("--text", metavar="FILE", help="Measure on the start of this text.")] = None,

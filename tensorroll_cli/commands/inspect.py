@@ -14,7 +14,7 @@ def inspect(
         str, Argument(metavar="PATH", help="A checkpoint, statistics file, plan, IR, program, artifact or record.")
     ],
     html: Annotated[
-        Path | None, Option("--html", metavar="FILE", help="Write a report to look at, as one self-contained page.")
+        str | None, Option("--html", metavar="FILE", help="Write a report to look at, as one self-contained page.")
     ] = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,
@@ -31,7 +31,8 @@ def inspect(
         subject = open_subject(path)
         document, lines = listing_of(Path(path), subject)
         if html:
+            from ..files import file_named
             from .report import write_report
 
-            lines = [write_report(html, Path(path), subject)]
+            lines = [write_report(file_named(html), Path(path), subject)]
         shown.show(document, lines)

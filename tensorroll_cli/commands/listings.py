@@ -16,16 +16,12 @@ from ..sizes import show_size
 from ..targets import COMPRESSED
 from ..targets.roll.container import Container
 from .results import CheckpointListing, FolderListing, GgufListing, SourceTensor, StoredTensor
-from .subjects import Subject, open_subject, why_no_source
+from .subjects import Subject, why_no_source
 from .summaries import counted, headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
 from .trees import container_nodes, plan_nodes, show_shape, total_lines, totals, tree_lines
 
 Listing = tuple[dict[str, Any], list[str]]
-
-
-def describe(text: str) -> Listing:
-    return listing_of(Path(text), open_subject(text))
 
 
 def listing_of(path: Path, subject: Subject) -> Listing:

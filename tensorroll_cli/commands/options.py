@@ -15,7 +15,7 @@ ModelOverride = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The checkpoint, if it is not where the document says.")
 ]
 ArtifactPath = Annotated[
-    Path, Option("--output", "-o", metavar="OUT", help="The file or folder to write. Its record goes to OUT.run.json.")
+    str, Option("--output", "-o", metavar="OUT", help="The file or folder to write. Its record goes to OUT.run.json.")
 ]
 
 Sizes = Annotated[

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -15,7 +14,7 @@ EXAMPLES = (
 
 def plan(
     model: flag.Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="PLAN", help="The plan to write, as JSON.")],
+    output: Annotated[str, Option("--output", "-o", metavar="PLAN", help="The plan to write, as JSON.")],
     size: flag.Sizes = None,
     bits: flag.Bits = None,
     type: flag.Types = None,

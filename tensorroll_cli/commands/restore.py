@@ -45,4 +45,6 @@ def restore(
         )
         record = stages.restore(artifact, output, running)
         closing = closing_line(record, shown.seconds)
-        shown.show(artifacts_json([output], [record], shown.seconds), [*artifact_lines(output, record), closing])
+        shown.show(
+            artifacts_json([path := Path(output)], [record], shown.seconds), [*artifact_lines(path, record), closing]
+        )

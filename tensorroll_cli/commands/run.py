@@ -43,4 +43,6 @@ def run(
         )
         record = stages.run(work, output, model, running)
         closing = closing_line(record, shown.seconds)
-        shown.show(artifacts_json([output], [record], shown.seconds), [*artifact_lines(output, record), closing])
+        shown.show(
+            artifacts_json([path := Path(output)], [record], shown.seconds), [*artifact_lines(path, record), closing]
+        )

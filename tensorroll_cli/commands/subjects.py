@@ -17,9 +17,10 @@ from ..ir.program import MANIFEST, Program
 from ..planning.document import Plan
 from ..planning.statistics import Statistics, is_statistics
 from ..stages import read_stage
-from ..targets.compressed.folder import our_files, weights_in
+from ..targets.artifacts import in_our_folder, locate
+from ..targets.compressed.folder import weights_in
 from ..targets.gguf.container import Scalar, read_header
-from ..targets.gguf.splits import parts_of, read_whole
+from ..targets.gguf.splits import read_whole
 from ..targets.roll.container import Container
 from .results import FolderListing, GgufListing, StoredTensor
 
@@ -35,7 +36,7 @@ def open_subject(text: str) -> Subject:
         return Container(path)
     if start == b"GGUF" or path.suffix == ".gguf":
         return _gguf(path)
-    if path.is_dir() and our_files(path):
+    if in_our_folder(path):
         return _folder(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
         return Statistics(path) if path.is_file() and is_statistics(path) else Checkpoint(text)
@@ -56,7 +57,7 @@ def why_no_source(checkpoint: Checkpoint) -> str | None:
 
 
 def _folder(path: Path) -> FolderListing:
-    files = our_files(path)
+    files = locate(path).whole().files
     tensors = tuple(
         StoredTensor(name=one.name, format=one.format, shape=one.shape, bytes=one.whole.bytes, file=file.name)
         for file in files
@@ -68,7 +69,7 @@ def _folder(path: Path) -> FolderListing:
 def _gguf(path: Path) -> GgufListing:
     from gguf import GGMLQuantizationType
 
-    header, parts = read_whole(path), {part: read_header(part) for part in parts_of(path)}
+    parts, header = {part: read_header(part) for part in locate(path).whole().files}, read_whole(path)
     names = {int(kind): kind.name for kind in GGMLQuantizationType}
     spans, tensors = {name: span for own in parts.values() for name, span in own.spans().items()}, []
     for one in header.tensors:

@@ -11,6 +11,7 @@ from ..ir.ops import Ir
 from ..ir.program import Manifest
 from ..planning.document import Plan
 from ..sizes import show_size
+from ..targets import COMPRESSED
 from .results import Built, RunResult
 from .terminal import table
 from .trees import plan_nodes, total_lines, totals
@@ -92,9 +93,13 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
     estimate = [f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"] * bool(
         plan.estimated_kl
     )
-    title = f"{path}, for a {plan.target} file at {plan.budget}"
+    title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
     shares = total_lines(plan_nodes(plan)) if plan.target == "roll" else share_lines(plan_shares(plan))
     return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *estimate]
+
+
+def _artifact(target: str | None) -> str:
+    return f"a {target} {'folder' if target == COMPRESSED else 'file'}"
 
 
 def op_counts(ir: Ir) -> dict[str, int]:
@@ -113,7 +118,7 @@ def program_line(path: Path, manifest: Manifest) -> str:
     pieces = sum(-(-output.rows // output.piece_rows) for output in manifest.outputs)
     return (
         f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {counted(len(manifest.outputs), 'output')} in "
-        f"{counted(pieces, 'piece')}, for a {manifest.target} file of {manifest.bytes:,} bytes"
+        f"{counted(pieces, 'piece')}, for {_artifact(manifest.target)} of {manifest.bytes:,} bytes"
         + f", with {len(manifest.sources)} source files"
         * bool(manifest.sources)
     )

@@ -73,6 +73,7 @@ class Destination:
         if self._is_folder:
             check_folder(self._output, ())
         stale = [path for path in _recorded(self._output) if path not in self.finished or self.files]
+        stale += [self._output] * bool(self.files)  # It would hide the parts that stand for it.
         record_path(self._output).unlink(missing_ok=True)
         if self._is_folder:
             self._swap_folder()

@@ -1,7 +1,6 @@
 """Checks an artifact against the checksums inside it and against its record."""
 
 import hashlib
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,10 +14,10 @@ from ..documents import Document
 from ..errors import DamagedError, InputError, some
 from ..journal import Section
 from ..memory import Need
+from ..targets.artifacts import locate
 from ..targets.compressed import folder
 from ..targets.compressed.weights_file import CHECKSUMS
 from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, read_header
-from ..targets.gguf.splits import parts_of, whole_path
 from ..targets.roll.container import Container
 from ..targets.safetensors_header import mismatches
 from .checksums import Span, checksums
@@ -45,15 +44,6 @@ class _Contents:
     spans: dict[str, range] = field(default_factory=dict)
     problems: Callable[[dict[str, bytes]], list[str]] = lambda digests: []
     """From the digests of those spans."""
-
-
-def weight_files(artifact: Path) -> list[Path]:
-    """Of a folder, a split GGUF file or a single file."""
-    if not artifact.is_dir():
-        return parts_of(artifact)
-    if files := folder.our_files(artifact) or sorted(artifact.glob("model*.safetensors")):
-        return files
-    raise InputError(f"{artifact}: no weights in this folder; give an artifact that `quantize` or `run` wrote")
 
 
 def _is_ours(path: Path) -> bool:
@@ -98,24 +88,19 @@ def _checked(
     return problems, of_wholes
 
 
-def _missing_shards(artifact: Path, files: Sequence[Path]) -> list[str]:
-    count = re.search(r"-of-(\d+)\.safetensors$", files[0].name) if artifact.is_dir() else None
-    return [f"it has {len(files)} of its {int(count[1])} shards"] if count and int(count[1]) != len(files) else []
-
-
 def refuse_damaged(path: Path, threads: int | None, header_only: bool = False) -> None:
     """By the checksums inside it."""
-    if not all(map(_is_ours, files := weight_files(path))):
+    if not all(map(_is_ours, files := locate(path).whole().files)):
         raise InputError(f"{path}: it holds none of our checksums; give an artifact that tensorroll wrote")
     contents = {file: replace(_contents(file), spans={}) if header_only else _contents(file) for file in files}
-    if problems := _checked(contents, [], threads, journal.section("Checking"))[0] + _missing_shards(path, files):
+    if problems := _checked(contents, [], threads, journal.section("Checking"))[0]:
         raise DamagedError(f"{path}: it is damaged: {'; '.join(problems)}; copy or build it again")
 
 
 def verify_artifact(path: Path, threads: int | None) -> Verification:
-    path = path if path.name not in ("", "..") else path.resolve()
-    files, problems, record = weight_files(path), [], None
-    ours, recorded = list(filter(_is_ours, files)), record_path(whole_path(path) if files[1:] else path)
+    artifact, record = locate(path), None
+    path, files, problems = artifact.path, [*artifact.files], [f"{name} is missing" for name in artifact.missing]
+    ours, recorded = list(filter(_is_ours, files)), record_path(artifact.written_as)
     if recorded.exists():
         try:
             record = Record.read(recorded)
@@ -137,7 +122,7 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
         Artifact(path=file.name, bytes=file.stat().st_size, sha256=digest.hex())
         for file, digest in zip(files, digests, strict=True)
     ]
-    problems += found + _missing_shards(path, weight_files(path))
+    problems += found
     problems += [f"{one.path} has changed" for one in seen if companions.get(one.path, one.sha256) != one.sha256]
     if record and (not problems or not seen[1:]):
         problems += _against_record(seen, record, recorded.name)

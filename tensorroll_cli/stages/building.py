@@ -7,14 +7,13 @@ from .. import memory
 from ..backends import backend_name, kind_of, settled
 from ..backends.protocol import Settings
 from ..checkpoint import Checkpoint
-from ..checkpoint.safetensors_file import is_container
 from ..errors import InputError
 from ..execution.destination import check_folder
 from ..execution.options import RunOptions, working
 from ..execution.record import Planned, Record, failure_path, record_path
 from ..execution.runner import Run
-from ..execution.verification import refuse_damaged, weight_files
-from ..files import check_output
+from ..execution.verification import refuse_damaged
+from ..files import check_output, file_named
 from ..ir import restoring
 from ..ir.compiler import compile_plan
 from ..ir.lowering import lower_ir
@@ -22,7 +21,8 @@ from ..ir.ops import Ir
 from ..ir.program import HEADER, MANIFEST, Manifest, Program
 from ..ir.qir import with_qir
 from ..planning.document import Plan
-from ..targets import implied_target, target_for, target_named
+from ..targets import COMPRESSED, implied_target, target_for, target_named
+from ..targets.artifacts import locate
 from ..targets.gguf.splits import read_whole
 from ..targets.roll.container import Container
 from .inputs import Model, files_of, open_checkpoint, read_stage
@@ -48,13 +48,14 @@ def run(
     running: RunOptions | None = None,
 ) -> Record:
     """Takes a plan, an IR or a program the rest of the way. Writes the artifact and, beside it, the record."""
-    output, running, read = Path(output), running or RunOptions(), []
+    running, read = running or RunOptions(), []
     with memory.capped(running.memory_bytes):
         if isinstance(work, str | Path):
             read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
         document = work.manifest.ir if isinstance(work, Program) else work
         checkpoint, guides = open_checkpoint(model, document.source), document.guide_files.paths
         target = work.manifest.target if isinstance(work, Program) else work.target
+        output = artifact_named(output, target)
         check_artifact(output, [*read, *checkpoint.files(), *guides], target)
         with working(running, files_of(checkpoint, *guides), [output]):
             return run_in_journal(work, output, checkpoint, running)
@@ -90,21 +91,26 @@ def _lowered(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, r
 
 def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
     """Writes the tensors of any artifact of ours as plain safetensors with their names, shapes and dtypes."""
-    artifact, output, running = Path(artifact), Path(output), running or RunOptions()
+    output, running = file_named(output), running or RunOptions()
     if output.suffix.lower() in (".gguf", ".json"):
         raise InputError(f"{output}: this command writes safetensors; end the name in .safetensors")
-    check_artifact(output, files := weight_files(artifact))
+    artifact, files = (found := locate(Path(artifact)).whole()).path, found.files
+    check_artifact(output, files)
     with working(running, lambda: [path.absolute() for path in files], [output]):
         refuse_damaged(artifact, running.threads, header_only=True)
-        if is_container(artifact):
+        if found.target == "roll":
             ir, stored = restoring.from_container(Container(artifact))
-        elif files[0].suffix == ".safetensors":
+        elif found.target == COMPRESSED:
             ir, stored = restoring.from_folder(artifact, files)
         else:
             ir, stored = restoring.from_gguf(artifact, read_whole(artifact))
         ready = _lowered(ir, stored, output, None, running)
         refuse_damaged(artifact, running.threads)
         return ready.execute()
+
+
+def artifact_named(output: str | Path, target: str | None) -> Path:
+    return Path(output) if target and target_named(target).folder else file_named(output)
 
 
 def check_artifact(output: Path, inputs: Sequence[Path], target: str | None = None) -> None:

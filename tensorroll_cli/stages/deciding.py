@@ -8,7 +8,7 @@ from .. import jobs, memory, parallel
 from ..calibration import TORCH_BYTES
 from ..checkpoint import Checkpoint
 from ..execution.options import RunOptions, working
-from ..files import check_document_output, check_space, partial_of
+from ..files import check_document_output, check_space, file_named, partial_of
 from ..formats import any_format
 from ..memory import Need
 from ..planning.document import Plan
@@ -34,7 +34,7 @@ def write_plans(
     model: Model, output: str | Path, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions
 ) -> list[Plan]:
     """Unlike `plan`, it can be resumed."""
-    paths, checkpoint = output_paths(output, budgets), open_checkpoint(model, revision=options.revision)
+    paths, checkpoint = output_paths(file_named(output), budgets), open_checkpoint(model, revision=options.revision)
     for path in paths:
         check_document_output(path, [*checkpoint.files(), *options.guide_files.paths])
     with working(running, files_of(checkpoint, *options.guide_files.paths), paths, settings_of(budgets, options)):

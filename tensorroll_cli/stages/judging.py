@@ -14,11 +14,12 @@ from ..checkpoint.safetensors_file import is_container
 from ..errors import InputError
 from ..execution.options import RunOptions, working
 from ..execution.replay import NOTHING_TO_REPLAY, USUAL_BLOCKS, replay
-from ..execution.verification import Verification, refuse_damaged, verify_artifact, weight_files
-from ..files import check_output
+from ..execution.verification import Verification, refuse_damaged, verify_artifact
+from ..files import check_output, file_named
 from ..formats.codec import Codec
 from ..planning import statistics
-from ..targets import open_model
+from ..targets import COMPRESSED, open_model
+from ..targets.artifacts import locate
 from ..targets.compressed.folder import FolderWeights
 from ..targets.model import Model as TargetModel
 from ..targets.model import TargetOptions
@@ -38,7 +39,11 @@ def calibrate(
 ) -> statistics.Manifest:
     """Writes the statistics file that `PlanOptions.stats` takes. Without a text file, the model writes its own."""
     require_extra()
-    output, text, checkpoint = Path(output), Path(text) if text else None, open_checkpoint(model, revision=revision)
+    output, text, checkpoint = (
+        file_named(output),
+        Path(text) if text else None,
+        open_checkpoint(model, revision=revision),
+    )
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
     check_output(output, [*checkpoint.files(), *([text] if text else [])])
@@ -70,9 +75,9 @@ def evaluate(
     opened, backend = _language_model(checkpoint), backend_to_measure(running).opened
 
     def weights_of(path: Path) -> GgufWeights | RollWeights | FolderWeights:
-        if path.is_dir():
-            return FolderWeights(path, opened.slots)
-        if not is_container(path):
+        if (found := locate(path).whole()).target == COMPRESSED:
+            return FolderWeights(found.path, opened.slots)
+        if found.target == "gguf":
             return GgufWeights(path, opened.slots, backend.decode)
         refuse_damaged(path, running.threads)
         return RollWeights(Container(path), list(opened.slots), Codec(backend))
@@ -96,7 +101,7 @@ def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: i
     artifact, running = Path(artifact), running or RunOptions()
     if blocks is not None and blocks < 1:
         raise InputError(f"--blocks {blocks}: give 1 or more")
-    with working(running, lambda: weight_files(artifact)):
+    with working(running, lambda: locate(artifact).files):
         found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
         if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
             return found

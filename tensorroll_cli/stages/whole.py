@@ -12,7 +12,7 @@ from ..execution.options import RunOptions, working
 from ..execution.record import Record, failure_path
 from ..planning.request import Budget, PlanOptions, output_paths
 from ..targets import target_for
-from .building import check_artifact, run_in_journal
+from .building import artifact_named, check_artifact, run_in_journal
 from .deciding import plans_for, settings_of
 from .inputs import Model, files_of, open_checkpoint
 from .judging import calibration_of
@@ -35,6 +35,7 @@ def quantize(
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
     options = replace(options, target=(target := target_for(outputs[0], options.target)))
+    artifact_named(output, target)
     if calibrated or text:
         if options.stats or options.imatrix:
             raise InputError(

@@ -29,12 +29,9 @@ def write_report(output: Path, path: Path, subject: Subject) -> str:
     """Gives a line that says what was written."""
     if output.suffix.lower() in (".gguf", ".safetensors", ".json", ".stats"):
         raise InputError(f"{output}: --html writes a page, not a model or a document; end the name in .html")
-    try:
-        check_output(output, inputs_of(path, subject))
-        facts = gather(path, subject)
-        write_whole(output, data := page(facts).encode())
-    except InputError as error:
-        raise InputError(str(error).replace("give another -o", "give another --html")) from error
+    check_output(output, inputs_of(path, subject))
+    facts = gather(path, subject)
+    write_whole(output, data := page(facts).encode())
     return f"{output}: {show_size(len(data))}, a report on {path} ({facts.kind})"
 
 

@@ -9,13 +9,12 @@ from ...checkpoint import Checkpoint, Source
 from ...errors import InputError
 from ...execution.checksums import checksums
 from ...execution.record import Planned, Record, record_path
-from ...execution.verification import weight_files
 from ...ir.ops import Ir
 from ...ir.program import HEADER, MANIFEST, Program
 from ...planning.document import Plan
 from ...planning.statistics import Statistics
 from ...targets import COMPRESSED
-from ...targets.gguf.splits import whole_path
+from ...targets.artifacts import locate
 from ...targets.roll.container import Container
 from ..results import FolderListing, GgufListing
 from ..subjects import Subject, open_subject, why_no_source
@@ -37,7 +36,7 @@ def inputs_of(path: Path, subject: Subject) -> list[Path]:
         folder = path if path.is_dir() else path.parent
         return [folder / name for name in (MANIFEST, HEADER, *subject.manifest.sources)]
     if isinstance(subject, Artifact):
-        return [*weight_files(path), _record_beside(path), *path.glob("*.json")]
+        return [*(found := locate(path)).files, record_path(found.written_as), *found.path.glob("*.json")]
     return [path, *(path.parent / one.path for one in (subject.artifacts if isinstance(subject, Record) else ()))]
 
 
@@ -82,11 +81,6 @@ def _artifact(title: str, artifact: Artifact) -> Facts:
     return Facts(title, "GGUF file", str(artifact.metadata.get("general.name", "")), artifact.bytes, items)
 
 
-def _record_beside(path: Path) -> Path:
-    path = path.resolve() if path.name in ("", "..") else path
-    return record_path(whole_path(path) if weight_files(path)[1:] else path)
-
-
 def _describes(record: Record, files: Sequence[Path]) -> bool:
     spans = [(file, range(file.stat().st_size)) for file in files]
     if not {len(span) for _, span in spans} <= {one.bytes for one in record.artifacts}:
@@ -100,14 +94,14 @@ def _recorded(facts: Facts, record: Record) -> Facts:
 
 
 def _with_record(facts: Facts, path: Path) -> Facts:
-    fault = "is not beside it"
-    if (beside := _record_beside(path)).exists():
+    fault, found = "is not beside it", locate(path)
+    if (beside := record_path(found.written_as)).exists():
         try:
             record, fault = Record.read(beside), "is of another file"
         except InputError:
             fault = "is damaged"
         else:
-            if _describes(record, weight_files(path)):
+            if _describes(record, found.files):
                 return _recorded(facts, record)
     why = f"Only the record can tell, and {beside.name} {fault}."
     return replace(facts, no_losses=why, no_run=why)
@@ -120,7 +114,7 @@ def _record(title: str, path: Path, record: Record) -> Facts:
         first = path.parent / record.artifacts[0].path
         artifact = first.parent if record.target == COMPRESSED else first
         try:
-            if first.is_file() and _describes(record, weight_files(artifact)):
+            if first.is_file() and _describes(record, locate(artifact).whole().files):
                 facts = replace(facts, tensors=_tensors_in(artifact).tensors)
             elif first.is_file():
                 facts = replace(facts, no_tensors=f"Only the artifact can tell, and {artifact.name} has changed.")

@@ -8,6 +8,12 @@ from ...sizes import NUMBER
 from .container import Scalar, Value
 
 _RESERVED = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
+_OF_SHAPES = (
+    *("block_count", "embedding_length", "feed_forward_length", "expert_feed_forward_length", "expert_count"),
+    *("attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
+    *("rope.dimension_count", "vocab_size"),
+)
+"""llama.cpp checks the tensors against these."""
 _TYPES: dict[str, type] = {"str": str, "int": int, "float": float, "bool": bool}
 _EXAMPLES = {int: "a whole number from 0 to 4294967295", float: "a number", bool: "true or false"}
 
@@ -16,7 +22,8 @@ def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[
     """A value has the type named before it, as in `int:5`; else that of the key it replaces; else it is text."""
     typed, found = (f"{metadata.get('general.architecture')}.", "tokenizer.ggml."), dict(metadata)
     for key, text in given.items():
-        if _RESERVED.fullmatch(key) or not isinstance(before := metadata.get(key, ""), Scalar):
+        fixed = _RESERVED.fullmatch(key) or key in (typed[0] + name for name in _OF_SHAPES)
+        if fixed or not isinstance(before := metadata.get(key, ""), Scalar):
             raise InputError(f"--metadata {key}: it follows from the checkpoint, and cannot be set")
         name, colon, rest = text.partition(":")
         if colon and name in _TYPES:
@@ -27,7 +34,14 @@ def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[
             raise InputError(f"--metadata {key}: llama.cpp checks its type; write int:, float:, bool: or str: first")
         else:
             found[key] = _parsed(key, text, type(before))
+        if re.fullmatch(r"tokenizer\.ggml\.\w+_token_id", key):
+            _check_token(key, found[key], metadata.get(typed[0] + "vocab_size"))
     return found
+
+
+def _check_token(key: str, value: Value, tokens: Value | None) -> None:
+    if isinstance(tokens, int) and not (type(value) is int and value < tokens):
+        raise InputError(f"--metadata {key}: give the id of a token, from int:0 to int:{tokens - 1}")
 
 
 def _parsed(key: str, text: str, kind: type) -> Scalar:

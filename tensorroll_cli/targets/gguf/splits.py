@@ -60,7 +60,7 @@ def whole_path(path: Path) -> Path:
     return path.with_name(_SUFFIX.sub(".gguf", path.name)) if path.name else path
 
 
-def parts_of(path: Path) -> list[Path]:
+def named_parts(path: Path) -> list[Path]:
     """From any part, or from the name of the whole. A file that is not split is its only part."""
     if not path.exists() and path.parent.is_dir():
         start = part_path(path, "-00001-of-").name
@@ -68,15 +68,12 @@ def parts_of(path: Path) -> list[Path]:
         path = firsts[0] if len(firsts) == 1 else path
     if not path.exists() or not (found := _SUFFIX.search(path.name)) or int(found[2]) < 2:
         return [path]
-    parts = [part_path(whole_path(path), f"-{n + 1:05}-of-{found[2]}.gguf") for n in range(int(found[2]))]
-    if missing := [part for part in parts if not part.exists()]:
-        raise DamagedError(f"{missing[0]}: this part of {whole_path(path).name} is missing; keep the parts together")
-    return parts
+    return [part_path(whole_path(path), f"-{n + 1:05}-of-{found[2]}.gguf") for n in range(int(found[2]))]
 
 
 def read_whole(path: Path) -> Header:
     """The first part's keys, with the tensors and the bytes of all parts."""
-    headers = [container.read_header(part) for part in parts_of(path)]
+    headers = [container.read_header(part) for part in named_parts(path)]
     for index, header in enumerate(headers):
         keys = header.metadata
         if (keys.get("split.no", 0), keys.get("split.count") or 1) != (index, len(headers)):
