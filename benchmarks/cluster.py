@@ -26,11 +26,13 @@ def main() -> None:
         for title, workers in (("one worker", 1), ("two workers", 2), ("two workers, one killed", 2)):
             loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
             with LocalCluster(n_workers=workers, threads_per_worker=1, silence_logs=50, **loopback) as cluster:
-                if "killed" in title:
-                    Timer(seconds * 0.7, os.kill, (cluster.workers[0].pid, signal.SIGKILL)).start()
-                cost = timed(*command, out := Path(name, title), "--cluster", cluster.scheduler_address)
+                killer = Timer(seconds / 2, os.kill, (cluster.workers[0].pid, signal.SIGKILL))
+                if killed := "killed" in title:
+                    killer.start()
+                seconds = timed(*command, out := Path(name, title), "--cluster", cluster.scheduler_address).seconds
+                assert not killed or killer.finished.is_set(), "the job ended before a worker was killed"
             assert filecmp.cmp(out, clean, shallow=False), f"{title}: other bytes"
-            print(f"| {title} | {cost.seconds:.1f} |", flush=True)
+            print(f"| {title} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
