@@ -51,7 +51,7 @@ def quantize(
     with terminal(json, quiet) as shown:
         from .. import stages
         from ..planning.request import output_paths
-        from .summaries import artifact_lines, artifacts_json, closing_line
+        from .summaries import run_summary
 
         budgets = flag.budgets(size, bits, type)
         options = stages.PlanOptions(
@@ -81,7 +81,4 @@ def quantize(
             cluster=cluster,
         )
         records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
-        paths = output_paths(output, budgets)
-        lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]
-        closing = closing_line(records[0], shown.seconds)
-        shown.show(artifacts_json(paths, records, shown.seconds), [*lines, closing])
+        shown.show(*run_summary(output_paths(output, budgets), records, shown.seconds))

@@ -32,7 +32,7 @@ def restore(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
-        from .summaries import artifact_lines, artifacts_json, closing_line
+        from .summaries import run_summary
 
         running = stages.RunOptions(
             backend=backend,
@@ -44,7 +44,4 @@ def restore(
             cluster=cluster,
         )
         record = stages.restore(artifact, output, running)
-        closing = closing_line(record, shown.seconds)
-        shown.show(
-            artifacts_json([path := Path(output)], [record], shown.seconds), [*artifact_lines(path, record), closing]
-        )
+        shown.show(*run_summary([Path(output)], [record], shown.seconds))

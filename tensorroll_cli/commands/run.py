@@ -30,7 +30,7 @@ def run(
     """
     with terminal(json, quiet) as shown:
         from .. import stages
-        from .summaries import artifact_lines, artifacts_json, closing_line
+        from .summaries import run_summary
 
         running = stages.RunOptions(
             backend=backend,
@@ -42,7 +42,4 @@ def run(
             cluster=cluster,
         )
         record = stages.run(work, output, model, running)
-        closing = closing_line(record, shown.seconds)
-        shown.show(
-            artifacts_json([path := Path(output)], [record], shown.seconds), [*artifact_lines(path, record), closing]
-        )
+        shown.show(*run_summary([Path(output)], [record], shown.seconds))

@@ -35,6 +35,11 @@ def share_lines(shares: Mapping[str, FormatShare], unit: str = "tensor") -> list
     return table(rows, "<>>>")
 
 
+def run_summary(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> tuple[dict[str, Any], list[str]]:
+    lines = [line for path, record in zip(paths, records, strict=True) for line in artifact_lines(path, record)]
+    return artifacts_json(paths, records, seconds), [*lines, closing_line(records[0], seconds)]
+
+
 def artifact_lines(path: Path, record: Record) -> list[str]:
     weights, first = sum(share.weights for share in record.formats.values()), record.artifacts[0]
     files = f"{len(record.artifacts)} files from {path.parent / first.path} on"
