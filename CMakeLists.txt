@@ -39,7 +39,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tensorroll_cli)
-install(DIRECTORY kernels cuda cudaq qsharp DESTINATION tensorroll_cli/sources PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY kernels cuda cudaq qsharp DESTINATION tensorroll_cli/kernel_sources PATTERN __pycache__ EXCLUDE)
 if(SKBUILD_DATA_DIR)
   install(DIRECTORY man/ DESTINATION "${SKBUILD_DATA_DIR}/share/man/man1"
     FILES_MATCHING PATTERN "*.1" PATTERN __pycache__ EXCLUDE)

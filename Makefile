@@ -46,7 +46,7 @@ sanitize: .venv/dev
 	cmake --install build/sanitize --prefix build/sanitize >/dev/null
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 "$(BIN)/python" fuzz/sanitized.py build/sanitize/tensorroll_cli -k 'not cuda' \
-	  fuzz/test_native.py tests/test_encoders.py tests/test_codes.py tests/test_feedback.py tests/test_gemm.py
+	  fuzz/test_native.py tests/formats/test_encoders.py tests/formats/test_codebook.py tests/formats/test_feedback.py tests/ir/test_gemm.py
 
 gpu-kit: .venv/base
 	"$(BIN)/pip" install -q $(CHECK_TOOLS)

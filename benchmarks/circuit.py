@@ -17,11 +17,11 @@ from qdk import qsharp
 import cudaq
 from tensorroll_cli.backends import open_backend
 from tensorroll_cli.backends.protocol import SOURCES, Settings
-from tensorroll_cli.checkpoint import Checkpoint
-from tensorroll_cli.checkpoint.safetensors_file import widened
-from tensorroll_cli.formats.codec import Codec
 from tensorroll_cli.formats.forms import Leaf
+from tensorroll_cli.formats.forms.encoder import Codec
 from tensorroll_cli.formats.kernels import Gates
+from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.tensor import widened
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default="openai-community/gpt2")

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from peer import ggml
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.checkpoint import Checkpoint
-from tensorroll_cli.checkpoint.safetensors_file import widened
 from tensorroll_cli.formats import FORMATS, Format
+from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.tensor import widened
 from tensorroll_cli.targets import open_model
 from tensorroll_cli.targets.model import Role, TargetOptions
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import generated
 
 import tensorroll_cli as tensorroll
-from tensorroll_cli.checkpoint import Checkpoint
-from tensorroll_cli.checkpoint.scan import Chunks, Scan, window_rows
 from tensorroll_cli.formats import FORMATS, legal
 from tensorroll_cli.planning.document import Candidate, Plan, TensorPlan
 from tensorroll_cli.planning.solver import solve
+from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.scan import Chunks, Scan, window_rows
 
 argparse.ArgumentParser(description=__doc__).parse_args()
 gc.set_threshold(200_000)  # As the command does.

@@ -17,9 +17,9 @@ from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.checkpoint import Checkpoint
-from tensorroll_cli.formats.codec import Codec
+from tensorroll_cli.formats.forms.encoder import Codec
 from tensorroll_cli.planning.roll.planner import RollPlanner
+from tensorroll_cli.sources import Checkpoint
 from tensorroll_cli.targets.roll.container import Container
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]

@@ -25,7 +25,7 @@ def fuzz(name: str, seconds: int) -> None:
     import atheris
     from targets import TARGETS
 
-    from tensorroll_cli.errors import InputError
+    from tensorroll_cli.runtime.errors import InputError
 
     # Function by function, as atheris's import hook gets no coverage from an editable install's loader.
     for found in gc.get_objects():

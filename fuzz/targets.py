@@ -10,31 +10,36 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorroll_cli import journal, stages
+from tensorroll_cli.api.build_ir import build_ir
+from tensorroll_cli.api.lower import lower
+from tensorroll_cli.api.verify import verify
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.checkpoint import Checkpoint
-from tensorroll_cli.checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
-from tensorroll_cli.checkpoint.windows import shape_of
 from tensorroll_cli.commands.listings import listing_of
 from tensorroll_cli.commands.subjects import open_subject
-from tensorroll_cli.documents import load_json, parse
-from tensorroll_cli.errors import InputError
+from tensorroll_cli.execution.options import RunOptions
 from tensorroll_cli.formats import F32, any_format
-from tensorroll_cli.formats.codec import Codec
-from tensorroll_cli.formats.scaled import scaled
+from tensorroll_cli.formats.forms.encoder import Codec
+from tensorroll_cli.formats.group import scaled
 from tensorroll_cli.ir import restoring
 from tensorroll_cli.ir.lowering import check_program, lower_ir
 from tensorroll_cli.ir.program import Program
 from tensorroll_cli.planning.imatrix import Imatrix
-from tensorroll_cli.planning.request import Budget, parse_setting
+from tensorroll_cli.planning.request import Budget, PlanOptions, parse_setting
 from tensorroll_cli.planning.statistics import Statistics
+from tensorroll_cli.runtime import journal
+from tensorroll_cli.runtime.documents import load_json, parse
+from tensorroll_cli.runtime.errors import InputError
+from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.gguf.parts import read_whole
+from tensorroll_cli.sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
+from tensorroll_cli.sources.tensor import ARRAY_TYPES
+from tensorroll_cli.sources.windows import shape_of
 from tensorroll_cli.targets import open_model, target_named
-from tensorroll_cli.targets.compressed import weights_file
-from tensorroll_cli.targets.compressed.folder import weights_in
+from tensorroll_cli.targets.compressed_tensors import weights_file
+from tensorroll_cli.targets.compressed_tensors.folder import weights_in
 from tensorroll_cli.targets.gguf import container as gguf
 from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
 from tensorroll_cli.targets.gguf.overrides import overridden
-from tensorroll_cli.targets.gguf.splits import read_whole
 from tensorroll_cli.targets.model import Stored, TargetOptions
 from tensorroll_cli.targets.roll.container import Container
 from tensorroll_cli.targets.roll.manifest import Manifest
@@ -103,7 +108,7 @@ def safetensors(data: bytes) -> None:
 @target(_SMALL_GGUF)
 def gguf_header(data: bytes) -> None:
     inspected(path := written("m.gguf", data))
-    stages.verify(path, stages.RunOptions(threads=1))
+    verify(path, RunOptions(threads=1))
     lower_ir(*restoring.from_gguf(path, read_whole(path)), "cpu")
 
 
@@ -168,7 +173,7 @@ _HALVES = [{"decision": "ROUTED", "groups": [{"rows": 16, "format": "INT4"}]}, {
 )
 def plan(data: bytes) -> None:
     inspected(path := written("plan.json", data))
-    stages.build_ir(path, MODEL)
+    build_ir(path, MODEL)
 
 
 @target(
@@ -183,7 +188,7 @@ def plan(data: bytes) -> None:
 )
 def ir(data: bytes) -> None:
     inspected(path := written("ir.json", data))
-    stages.lower(path, "cpu", MODEL).manifest.as_bytes()
+    lower(path, "cpu", MODEL).manifest.as_bytes()
 
 
 @target(*stored("gguf-program/program.json", "roll-program/program.json"))
@@ -243,7 +248,7 @@ def flags(data: bytes) -> None:
 
 @target(b"llama.block_count=7", b"my.key=float:1.5e3", b"tokenizer.ggml.add_bos_token=bool:true")
 def metadata(data: bytes) -> None:
-    given = stages.PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target("gguf").metadata
+    given = PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target("gguf").metadata
     gguf.encode_metadata(overridden({"general.architecture": "llama", "llama.block_count": 2}, dict(given or ())))
 
 
@@ -259,7 +264,7 @@ _FOLDER = weights_file.lay_out(
 def folder(data: bytes) -> None:
     Path("folder").mkdir(exist_ok=True)
     files = [written("folder/model.safetensors", data)]
-    stages.verify("folder", stages.RunOptions(threads=1))
+    verify("folder", RunOptions(threads=1))
     for weight in weights_in(files[0]).values():
         weight.read()
     lower_ir(*restoring.from_folder(Path("folder"), files), "cpu")

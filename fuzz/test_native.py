@@ -5,12 +5,12 @@ import pytest
 
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.checkpoint.safetensors_file import ARRAY_TYPES, widened
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.codes import RUN, Code, trellis_codes
-from tensorroll_cli.formats.feedback import factorize
+from tensorroll_cli.formats.codebook import RUN, Code, trellis_codes
+from tensorroll_cli.formats.group import NAMES, scaled
+from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.kernels import Gates
-from tensorroll_cli.formats.scaled import NAMES, scaled
+from tensorroll_cli.sources.tensor import ARRAY_TYPES, widened
 
 ROUNDS = 20
 

@@ -7,17 +7,17 @@ from typing import Any, Literal
 from pydantic import BaseModel, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from tensorroll_cli.api.doctor import Report
 from tensorroll_cli.backends.circuits.trace import GateTrace
 from tensorroll_cli.calibration.scores import Evaluation
 from tensorroll_cli.commands import results
-from tensorroll_cli.documents import Document
 from tensorroll_cli.execution.record import Record
 from tensorroll_cli.execution.verification import Verification
 from tensorroll_cli.ir import program
 from tensorroll_cli.ir.ops import Ir
 from tensorroll_cli.planning import statistics
 from tensorroll_cli.planning.document import Plan, TensorPlan
-from tensorroll_cli.stages.doctor import Report
+from tensorroll_cli.runtime.documents import Document
 from tensorroll_cli.targets.roll import manifest as container
 
 

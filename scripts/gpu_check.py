@@ -14,7 +14,17 @@ from tensorroll_cli.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
 DOCTOR = ("-P", "-m", "tensorroll_cli", "doctor", "--require", "cuda")
-SUITE = ("-P", "-m", "pytest", "-q", "--noconftest", "--tb=short", "tests/test_backends.py", "-k", "cuda and not cudaq")
+SUITE = (
+    "-P",
+    "-m",
+    "pytest",
+    "-q",
+    "--noconftest",
+    "--tb=short",
+    "tests/backends/test_backends.py",
+    "-k",
+    "cuda and not cudaq",
+)
 
 
 def step(report: Path, title: str, *arguments: str) -> bool:

@@ -21,27 +21,32 @@ __all__ = [
     "verify",
 ]
 
+_HOMES = {
+    "Budget": "planning.request",
+    "PlanOptions": "planning.request",
+    "RunOptions": "execution.options",
+    "TensorRoll": "api.tensor_roll",
+    "TensorRollError": "runtime.errors",
+}
+
 if TYPE_CHECKING:
-    from .stages import (
-        Budget,
-        PlanOptions,
-        RunOptions,
-        TensorRollError,
-        build_ir,
-        calibrate,
-        evaluate,
-        lower,
-        plan,
-        quantize,
-        restore,
-        run,
-        verify,
-    )
-    from .tensor_roll import TensorRoll
+    from .api.build_ir import build_ir
+    from .api.calibrate import calibrate
+    from .api.evaluate import evaluate
+    from .api.lower import lower
+    from .api.plan import plan
+    from .api.quantize import quantize
+    from .api.restore import restore
+    from .api.run import run
+    from .api.tensor_roll import TensorRoll
+    from .api.verify import verify
+    from .execution.options import RunOptions
+    from .planning.request import Budget, PlanOptions
+    from .runtime.errors import TensorRollError
 else:
 
     def __getattr__(name: str) -> object:
         # On first use, so that `tensorroll --help` never waits for NumPy.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(".tensor_roll" if name == "TensorRoll" else ".stages", __name__), name)
+        return getattr(import_module("." + _HOMES.get(name, f"api.{name}"), __name__), name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
-from ..errors import InputError, UnavailableError, nearest
+from ..runtime.errors import InputError, UnavailableError, nearest
 from .circuits.toolchain import Toolchain
 from .cuda import sources as cuda_sources
 from .protocol import Backend, Settings

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..checkpoint.safetensors_file import Values, dtype_of
-from ..errors import UnavailableError
 from ..formats import Format
-from ..formats.codes import RUN, Code
-from ..formats.feedback import Factor, Floats, Guide
+from ..formats.codebook import RUN, Code
+from ..formats.forms.transforms import sampled
+from ..formats.group import Scaled
+from ..formats.hessian import Factor, Floats, Guide
 from ..formats.kernels import Gates
-from ..formats.scaled import Scaled
-from ..formats.transforms import sampled
+from ..runtime.errors import UnavailableError
+from ..sources.tensor import Values, dtype_of
 from .protocol import Blocks, Encoded, Settings, column_weights, scaled_guide
 
 

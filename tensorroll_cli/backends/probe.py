@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..documents import Document
-from ..errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ..formats import FORMATS, Format
-from ..observer import warn
+from ..runtime.documents import Document
+from ..runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
+from ..runtime.observer import warn
 from . import kind_of, open_backend
 from .cpu import CpuBackend
 from .protocol import Backend, Settings

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..checkpoint.safetensors_file import Values
 from ..formats import Format
-from ..formats.feedback import Factor, Floats, Guide
+from ..formats.hessian import Factor, Floats, Guide
 from ..formats.kernels import Blocks, Encoded, Kernels
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.sizes import TIME_LIMIT_SECONDS
+from ..sources.tensor import Values
 
 __all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "scaled_guide"]
 
-SOURCES = Path(_native.__file__).with_name("sources")
+SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""
 _LEAST_IMPORTANCE = 1e-6
 

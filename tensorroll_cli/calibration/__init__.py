@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ..errors import UnavailableError
+from ..runtime.errors import UnavailableError
 
 TORCH_BYTES = 100 << 20
 """Its code and its libraries' buffers, which come as they are first used."""

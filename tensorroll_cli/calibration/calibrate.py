@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.scan import digest, refuse_non_finite, scan
-from ..errors import some
-from ..files import check_space, partial_of
-from ..journal import Journal, stamp
-from ..observer import warn
 from ..planning.planner import is_copy_of_twin
 from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
+from ..runtime.errors import some
+from ..runtime.files import check_space, partial_of
+from ..runtime.journal import Journal, stamp
+from ..runtime.observer import warn
+from ..sources import Checkpoint
+from ..sources.scan import digest, refuse_non_finite, scan
 from ..targets.model import Model, Role, Slot
 from .network import Network, torch_session
 from .progress import Progress

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.scan import refuse_non_finite, scan
-from ..observer import stage, warn
-from ..targets.compressed.folder import FolderWeights
+from ..runtime.observer import stage, warn
+from ..sources import Checkpoint
+from ..sources.scan import refuse_non_finite, scan
+from ..targets.compressed_tensors.folder import FolderWeights
 from ..targets.gguf.weights import GgufWeights
 from ..targets.model import Model
 from ..targets.roll.container import RollWeights

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.config import language_config
-from ..checkpoint.safetensors_file import as_matrix, widened
-from ..checkpoint.scan import window_rows, windows
-from ..errors import InputError, TensorRollError
-from ..formats.feedback import Floats
-from ..parallel import usable_cores
-from ..targets.gguf.slots import bare_name, model_type
+from ..formats.hessian import Floats
+from ..models.language import bare_name, model_type
+from ..runtime.errors import InputError, TensorRollError
+from ..runtime.parallel import usable_cores
+from ..sources import Checkpoint
+from ..sources.config import language_config
+from ..sources.scan import window_rows, windows
+from ..sources.tensor import as_matrix, widened
 from ..targets.model import Model, Role, Slot
 from .experts import Experts
 

@@ -8,9 +8,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..files import sync
-from ..journal import Section
-from ..observer import stage
+from ..runtime.files import sync
+from ..runtime.journal import Section
+from ..runtime.observer import stage
 
 _KEY = "progress"
 _SECONDS, _SHARE = 1.0, 0.1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ..observer import warn
+from ..runtime.observer import warn
 from .network import Network
 from .progress import Progress
 from .sizes import Sizes

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..documents import Document
+from ..runtime.documents import Document
 
 
 class Score(Document):

@@ -2,10 +2,10 @@
 
 import math
 
-from .. import memory
-from ..memory import Need
-from ..planning.needs import DECODING_BYTES
+from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
+from ..runtime import memory
+from ..runtime.memory import Need
 from ..targets.model import Role
 from . import TORCH_BYTES
 from .network import Network

@@ -8,12 +8,12 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.special_tokens import chat_templates, special_tokens
-from ..checkpoint.tokenizer import Kind
-from ..documents import read_text
-from ..errors import InputError
-from ..observer import warn
+from ..runtime.documents import read_text
+from ..runtime.errors import InputError
+from ..runtime.observer import warn
+from ..sources import Checkpoint
+from ..sources.special_tokens import chat_templates, special_tokens
+from ..sources.tokenizer import Kind
 from ..targets.gguf.vocabulary import tokenizer_for
 from ..targets.model import Model, Role
 

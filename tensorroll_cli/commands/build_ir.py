@@ -18,16 +18,17 @@ def build_ir(
 ) -> None:
     """Compile a plan to ops that name no back end."""
     with terminal(json, quiet) as shown:
-        from .. import stages
-        from ..files import check_document_output, file_named
+        from ..api.build_ir import build_ir
+        from ..api.inputs import open_checkpoint
         from ..planning.document import Plan
+        from ..runtime.files import check_document_output, file_named
         from .results import BuildIrResult
         from .summaries import ir_line, op_counts
 
         document = Plan.read(plan)
-        checkpoint = stages.open_checkpoint(model, document.source)
+        checkpoint = open_checkpoint(model, document.source)
         check_document_output(path := file_named(output), [plan, *checkpoint.files(), *document.guide_files.paths])
-        ir = stages.build_ir(document, checkpoint)
+        ir = build_ir(document, checkpoint)
         ir.write(path)
         result = BuildIrResult(path=str(path), target=ir.target, ops=op_counts(ir))
         shown.show(result.as_json(), [ir_line(path, ir)])

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..sizes import show_size
+from ..runtime.sizes import show_size
 from . import options as flag
 from .terminal import terminal
 
@@ -29,10 +29,11 @@ def calibrate(
     calibrate extra, and uses a GPU when torch has one.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
+        from ..api.calibrate import calibrate
+        from ..execution.options import RunOptions
         from .results import CalibrateResult
 
-        found = stages.calibrate(model, output, text, revision, stages.RunOptions(threads=threads, memory=memory))
+        found = calibrate(model, output, text, revision, RunOptions(threads=threads, memory=memory))
         size, count = Path(output).stat().st_size, len(found.matrices)
         facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
         summary = CalibrateResult.model_validate(dict(found) | facts).as_json()

@@ -25,10 +25,10 @@ def policies() -> list[str]:
 
 def formats() -> list[str]:
     """The container's codes come in any width, so only its whole widths are offered."""
-    from ..formats import FORMATS, scaled
+    from ..formats import FORMATS, group
 
     codes = [f"{family}{bits}" for family in ("INT", "CB", "TCQ") for bits in range(2, 9)]
-    return list(dict.fromkeys([*FORMATS, *scaled.NAMES, *codes]))
+    return list(dict.fromkeys([*FORMATS, *group.NAMES, *codes]))
 
 
 def format_lists(incomplete: str) -> list[str]:

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ..errors import UnavailableError
-from ..sizes import show_size
+from ..runtime.errors import UnavailableError
+from ..runtime.sizes import show_size
 from . import completions
 from . import options as flag
 from .terminal import table, terminal
@@ -30,9 +30,9 @@ def doctor(
 ) -> None:
     """Find out what this host can do, by doing it."""
     with terminal(json, quiet) as shown:
-        from ..files import check_document_output, file_named
-        from ..stages import RunOptions
-        from ..stages.doctor import examine
+        from ..api.doctor import examine
+        from ..execution.options import RunOptions
+        from ..runtime.files import check_document_output, file_named
 
         report = examine(
             require or (),

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import InputError, TensorRollError
-from ..sizes import show_size
+from ..runtime.errors import InputError, TensorRollError
+from ..runtime.sizes import show_size
 from . import options as flag
 from .terminal import table, terminal
 
@@ -36,13 +36,12 @@ def eval(
     the calibrate extra.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
+        from ..api.evaluate import evaluate
+        from ..execution.options import RunOptions
 
         if max_kl is not None and not max_kl >= 0:
             raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-        found = stages.evaluate(
-            artifacts, against, text, revision, stages.RunOptions(backend="cpu", threads=threads, memory=memory)
-        )
+        found = evaluate(artifacts, against, text, revision, RunOptions(backend="cpu", threads=threads, memory=memory))
 
         def number(value: float | None, digits: int) -> str:
             return "not finite" if value is None else f"{value:.{digits}f}"

@@ -31,7 +31,7 @@ def inspect(
         subject = open_subject(path)
         document, lines = listing_of(Path(path), subject)
         if html:
-            from ..files import file_named
+            from ..runtime.files import file_named
             from .report import write_report
 
             lines = [write_report(file_named(html), Path(path), subject)]

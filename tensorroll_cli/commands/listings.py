@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.circuits.trace import GateTrace
-from ..checkpoint import Checkpoint
 from ..execution.record import Record, format_shares
 from ..ir.ops import Ir
 from ..ir.program import Program
 from ..planning.document import Plan
 from ..planning.statistics import Statistics
-from ..sizes import show_size
+from ..runtime.sizes import show_size
+from ..sources import Checkpoint
 from ..targets import COMPRESSED
 from ..targets.roll.container import Container
 from .results import CheckpointListing, FolderListing, GgufListing, SourceTensor, StoredTensor

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import InputError
+from ..runtime.errors import InputError
 from . import options as flag
 from .terminal import terminal
 
@@ -20,18 +20,19 @@ def lower(
 ) -> None:
     """Place ops on a back end and fix every offset."""
     with terminal(json, quiet) as shown:
-        from .. import stages
-        from ..files import check_output
+        from ..api.inputs import open_checkpoint, read_stage
+        from ..api.lower import lower
         from ..ir.ops import Ir
         from ..ir.program import HEADER, MANIFEST
+        from ..runtime.files import check_output
         from .results import LowerResult
         from .summaries import program_line
 
-        document = stages.read_stage(ir)
+        document = read_stage(ir)
         if not isinstance(document, Ir):
             raise InputError(f"{ir}: not an IR; give the file that `build-ir` wrote")
-        checkpoint = stages.open_checkpoint(model, document.source)
-        program = stages.lower(document, backend, checkpoint)
+        checkpoint = open_checkpoint(model, document.source)
+        program = lower(document, backend, checkpoint)
         for name in (MANIFEST, HEADER, *program.sources):
             check_output(output / name, [ir, *checkpoint.files()])
         program.write(output)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -49,14 +49,15 @@ def plan(
     reasons; the plan may be edited before `build-ir` or `run`.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
-        from ..planning.request import output_paths
+        from ..api.plan import write_plans
+        from ..execution.options import RunOptions
+        from ..planning.request import PlanOptions, output_paths
         from .results import PlanResult, PlanSummary
         from .summaries import plan_lines, plan_shares
 
         budgets = flag.budgets(size, bits, type)
         paths = output_paths(output, budgets)
-        options = stages.PlanOptions(
+        options = PlanOptions(
             target=target,
             formats=formats or (),
             set=set or (),
@@ -73,7 +74,7 @@ def plan(
             shots=shots,
             seed=seed,
         )
-        running = stages.RunOptions(
+        running = RunOptions(
             backend=backend,
             device=device,
             threads=threads,
@@ -83,7 +84,7 @@ def plan(
             cluster=cluster,
         )
         summaries, lines = [], []
-        for path, made in zip(paths, stages.write_plans(model, output, budgets, options, running), strict=True):
+        for path, made in zip(paths, write_plans(model, output, budgets, options, running), strict=True):
             sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
             summaries.append(PlanSummary(path=str(path), **sizes, formats=plan_shares(made)))
             lines += plan_lines(path, made)

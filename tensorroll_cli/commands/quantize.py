@@ -1,4 +1,4 @@
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -49,12 +49,13 @@ def quantize(
     With --target compressed-tensors, OUT is a folder for vLLM and transformers.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
-        from ..planning.request import output_paths
+        from ..api.quantize import quantize
+        from ..execution.options import RunOptions
+        from ..planning.request import PlanOptions, output_paths
         from .summaries import run_summary
 
         budgets = flag.budgets(size, bits, type)
-        options = stages.PlanOptions(
+        options = PlanOptions(
             target=target,
             formats=formats or (),
             set=set or (),
@@ -71,7 +72,7 @@ def quantize(
             shots=shots,
             seed=seed,
         )
-        running = stages.RunOptions(
+        running = RunOptions(
             backend=backend,
             device=device,
             threads=threads,
@@ -80,5 +81,5 @@ def quantize(
             memory=memory,
             cluster=cluster,
         )
-        records = stages.quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
+        records = quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         shown.show(*run_summary(output_paths(output, budgets), records, shown.seconds))

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -31,10 +31,11 @@ def restore(
     Every tensor gets its source's name, shape and dtype. The artifact's checksums are checked first.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
+        from ..api.restore import restore
+        from ..execution.options import RunOptions
         from .summaries import run_summary
 
-        running = stages.RunOptions(
+        running = RunOptions(
             backend=backend,
             device=device,
             threads=threads,
@@ -43,5 +44,5 @@ def restore(
             memory=memory,
             cluster=cluster,
         )
-        record = stages.restore(artifact, output, running)
+        record = restore(artifact, output, running)
         shown.show(*run_summary([Path(output)], [record], shown.seconds))

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from ..checkpoint import Source
-from ..documents import Document
 from ..execution.record import Artifact, FormatShare
 from ..planning import statistics
+from ..runtime.documents import Document
+from ..sources import Source
 
 
 class Built(Document):

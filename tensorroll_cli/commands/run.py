@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -29,10 +29,11 @@ def run(
     OUT appears whole or not at all. A run that fails writes OUT.failed.json and leaves an earlier OUT alone.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
+        from ..api.run import run
+        from ..execution.options import RunOptions
         from .summaries import run_summary
 
-        running = stages.RunOptions(
+        running = RunOptions(
             backend=backend,
             device=device,
             threads=threads,
@@ -41,5 +42,5 @@ def run(
             memory=memory,
             cluster=cluster,
         )
-        record = stages.run(work, output, model, running)
+        record = run(work, output, model, running)
         shown.show(*run_summary([Path(output)], [record], shown.seconds))

@@ -3,24 +3,24 @@
 import math
 from pathlib import Path
 
+from ..api.inputs import read_stage
 from ..backends.circuits.trace import GateTrace
-from ..checkpoint import Checkpoint
-from ..checkpoint.config import full_config, refuse_quantized
-from ..checkpoint.safetensors_file import is_container
-from ..checkpoint.shards import INDEX
-from ..documents import read_json
-from ..errors import DamagedError, InputError
 from ..execution.record import Record
 from ..formats import FORMATS
 from ..ir.ops import Ir
 from ..ir.program import MANIFEST, Program
 from ..planning.document import Plan
 from ..planning.statistics import Statistics, is_statistics
-from ..stages import read_stage
+from ..runtime.documents import read_json
+from ..runtime.errors import DamagedError, InputError
+from ..sources import Checkpoint
+from ..sources.config import full_config, refuse_quantized
+from ..sources.gguf.header import Scalar, read_header
+from ..sources.gguf.parts import read_whole
+from ..sources.safetensors.file import is_container
+from ..sources.safetensors.shards import INDEX
 from ..targets.artifacts import in_our_folder, locate
-from ..targets.compressed.folder import weights_in
-from ..targets.gguf.container import Scalar, read_header
-from ..targets.gguf.splits import read_whole
+from ..targets.compressed_tensors.folder import weights_in
 from ..targets.roll.container import Container
 from .results import FolderListing, GgufListing, StoredTensor
 

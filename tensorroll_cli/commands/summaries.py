@@ -10,7 +10,7 @@ from ..execution.record import FormatShare, Record, format_shares, record_path
 from ..ir.ops import Ir
 from ..ir.program import Manifest
 from ..planning.document import Plan
-from ..sizes import show_size
+from ..runtime.sizes import show_size
 from ..targets import COMPRESSED
 from .results import Built, RunResult
 from .terminal import table

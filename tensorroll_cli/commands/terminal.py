@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import typer
 
-from .. import observer
-from ..errors import TensorRollError
+from ..runtime import observer
+from ..runtime.errors import TensorRollError
 
 
 def printable(text: str) -> str:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..checkpoint.safetensors_file import DTYPE_BITS
-from ..checkpoint.windows import Slices, halves, shape_of
-from ..formats.codes import rounded
+from ..formats.codebook import rounded
 from ..formats.forms import Form, Leaf, Raw, Split, decision_of
 from ..planning.document import Plan, TensorPlan
-from ..sizes import show_size
+from ..runtime.sizes import show_size
+from ..sources.tensor import DTYPE_BITS
+from ..sources.windows import Slices, halves, shape_of
 from ..targets.roll.container import Container
 from ..targets.roll.manifest import Described
 from .terminal import table

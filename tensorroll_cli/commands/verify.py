@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import TensorRollError
-from ..sizes import TIME_LIMIT_SECONDS
+from ..runtime.errors import TensorRollError
+from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
 
@@ -32,10 +32,11 @@ def verify(
     on cudaq or qsharp, sampled blocks also go through the circuit there, and must agree with the butterfly.
     """
     with terminal(json, quiet) as shown:
-        from .. import stages
+        from ..api.verify import verify
+        from ..execution.options import RunOptions
         from .summaries import counted
 
-        running = stages.RunOptions(
+        running = RunOptions(
             backend=backend,
             device=device,
             threads=threads,
@@ -44,7 +45,7 @@ def verify(
             memory=memory,
             cluster=cluster,
         )
-        found = stages.verify(artifact, running, blocks=blocks)
+        found = verify(artifact, running, blocks=blocks)
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
         passed = f"OK: the header and {found.tensors_checked} stored tensors match their checksums, {record}"
         passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..jobs import Jobs
-from ..journal import Section
-from ..parallel import check_wanted
+from ..runtime.jobs import Jobs
+from ..runtime.journal import Section
+from ..runtime.parallel import check_wanted
 
 Span = tuple[Path, range]
 _READ_BYTES = 1 << 20

@@ -18,9 +18,9 @@ from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..errors import InputError, TensorRollError, UnavailableError
-from ..memory import Need, available, resident
-from ..parallel import Job, Result, usable_cores
+from ..runtime.errors import InputError, TensorRollError, UnavailableError
+from ..runtime.memory import Need, available, resident
+from ..runtime.parallel import Job, Result, usable_cores
 from . import worker
 from .worker import Terms
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import InputError, some
-from ..files import check_output, check_place, partial_of, remove, scratch_of, sync
 from ..ir.program import Manifest
+from ..runtime.errors import InputError, some
+from ..runtime.files import check_output, check_place, partial_of, remove, scratch_of, sync
+from ..sources.gguf.parts import part_path, whole_path
 from ..targets import target_named
-from ..targets.compressed.folder import companions_of, our_files
-from ..targets.gguf.splits import part_path, whole_path
+from ..targets.compressed_tensors.folder import companions_of, our_files
 from .record import Record, record_path
 
 

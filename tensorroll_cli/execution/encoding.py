@@ -7,19 +7,19 @@ from threading import Lock
 
 import xxhash
 
-from .. import jobs, memory
-from ..errors import TensorRollError
 from ..ir.ops import Emit
-from ..journal import Section
-from ..memory import Need
-from ..observer import stage, warn
-from ..parallel import largest, run_jobs
-from ..planning.needs import bookkeeping_bytes
+from ..planning.footprints import bookkeeping_bytes
+from ..runtime import jobs, memory
+from ..runtime.errors import TensorRollError
+from ..runtime.journal import Section
+from ..runtime.memory import Need
+from ..runtime.observer import stage, warn
+from ..runtime.parallel import largest, run_jobs
 from .checksums import digest_of
-from .ledger import Ledger
-from .needs import need_of
+from .footprints import need_of
+from .piece_writer import Workshop
 from .pieces import Piece, Trace
-from .workshop import Workshop
+from .run_log import Ledger
 
 _TASK_PIECES, _PREPARED_TASK_PIECES = 4, 32
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from threading import Lock
 
 from ..backends.protocol import Backend
-from ..checkpoint.safetensors_file import Values
-from ..checkpoint.scan import digest
 from ..ir.ops import AnyOp, Gather, Gemm
 from ..ir.values import ValueType
-from ..parallel import check_wanted
+from ..runtime.parallel import check_wanted
+from ..sources.scan import digest
+from ..sources.tensor import Values
 from .operations import Operations
 from .pieces import Ops, Schedule, Step, Trace
 

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Backend, Blocks
-from ..checkpoint import Checkpoint
-from ..checkpoint.safetensors_file import ARRAY_TYPES, Values, as_matrix, widened
-from ..checkpoint.scan import extent, read_columns, read_run, refuse_non_finite
-from ..checkpoint.windows import extent_in_file, spans_of
-from ..errors import InputError
 from ..formats import Format
-from ..formats.codec import UNWEIGHED, Codec, joined
-from ..formats.codes import LARGEST
-from ..formats.feedback import Floats, Guide
-from ..formats.scaled import Scaled
+from ..formats.codebook import LARGEST
+from ..formats.forms.encoder import UNWEIGHED, Codec, joined
+from ..formats.group import Scaled
+from ..formats.hessian import Floats, Guide
 from ..ir.ops import AnyOp, RefiningOp
 from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
 from ..ir.windowing import by_rows
-from ..planning.guides import Guides
+from ..planning.importance import Guides
+from ..runtime.errors import InputError
+from ..sources import Checkpoint
+from ..sources.scan import extent, read_columns, read_run, refuse_non_finite
+from ..sources.tensor import ARRAY_TYPES, Values, as_matrix, widened
+from ..sources.windows import extent_in_file, spans_of
 from .pieces import BYTE, Schedule
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from .. import jobs, journal, memory
 from ..backends import backend_name, kind_of, owner_of
 from ..backends.protocol import Settings
-from ..errors import InputError
-from ..journal import Facts, Journal
-from ..sizes import TIME_LIMIT_SECONDS, parse_size
+from ..runtime import jobs, journal, memory
+from ..runtime.errors import InputError
+from ..runtime.journal import Facts, Journal
+from ..runtime.sizes import TIME_LIMIT_SECONDS, parse_size
 
 
 @dataclass(frozen=True, kw_only=True)

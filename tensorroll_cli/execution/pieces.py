@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from ..checkpoint.scan import CHUNK_WEIGHTS, windows
 from ..formats import Format
 from ..ir.ops import AnyOp, Emit, Gemm, Transpose
 from ..ir.ops.data import Load
 from ..ir.program import Manifest
 from ..ir.values import ValueType
 from ..ir.windowing import Types, by_rows
+from ..sources.scan import CHUNK_WEIGHTS, windows
 
 Ops = Mapping[int, AnyOp]
 """By `seq`, in order."""

@@ -8,12 +8,12 @@ from pydantic import JsonValue, NonNegativeFloat
 
 from .. import __version__
 from ..backends.circuits.trace import GateTrace
-from ..checkpoint import Source
-from ..documents import Document, StatedSize
-from ..files import beside
 from ..ir.ops import Emit, Ir
 from ..ir.ops.data import Load
 from ..planning.document import Curve, Plan
+from ..runtime.documents import Document, StatedSize
+from ..runtime.files import beside
+from ..sources import Source
 from ..targets.shards import holds_weights
 
 

@@ -11,15 +11,15 @@ from ..backends.circuits.backend import SimulatorBackend
 from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_difference, replayed, spelt_out
 from ..backends.cpu import CpuBackend
 from ..backends.protocol import Backend, Blocks
-from ..checkpoint.windows import shape_of
-from ..documents import Document
-from ..errors import InputError, TensorRollError
-from ..formats.codec import Codec, sections
-from ..formats.codes import Shape
-from ..formats.feedback import Floats
+from ..formats.codebook import Shape
 from ..formats.forms import Circuit, Form, circuits_in
+from ..formats.forms.encoder import Codec, sections
+from ..formats.forms.transforms import gates_of
+from ..formats.hessian import Floats
 from ..formats.kernels import Gates
-from ..formats.transforms import gates_of
+from ..runtime.documents import Document
+from ..runtime.errors import InputError, TensorRollError
+from ..sources.windows import shape_of
 from ..targets.roll.container import Container
 
 USUAL_BLOCKS = 16

@@ -12,33 +12,34 @@ from threading import Thread
 
 import xxhash
 
-from .. import __version__, jobs, journal
+from .. import __version__
 from ..backends import kind_of
 from ..backends.circuits.backend import SimulatorBackend
-from ..backends.portable import Portable
+from ..backends.lazy import Portable
 from ..backends.protocol import Settings
-from ..checkpoint import Checkpoint, Tensor
-from ..checkpoint.scan import Chunks, check_unchanged
-from ..errors import InputError, TensorRollError, UnavailableError, some
-from ..files import check_space, replacing, sync, write_at
-from ..formats.codes import rounded
+from ..formats.codebook import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..ir.windowing import read_across
-from ..jobs import Jobs
-from ..journal import Section
-from ..parallel import run_jobs, usable_cores
-from ..planning.guides import Guides
+from ..planning.importance import Guides
+from ..runtime import jobs, journal
+from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
+from ..runtime.files import check_space, replacing, sync, write_at
+from ..runtime.jobs import Jobs
+from ..runtime.journal import Section
+from ..runtime.parallel import run_jobs, usable_cores
+from ..sources import Checkpoint, Tensor
+from ..sources.scan import Chunks, check_unchanged
 from ..targets import RESTORED, target_named
 from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
 from .encoding import Encoding
-from .ledger import Ledger, cause
+from .piece_writer import Workshop
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
 from .record import Artifact, Planned, Record, failure_path, format_shares, record_path
-from .workshop import Workshop
+from .run_log import Ledger, cause
 
 
 class Run:

@@ -8,16 +8,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from .. import journal, memory
-from ..checkpoint.safetensors_file import ROLL_CHECKSUMS, is_container, starts_with_key
-from ..documents import Document
-from ..errors import DamagedError, InputError, some
-from ..journal import Section
-from ..memory import Need
+from ..runtime import journal, memory
+from ..runtime.documents import Document
+from ..runtime.errors import DamagedError, InputError, some
+from ..runtime.journal import Section
+from ..runtime.memory import Need
+from ..sources.gguf.header import Header, read_header
+from ..sources.safetensors.file import ROLL_CHECKSUMS, is_container, starts_with_key
 from ..targets.artifacts import locate
-from ..targets.compressed import folder
-from ..targets.compressed.weights_file import CHECKSUMS
-from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS, Header, read_header
+from ..targets.compressed_tensors import folder
+from ..targets.compressed_tensors.weights_file import CHECKSUMS
+from ..targets.gguf.container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
 from ..targets.roll.container import Container
 from ..targets.safetensors_header import mismatches
 from .checksums import Span, checksums

@@ -17,8 +17,8 @@ import xxhash
 from threadpoolctl import threadpool_limits
 
 from .. import __version__
-from ..errors import InputError, UnavailableError
-from ..memory import Gate, Memory, Need
+from ..runtime.errors import InputError, UnavailableError
+from ..runtime.memory import Gate, Memory, Need
 
 LOCAL_SETTINGS = {"distributed.worker.profile.enabled": False}
 """Its profiler takes a tenth of a core."""
@@ -38,7 +38,7 @@ class Terms:
 def versions() -> dict[str, str]:
     code = xxhash.xxh32()
     for path in sorted(Path(__file__).parents[1].glob("**/*.py")):
-        code.update(b"" if "sources" in path.parts[-3:] else path.read_bytes())
+        code.update(b"" if "kernel_sources" in path.parts[-3:] else path.read_bytes())
     return {
         "tensorroll": f"{__version__} (build {code.hexdigest()})",
         "Python": ".".join(platform.python_version_tuple()[:2]),

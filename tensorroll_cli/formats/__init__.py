@@ -8,8 +8,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from ..errors import InputError, nearest
-from .codes import Code, code_named
+from ..runtime.errors import InputError, nearest
+from .codebook import Code, code_named
 
 _HALF = 65504.0
 

@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint.safetensors_file import Values
+from ..sources.tensor import Values
 from . import Format
-from .codes import Code
-from .feedback import Floats, Guide
+from .codebook import Code
+from .hessian import Floats, Guide
 
 Blocks = NDArray[np.uint8]
 """[rows, bytes a row]"""

@@ -3,20 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..backends.circuits.trace import (
-    TOLERANCE,
-    GateTrace,
-    TracedCircuit,
-    largest_difference,
-    replayed,
-    trial_block,
-)
+from ..backends.circuits.trace import TOLERANCE, GateTrace, TracedCircuit, largest_difference, replayed, trial_block
 from ..backends.cpu import CpuBackend
-from ..errors import TensorRollError
-from ..formats.codes import Shape
+from ..formats.codebook import Shape
 from ..formats.forms import OPEN, Circuit, Form, Leaf, circuits_in
+from ..formats.forms.transforms import gates_of
 from ..formats.kernels import Gates
-from ..formats.transforms import gates_of
+from ..runtime.errors import TensorRollError
 from .ops import AnyOp, GateOp, Reconstruct
 from .values import ValueType
 

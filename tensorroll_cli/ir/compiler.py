@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from ..checkpoint import Checkpoint, NoCheckpoint, Source
-from ..checkpoint.safetensors_file import as_matrix
-from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
-from ..errors import InputError
 from ..formats import BY_BITS, F32, FORMATS, Format, for_bits, format_named
-from ..formats.scaled import Scaled
-from ..observer import warn
+from ..formats.group import Scaled
 from ..planning.document import Plan, TensorPlan
-from ..planning.guides import GuideRef
+from ..planning.importance import GuideRef
 from ..planning.planner import is_copy_of_twin
+from ..runtime.errors import InputError
+from ..runtime.observer import warn
+from ..sources import Checkpoint, NoCheckpoint, Source
+from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
+from ..sources.tensor import as_matrix
 from ..targets import COMPRESSED, open_model, target_named, usual_target
-from ..targets.compressed import CompressedModel
+from ..targets.compressed_tensors import CompressedModel
 from ..targets.model import Model, Role, Slot
 from .module_compiler import module_format
 from .ops import AnyOp, Ir

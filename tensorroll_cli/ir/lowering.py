@@ -8,12 +8,12 @@ from itertools import repeat, starmap
 
 from ..backends import Kind, kind_of, toolchain_of
 from ..backends.circuits.trace import TRACE
-from ..checkpoint import Checkpoint
-from ..errors import InputError, some
 from ..formats import F32, Format, any_format, for_bits
 from ..formats.forms import Leaf, every_form
-from ..formats.scaled import Scaled
-from ..observer import warn
+from ..formats.group import Scaled
+from ..runtime.errors import InputError, some
+from ..runtime.observer import warn
+from ..sources import Checkpoint
 from ..targets import open_model, target_named
 from ..targets.gguf import GgufModel
 from ..targets.model import Model, Role, Stored

@@ -1,10 +1,10 @@
 """From a plan's decision to the format of a compressed-tensors module."""
 
-from ..checkpoint.scan import Scan, refuse_non_finite
-from ..errors import InputError
 from ..formats import Format
 from ..planning.document import TensorPlan
-from ..targets.compressed import CompressedModel
+from ..runtime.errors import InputError
+from ..sources.scan import Scan, refuse_non_finite
+from ..targets.compressed_tensors import CompressedModel
 from ..targets.model import Slot
 
 _BY_BITS = {

@@ -9,10 +9,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from .. import limits
-from ..documents import Document, StatedShape, StatedSize, read_text, within
-from ..errors import InputError
-from ..files import write_whole
+from ..runtime import limits
+from ..runtime.documents import Document, StatedShape, StatedSize, read_text, within
+from ..runtime.errors import InputError
+from ..runtime.files import write_whole
 from ..targets.model import File
 from .ops import Ir
 

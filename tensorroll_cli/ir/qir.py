@@ -6,8 +6,8 @@ from ..backends import kind_of, open_backend
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.circuits.trace import TRACE, GateTrace
 from ..backends.protocol import Settings
-from ..errors import TensorRollError
-from ..observer import note
+from ..runtime.errors import TensorRollError
+from ..runtime.observer import note
 from .program import Program
 
 

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checkpoint import NoCheckpoint, Source, Tensor
-from ..checkpoint.safetensors_file import read_metadata
-from ..checkpoint.windows import Slices, extent_in_file, shape_of, slices_of, spans_of
-from ..documents import parse
-from ..errors import InputError
 from ..formats import FORMATS
 from ..formats.forms import Raw
 from ..planning.roll.survey import BAND_WEIGHTS
+from ..runtime.documents import parse
+from ..runtime.errors import InputError
+from ..sources import NoCheckpoint, Source, Tensor
+from ..sources.gguf.header import Header
+from ..sources.safetensors.file import read_metadata
+from ..sources.windows import Slices, extent_in_file, shape_of, slices_of, spans_of
 from ..targets import RESTORED
-from ..targets.compressed.folder import source_dtypes, weights_in
-from ..targets.gguf.container import Header
+from ..targets.compressed_tensors.folder import source_dtypes, weights_in
 from ..targets.gguf.origins import Origin, read_origins
 from ..targets.roll.container import Container
 from ..targets.roll.manifest import Described, Part

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..checkpoint import Checkpoint, Tensor
-from ..checkpoint.config import full_config
-from ..checkpoint.scan import Chunks, Scan, refuse_non_finite, scan
-from ..checkpoint.windows import Slices, bands, enclosing_run, halves, read_window, shape_of, slices_of, spans_of
-from ..documents import parse
-from ..errors import InputError
 from ..formats import Format, any_format, format_for_bits
 from ..formats.forms import Balanced, usual_haar_size, usual_qubits
-from ..observer import warn
 from ..planning.document import CostParams, Plan, TensorPlan
-from ..planning.guides import GuideRef
+from ..planning.importance import GuideRef
 from ..planning.roll.survey import BAND_WEIGHTS, identity
+from ..runtime.documents import parse
+from ..runtime.errors import InputError
+from ..runtime.observer import warn
+from ..sources import Checkpoint, Tensor
+from ..sources.config import full_config
+from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
+from ..sources.windows import Slices, bands, enclosing_run, halves, read_window, shape_of, slices_of, spans_of
 from .ops import AnyOp, Ir
 
 _LEFT_OUT = TensorPlan(decision="PRESERVE")

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from .. import limits
-from ..checkpoint.safetensors_file import as_matrix
 from ..formats import F32, Format
-from ..formats.codes import Shape
+from ..formats.codebook import Shape
 from ..formats.forms import OPEN, Angles, Form, Raw, family_names, grown
-from ..formats.scaled import Scaled
+from ..formats.group import Scaled
+from ..runtime import limits
+from ..sources.tensor import as_matrix
 
 
 @dataclass(frozen=True)

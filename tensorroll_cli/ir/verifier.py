@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from .. import limits
-from ..checkpoint import Checkpoint
-from ..checkpoint.windows import Slices
-from ..errors import InputError, nearest
 from ..formats.forms import Raw
+from ..runtime import limits
+from ..runtime.errors import InputError, nearest
+from ..sources import Checkpoint
+from ..sources.windows import Slices
 from .ops import AnyOp, Emit, Entangle, Measure
 from .ops.data import Load
 from .ops.roll import Reconstruct, Residual

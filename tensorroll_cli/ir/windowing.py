@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..checkpoint.scan import CHUNK_WEIGHTS, window_rows
-from ..formats.scaled import Scaled
+from ..formats.group import Scaled
+from ..sources.scan import CHUNK_WEIGHTS, window_rows
 from .ops import AnyOp, Emit, Reconstruct, Transpose
 from .ops.data import Load
 from .values import ValueType

@@ -14,15 +14,15 @@ from pydantic import (
     model_validator,
 )
 
-from .. import limits
-from ..checkpoint import Source
-from ..checkpoint.scan import Scan
-from ..documents import Document, StatedShape, StatedSize, parse, read_json, within
-from ..errors import InputError, nearest
 from ..formats import FormatName
 from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
+from ..runtime import limits
+from ..runtime.documents import Document, StatedShape, StatedSize, parse, read_json, within
+from ..runtime.errors import InputError, nearest
+from ..sources import Source
+from ..sources.scan import Scan
 from ..targets.model import TargetOptions
-from .guides import GuideFiles, GuideRef
+from .importance import GuideFiles, GuideRef
 
 Decision = Literal[
     "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED", "SPLIT"

@@ -9,10 +9,10 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from .. import limits
-from ..errors import InputError
-from ..formats.feedback import Floats
-from ..targets.gguf.container import read_header
+from ..formats.hessian import Floats
+from ..runtime import limits
+from ..runtime.errors import InputError
+from ..sources.gguf.header import read_header
 
 _SUMS = ".in_sum2"
 _MOST_NAME_BYTES = 4096

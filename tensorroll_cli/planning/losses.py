@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from .. import journal
-from ..errors import some
 from ..formats import Format
-from ..jobs import Jobs
-from ..observer import warn
+from ..runtime import journal
+from ..runtime.errors import some
+from ..runtime.jobs import Jobs
+from ..runtime.observer import warn
 from ..targets.model import Role, Slot
-from .guides import GuideRef, Guides
+from .importance import GuideRef, Guides
 from .measuring import Measure, Measurement, measure_slot, measuring_need
 from .sensitivity import sensitivity
 

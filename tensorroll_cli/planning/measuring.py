@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checkpoint.safetensors_file import Values, as_matrix, widened
-from ..checkpoint.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..formats import Format
-from ..formats.feedback import Factor, Floats, Guide
-from ..memory import Need
+from ..formats.hessian import Factor, Floats, Guide
+from ..runtime.memory import Need
+from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
+from ..sources.tensor import Values, as_matrix, widened
 from ..targets.model import Slot
-from .guides import Prepared
-from .needs import factor_bytes
+from .footprints import factor_bytes
+from .importance import Prepared
 
 Measure = Callable[[Values, Format, Guide], NDArray[np.float64]]
 """The loss of each row, once encoded in a format."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ..errors import InputError
 from ..formats import FORMATS, Format, any_format
-from ..formats.scaled import scaled_name
-from ..targets.compressed import CompressedModel
+from ..formats.group import scaled_name
+from ..runtime.errors import InputError
+from ..targets.compressed_tensors import CompressedModel
 from ..targets.model import Role, Slot
-from .menus import Menu, Settings
+from .allowed import Menu, Settings
 from .request import Budget, PlanOptions
 
 

@@ -5,25 +5,25 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..checkpoint import Checkpoint
-from ..checkpoint.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
-from ..errors import InputError, some
 from ..formats import Format
-from ..formats.scaled import Scaled
-from ..observer import warn
-from ..parallel import largest
-from ..sizes import show_size
+from ..formats.group import Scaled
+from ..runtime.errors import InputError, some
+from ..runtime.observer import warn
+from ..runtime.parallel import largest
+from ..runtime.sizes import show_size
+from ..sources import Checkpoint
+from ..sources.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..targets import open_model
-from ..targets.compressed import CompressedModel
+from ..targets.compressed_tensors import CompressedModel
 from ..targets.gguf import GgufModel
 from ..targets.model import Role, Slot
+from .allowed import Menu, Rules
 from .document import Candidate, Plan, TensorPlan
-from .guides import Guides
+from .footprints import Foresee, bookkeeping_bytes
+from .importance import Guides
 from .losses import Losses, weigh
 from .measuring import Measure, measuring_need
-from .menus import Menu, Rules
 from .module_menus import ModuleRules
-from .needs import Foresee, bookkeeping_bytes
 from .request import Budget, PlanOptions
 from .solver import Option, curve_of, marginal_value, solve
 

@@ -8,12 +8,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import InputError
 from ..formats import Format, any_format, format_named
-from ..limits import AXES, MOST_DEPTH, MOST_RANK
-from ..sizes import NUMBER, parse_size, show_size
+from ..runtime.errors import InputError
+from ..runtime.limits import AXES, MOST_DEPTH, MOST_RANK
+from ..runtime.sizes import NUMBER, parse_size, show_size
 from ..targets.model import TargetOptions
-from .guides import GuideFile, GuideFiles
+from .importance import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
 _LEAST_SPLIT_BYTES = 1000

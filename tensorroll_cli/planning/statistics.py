@@ -15,12 +15,12 @@ from typing import Literal
 import numpy as np
 import xxhash
 
-from ..checkpoint.safetensors_file import read_metadata, read_tensors
-from ..checkpoint.scan import Chunks, Scan, digest
-from ..documents import Document, load_json, parse
-from ..errors import InputError
-from ..files import replacing, write_at
-from ..formats.feedback import Floats
+from ..formats.hessian import Floats
+from ..runtime.documents import Document, load_json, parse
+from ..runtime.errors import InputError
+from ..runtime.files import replacing, write_at
+from ..sources.safetensors.file import read_metadata, read_tensors
+from ..sources.scan import Chunks, Scan, digest
 from ..targets.model import Model, Role, Slot
 
 _KEY = "tensorroll.statistics"

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
-from ..checkpoint import Checkpoint, Source
-from ..checkpoint.safetensors_file import ROLL_CHECKSUMS
-from ..errors import InputError, nearest
-from . import compressed, roll, safetensors_header
-from .compressed import CompressedModel, weights_file
+from ..models.language import is_language_model
+from ..runtime.errors import InputError, nearest
+from ..sources import Checkpoint, Source
+from ..sources.gguf.header import ALIGNMENT
+from ..sources.safetensors.file import ROLL_CHECKSUMS
+from . import compressed_tensors as compressed
+from . import roll, safetensors_header
+from .compressed_tensors import CompressedModel, weights_file
 from .gguf import BareGguf, GgufModel, container
-from .gguf.slots import is_language_model
 from .model import Model, TargetOptions
 from .plain import PlainModel
 
@@ -35,7 +37,7 @@ class Target:
 
 COMPRESSED = compressed.NAME
 TARGETS = {
-    "gguf": Target(".gguf", GgufModel, container.seal, container.ALIGNMENT, BareGguf, stacks=True),
+    "gguf": Target(".gguf", GgufModel, container.seal, ALIGNMENT, BareGguf, stacks=True),
     "roll": Target(".safetensors", roll.RollModel, partial(safetensors_header.seal, ROLL_CHECKSUMS)),
     COMPRESSED: Target("", CompressedModel, partial(safetensors_header.seal, weights_file.CHECKSUMS)),
 }

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoint.safetensors_file import is_container, starts_with_key
-from ..errors import DamagedError, InputError
-from .compressed import NAME as COMPRESSED
-from .compressed.folder import our_files
-from .compressed.weights_file import CHECKSUMS
-from .gguf.splits import named_parts, whole_path
+from ..runtime.errors import DamagedError, InputError
+from ..sources.gguf.parts import named_parts, whole_path
+from ..sources.safetensors.file import is_container, starts_with_key
+from .compressed_tensors import NAME as COMPRESSED
+from .compressed_tensors.folder import our_files
+from .compressed_tensors.weights_file import CHECKSUMS
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field, PositiveInt
 
-from ..checkpoint import Tensor
-from ..checkpoint.windows import Slices
-from ..documents import Document, StatedSize
 from ..formats import Format
 from ..formats.forms import Form
+from ..runtime.documents import Document, StatedSize
+from ..sources import Tensor
+from ..sources.windows import Slices
 
 
 class TargetOptions(Document):

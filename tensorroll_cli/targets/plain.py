@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..checkpoint import Checkpoint, Source
 from ..formats.forms import Raw
+from ..sources import Checkpoint, Source
 from .model import Layout, Slot, Stored, TargetOptions
 from .safetensors_header import Entry, lay_out
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..checkpoint.safetensors_file import DTYPE_BITS
-from ..errors import some
+from ..runtime.errors import some
+from ..sources.tensor import DTYPE_BITS
 from .model import Layout
 
 DIGITS = 64

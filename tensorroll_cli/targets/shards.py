@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..errors import InputError, some
-from ..observer import warn
-from ..sizes import show_size
+from ..runtime.errors import InputError, some
+from ..runtime.observer import warn
+from ..runtime.sizes import show_size
 from .model import File, Layout, Stored
 
 MOST_SHARDS = 9999

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from ...errors import InputError, TensorRollError, UnavailableError
-from ...formats.feedback import Floats
+from ...formats.forms.seeded import words
+from ...formats.hessian import Floats
 from ...formats.kernels import Gates
-from ...formats.seeded import words
-from ...formats.weighing import Doubles
-from ...observer import note
-from ...parallel import usable_cores
-from ...sizes import show_duration
+from ...formats.metric import Doubles
+from ...runtime.errors import InputError, TensorRollError, UnavailableError
+from ...runtime.observer import note
+from ...runtime.parallel import usable_cores
+from ...runtime.sizes import show_duration
 from .. import kind_of
 from ..cpu import CpuBackend
 from ..protocol import Settings

@@ -3,9 +3,9 @@
 import sys
 from importlib import import_module
 
-from ...errors import UnavailableError
 from ...formats.kernels import Gates
-from ...formats.weighing import Doubles
+from ...formats.metric import Doubles
+from ...runtime.errors import UnavailableError
 from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend
 from .toolchain import Counts, Toolchain, checked

@@ -6,7 +6,7 @@ from importlib import import_module
 import numpy as np
 
 from ...formats.kernels import Gates
-from ...formats.weighing import Doubles
+from ...formats.metric import Doubles
 from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend
 from .toolchain import Counts, Toolchain, checked

@@ -6,7 +6,7 @@ import sys
 from multiprocessing.connection import Connection
 from threading import Thread
 
-from ...errors import InputError, TensorRollError, UnavailableError
+from ...runtime.errors import InputError, TensorRollError, UnavailableError
 
 
 def _leave_with_parent() -> None:

@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError
 from ...formats.kernels import Gates
-from ...formats.weighing import Doubles
+from ...formats.metric import Doubles
+from ...runtime.errors import InputError
 from ..protocol import SOURCES
 from .trace import TOLERANCE, GateTrace
 

@@ -9,11 +9,11 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from ...documents import Document
-from ...formats.feedback import Floats
 from ...formats.forms import Qubits, Shots
+from ...formats.hessian import Floats
 from ...formats.kernels import Gates
-from ...formats.weighing import Doubles
+from ...formats.metric import Doubles
+from ...runtime.documents import Document
 
 TRACE = "trace.json"
 TOLERANCE = 1e-6

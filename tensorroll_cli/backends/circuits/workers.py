@@ -12,8 +12,8 @@ from tempfile import TemporaryFile
 from threading import Event
 from typing import IO, Any
 
-from ...errors import InputError, TensorRollError, UnavailableError, how_it_ended
-from ...parallel import check_wanted
+from ...runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
+from ...runtime.parallel import check_wanted
 from .toolchain import Toolchain
 
 _MOST_CALLS_A_MESSAGE = 32

@@ -5,18 +5,18 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ...checkpoint.safetensors_file import Values
-from ...checkpoint.scan import windows
-from ...errors import InputError
 from ...formats import FORMATS, Format
-from ...formats.codes import RUN, Code
-from ...formats.feedback import Factor, Floats, Guide
+from ...formats.codebook import RUN, Code
+from ...formats.forms.transforms import sampled
+from ...formats.group import Scaled
+from ...formats.hessian import Factor, Floats, Guide
 from ...formats.kernels import Gates
-from ...formats.scaled import Scaled
-from ...formats.transforms import sampled
+from ...runtime.errors import InputError
+from ...sources.scan import windows
+from ...sources.tensor import Values
 from ..probe import check_bytes
 from ..protocol import Blocks, Encoded, Settings, column_weights
-from . import device, feedback, gemm, scaled
+from . import device, feedback, gemm, group
 from .encoding import Encoder, Job
 from .sources import GEMM_TILE
 
@@ -31,7 +31,7 @@ class CudaBackend:
     def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
         if isinstance(format, Scaled):
             with self.gpu.lane() as lane:
-                return scaled.encode_rows(lane, values, format, guide)
+                return group.encode_rows(lane, values, format, guide)
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
         return Encoded(blocks, self._encode(values, format, guide, blocks))
 

@@ -15,9 +15,9 @@ from warnings import catch_warnings
 import numpy as np
 from numpy.typing import NDArray
 
-from ...checkpoint.safetensors_file import Values
-from ...errors import TensorRollError, UnavailableError
 from ...formats import Format
+from ...runtime.errors import TensorRollError, UnavailableError
+from ...sources.tensor import Values
 from . import sources, toolchain
 
 LANES = 4

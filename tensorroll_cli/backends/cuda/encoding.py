@@ -8,9 +8,9 @@ from threading import Lock
 
 import numpy as np
 
-from ...checkpoint.safetensors_file import Values, dtype_of
 from ...formats import Format
-from ...formats.feedback import Floats
+from ...formats.hessian import Floats
+from ...sources.tensor import Values, dtype_of
 from ..protocol import Blocks
 from . import device
 from .device import Device, Lane

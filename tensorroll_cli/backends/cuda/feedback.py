@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...checkpoint.safetensors_file import Values
 from ...formats import Format
-from ...formats.feedback import Factor, Floats
+from ...formats.hessian import Factor, Floats
+from ...sources.tensor import Values
 from ..protocol import Blocks
 from . import device
 from .device import Lane

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...checkpoint.safetensors_file import Values
 from ...formats import Format
-from ...formats.feedback import Floats
+from ...formats.hessian import Floats
+from ...sources.tensor import Values
 from . import device
 from .device import Device, Lane
 from .sources import GEMM_TILE

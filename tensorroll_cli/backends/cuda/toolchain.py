@@ -7,7 +7,7 @@ import subprocess
 from importlib.util import find_spec
 from typing import Any
 
-from ...errors import UnavailableError
+from ...runtime.errors import UnavailableError
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _TEGRA = {53, 62, 72, 87, 88, 101, 110}

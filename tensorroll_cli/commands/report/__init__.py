@@ -3,9 +3,9 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from ...errors import InputError
-from ...files import check_output, write_whole
-from ...sizes import show_size
+from ...runtime.errors import InputError
+from ...runtime.files import check_output, write_whole
+from ...runtime.sizes import show_size
 from ..subjects import Subject
 from .curve import curve_section
 from .facts import Facts

@@ -3,7 +3,7 @@
 import math
 from xml.etree.ElementTree import Element
 
-from ...sizes import show_size
+from ...runtime.sizes import show_size
 from .facts import Facts
 from .markup import remark, tag, unknown
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...backends.circuits.trace import GateTrace
-from ...checkpoint import Checkpoint, Source
-from ...errors import InputError
 from ...execution.checksums import checksums
 from ...execution.record import Planned, Record, record_path
 from ...ir.ops import Ir
 from ...ir.program import HEADER, MANIFEST, Program
 from ...planning.document import Plan
 from ...planning.statistics import Statistics
+from ...runtime.errors import InputError
+from ...sources import Checkpoint, Source
 from ...targets import COMPRESSED
 from ...targets.artifacts import locate
 from ...targets.roll.container import Container

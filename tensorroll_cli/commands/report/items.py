@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ...checkpoint.safetensors_file import DTYPE_BITS
-from ...errors import InputError
+from ...api.inputs import open_checkpoint
 from ...formats import FORMATS, any_format
 from ...formats.forms import family_names
 from ...ir.ops import Emit, Ir, Quantize
 from ...ir.program import Output
 from ...ir.verifier import value_types
 from ...planning.document import Plan, TensorPlan
-from ...stages import open_checkpoint
+from ...runtime.errors import InputError
+from ...sources.tensor import DTYPE_BITS
 from ...targets.roll.container import Container
 from ..trees import Node, container_nodes, plan_nodes
 from .facts import Item

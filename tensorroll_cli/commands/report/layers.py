@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from ...sizes import show_size
+from ...runtime.sizes import show_size
 from ..summaries import counted
 from .facts import Facts, Item, bytes_of, mean_bits
 from .markup import LEGEND_BITS, colour, remark, swatch, tag, unknown

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from ...execution.record import Record
-from ...sizes import show_duration
+from ...runtime.sizes import show_duration
 from ..summaries import counted
 from .facts import Facts
 from .markup import note, remark, table, tag, unknown

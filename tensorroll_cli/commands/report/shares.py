@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from xml.etree.ElementTree import Element
 
-from ...sizes import show_size
+from ...runtime.sizes import show_size
 from .facts import Facts, Item, bytes_of, mean_bits
 from .markup import Child, remark, swatch, table, tag, unknown
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from ...sizes import show_size
+from ...runtime.sizes import show_size
 from ..summaries import counted
 from ..trees import show_shape, totals, walk
 from .facts import Facts, Item, bytes_of, mean_bits

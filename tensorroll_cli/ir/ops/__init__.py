@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ... import limits
-from ...checkpoint import Source
-from ...checkpoint.scan import Chunks
-from ...documents import Document, within
-from ...errors import nearest
 from ...planning.document import TargetName
-from ...planning.guides import GuideFiles
+from ...planning.importance import GuideFiles
+from ...runtime import limits
+from ...runtime.documents import Document, within
+from ...runtime.errors import nearest
+from ...sources import Source
+from ...sources.scan import Chunks
 from ...targets.model import TargetOptions
 from .data import Add, Emit, Gemm, Load, Quantize
 from .gates import Entangle, Measure, Rotate

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from pydantic import JsonValue
 
-from ...checkpoint import Checkpoint
-from ...documents import Document
+from ...runtime.documents import Document
+from ...sources import Checkpoint
 from ..values import ValueType
 
 

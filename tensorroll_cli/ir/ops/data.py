@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.safetensors_file import as_matrix
-from ...checkpoint.scan import Chunks
-from ...checkpoint.windows import Slices, enclosing_run, shape_of
-from ...documents import Document
-from ...errors import InputError
 from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits, format_named
-from ...formats.codes import Code, Shape
+from ...formats.codebook import Code, Shape
 from ...formats.forms import Form, Leaf, Raw
-from ...formats.scaled import ScaleDtype, scaled
-from ...planning.guides import GuideRef
+from ...formats.group import ScaleDtype, scaled
+from ...planning.importance import GuideRef
+from ...runtime.documents import Document
+from ...runtime.errors import InputError
+from ...sources import Checkpoint
+from ...sources.scan import Chunks
+from ...sources.tensor import as_matrix
+from ...sources.windows import Slices, enclosing_run, shape_of
 from ...targets.model import Place
 from ..values import ValueType
 from .base import BaseOp, NoParams

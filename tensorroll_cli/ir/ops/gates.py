@@ -7,10 +7,10 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ...checkpoint import Checkpoint
-from ...documents import Document
-from ...formats.codes import Shape
+from ...formats.codebook import Shape
 from ...formats.forms import OPEN, Angles, Circuit, Haar, HaarSize, Qubits, Seed, Shots, check_angles, usual_qubits
+from ...runtime.documents import Document
+from ...sources import Checkpoint
 from ..values import ValueType, Wires
 from .roll import FormOp
 

@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.windows import Slices, shape_of
-from ...documents import POSSIBLE_SHAPE, Document, StatedSize
-from ...errors import InputError
+from ...runtime.documents import POSSIBLE_SHAPE, Document, StatedSize
+from ...runtime.errors import InputError
+from ...sources import Checkpoint
+from ...sources.windows import Slices, shape_of
 from ..values import ValueType
 from .base import BaseOp
 

@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.windows import Slices, shape_of
-from ...documents import Document
-from ...errors import InputError
 from ...formats import F32, FORMATS
-from ...formats.codes import Shape, matrix_of
+from ...formats.codebook import Shape, matrix_of
 from ...formats.forms import OPEN, Balanced, Depth, Form, Product, Routed, Seed, Shots, Sparse, Split, Sum, first_half
-from ...planning.guides import GuideRef
+from ...planning.importance import GuideRef
+from ...runtime.documents import Document
+from ...runtime.errors import InputError
+from ...sources import Checkpoint
+from ...sources.windows import Slices, shape_of
 from ...targets.roll.manifest import check_tiling
 from ..values import ValueType
 from .base import BaseOp, NoParams

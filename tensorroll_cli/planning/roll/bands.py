@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...checkpoint import Tensor
-from ...checkpoint.safetensors_file import widened
-from ...checkpoint.scan import CHUNK_WEIGHTS
-from ...checkpoint.windows import Slices, read_window, shape_of
-from ...formats.codec import UNWEIGHED, Codec
-from ...formats.codes import matrix_of
+from ...formats.codebook import matrix_of
 from ...formats.forms import Form, Leaf, Raw
+from ...formats.forms.encoder import UNWEIGHED, Codec
 from ...formats.kernels import Kernels
-from ...memory import Need
+from ...runtime.memory import Need
+from ...sources import Tensor
+from ...sources.scan import CHUNK_WEIGHTS
+from ...sources.tensor import widened
+from ...sources.windows import Slices, read_window, shape_of
 from ...targets.roll import RollModel
 from ..document import TensorPlan
-from ..guides import GuideRef, Guides
-from ..needs import MEASURING_BYTES, SAMPLING_BYTES, weighing_bytes
+from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, weighing_bytes
+from ..importance import GuideRef, Guides
 from ..solver import Option
-from .offers import Offer, convex, given
+from .candidates import Offer, convex, given
 from .search import Search
 from .survey import BAND_WEIGHTS, exact_form
 from .tree import Tree, leaf_offer

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...formats import Format
-from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of
+from ...formats.codebook import RUN, STRIP, Code, Shape, matrix_of
 from ...formats.forms import (
     OPEN,
     Balanced,
@@ -23,7 +23,7 @@ from ...formats.forms import (
     usual_haar_size,
     usual_qubits,
 )
-from .offers import Offer, convex, given, together
+from .candidates import Offer, convex, given, together
 from .search import Search
 from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
 from .trials import Stage

@@ -6,26 +6,26 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ... import journal
-from ...checkpoint import Checkpoint, Tensor
-from ...checkpoint.config import full_config, refuse_quantized
-from ...checkpoint.scan import CHUNK_WEIGHTS, scan
-from ...checkpoint.windows import Slices, bands, shape_of
-from ...errors import InputError, some
 from ...formats import FORMATS, any_format
-from ...formats.codes import LARGEST
+from ...formats.codebook import LARGEST
 from ...formats.kernels import Kernels
-from ...jobs import Jobs
-from ...memory import Need
-from ...observer import warn
-from ...parallel import largest
-from ...sizes import show_size
+from ...runtime import journal
+from ...runtime.errors import InputError, some
+from ...runtime.jobs import Jobs
+from ...runtime.memory import Need
+from ...runtime.observer import warn
+from ...runtime.parallel import largest
+from ...runtime.sizes import show_size
+from ...sources import Checkpoint, Tensor
+from ...sources.config import full_config, refuse_quantized
+from ...sources.scan import CHUNK_WEIGHTS, scan
+from ...sources.windows import Slices, bands, shape_of
 from ...targets import open_model
 from ...targets.model import Role, TargetOptions
 from ...targets.roll import RollModel
 from ..document import Plan, TensorPlan
-from ..guides import GuideRef, Guides
-from ..needs import Foresee, bookkeeping_bytes
+from ..footprints import Foresee, bookkeeping_bytes
+from ..importance import GuideRef, Guides
 from ..request import Budget, PlanOptions
 from ..solver import Option, curve_of, solve
 from .bands import Band, Measurer, Packed, band_need

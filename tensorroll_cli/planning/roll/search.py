@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...checkpoint import Tensor
-from ...errors import InputError, some
 from ...formats import FORMATS, Format, any_format, no_narrower
-from ...formats.codes import RUN, Code, trellis_codes
-from ...observer import warn
+from ...formats.codebook import RUN, Code, trellis_codes
+from ...runtime.errors import InputError, some
+from ...runtime.observer import warn
+from ...sources import Tensor
 from ..request import PlanOptions, parse_setting
 
 _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from ...formats.codes import RUN, STRIP
-from ...formats.feedback import Floats
-from ...formats.lowrank import factors
-from ...formats.weighing import Doubles
+from ...formats.codebook import RUN, STRIP
+from ...formats.forms.lowrank import factors
+from ...formats.hessian import Floats
+from ...formats.metric import Doubles
 
 _BIT = math.log(4)
 _WORTH_TRYING = 0.02

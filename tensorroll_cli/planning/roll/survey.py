@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 
-from ...checkpoint import Tensor
-from ...checkpoint.safetensors_file import Values, widened
-from ...checkpoint.scan import Scan
-from ...formats.codec import Codec
 from ...formats.forms import Form, Leaf
+from ...formats.forms.encoder import Codec
+from ...sources import Tensor
+from ...sources.scan import Scan
+from ...sources.tensor import Values, widened
 
 _BUFFERS = re.compile(r"(^|\.)(attn\.(masked_)?bias|inv_freq|running_(mean|var)|(\w+_)?mask)$")
 BAND_WEIGHTS = 1 << 22

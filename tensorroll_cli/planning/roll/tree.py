@@ -6,10 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from ...checkpoint import Tensor
-from ...checkpoint.windows import Slices, band_axis, halves
-from ...formats.codec import Codec
-from ...formats.feedback import Floats
 from ...formats.forms import (
     OPEN,
     Balanced,
@@ -24,10 +20,14 @@ from ...formats.forms import (
     decision_of,
     first_half,
 )
-from ...formats.weighing import Weighing
+from ...formats.forms.encoder import Codec
+from ...formats.hessian import Floats
+from ...formats.metric import Weighing
+from ...sources import Tensor
+from ...sources.windows import Slices, band_axis, halves
 from ..document import CostParams, Group, TensorPlan
+from .candidates import Offer, together, unbeaten
 from .leaves import Leaves
-from .offers import Offer, together, unbeaten
 from .search import Search
 from .trials import Stage
 

@@ -7,13 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ...formats import transforms
-from ...formats.codec import Codec
-from ...formats.codes import RUN, STRIP, Code, Shape, matrix_of
-from ...formats.feedback import Floats
-from ...formats.forms import OPEN, Circuit, Form, Haar, Leaf, grown
-from ...formats.levels import gaussian_error
-from ...formats.weighing import Doubles, Weighing
+from ...formats.codebook import RUN, STRIP, Code, Shape, matrix_of
+from ...formats.codebook.levels import gaussian_error
+from ...formats.forms import OPEN, Circuit, Form, Haar, Leaf, grown, transforms
+from ...formats.forms.encoder import Codec
+from ...formats.hessian import Floats
+from ...formats.metric import Doubles, Weighing
 from ..measuring import sample_rows
 
 _SMALL = 1 << 15

@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from ...checkpoint import Checkpoint, Source
-from ...errors import InputError, some
 from ...formats import F32
-from ...observer import warn
+from ...models.language import BUFFERS, language_slots, unstacked
+from ...runtime.errors import InputError, some
+from ...runtime.observer import warn
+from ...sources import Checkpoint, Source
+from ...sources.gguf.header import Scalar, Value, padded
 from ..model import Layout, Role, Slot, Stored, TargetOptions
 from ..shards import most_shards
 from . import container, origins, splits
 from .overrides import overridden
-from .slots import BUFFERS, language_slots, unstacked
 from .vocabulary import loadable_name, vocabulary_metadata
 
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -25,7 +26,7 @@ class BareGguf:
         self.slots: Sequence[Slot] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         self.dropped: dict[str, str] = {}
-        self.settings: dict[str, container.Scalar] = {}
+        self.settings: dict[str, Scalar] = {}
         self.layers = 0
 
     @cached_property
@@ -33,7 +34,7 @@ class BareGguf:
         return container.encode_metadata({"general.quantized_by": "tensorroll"})
 
     def padded(self, tensor_bytes: int) -> int:
-        return container.padded(tensor_bytes)
+        return padded(tensor_bytes)
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         return container.lay_out(self._entries, tensors)
@@ -68,7 +69,7 @@ class GgufModel(BareGguf):
         name = self._architecture.name
         rows = next(slot.shape[0] for slot in self.slots if slot.role == Role.EMBEDDING)
         vocabulary = vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
-        general: dict[str, container.Value | None] = {
+        general: dict[str, Value | None] = {
             "general.architecture": name,
             "general.type": "model",
             "general.name": loadable_name(self._source.name, vocabulary),

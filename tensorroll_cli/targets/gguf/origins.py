@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ...documents import Document, load_json, parse
-from ...errors import InputError
+from ...runtime.documents import Document, load_json, parse
+from ...runtime.errors import InputError
+from ...sources.gguf.header import Header
 from ..model import Slot
 from ..safetensors_header import compact
-from .container import Header
 
 KEY = "tensorroll.origins"
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from ...errors import InputError
-from ...sizes import NUMBER
-from .container import Scalar, Value
+from ...runtime.errors import InputError
+from ...runtime.sizes import NUMBER
+from ...sources.gguf.header import Scalar, Value
 
 _RESERVED = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
 _OF_SHAPES = (

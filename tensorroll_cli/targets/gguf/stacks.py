@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ...errors import InputError
+from ...runtime.errors import InputError
 from ..model import Stored, place_in_stack
 
 

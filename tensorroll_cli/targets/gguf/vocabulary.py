@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ...checkpoint import Checkpoint
-from ...checkpoint.special_tokens import chat_templates, special_tokens
-from ...checkpoint.tokenizer import GPT2_RULE, QWEN2_RULE, Kind, Tokenizer, read_tokenizer
-from ...errors import InputError
-from ...observer import warn
-from .container import Value
+from ...runtime.errors import InputError
+from ...runtime.observer import warn
+from ...sources import Checkpoint
+from ...sources.gguf.header import Value
+from ...sources.special_tokens import chat_templates, special_tokens
+from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Kind, Tokenizer, read_tokenizer
 
 _LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

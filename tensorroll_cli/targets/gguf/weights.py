@@ -9,13 +9,13 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError, some
 from ...formats import FORMATS, Format
-from ...formats.feedback import Floats
-from ...observer import warn
+from ...formats.hessian import Floats
+from ...runtime.errors import InputError, some
+from ...runtime.observer import warn
+from ...sources.gguf.header import TensorInfo
+from ...sources.gguf.parts import read_whole
 from ..model import Expert, Model, Role, Slot
-from .container import TensorInfo
-from .splits import read_whole
 
 Decode = Callable[[NDArray[np.uint8], Format], Floats]
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"

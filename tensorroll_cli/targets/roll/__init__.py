@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from ...checkpoint import Tensor
-from ...checkpoint.safetensors_file import ARRAY_TYPES, ROLL_CHECKSUMS, ROLL_MANIFEST
-from ...checkpoint.windows import Slices, shape_of
-from ...errors import InputError
 from ...formats.forms import Form, Leaf, Raw
-from ...formats.scaled import Scaled
+from ...formats.group import Scaled
+from ...runtime.errors import InputError
+from ...sources import Tensor
+from ...sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST
+from ...sources.tensor import ARRAY_TYPES
+from ...sources.windows import Slices, shape_of
 from ..model import Layout, Place, Stored
 from ..plain import PlainModel, native_entry
 from ..safetensors_header import DIGITS, Entry, compact, lay_out

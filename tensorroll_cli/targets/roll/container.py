@@ -6,21 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ...checkpoint.safetensors_file import (
-    ARRAY_TYPES,
-    ROLL_CHECKSUMS,
-    ROLL_MANIFEST,
-    Values,
-    read_metadata,
-    read_tensors,
-    widened,
-)
-from ...checkpoint.windows import shape_of, spans_of
-from ...documents import load_json, parse
-from ...errors import DamagedError, InputError
-from ...formats.codec import Codec
-from ...formats.feedback import Floats
 from ...formats.forms import Leaf, Raw, every_form
+from ...formats.forms.encoder import Codec
+from ...formats.hessian import Floats
+from ...runtime.documents import load_json, parse
+from ...runtime.errors import DamagedError, InputError
+from ...sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata, read_tensors
+from ...sources.tensor import ARRAY_TYPES, Values, widened
+from ...sources.windows import shape_of, spans_of
 from ..model import Place, Role, Slot
 from ..safetensors_header import is_sealed, mismatches
 from .manifest import Described, Manifest, Part, check_tiling

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Literal
 
-from ... import limits
-from ...checkpoint.windows import Slices, spans_of
-from ...documents import Document, StatedShape, within
-from ...errors import InputError
 from ...formats.forms import Form
+from ...runtime import limits
+from ...runtime.documents import Document, StatedShape, within
+from ...runtime.errors import InputError
+from ...sources.windows import Slices, spans_of
 
 
 class Part(Document):

@@ -1,0 +1,63 @@
+"""What the stages are given: checkpoints, documents and back ends."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..backends.circuits.backend import SimulatorBackend
+from ..backends.lazy import Portable
+from ..backends.protocol import Settings
+from ..execution.options import RunOptions
+from ..ir.ops import Ir
+from ..ir.program import MANIFEST, Program
+from ..planning.document import Plan
+from ..runtime.documents import read_json
+from ..runtime.errors import InputError
+from ..runtime.observer import note
+from ..sources import Checkpoint, NoCheckpoint, Source
+
+Model = str | Path | Checkpoint
+
+
+def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
+    """`model` if there is one, else the checkpoint that a document names."""
+    if isinstance(model, Checkpoint):
+        return model
+    if model is not None:
+        return Checkpoint(model, revision)
+    if source is None:
+        return NoCheckpoint()
+    if not source.hub_revision and not Path(source.model).exists():
+        raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
+    return Checkpoint(source.model, source.hub_revision)
+
+
+def files_of(checkpoint: Checkpoint, *others: Path) -> Callable[[], list[Path]]:
+    """Those that will be read. Asking for them fetches the weights."""
+    return lambda: sorted({*(tensor.path for tensor in checkpoint.tensors.values()), *checkpoint.files(), *others})
+
+
+def read_stage(path: str | Path) -> Plan | Ir | Program:
+    """A plan, an IR or a program, told apart by content."""
+    path = Path(path)
+    if path.is_dir():
+        if not (path / MANIFEST).exists():
+            raise InputError(
+                f"{path}: no {MANIFEST} here; give a folder that `lower` wrote, or `quantize` a checkpoint"
+            )
+        return Program.read(path)
+    keys = read_json(path)
+    if "program_version" in keys:
+        return Program.read(path.parent)
+    if "trace_version" in keys:
+        raise InputError(f"{path}: it is a gate trace; give the program's folder")
+    if "record_version" in keys:
+        raise InputError(f"{path}: it is the record of a run; give a plan, an IR or a program's folder")
+    return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
+
+
+def backend_to_measure(running: RunOptions) -> Portable:
+    backend = Portable(running.backend, running.settings)
+    if not running.cluster and isinstance(backend.opened, SimulatorBackend):
+        note(f"measuring on cpu, whose butterfly computes the gates that {backend.opened.name} simulates")
+        return Portable("cpu", Settings())
+    return backend

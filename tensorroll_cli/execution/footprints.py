@@ -1,0 +1,53 @@
+"""The most memory that making a piece takes."""
+
+import math
+
+from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
+from ..ir.ops.data import Add, Load
+from ..ir.ops.roll import Balance, Route
+from ..ir.windowing import Types
+from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, factor_bytes, weighing_bytes
+from ..runtime.memory import Need
+from ..sources.scan import CHUNK_WEIGHTS
+from .pieces import Ops, Schedule
+
+
+def need_of(family: Ops, types: Types, schedule: Schedule, share: float, label: str) -> Need:
+    """`share` is the largest part of an output that one piece of this family of ops is."""
+    windowed, whole, making, alive = 0, 0, 0, dict[str, int]()
+    for op in family.values():
+        if not schedule.evaluations[name := op.outputs[0]]:
+            continue
+        if name in schedule.held:
+            making = max(making, sum(alive.values()) + types[name].bytes + _working_bytes(op, types, 1))
+            alive = {other: size for other, size in alive.items() if other not in op.inputs}
+            if schedule.uses[name] > 1:
+                whole += types[name].bytes
+            elif op.op != "EMIT":
+                alive[name] = types[name].bytes
+        else:
+            windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
+        if isinstance(op, Quantize) and not types[name].form and op.params.guide and op.params.guide.statistics:
+            whole, label = whole + factor_bytes(types[name].columns), f"{label}, with its Hessian,"
+    return Need(windowed + making, label, whole, min(family))
+
+
+def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
+    """Beside its inputs and its result."""
+    values = [types[name] for name in (*op.inputs, op.outputs[0])]
+    weights = int(share * max(math.prod(value.shape) for value in values))
+    if isinstance(op, Load):
+        return (
+            2 * CHUNK_WEIGHTS * values[0].format.block_bytes if op.params.chunks and (share < 1 or op.params.box) else 0
+        )
+    if isinstance(op, Reconstruct | Add):
+        return (DECODING_BYTES if any(value.form for value in values) else 8) * weights
+    if any(value.form for value in values) and op.op != "EMIT":
+        guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
+        columns = values[0].shape[0 if guide and guide.transposed else -1] if guide else 0
+        sampled = isinstance(op, Measure) and bool(op.params.shots or values[0].wires.shots)
+        return (ENCODING_BYTES + SAMPLING_BYTES * sampled) * weights + weighing_bytes(columns)
+    if isinstance(op, Gemm):
+        return 8 * (weights + math.prod(values[1].shape))
+    unpacks = values[0].packed and (op.op != "EMIT" or values[0].axis != -1)
+    return 8 * weights if unpacks else values[-1].rows * 16 if isinstance(op, Gather) and share == 1 else 0

@@ -1,0 +1,90 @@
+"""Makes pieces and writes them to the unfinished file: in this process, or on a cluster's worker."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..backends import kind_of
+from ..backends.lazy import Portable
+from ..backends.protocol import Backend
+from ..formats.group import Scaled
+from ..ir.lowering import backend_of
+from ..ir.ops import Gemm
+from ..ir.windowing import Types
+from ..planning.importance import Guides
+from ..runtime.files import sync, write_at
+from ..runtime.parallel import check_wanted
+from ..sources import Checkpoint
+from ..sources.scan import digest
+from ..sources.tensor import Values
+from .evaluator import Evaluator
+from .operations import Operations
+from .pieces import Ops, Piece, Schedule, Trace, make_schedule
+
+
+@dataclass(frozen=True)
+class Workshop:
+    families: Sequence[Ops]
+    placement: Sequence[str]
+    backends: Mapping[str, Portable]
+    """Under `auto`, if there is one, a worker finds its own best."""
+    types: Types
+    schedule: Schedule
+    checkpoint: Checkpoint
+    guides: Guides
+    files: Sequence[Path]
+
+    def _backend(self, seq: int) -> Backend:
+        op, placed = self.families[seq][seq], self.placement[seq]
+        if (best := self.backends.get("auto")) and not isinstance(op, Gemm):  # Its operands are padded for its place.
+            name = best.opened.name
+            return (
+                best.opened if backend_of(op, self.types, kind_of(name), name) == name else self.backends[placed].opened
+            )
+        return self.backends[placed].opened
+
+    def maker(
+        self, pieces: Sequence[Piece], check: Callable[[], None] = check_wanted
+    ) -> Callable[[Piece, Trace], None]:
+        """For exactly these pieces, which are of one family."""
+        ops = self.families[pieces[0].seq]
+        names = {op.outputs[0] for op in ops.values()}
+        schedule = make_schedule(ops, self.types, pieces, names & self.schedule.across, names & self.schedule.held)
+        operations = Operations(self.types, self.checkpoint, self.guides, schedule)
+        evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
+
+        def make(piece: Piece, trace: Trace) -> None:
+            values = evaluator.rows(name := ops[piece.seq].outputs[0], piece.rows, trace)
+            planes: Sequence[Values] = [values.reshape(-1).view(np.uint8)]
+            if isinstance(format := self.types[name].format, Scaled):
+                planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
+                trace.steps[-1] = trace.steps[-1]._replace(digest=digest(np.concatenate(planes)))
+            descriptor = os.open(self.files[piece.file], os.O_WRONLY | os.O_NOFOLLOW)
+            try:
+                check()  # After opening, as a later run makes new files.
+                for plane, span in zip(planes, piece.spans, strict=True):
+                    write_at(descriptor, plane.data, span.start)
+            finally:
+                os.close(descriptor)
+
+        return make
+
+    def __call__(self, pieces: Sequence[Piece]) -> tuple[list[Trace], BaseException | None]:
+        """On a worker. The pieces are on the disk when it returns; after a failure, the last trace is of that."""
+        from distributed import get_worker
+
+        from .worker import check_run_lives
+
+        make, traces, worker = self.maker(pieces, check_run_lives), list[Trace](), get_worker()
+        try:
+            for piece in pieces:
+                traces.append(Trace(worker=str(worker.address)))
+                make(piece, traces[-1])
+            for file in {piece.file for piece in pieces}:
+                sync(self.files[file])
+        except Exception as error:
+            return traces, error
+        return traces, None

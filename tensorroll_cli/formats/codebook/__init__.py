@@ -1,0 +1,102 @@
+"""The roll container's own formats: their names and their sizes. coding.py encodes them."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from ...runtime.errors import InputError
+from .scales import ScaleLayout, scale_bytes
+
+RUN = 256
+"""kRunValues in kernels/codebook.h."""
+STRIP = 8
+"""Stored by columns, this many of them make whole runs."""
+LARGEST = 1e15
+"""The greatest magnitude whose squares are sure to sum in single precision."""
+
+Shape = tuple[int, ...]
+_NAME = re.compile(r"(INT|CB|TCQ|FP)(\d+(?:\.\d+)?)(?:_?E4M3)?(?::(.*))?", re.ASCII)
+_PRESETS = {"W4A16": "INT4:128", "W8A16": "INT8:128"}
+_USUAL_SCALES = {"INT": "32", "CB": "32", "FP": "channel", "TCQ": "channel"}
+
+
+def matrix_of(shape: Shape) -> tuple[int, int]:
+    """How the container sees a tensor. A short last axis, such as a kernel's, is no row: all but the first are."""
+    if len(shape) > 2 and shape[-1] < 64:
+        return shape[0], math.prod(shape[1:])
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def rounded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+@dataclass(frozen=True)
+class Code:
+    """Each value is a level of a table, times its block's scale."""
+
+    family: str
+    bits: float
+    scales: str
+    """`tensor`; `channel`, a row; a number of values along a row; or a block's shape, such as `128x128`."""
+
+    @cached_property
+    def name(self) -> str:
+        return f"{self.family}{self.bits:g}" + (f":{self.scales}" if self.scales != _USUAL_SCALES[self.family] else "")
+
+    @property
+    def trellis(self) -> bool:
+        return self.family == "TCQ"
+
+    @cached_property
+    def run_bytes(self) -> int:
+        return int(self.bits * RUN / 8)
+
+    @cached_property
+    def level_count(self) -> int:
+        """A trellis spends a bit on its branch, and the rest on a level of one of four subsets."""
+        if self.trellis:
+            return 4 * math.isqrt(math.isqrt(math.isqrt(2 ** int(8 * (self.bits - 1)))))
+        return 1 << int(self.bits)
+
+    @cached_property
+    def table_bytes(self) -> int:
+        return self.level_count * {"CB": 4, "TCQ": 2}.get(self.family, 0)
+
+    def layout(self, shape: Shape) -> ScaleLayout:
+        if "x" in self.scales:
+            shape = shape or (1,)
+            return ScaleLayout(shape, ((1,) * len(shape) + tuple(map(int, self.scales.split("x"))))[-len(shape) :])
+        rows, columns = matrix_of(shape)
+        block = {"tensor": (rows, columns), "channel": (1, columns)}.get(self.scales) or (1, int(self.scales))
+        return ScaleLayout((rows, columns), block)
+
+    def runs(self, shape: Shape, by_columns: bool) -> int:
+        rows, columns = matrix_of(shape)
+        return -(-(rounded(rows, RUN // STRIP) if by_columns else rows) * columns // RUN)
+
+    def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:
+        head = self.table_bytes + scale_bytes(self.layout(shape).count)
+        return rounded(head, 4) + self.runs(shape, by_columns) * self.run_bytes
+
+
+@cache
+def code_named(text: str) -> Code | None:
+    """None if the name is not of these families."""
+    text = _PRESETS.get(text.strip().upper(), text)
+    if not (found := _NAME.fullmatch(text.strip().upper())) or found[0] in ("FP16", "FP32"):
+        return None
+    family, bits = found[1], float(found[2])
+    scales = (found[3] or _USUAL_SCALES[family]).lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(" ", "")
+    if not 2 <= bits <= 8 or bits % (1 / 8 if family == "TCQ" else 8 if family == "FP" else 1):
+        raise InputError(f"{text}: there are INT2 to INT8, CB2 to CB8, FP8, and TCQ2 to TCQ8 in steps of 0.125")
+    if not re.fullmatch(r"tensor|channel|[1-9]\d{0,8}(x[1-9]\d{0,8})*", scales, re.ASCII):
+        raise InputError(f"{text}: after the colon write tensor, channel, a length such as 32, or a block, 128x128")
+    return Code(family, bits, scales)
+
+
+def trellis_codes() -> list[Code]:
+    """Without the rates that hold no more levels than a lower one."""
+    codes = [Code("TCQ", eighths / 8, _USUAL_SCALES["TCQ"]) for eighths in range(64, 15, -1)]
+    return list({code.level_count: code for code in codes}.values())[::-1]

@@ -1,0 +1,52 @@
+"""Each code's table of levels, in ascending order."""
+
+from functools import cache
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...sources.safetensors.fp8 import e4m3_values
+from ..hessian import Floats
+
+_SAMPLE, _ROUNDS = 1 << 15, 24
+
+
+def integer_levels(count: int) -> Floats:
+    return np.arange(-count // 2, count // 2, dtype=np.float32)
+
+
+@cache
+def e4m3() -> tuple[Floats, NDArray[np.uint8]]:
+    """The value of each byte, with zero for its two NaNs; and the bytes of the distinct values, in ascending order."""
+    return np.copysign(np.nan_to_num(e4m3_values()), e4m3_values()), np.r_[254:128:-1, :127].astype(np.uint8)
+
+
+@cache
+def trellis_levels(count: int) -> Floats:
+    """For unit Gaussians. Their density follows a wider Gaussian, whose width was fitted to random numbers."""
+    width = 1.6 - 1.1 / count**0.5
+    return np.array([width * NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)], "f2").astype(np.float32)
+
+
+def fitted_levels(scaled: Floats, weights: Floats, count: int) -> Floats:
+    """Lloyd's algorithm on a sample; or the values themselves, if there are few enough."""
+    every = max(scaled.size // _SAMPLE, 1) | 1
+    sample, weight = scaled.flat[::every], weights.flat[::every].astype(np.float64)
+    if len(np.unique(sample)) <= count and len(distinct := np.unique(scaled)) <= count:
+        return np.pad(distinct, (0, count - len(distinct)), "edge")
+    order = np.argsort(sample, kind="stable")
+    sample, weight = sample[order].astype(np.float64), weight[order]
+    mass, moment = (np.concatenate([[0], np.cumsum(terms)]) for terms in (weight, weight * sample))
+    # Halfway between equal shares and equal steps is near the density of the best levels.
+    places = (np.arange(count) + 0.5) / count
+    levels = (sample[(places * len(sample)).astype(int)] + sample[0] + places * (sample[-1] - sample[0])) / 2
+    for _ in range(_ROUNDS):
+        edges = np.r_[0, np.searchsorted(sample, (levels[1:] + levels[:-1]) / 2), len(sample)]
+        np.divide(np.diff(moment[edges]), held := np.diff(mass[edges]), out=levels, where=held > 1e-9 * mass[-1])
+    return np.sort(levels).astype(np.float32)
+
+
+def gaussian_error(count: int) -> float:
+    """About the squared error of a trellis with so many levels, on unit Gaussians."""
+    return 1 / (0.388 * count + 0.38) ** 2

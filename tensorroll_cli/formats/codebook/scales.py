@@ -1,0 +1,86 @@
+"""Which scale each element of a tensor has, and how scales are stored: a byte each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..hessian import Floats
+
+Steps = NDArray[np.uint8]
+HALF_STEP = 2 ** (-1 / 16)
+_FRACTIONS = (2.0 ** (-np.arange(256) / 8)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class ScaleLayout:
+    """Blocks of one shape tile the tensor from its first element. Those at the far edges may be cut short."""
+
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(-(-length // side) for length, side in zip(self.shape, self.block, strict=True))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid)
+
+    def scale_of(self, element: Sequence[int]) -> int:
+        return int(np.ravel_multi_index([at // side for at, side in zip(element, self.block, strict=True)], self.grid))
+
+    def starts_block(self, element: Sequence[int]) -> bool:
+        return all(at % side == 0 for at, side in zip(element, self.block, strict=True))
+
+    def reduce(self, operation: np.ufunc, values: Floats) -> Floats:
+        """One result for each block, in the shape of the grid."""
+        values = values.reshape(self.shape)
+        for axis, (length, side) in enumerate(zip(self.shape, self.block, strict=True)):
+            if side >= length:
+                values = operation.reduce(values, axis, keepdims=True)
+            elif side > 1:
+                values = operation.reduceat(values, range(0, length, side), axis)
+        return values
+
+    def spread(self, scales: Floats) -> Floats:
+        """Each element's scale, in a shape that broadcasts to the tensor's."""
+        scales = scales.reshape(self.grid)
+        for axis, (length, side) in enumerate(zip(self.shape, self.block, strict=True)):
+            if 1 < side < length:
+                scales = scales.repeat(np.diff([*range(0, length, side), length]), axis)
+        return scales
+
+    def sizes(self) -> Floats:
+        """How many elements each block has."""
+        sides = [np.diff([*range(0, n, side), n]) for n, side in zip(self.shape, self.block, strict=True)]
+        return np.asarray(math.prod(np.ix_(*sides)), np.float32)
+
+
+def power_above(value: float) -> float:
+    """Kept in a range where every scale below it is a normal number."""
+    return math.ldexp(1, min(max(math.frexp(value)[1], -90), 120)) if value else 1.0
+
+
+def rounded_up(scales: Floats) -> tuple[float, Steps]:
+    """A power of two, and for each scale how many eighths of an octave below that it lies."""
+    top = power_above(float(scales.max()))
+    return top, (255 - np.searchsorted(_FRACTIONS[::-1] * top, scales).clip(max=255)).astype(np.uint8)
+
+
+def scales_of(top: float, steps: Steps) -> Floats:
+    return _FRACTIONS[steps] * np.float32(top)
+
+
+def scale_bytes(count: int) -> int:
+    return 4 + count
+
+
+def pack_scales(top: float, steps: Steps) -> NDArray[np.uint8]:
+    return np.concatenate([np.array([top], "<f4").view(np.uint8), steps.reshape(-1)])
+
+
+def unpack_scales(data: NDArray[np.uint8], count: int) -> Floats:
+    return scales_of(data[:4].view("<f4")[0], data[4 : 4 + count])

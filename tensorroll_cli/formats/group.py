@@ -1,0 +1,105 @@
+"""The formats of compressed-tensors: a block is a group's codes, then its 16-bit scale. kernels/scaled.h encodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime.errors import InputError
+from ..sources.tensor import ARRAY_TYPES, widened
+from . import Format
+from .codebook import LARGEST, code_named
+from .codebook.levels import e4m3
+from .hessian import Floats
+
+ScaleDtype = Literal["F16", "BF16", "none"]
+"""Only FP8 can do without scales."""
+NAMES = ("INT4:channel", "INT4:128", "INT4:64", "INT4", "FP8", "INT8:channel", "INT8:128", "INT8:64", "INT8")
+"""Narrowest first. As in the roll container, INT4 and INT8 alone have groups of 32, and FP8 has a scale a row."""
+_LEVELS = ("INT4", "INT8", "FP8")
+_LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
+
+
+@dataclass(frozen=True)
+class Scaled(Format):
+    code_bits: int
+    per_channel: bool
+    scale_dtype: ScaleDtype
+
+    @property
+    def floating(self) -> bool:
+        return self.name == "FP8"
+
+    @property
+    def bare(self) -> bool:
+        return self.scale_dtype == "none"
+
+    @property
+    def levels(self) -> int:
+        """As the kernel numbers them."""
+        return _LEVELS.index(self.name.partition(":")[0]) + self.bare
+
+    @property
+    def ordered_in(self) -> int:
+        return self.block_size
+
+    def refusal(self, columns: int, largest: float = 0) -> str | None:
+        if columns % 8:
+            return f"rows of {columns} values do not pack into whole words"
+        return super().refusal(columns, largest)
+
+    def check(self, name: str, columns: int, largest: float = 0) -> None:
+        if refusal := self.refusal(columns, largest):
+            others = () if self.bare else NAMES
+            fitting = [one for one in others if not scaled(one, columns, self.scale_dtype).refusal(columns, largest)]
+            raise InputError(f"{name}: {refusal}; these fit: {', '.join([*fitting, 'BF16', 'F32'])}")
+
+    def plane_bytes(self, columns: int) -> list[int]:
+        """Of a row's codes and of its scales, if any. A file keeps them apart."""
+        codes = columns * self.code_bits // 8
+        return [codes] if self.bare else [codes, columns // self.block_size * 2]
+
+    def planes(self, blocks: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        groups, ends = blocks.reshape(len(blocks), -1, self.block_bytes), self.plane_bytes(self.block_size)[:-1]
+        return [np.ascontiguousarray(one).reshape(len(blocks), -1) for one in np.split(groups, ends, axis=2)]
+
+    def joined(self, planes: Sequence[NDArray[np.uint8]], rows: int) -> NDArray[np.uint8]:
+        widths = zip(planes, self.plane_bytes(self.block_size), strict=True)
+        return np.concatenate([plane.reshape(-1, width) for plane, width in widths], axis=1).reshape(rows, -1)
+
+    def decode(self, blocks: NDArray[np.uint8]) -> Floats:
+        codes, *scales = self.planes(blocks)
+        levels = e4m3()[0][codes] if self.floating else integers(codes, self.code_bits)
+        if scales:
+            groups = levels.reshape(len(blocks), -1, self.block_size)
+            groups *= widened(scales[0].view(ARRAY_TYPES[self.scale_dtype]))[..., None]
+        return levels
+
+
+def integers(codes: NDArray[np.uint8], bits: int) -> Floats:
+    """Along the last axis: lowest bits first, stored with half their range added."""
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+    return np.subtract(codes, 1 << bits - 1, dtype=np.float32)
+
+
+def scaled_name(text: str) -> str:
+    if not (code := code_named(text)) or code.name not in NAMES:
+        raise InputError(f"compressed-tensors has no format {text!r}; choose from {', '.join(NAMES)}, F16, BF16, F32")
+    return code.name
+
+
+@cache
+def scaled(text: str, columns: int, scale_dtype: ScaleDtype) -> Scaled:
+    """For rows of that length, which decides the block of a format with a scale a row."""
+    code = code_named(name := scaled_name(text))
+    assert code
+    bits, per_channel = int(code.bits), code.scales == "channel"
+    group = max(columns, 8) if per_channel else int(code.scales)
+    if scale_dtype == "none" and name != "FP8":
+        raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
+    block_bytes = group * bits // 8 + 2 * (scale_dtype != "none")
+    return Scaled(name, group, block_bytes, _LARGEST[scale_dtype], -1, -1, bits, per_channel, scale_dtype)

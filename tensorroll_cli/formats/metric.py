@@ -1,0 +1,83 @@
+"""What errors cost inside a form: a row's error e costs its share times e H e'."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .codebook import STRIP
+from .hessian import Factor, Floats, factorize
+
+Doubles = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Strips:
+    """H = U D U' in blocks: a strip of columns is rounded at once, and its errors are fed to the later ones."""
+
+    carry: Floats | None
+    """U', without its diagonal blocks. None where H does not allow it."""
+    pivot: float
+    """What a unit of rounding error then costs, on average."""
+    growth: float
+    """How much variance the values gain from each unit of it."""
+
+
+class Hessian:
+    """Damped already."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self.matrix, self.level = matrix, float(matrix.diagonal().mean(dtype=np.float64))
+
+    @cached_property
+    def factor(self) -> Factor | None:
+        return factorize(self.matrix, 0, floor=0)
+
+    @cached_property
+    def strips(self) -> Strips:
+        if (columns := len(self.matrix)) % STRIP == 0:
+            with suppress(np.linalg.LinAlgError):
+                # Of the reversed matrix, Cholesky's lower factor is the upper one reversed.
+                root = np.linalg.cholesky(self.matrix[::-1, ::-1])[::-1, ::-1].T.reshape(-1, STRIP, columns)
+                strip = np.arange(len(root))
+                diagonal = root.reshape(len(root), STRIP, -1, STRIP)[strip, :, strip]
+                carry = (np.linalg.inv(diagonal) @ root).reshape(columns, columns)
+                growth = float(np.vdot(carry, carry)) / columns - 1
+                return Strips(carry, float(np.vdot(diagonal, diagonal)) / columns, max(growth, 0))
+        return Strips(None, self.level, 0)
+
+
+@dataclass(frozen=True)
+class Weighing:
+    shares: Doubles | float = 1.0
+    hessian: Hessian | None = None
+    transposed: bool = False
+    """Whether it speaks of the matrix's transpose."""
+
+    def blurred(self) -> Self:
+        """For values whose rows and columns it no longer knows: every error costs the average."""
+        return type(self)(float(np.mean(self.shares)) * (self.hessian.level if self.hessian else 1))
+
+    def facing(self, transposed: bool) -> Self:
+        return type(self)(self.shares, self.hessian) if transposed == self.transposed else self.blurred()
+
+    def of_rows(self, rows: NDArray[np.intp] | slice) -> Self:
+        shares = self.shares[rows] if isinstance(self.shares, np.ndarray) else self.shares
+        return type(self)(shares, self.hessian, self.transposed)
+
+    def sliced(self, axis: int, span: slice) -> Self:
+        """For part of a matrix, as it is stored."""
+        if axis == int(self.transposed) or not self.hessian:
+            return self.of_rows(span if axis == int(self.transposed) else slice(None))
+        return type(self)(self.shares, Hessian(self.hessian.matrix[span, span]), self.transposed)
+
+    def row_losses(self, errors: Floats) -> Doubles:
+        squares = errors * (errors @ self.hessian.matrix if self.hessian else errors)
+        return np.asarray(squares.sum(1), np.float64) * self.shares
+
+    def row_weights(self, matrix: Floats) -> Doubles:
+        """In proportion to what each row will lose, once scaled and rounded like the others."""
+        return np.asarray(np.square(matrix).sum(1), np.float64) * self.shares

@@ -1,0 +1,71 @@
+"""GPT-2, whose checkpoints store each matrix as [inputs, outputs]."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
+
+from ...sources.gguf.header import Value
+from ...targets.model import Role
+from .base import Architecture, Part, linear
+
+
+class Gpt2(Architecture):
+    name: ClassVar[str] = "gpt2"
+    embedding_source: ClassVar[str] = "wte.weight"
+    layers_source: ClassVar[str] = "h"
+
+    n_embd: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
+    n_layer: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
+    n_head: PositiveInt = Field(12, validation_alias=AliasChoices("n_head", "num_attention_heads"))
+    n_positions: PositiveInt = Field(1024, validation_alias=AliasChoices("n_positions", "max_position_embeddings"))
+    n_inner: PositiveInt | None = None
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    tie_word_embeddings: bool = True
+    # llama.cpp has no keys for these: it can only do what GPT-2 itself does.
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"] = "gelu_new"
+    scale_attn_weights: Literal[True] = True
+    scale_attn_by_inverse_layer_idx: Literal[False] = False
+
+    @property
+    def layers(self) -> int:
+        return self.n_layer
+
+    @property
+    def width(self) -> int:
+        return self.n_embd
+
+    @property
+    def inner(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
+    def metadata(self) -> dict[str, Value]:
+        return {
+            "block_count": self.n_layer,
+            "context_length": self.n_positions,
+            "embedding_length": self.n_embd,
+            "feed_forward_length": self.inner,
+            "attention.head_count": self.n_head,
+            "attention.layer_norm_epsilon": self.layer_norm_epsilon,
+        }
+
+    def _norm(self, source: str, name: str) -> Iterator[Part]:
+        yield Part(f"{source}.weight", f"{name}.weight", (self.n_embd,))
+        yield Part(f"{source}.bias", f"{name}.bias", (self.n_embd,))
+
+    def layer_parts(self) -> Iterator[Part]:
+        width = self.n_embd
+        for part in (
+            *self._norm("ln_1", "attn_norm"),
+            *linear("attn.c_attn", "attn_qkv", (3 * width, width), Role.QKV, bias=True),
+            *linear("attn.c_proj", "attn_output", (width, width), Role.ATTENTION_OUT, bias=True),
+            *self._norm("ln_2", "ffn_norm"),
+            *linear("mlp.c_fc", "ffn_up", (self.inner, width), Role.UP, bias=True),
+            *linear("mlp.c_proj", "ffn_down", (width, self.inner), Role.DOWN, bias=True),
+        ):
+            yield replace(part, transposed=len(part.shape) == 2)
+
+    def outer_parts(self) -> Iterator[Part]:
+        yield Part("wpe.weight", "position_embd.weight", (self.n_positions, self.n_embd))
+        yield from self._norm("ln_f", "output_norm")

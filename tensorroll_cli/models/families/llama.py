@@ -1,0 +1,127 @@
+"""Llama and Mistral, and what their relatives share."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from ...runtime import limits
+from ...sources.gguf.header import Value
+from ...targets.model import Role
+from .base import Architecture, Part, linear
+from .rope import RopeConfig
+
+
+class Llama(Architecture, RopeConfig):
+    name: ClassVar[str] = "llama"
+    embedding_source: ClassVar[str] = "embed_tokens.weight"
+    layers_source: ClassVar[str] = "layers"
+
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @model_validator(mode="after")
+    def _a_possible_head(self) -> Self:
+        """Tables of its length are made before any tensor's shape can contradict it."""
+        limits.HEAD_SIZE.check("it", self.head_size)
+        return self
+
+    @property
+    def layers(self) -> int:
+        return self.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def output_bias(self) -> bool:
+        return self.attention_bias
+
+    def rotary_order(self) -> tuple[int, ...]:
+        """transformers rotates a head's row i with row i + half; llama.cpp's llama rotates neighbours."""
+        half = self.head_size // 2
+        return tuple(row for i in range(half) for row in (i, i + half))
+
+    def metadata(self) -> dict[str, Value]:
+        return {
+            "block_count": self.layers,
+            "context_length": self.max_position_embeddings,
+            "embedding_length": self.hidden_size,
+            "feed_forward_length": self.intermediate_size,
+            "attention.head_count": self.num_attention_heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
+            "rope.dimension_count": self.head_size,
+            **self.rope_metadata(self.max_position_embeddings),
+        }
+
+    def constants(self) -> dict[str, tuple[float, ...]]:
+        return self.rope_constants(self.head_size)
+
+    def layer_parts(self) -> Iterator[Part]:
+        yield from self.attention_parts()
+        yield Part("post_attention_layernorm.weight", "ffn_norm.weight", (self.hidden_size,))
+        yield from self.feed_forward_parts()
+
+    def attention_parts(self) -> Iterator[Part]:
+        width, order = self.hidden_size, self.rotary_order()
+        queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
+        yield from linear("self_attn.q_proj", "attn_q", (queries, width), Role.QUERY, self.qkv_bias, order)
+        yield from linear("self_attn.k_proj", "attn_k", (keys, width), Role.KEY, self.qkv_bias, order)
+        yield from linear("self_attn.v_proj", "attn_v", (keys, width), Role.VALUE, self.qkv_bias)
+        yield from linear("self_attn.o_proj", "attn_output", (width, queries), Role.ATTENTION_OUT, self.output_bias)
+
+    def query_key_norms(self) -> Iterator[Part]:
+        """For the relatives that have them."""
+        yield Part("self_attn.q_norm.weight", "attn_q_norm.weight", (self.head_size,))
+        yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
+
+    def feed_forward_parts(self) -> Iterator[Part]:
+        width, inner = self.hidden_size, self.intermediate_size
+        yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), Role.GATE, self.mlp_bias)
+        yield from linear("mlp.up_proj", "ffn_up", (inner, width), Role.UP, self.mlp_bias)
+        yield from linear("mlp.down_proj", "ffn_down", (width, inner), Role.DOWN, self.mlp_bias)
+
+    def outer_parts(self) -> Iterator[Part]:
+        yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
+
+
+class Windowed(Llama):
+    sliding_window: PositiveInt | None = None
+
+    def metadata(self) -> dict[str, Value]:
+        # llama.cpp attends to everything in these, so it is this model only as far as the window reaches.
+        context = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+        return super().metadata() | {"context_length": context}
+
+
+class Mistral(Windowed):
+    intermediate_size: PositiveInt = 14336
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131072
+    sliding_window: PositiveInt | None = 4096

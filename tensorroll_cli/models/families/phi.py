@@ -1,0 +1,72 @@
+"""Phi-3 and Phi-4: fused matrices, which llama.cpp takes as they are, and LongRoPE on part of each head."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from ...sources.gguf.header import Value
+from ...targets.model import Role
+from .base import Part, linear
+from .llama import Windowed
+
+
+class Phi3(Windowed):
+    name: ClassVar[str] = "phi3"
+    # transformers reads the last two as older names of longrope.
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "longrope", "su", "yarn")
+    rotates_part: ClassVar[bool] = True
+
+    hidden_size: PositiveInt = 3072
+    intermediate_size: PositiveInt = 8192
+    max_position_embeddings: PositiveInt = 4096
+    original_max_position_embeddings: Annotated[int, Field(gt=1)] = 4096
+    rms_norm_eps: PositiveFloat = 1e-5
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+
+    @property
+    def rotated(self) -> int:
+        return int(self.head_size * self.rotary_share)
+
+    @model_validator(mode="after")
+    def _as_llama_cpp_rotates(self) -> Self:
+        if self.head_size * self.num_attention_heads != self.hidden_size:
+            raise ValueError("llama.cpp's phi3 needs head_dim to be hidden_size over num_attention_heads")
+        if self.rotated % 2 or not self.rotated:
+            raise ValueError(f"partial_rotary_factor must leave whole pairs of values to rotate, not {self.rotated}")
+        if any(len(factors) != self.rotated // 2 for factors in self.constants().values()):
+            raise ValueError(f"longrope needs a long_factor and a short_factor of {self.rotated // 2} numbers each")
+        return self
+
+    def rope_metadata(self, context: int) -> dict[str, Value]:
+        rope, original = self.rope, self.original_max_position_embeddings
+        keys: dict[str, Value] = {
+            "rope.freq_base": self.theta,
+            "rope.dimension_count": self.rotated,
+            "rope.scaling.original_context_length": original,
+        }
+        if rope.rope_type != "default":
+            usual = math.sqrt(1 + math.log(max(rope.factor or context / original, 1), original))
+            keys["rope.scaling.attn_factor"] = rope.attention_factor or float(f"{usual:.9g}")
+        return keys
+
+    def metadata(self) -> dict[str, Value]:
+        return super().metadata() | {"attention.sliding_window": self.sliding_window or 0}
+
+    def constants(self) -> dict[str, tuple[float, ...]]:
+        if (rope := self.rope).rope_type == "default":
+            return {}
+        return {"rope_factors_long.weight": rope.long_factor, "rope_factors_short.weight": rope.short_factor}
+
+    def attention_parts(self) -> Iterator[Part]:
+        width, keys = self.hidden_size, self.kv_heads * self.head_size
+        yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
+        yield from linear("self_attn.qkv_proj", "attn_qkv", (width + 2 * keys, width), Role.QKV, bias=False)
+        yield from linear("self_attn.o_proj", "attn_output", (width, width), Role.ATTENTION_OUT, bias=False)
+
+    def feed_forward_parts(self) -> Iterator[Part]:
+        width, inner = self.hidden_size, self.intermediate_size
+        yield from linear("mlp.gate_up_proj", "ffn_up", (2 * inner, width), Role.UP, bias=False)
+        yield from linear("mlp.down_proj", "ffn_down", (width, inner), Role.DOWN, bias=False)

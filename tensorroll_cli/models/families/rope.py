@@ -1,0 +1,96 @@
+"""Rotary position settings, in each spelling that transformers has used."""
+
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+
+from ...runtime.documents import Foreign
+from ...sources.gguf.header import Value
+
+_Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Rope(Foreign):
+    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: PositiveFloat | None = None
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    attention_factor: PositiveFloat | None = None
+    long_factor: tuple[PositiveFloat, ...] = ()
+    short_factor: tuple[PositiveFloat, ...] = ()
+    partial_rotary_factor: _Share | None = None
+    # llama.cpp reads no other values of these for the architectures here.
+    beta_fast: Literal[32] | None = None
+    beta_slow: Literal[1] | None = None
+    mscale_all_dim: Literal[0] | None = None
+    truncate: Literal[True] = True
+
+
+class RopeConfig(Foreign):
+    # Dynamic scaling changes nothing within the trained context.
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn", "llama3")
+    usual_theta: ClassVar[float] = 1e4
+    rotates_part: ClassVar[bool] = False
+
+    rope_theta: PositiveFloat | None = None
+    rope_parameters: Rope | None = None
+    rope_scaling: Rope | None = None
+    partial_rotary_factor: _Share | None = None
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_scaling or self.rope_parameters or Rope()
+
+    @property
+    def theta(self) -> float:
+        return (
+            self.rope.rope_theta
+            or self.rope_theta
+            or (self.rope_parameters or self.rope).rope_theta
+            or self.usual_theta
+        )
+
+    @property
+    def rotary_share(self) -> float:
+        return self.rope.partial_rotary_factor or self.partial_rotary_factor or 1
+
+    @model_validator(mode="after")
+    def _known_rope(self) -> Self:
+        if self.rope.rope_type not in self.rope_types:
+            raise ValueError(f"the RoPE type {self.rope.rope_type!r} is not one of {', '.join(self.rope_types)}")
+        if self.rotary_share != 1 and not self.rotates_part:
+            raise ValueError("partial_rotary_factor must be 1, as llama.cpp rotates whole heads in this architecture")
+        if self.rope.rope_type in ("linear", "yarn") and "longrope" not in self.rope_types and not self.rope.factor:
+            raise ValueError(f"{self.rope.rope_type} RoPE needs a factor")
+        return self
+
+    def rope_metadata(self, context: int) -> dict[str, Value]:
+        rope = self.rope
+        keys: dict[str, Value] = {"rope.freq_base": self.theta}
+        if rope.factor and rope.rope_type in ("linear", "yarn"):
+            keys |= {"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor}
+        if rope.factor and rope.rope_type == "yarn":
+            keys["rope.scaling.original_context_length"] = rope.original_max_position_embeddings or context
+            if rope.attention_factor:
+                # llama.cpp multiplies by YaRN's usual factor itself.
+                keys["rope.scaling.attn_factor"] = rope.attention_factor / (1 + 0.1 * math.log(rope.factor))
+        return keys
+
+    def rope_constants(self, head_size: int) -> dict[str, tuple[float, ...]]:
+        """llama3 scaling is a tensor of divisors: 1 for short wavelengths, the factor for long ones."""
+        rope = self.rope
+        if rope.rope_type != "llama3":
+            return {}
+        factor, context = rope.factor or 8.0, rope.original_max_position_embeddings or 8192
+
+        def divisor(pair: int) -> float:
+            turns = context / (2 * math.pi * self.theta ** (2 * pair / head_size))
+            if not rope.low_freq_factor < turns < rope.high_freq_factor:
+                return factor if turns <= rope.low_freq_factor else 1.0
+            share = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+            return float(f"{1 / ((1 - share) / factor + share):.9g}")
+
+        return {"rope_freqs.weight": tuple(divisor(pair) for pair in range(head_size // 2))}

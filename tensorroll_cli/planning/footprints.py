@@ -1,0 +1,27 @@
+"""The most memory that the costly steps take, in bytes. tests/runtime/test_memory.py holds them to it."""
+
+from collections.abc import Callable
+
+from ..runtime.memory import Need
+
+Foresee = Callable[[Callable[[bool], Need], int], None]
+"""Told, before any weight is read, of the largest step, with Hessians or without, and of the bookkeeping."""
+
+MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
+"""For each weight of a leaf of the roll container. Sampling, with shots, comes on top."""
+_OP_BYTES, _CHUNK_BYTES = 5000, 2500
+
+
+def factor_bytes(columns: int) -> int:
+    """A Hessian, its Cholesky factor in two layouts, and a strip of them in double precision."""
+    return 12 * columns**2 + 32 * columns * min(columns, 512)
+
+
+def weighing_bytes(columns: int) -> int:
+    """The roll container rotates the Hessian along with the weights, in several ways."""
+    return 48 * columns**2
+
+
+def bookkeeping_bytes(ops: int, chunks: int) -> int:
+    """The plan, the IR, the journal and the record."""
+    return _OP_BYTES * ops + _CHUNK_BYTES * chunks

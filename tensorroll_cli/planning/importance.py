@@ -1,0 +1,180 @@
+"""What tells the encoders which errors matter: statistics, an importance matrix, or a norm's gains."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import NonNegativeInt, model_validator
+
+from ..formats.hessian import Floats, Guide, added_damping, factorize
+from ..formats.metric import Hessian, Weighing
+from ..runtime.documents import Document
+from ..runtime.errors import InputError
+from ..sources import Checkpoint
+from ..sources.tensor import as_matrix, widened
+from ..sources.windows import Slices, shape_of, spans_of
+from ..targets.model import Slot
+from .imatrix import Imatrix
+from .statistics import Curvature, Statistics
+
+_LEAST_SHARE = 0.1
+"""Of the mean. A row that the calibration text hardly used must not be starved of bits."""
+
+
+class GuideFile(Document):
+    path: str
+    digest: str | None = None
+
+
+class GuideFiles(Document):
+    statistics: GuideFile | None = None
+    imatrix: GuideFile | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(file.path) for file in (self.statistics, self.imatrix) if file]
+
+
+class GuideRef(Document):
+    """One of: a matrix of the statistics, an entry of the importance matrix, a norm's weight in the checkpoint."""
+
+    statistics: str | None = None
+    imatrix: str | None = None
+    expert: NonNegativeInt | None = None
+    """Within the importance matrix's entry for a stack."""
+    gain: str | None = None
+    added: float | None = None
+    """To the norm's weight, to make it the gain."""
+    tensor: str | None = None
+    """For forms: the source tensor that it speaks of, `transposed` or not, and the `slices` of it in use."""
+    transposed: Literal[True] | None = None
+    slices: Slices | None = None
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        if [self.statistics, self.imatrix, self.gain].count(None) != 2:
+            raise ValueError("a guide is exactly one of `statistics`, `imatrix` and `gain`")
+        return self
+
+
+@dataclass(frozen=True)
+class Prepared:
+    guide: Guide
+    shares: Floats | None = None
+    """Of each row in the loss. With them, losses are estimates of KL divergence."""
+    note: str | None = None
+    """What was thin about the calibration."""
+
+
+def damping(found: Curvature) -> float:
+    """Correlations from one text carry over to another only in part, and less when few tokens back them."""
+    return min(0.12 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
+
+
+class Guides:
+    def __init__(self, checkpoint: Checkpoint, files: GuideFiles) -> None:
+        self._checkpoint = checkpoint
+        self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
+        self.imatrix = Imatrix(Path(files.imatrix.path)) if files.imatrix else None
+        self.files = GuideFiles(
+            statistics=_pinned(files.statistics, self.statistics), imatrix=_pinned(files.imatrix, self.imatrix)
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A cluster's worker reads the files for itself."""
+        return Guides, (self._checkpoint, self.files)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
+
+    def best_for(self, slot: Slot) -> GuideRef | None:
+        if self.statistics:
+            return GuideRef(statistics=slot.source.name)
+        if self.imatrix and slot.known_as and slot.known_as in self.imatrix:
+            return GuideRef(imatrix=slot.known_as, expert=slot.expert.number if slot.expert else None)
+        return GuideRef(gain=slot.gain, added=slot.gain_added or None) if slot.gain else None
+
+    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> Prepared:
+        """`group` is the `ordered_in` of the formats that it will serve."""
+        rows, columns = as_matrix(shape)
+        if ref is None:
+            return Prepared(None)
+        if ref.gain:
+            return Prepared(self._from_gain(ref.gain, ref.added or 0, columns))
+        if ref.imatrix and self.imatrix:
+            importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
+            return Prepared(importance) if importance.any() else Prepared(None, note="no token reached it")
+        if ref.statistics and self.statistics:
+            return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)), group)
+        raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
+
+    def weighing(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Weighing | None:
+        """For the roll container. None where the calibration is too thin."""
+        if ref is None:
+            return None
+        whole = self._checkpoint.tensor(ref.tensor).shape if ref.tensor else shape
+        spans = spans_of(ref.slices, whole)
+        if len(whole) != 2 or shape_of(ref.slices, whole) != shape:
+            raise InputError(f"its guide is not for a matrix of the shape {list(shape)}")
+        rows, columns = whole[::-1] if ref.transposed else whole
+        if ref.statistics and self.statistics:
+            found = self.statistics.read(ref.statistics, (rows, columns))
+            if _unusable(found):
+                return None
+            hessian, shares = found.hessian, found.shares + np.float64(_LEAST_SHARE / rows)
+            diagonal = np.abs(hessian.diagonal().astype(np.float64))
+            np.fill_diagonal(hessian, diagonal + added_damping(diagonal, damping(found)))
+        elif isinstance(importance := self.prepare(ref, (rows, columns)).guide, np.ndarray):
+            hessian, shares = (
+                np.diag(importance + added_damping(importance.astype(np.float64), 0)).astype(np.float32),
+                np.ones(rows),
+            )
+        else:
+            return None
+        level = hessian.diagonal().mean()
+        weighing = Weighing(shares * level, Hessian(hessian / level), bool(ref.transposed))
+        return weighing.sliced(0, spans[0]).sliced(1, spans[1])
+
+    def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
+        tensor = self._checkpoint.tensor(name)
+        if tensor.shape != (columns,):
+            raise InputError(f"{name}: as a guide it must have the shape [{columns}], not {list(tensor.shape)}")
+        squares = np.square(widened(tensor.read(range(1)))[0] + np.float32(added), dtype=np.float64)
+        if not 0 < squares.max() < np.inf:
+            return None
+        return np.asarray((squares + np.median(squares)) / squares.max(), np.float32)
+
+
+def _pinned(named: GuideFile | None, opened: Statistics | Imatrix | None) -> GuideFile | None:
+    if named is None or opened is None:
+        return None
+    if named.digest not in (None, opened.digest):
+        raise InputError(f"{named.path}: it has changed since the plan was made; run `plan` again")
+    return GuideFile(path=str(opened.path.absolute()), digest=opened.digest)
+
+
+def _unusable(found: Curvature) -> str | None:
+    if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
+        return "its statistics overflowed, so it is encoded without them"
+    if not (found.hessian.diagonal().any() and found.shares.any()):
+        return "no token reached it, so it is encoded without statistics"
+    return None
+
+
+def _from_curvature(found: Curvature, group: int | None) -> Prepared:
+    diagonal = found.hessian.diagonal()
+    if cause := _unusable(found):
+        return Prepared(None, note=cause)
+    if len(diagonal) % 32:
+        return Prepared(diagonal.copy(), found.shares)
+    factor = factorize(found.hessian, damping(found), group=group)
+    if factor is None:
+        return Prepared(np.abs(diagonal), found.shares, "its Hessian is singular, so it gets no error feedback")
+    note = None
+    if factor.extra_damping > 1:
+        note = f"its Hessian is singular, so it gets {factor.extra_damping:g} times the damping"
+    elif dead := np.count_nonzero(diagonal == 0):
+        note = f"{dead} of its columns saw no input, so they rest on damping"
+    return Prepared(factor, found.shares, note)

@@ -1,0 +1,1 @@
+"""Threads, jobs, the memory cap, the journal, files and errors: what any long command needs."""

@@ -1,0 +1,225 @@
+"""What an unfinished command has done, kept beside its output so that the same command can carry on.
+
+Each line of OUT.journal is a checksum and a JSON object: a section's name, and either the facts that its work
+depends on, which begin it anew, or results of its jobs. Reading stops at the first line that is not whole.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from threading import Event, Lock, Thread
+from typing import Any
+
+import xxhash
+
+from .. import __version__
+from .errors import CapError, InputError, some
+from .files import beside, locked, partial_of, remove, scratch_of, sync, write_at
+from .observer import note
+
+Facts = Mapping[str, str]
+"""By the names that users know them by."""
+SCANNING = "Scanning"
+_COMMIT_SECONDS = 0.5
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever the file does: its time of modification can be set back, but not its time of change."""
+    try:
+        found = path.stat()
+    except OSError:
+        return "absent"
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def _identity(path: Path) -> str:
+    """By content, where that is quick."""
+    with suppress(OSError):
+        if path.suffix in (".json", ".md", ".txt", ".jinja", ".model"):
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return stamp(path)
+
+
+def journal_path(output: Path) -> Path:
+    return beside(output, ".journal")
+
+
+def _line(entry: object) -> bytes:
+    text = json.dumps(entry, separators=(",", ":")).encode()
+    return b"%s %s\n" % (xxhash.xxh32_hexdigest(text).encode(), text)
+
+
+def read_entries(lines: Iterable[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its length."""
+    for line in lines:
+        if line[:9] != xxhash.xxh32_hexdigest(line[9:-1]).encode() + b" " or not line.endswith(b"\n"):
+            return
+        yield len(line), json.loads(line[9:])
+
+
+@dataclass
+class Section:
+    """One stage's results. Outside a journal, they are only kept in memory."""
+
+    facts: Facts = field(default_factory=dict)
+    done: dict[str, Any] = field(default_factory=dict)
+    data: Path | None = None
+    """The file that the results speak of. It is flushed to the disk before they are."""
+    begun: bool = False
+    unwritten: list[str] = field(default_factory=list)
+
+    def add(self, key: str, result: object) -> None:
+        self.done[key] = result
+        self.unwritten.append(key)
+
+
+class Journal:
+    def __init__(self, output: Path, descriptor: int, inputs: Callable[[], Iterable[Path]], asked: Facts) -> None:
+        self.output, self._descriptor, self._inputs, self._asked = output, descriptor, inputs, asked
+        self._sections: dict[str, Section] = {}
+        self._length, self._lock, self._afresh = 0, Lock(), False
+        with open(descriptor, "rb", closefd=False) as file, suppress(ValueError, KeyError, TypeError):
+            for length, entry in read_entries(file):
+                if "facts" in entry:
+                    self._sections[entry["section"]] = Section(entry["facts"], begun=True)
+                else:
+                    self._sections[entry["section"]].done |= entry["done"]
+                self._length += length
+        self.contents: dict[str, str] = {}
+        """Digests of scanned inputs. Later stages go by them, and so outlast a new download of the same weights."""
+        self.inherited = set(self._sections)
+        self.resumed = bool(self.inherited)
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """Taken once, before any of them is read."""
+        return {str(path): _identity(path) for path in self._inputs()}
+
+    @property
+    def folder(self) -> Path:
+        return scratch_of(self.output)
+
+    @property
+    def mark(self) -> Path:
+        """A cluster's workers write only while this file holds their run's token."""
+        return self.folder / "mark"
+
+    def section(self, name: str, own: Facts, as_asked: bool = True) -> Section:
+        """Its work depends on the inputs, on `own` and, unless told otherwise, on the command's settings."""
+        inputs = self.inputs | ({} if name == SCANNING else self.contents)
+        facts = {"the release of tensorroll": __version__, **inputs, **(self._asked if as_asked else {}), **own}
+        found, inherited = self._sections.get(name), name in self.inherited
+        self.inherited.discard(name)
+        if found and found.facts == facts:
+            if inherited and found.done:
+                note(f"{name}: carrying on from {journal_path(self.output)}")
+            return found
+        if found and inherited and not self._afresh:
+            changed = [key for key in {**facts, **found.facts} if facts.get(key) != found.facts.get(key)]
+            changed = [key for key in changed if key not in own] or changed
+            note(f"{name}: starting afresh, because {some(changed)} changed since {self.output} was begun")
+            self._afresh = True
+        with self._lock:
+            self._sections[name] = Section(facts)
+        return self._sections[name]
+
+    def commit(self) -> None:
+        with self._lock:
+            for name, section in self._sections.items():
+                if not (keys := section.unwritten[:]):
+                    continue
+                if section.data:
+                    with suppress(FileNotFoundError):  # It has been finished, and renamed.
+                        sync(section.data)
+                lines = b"" if section.begun else _line({"section": name, "facts": section.facts})
+                lines += _line({"section": name, "done": {key: section.done[key] for key in keys}})
+                os.ftruncate(self._descriptor, self._length)
+                write_at(self._descriptor, lines, self._length)
+                os.fsync(self._descriptor)
+                self._length, section.begun = self._length + len(lines), True
+                del section.unwritten[: len(keys)]
+
+    def keep_committing(self, ended: Event, stopped: Event) -> None:
+        last = False
+        while not last:
+            last = ended.wait(_COMMIT_SECONDS)
+            with suppress(OSError):  # On a full disk the work itself fails, with the better message.
+                self.commit()
+        os.close(self._descriptor)
+        stopped.set()
+
+    @property
+    def committed(self) -> bool:
+        return self._length > 0
+
+    @property
+    def worth_keeping(self) -> bool:
+        return any(section.done for section in self._sections.values())
+
+    def discard(self) -> None:
+        with self._lock:
+            self._sections = {}
+        shutil.rmtree(self.folder, ignore_errors=True)
+        remove(partial_of(self.output))
+        journal_path(self.output).unlink(missing_ok=True)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+
+
+current: ContextVar[Journal | None] = ContextVar("journal", default=None)
+
+
+def section(name: str, own: Facts | None = None, as_asked: bool = True) -> Section:
+    return journal.section(name, own or {}, as_asked) if (journal := current.get()) else Section()
+
+
+def _refuse_others_files(output: Path) -> None:
+    """These get removed in the end. A folder of ours never stands without its journal."""
+    if (path := journal_path(output)).is_file():
+        with path.open("rb") as file:
+            others = [] if re.match(rb'[0-9a-f]{8} \{"|[0-9a-f]{0,8} ?\{?(\0|\Z)', file.read(11)) else [path]
+    else:
+        others = [one for one in (path, partial_of(output), scratch_of(output)) if one.is_dir()]
+    if others:
+        raise InputError(f"{others[0]}: the run needs this name, and did not leave it; move it, or give another -o")
+
+
+@contextmanager
+def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) -> Iterator[Journal]:
+    """Claims the output. The journal goes once the block has finished, or has refused its input without loss."""
+    _refuse_others_files(output)
+    with locked(journal_path(output), output) as descriptor:
+        journal, ended, stopped = Journal(output, os.dup(descriptor), inputs, asked), Event(), Event()
+        journal.mark.unlink(missing_ok=True)
+        Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
+        keep = False
+        try:
+            with journal.in_use():
+                yield journal
+        except InputError as error:
+            keep = journal.resumed or (isinstance(error, CapError) and journal.committed)
+            keep = keep or any(journal.folder.glob("*.stats"))
+            raise
+        except BaseException:
+            keep = journal.worth_keeping
+            raise
+        finally:
+            if not keep:
+                journal.discard()
+            ended.set()
+            stopped.wait(1)  # On a slow disk the last results are given up, rather than the user kept waiting.

@@ -1,0 +1,131 @@
+"""A GGUF file's header. The `gguf` package reads a vocabulary one element at a time, which is far slower."""
+
+import mmap
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...runtime import limits
+from ...runtime.errors import DamagedError, InputError
+from ..safetensors.file import no_model_at_all
+
+ALIGNMENT = 32
+
+BYTE, UINT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
+
+NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+LENGTH = struct.Struct("<Q")
+
+Scalar = str | bool | int | float
+
+Value = Scalar | bytes | Sequence[Scalar]
+
+
+def padded(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    ggml_type: int
+    offset: int
+    """From the start of the file."""
+    path: Path
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Value]
+    tensors: tuple[TensorInfo, ...]
+    bytes: int
+    file_bytes: int
+
+    def spans(self) -> dict[str, range]:
+        """Each tensor's bytes and the padding after them."""
+        ordered = sorted(self.tensors, key=lambda tensor: tensor.offset)
+        ends = [*(tensor.offset for tensor in ordered[1:]), self.file_bytes]
+        return {tensor.name: range(tensor.offset, end) for tensor, end in zip(ordered, ends, strict=False)}
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, 0
+        self._end = min(len(data), limits.HEADER_BYTES.most)
+
+    def expect(self, count: int) -> None:
+        """Fails unless so many more bytes can follow."""
+        if self.at + count > len(self.data):
+            raise ValueError("it runs past the end of the file")
+        limits.HEADER_BYTES.check("it", self.at + count)
+
+    def take(self, count: int) -> bytes:
+        if count > self._end - self.at:
+            self.expect(count)
+        self.at += count
+        return self.data[self.at - count : self.at]
+
+    def numbers(self, kind: str, count: int = 1) -> tuple[int, ...]:
+        data = self.take(count * struct.calcsize(kind))
+        return struct.unpack(f"<{count}{kind}", data)
+
+    def string(self) -> str:
+        return self.take(LENGTH.unpack(self.take(8))[0]).decode(errors="replace")
+
+    def value(self) -> Value:
+        (kind,) = self.numbers("I")
+        if kind != ARRAY:
+            return self.items(kind, 1)[0]
+        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        return self.take(count) if kind == BYTE else self.items(kind, count)
+
+    def items(self, kind: int, count: int) -> Sequence[Scalar]:
+        self.expect(count * (LENGTH.size if kind == STRING else 1))
+        limits.ITEMS.check("an array", count)
+        if kind == STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in NUMBERS:
+            raise ValueError(f"{kind} is not a type of value")
+        return self.numbers(NUMBERS[kind], count)
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, shape, type and offset."""
+        name, (axes,) = self.string(), self.numbers("I")
+        limits.AXES.check(name, axes)
+        limits.check_shape(name, shape := self.numbers("Q", axes)[::-1])
+        return name, shape, self.numbers("I")[0], self.numbers("Q")[0]
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if (start := file.read(64))[8:9] != b"{" and (cause := no_model_at_all(start)):
+                raise DamagedError(f"{path}: {cause}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Reader(data), path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise DamagedError(f"{path}: not a whole GGUF header: {error}") from error
+    except limits.LimitError as error:
+        raise DamagedError(f"{path}: {error}") from error
+
+
+def _parse(reader: _Reader, path: Path) -> Header:
+    if reader.take(4) != b"GGUF" or reader.numbers("I")[0] not in (2, 3):
+        raise ValueError("it does not start with GGUF and version 2 or 3")
+    tensor_count, key_count = reader.numbers("Q", 2)
+    reader.expect(LENGTH.size * (tensor_count + key_count))
+    limits.TENSORS.check("it", tensor_count)
+    limits.ITEMS.check("it", key_count)
+    metadata = {reader.string(): reader.value() for _ in range(key_count)}
+    infos = [reader.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", ALIGNMENT)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise ValueError("its alignment is not a positive integer")
+    size = padded(reader.at, alignment)
+    tensors = tuple(TensorInfo(name, shape, kind, size + offset, path) for name, shape, kind, offset in infos)
+    return Header(metadata, tensors, size, len(reader.data))

@@ -1,0 +1,44 @@
+"""A GGUF file in several parts, named and numbered as llama.cpp looks for them."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ...runtime.errors import DamagedError
+from .header import Header, read_header
+
+_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+
+
+def part_path(output: Path, suffix: str) -> Path:
+    return output.with_name(re.sub(r"(?i)\.gguf$", "", output.name) + suffix)
+
+
+def whole_path(path: Path) -> Path:
+    """The OUT that a part was written for."""
+    return path.with_name(_SUFFIX.sub(".gguf", path.name)) if path.name else path
+
+
+def named_parts(path: Path) -> list[Path]:
+    """From any part, or from the name of the whole. A file that is not split is its only part."""
+    if not path.exists() and path.parent.is_dir():
+        start = part_path(path, "-00001-of-").name
+        firsts = [one for one in path.parent.iterdir() if one.name.startswith(start) and _SUFFIX.search(one.name)]
+        path = firsts[0] if len(firsts) == 1 else path
+    if not path.exists() or not (found := _SUFFIX.search(path.name)) or int(found[2]) < 2:
+        return [path]
+    return [part_path(whole_path(path), f"-{n + 1:05}-of-{found[2]}.gguf") for n in range(int(found[2]))]
+
+
+def read_whole(path: Path) -> Header:
+    """The first part's keys, with the tensors and the bytes of all parts."""
+    headers = [read_header(part) for part in named_parts(path)]
+    for index, header in enumerate(headers):
+        keys = header.metadata
+        if (keys.get("split.no", 0), keys.get("split.count") or 1) != (index, len(headers)):
+            raise DamagedError(
+                f"{path}: it is split into {keys.get('split.count', 1)} parts, and its names do not say so; "
+                "name them in order, like model-00001-of-00002.gguf"
+            )
+    tensors = tuple(tensor for header in headers for tensor in header.tensors)
+    return replace(headers[0], tensors=tensors, file_bytes=sum(header.file_bytes for header in headers))

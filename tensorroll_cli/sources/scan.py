@@ -1,0 +1,163 @@
+"""One pass over the weights: digests of their chunks, and what their values allow."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from pydantic import PositiveInt
+
+from .. import _native
+from ..runtime import journal
+from ..runtime.documents import Document
+from ..runtime.errors import InputError
+from ..runtime.jobs import Jobs
+from ..runtime.memory import Need
+from ..runtime.parallel import check_wanted
+from .tensor import Tensor, Values, as_matrix, dtype_of
+
+CHUNK_WEIGHTS = 1 << 21
+
+
+class Chunks(Document):
+    """A tensor's bytes, as XXH3-128 digests of successive windows of rows."""
+
+    rows: PositiveInt
+    digests: tuple[str, ...]
+
+
+class Scan(Document):
+    largest: float
+    """In magnitude, among the finite values."""
+    non_finite: int
+    zeros: int
+    chunks: Chunks
+
+
+class Extent(NamedTuple):
+    largest: float
+    non_finite: int
+    zeros: int
+
+
+def window_rows(shape: tuple[int, ...]) -> int:
+    """A power of two, so that windows hold whole attention heads and whole bands of lanes."""
+    return 1 << max((CHUNK_WEIGHTS // max(as_matrix(shape)[1], 1)).bit_length() - 1, 0)
+
+
+def windows(rows: int, each: int) -> list[range]:
+    return [range(first, min(first + each, rows)) for first in range(0, rows, each)]
+
+
+def in_memory_order(values: Values) -> Values:
+    return np.ascontiguousarray(values.T if values.flags.f_contiguous else values)
+
+
+def digest(values: Values) -> str:
+    return xxhash.xxh3_128_hexdigest(in_memory_order(values).reshape(-1).view(np.uint8).data)
+
+
+def extent(values: Values) -> Extent:
+    return Extent(*_native.scan(in_memory_order(values), dtype_of(values)))
+
+
+def refuse_non_finite(name: str, count: int) -> None:
+    if count:
+        raise InputError(f"{name}: {count:,} of its values are NaN or infinite; repair or replace the checkpoint")
+
+
+def _items(tensor: Tensor, run: range) -> Values:
+    """Counted through the whole tensor, as a column."""
+    return replace(tensor, shape=(math.prod(tensor.shape), 1)).read(run)
+
+
+def _scan_chunk(job: tuple[Tensor, range]) -> tuple[str, float, int, int]:
+    """A chunk is at least a row, which may be larger than memory."""
+    (tensor, rows), found, extents = job, xxhash.xxh3_128(), [Extent(0, 0, 0)]
+    columns = as_matrix(tensor.shape)[1]
+    for first in range(rows.start * columns, end := rows.stop * columns, CHUNK_WEIGHTS):
+        check_wanted()
+        values = _items(tensor, range(first, min(first + CHUNK_WEIGHTS, end))).reshape(1, -1)
+        found.update(values[0].view(np.uint8).data)
+        extents += [extent(values)] if tensor.numeric else []
+    largest, non_finite, zeros = zip(*extents, strict=True)
+    return found.hexdigest(), max(largest), sum(non_finite), sum(zeros)
+
+
+_SCANNING = Jobs[tuple[Tensor, range]](
+    "Scanning",
+    _scan_chunk,
+    key=lambda job: f"{job[1].start} {job[0].name}",
+    size=lambda job: job[0].bytes * len(job[1]) // math.prod(job[0].shape[:-1]),
+    need=lambda job: Need(min(job[0].bytes, 8 * CHUNK_WEIGHTS), f"reading {job[0].name}"),
+)
+
+
+def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
+    tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
+    jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
+    results = _SCANNING.run(jobs, journal.section(journal.SCANNING, as_asked=False), threads) if jobs else []
+    found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
+    for (tensor, _), (text, *numbers) in zip(jobs, results, strict=True):
+        found[tensor.name].append((text, Extent(*numbers)))
+    if kept := journal.current.get():
+        by_file = defaultdict(list)
+        for tensor in tensors:
+            by_file[str(tensor.path)].append(
+                (tensor.name, tensor.dtype, tensor.shape, [text for text, _ in found[tensor.name]])
+            )
+        kept.contents = {
+            path: xxhash.xxh3_128_hexdigest(repr(own).encode()) for path, own in by_file.items()
+        } | kept.contents
+    return {
+        tensor.name: Scan(
+            largest=max((part.largest for _, part in found[tensor.name]), default=0),
+            non_finite=sum(part.non_finite for _, part in found[tensor.name]),
+            zeros=sum(part.zeros for _, part in found[tensor.name]),
+            chunks=Chunks(rows=window_rows(tensor.shape), digests=tuple(text for text, _ in found[tensor.name])),
+        )
+        for tensor in tensors
+    }
+
+
+def check_unchanged(tensor: Tensor, chunks: Chunks) -> None:
+    tensor = tensor if tensor.numeric else tensor.raw()
+    found = (_scan_chunk((tensor, rows))[0] for rows in windows(as_matrix(tensor.shape)[0], chunks.rows))
+    _compare(tensor, chunks, 0, list(found))
+
+
+def _compare(tensor: Tensor, chunks: Chunks, first: int, found: list[str]) -> None:
+    count = -(-as_matrix(tensor.shape)[0] // chunks.rows)
+    if tuple(found) != chunks.digests[first : first + len(found)] or len(chunks.digests) != count:
+        raise InputError(f"{tensor.name} in {tensor.path} has changed since it was planned; run `plan` again")
+
+
+def read_run(tensor: Tensor, run: range, chunks: Chunks | None) -> Values:
+    """Neighbouring values, as a column. Fails unless the chunks that cover them are the ones that were scanned.
+
+    A chunk too large to hold is checked along with the run in which it starts.
+    """
+    if chunks is None or not run:
+        return _items(tensor, run)
+    rows, columns = as_matrix(tensor.shape)
+    each = min(chunks.rows, rows) * columns
+    first, last = run.start // each, -(-run.stop // each)
+    if each > CHUNK_WEIGHTS:
+        started = windows(rows, chunks.rows)[(first := -(-run.start // each)) : last]
+        _compare(tensor, chunks, first, [_scan_chunk((tensor, chunk))[0] for chunk in started])
+        return _items(tensor, run)
+    values = _items(tensor, range(first * each, min(last * each, rows * columns)))
+    _compare(tensor, chunks, first, [digest(values[at : at + each]) for at in range(0, len(values), each)])
+    return values[run.start - first * each : run.stop - first * each]
+
+
+def read_columns(tensor: Tensor, columns: range, chunks: Chunks | None) -> Values:
+    """Of a matrix. Its chunks are checked along with the first columns."""
+    if chunks and not columns.start:
+        check_unchanged(tensor, chunks)
+    starts = range(0, math.prod(tensor.shape), tensor.shape[1])
+    runs = [range(start + columns.start, start + columns.stop) for start in starts]
+    return replace(tensor, shape=(math.prod(tensor.shape), 1)).read(*runs).reshape(len(starts), -1)

@@ -1,0 +1,78 @@
+"""Boxes within a tensor, as documents name them."""
+
+import math
+
+from ..runtime.errors import InputError
+from .scan import read_run
+from .tensor import Tensor, Values
+
+Slices = tuple[tuple[int, int] | None, ...]
+"""For each axis from the first, [lo, hi) or None for all of it."""
+
+
+def spans_of(slices: Slices | None, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    if len(pairs := slices or ()) > len(shape):
+        raise InputError(f"`slices` names {len(pairs)} axes, and {list(shape)} has {len(shape)}")
+    for axis, pair in enumerate(pairs):
+        if pair and not 0 <= pair[0] < pair[1] <= shape[axis]:
+            raise InputError(f"the slice {list(pair)} of axis {axis} must have 0 <= lo < hi <= {shape[axis]}")
+    pairs += (None,) * (len(shape) - len(pairs))
+    return tuple(slice(*(pair or (0, length))) for pair, length in zip(pairs, shape, strict=True))
+
+
+def shape_of(slices: Slices | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in spans_of(slices, shape))
+
+
+def slices_of(spans: tuple[slice, ...], shape: tuple[int, ...]) -> Slices | None:
+    """None for the whole."""
+    pairs = tuple(None if s.stop - s.start == n else (s.start, s.stop) for s, n in zip(spans, shape, strict=True))
+    return pairs if any(pairs) else None
+
+
+def halves(slices: Slices | None, shape: tuple[int, ...], axis: int) -> tuple[Slices | None, Slices | None]:
+    """The first has the odd one."""
+    spans = spans_of(slices, shape)
+    if not 0 <= axis < len(shape) or spans[axis].stop - spans[axis].start < 2:
+        raise InputError(f"{list(shape_of(slices, shape))} cannot be halved along axis {axis}")
+    middle = (spans[axis].start + spans[axis].stop + 1) // 2
+    first, second = slice(spans[axis].start, middle), slice(middle, spans[axis].stop)
+    before, after = spans[:axis], spans[axis + 1 :]
+    return slices_of((*before, first, *after), shape), slices_of((*before, second, *after), shape)
+
+
+def enclosing_run(slices: Slices | None, shape: tuple[int, ...]) -> tuple[Slices | None, Slices | None]:
+    """The least box around these slices whose values are neighbours in the file, and the slices within that box."""
+    spans = spans_of(slices, shape)
+    cut = next((axis + 1 for axis, span in enumerate(spans) if span.stop - span.start > 1), len(spans))
+    outer = slices_of((*spans[:cut], *spans_of(None, shape)[cut:]), shape)
+    inner = shape_of(outer, shape)
+    return outer, slices_of((*spans_of(None, inner)[:cut], *spans[cut:]), inner)
+
+
+def extent_in_file(slices: Slices | None, shape: tuple[int, ...]) -> range:
+    """From a box's first value to its last, counted through the whole tensor."""
+    first = last = 0
+    for span, length in zip(spans_of(slices, shape), shape, strict=True):
+        first, last = first * length + span.start, last * length + span.stop - 1
+    return range(first, last + 1)
+
+
+def read_window(tensor: Tensor, slices: Slices | None) -> Values:
+    """With all of its axes."""
+    outer, inner = enclosing_run(slices, tensor.shape)
+    values = read_run(tensor, extent_in_file(outer, tensor.shape), None).reshape(shape_of(outer, tensor.shape))
+    return values[spans_of(inner, values.shape)] if inner else values
+
+
+def bands(shape: tuple[int, ...], most: int, slices: Slices | None = None) -> list[Slices | None]:
+    """Halves of halves, each of at most so many values."""
+    if math.prod(shape_of(slices, shape)) <= most:
+        return [slices]
+    parts = halves(slices, shape, band_axis(slices, shape))
+    return [band for half in parts for band in bands(shape, most, half)]
+
+
+def band_axis(slices: Slices | None, shape: tuple[int, ...]) -> int:
+    """The first that can be halved, which keeps neighbours in the file together."""
+    return next(axis for axis, length in enumerate(shape_of(slices, shape)) if length > 1)

@@ -1,0 +1,29 @@
+// Encodes a matrix from standard input in every format, with the kernels named by TENSORROLL_SET.
+// Input: 21 x 512 F32 values, then 512 importances. Output: for each format, and for each of four ways
+// of reading that input, the blocks and the losses.
+#include <stdio.h>
+
+#include "../../../cpu/kernels.h"
+
+using namespace tensorroll;
+
+int main() {
+    constexpr int rows = 21, columns = 512;
+    static float input[rows + 1][columns], losses[rows];
+    static uint8_t blocks[rows * columns * 4];
+    if (fread(input, sizeof input, 1, stdin) != 1) return 1;
+    const auto* data = reinterpret_cast<const uint8_t*>(input);
+    const Matrix ways[] = {{data, Dtype::F32, rows, columns, 4 * columns, 4},
+                           {data, Dtype::F32, rows, columns, 4, 4 * rows},
+                           {data, Dtype::BF16, rows, columns, 2 * columns, 2},
+                           {data, Dtype::F16, rows, columns, 2, 2 * rows}};
+    for (int i = 0; i < TENSORROLL_SET.codec_count; ++i) {
+        const Codec& codec = TENSORROLL_SET.codecs[i];
+        printf("%s\n", codec.name);
+        for (int way = 0; way < 4; ++way) {
+            codec.encode(ways[way], way % 2 ? input[rows] : nullptr, blocks, losses);
+            fwrite(blocks, codec.block_bytes, rows * columns / codec.block_size, stdout);
+            fwrite(losses, sizeof losses, 1, stdout);
+        }
+    }
+}

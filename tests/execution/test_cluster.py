@@ -1,0 +1,113 @@
+"""A Dask cluster on this host writes the bytes that one process does."""
+
+import filecmp
+import json
+import os
+import pickle
+import signal
+import zlib
+from concurrent.futures import CancelledError
+from pathlib import Path
+
+import pytest
+from distributed import Client, LocalCluster
+
+from tensorroll_cli.execution import cluster as clusters
+from tensorroll_cli.execution import worker
+from tensorroll_cli.execution.piece_writer import Workshop
+
+
+@pytest.fixture(scope="module")
+def local():
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **loopback) as made:
+        yield made
+
+
+def record(name):
+    return json.loads(Path(f"{name}.run.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_the_same_bytes_and_no_weights_through_the_scheduler(cli, original, local, name, monkeypatch):
+    on, sent, real = ("--cluster", local.scheduler_address), [], Client.submit
+    monkeypatch.setattr(Client, "submit", lambda *given, **named: (sent.append(given[2:]), real(*given, **named))[1])
+    for folder, where in (("here", ()), ("there", on)):
+        cli("quantize", original, "--bits", 5, "-o", f"{folder}/{name}", *where)
+        cli("restore", f"{folder}/{name}", "-o", f"{folder}/back.safetensors", *where)
+        cli("verify", f"{folder}/{name}", *where)
+    for made in (name, "back.safetensors"):
+        assert filecmp.cmp(f"here/{made}", f"there/{made}", shallow=False)
+    here, there = record(f"here/{name}"), record(f"there/{name}")
+    assert [op["detail"].get("digest") for op in here["ops"]] == [op["detail"].get("digest") for op in there["ops"]]
+    assert {one["name"] for one in there["workers"]} <= set(local.scheduler.workers) and "workers" not in here
+    assert sum(one["pieces"] for one in there["workers"]) >= 21
+    sizes = [len(argument) for arguments in sent for argument in arguments if isinstance(argument, bytes)]
+    assert 0 < sum(sizes) < (original / "model.safetensors").stat().st_size / 10
+
+
+def test_workers_are_checked_first(cli, original, local, out, monkeypatch):
+    command = ("quantize", original, "--bits", 5, "-o", out, "--cluster", local.scheduler_address)
+    assert "worker tcp://" in cli(*command, "--memory", "1MB", status=2).stderr
+    terms = clusters.Terms
+    for change, status, message in (
+        (lambda versions, *rest: terms(versions | {"tensorroll": "0.0"}, *rest), 3, "not 0.0"),
+        (lambda versions, inputs, *rest: terms(versions, inputs | {out: "1 1"}, *rest), 2, "is not there"),
+        (lambda *first: terms(*first[:2], dict.fromkeys(first[2], "another host's"), None), 2, "cannot write"),
+    ):
+        monkeypatch.setattr(clusters, "Terms", change)
+        assert message in cli(*command, status=status).stderr
+    assert not list(out.parent.iterdir())
+    monkeypatch.setattr(clusters, "Terms", terms)
+    assert "on a worker" in cli(*command, "--backend", "cuda", "--device", 99, status=3).stderr
+
+
+def test_clusters_that_cannot_be_used(cli, original, refused, out, monkeypatch):
+    assert "this host only" in refused(original, "--bits", 5, "--cluster", "local", "--backend", "qsharp")
+    assert "an address like" in refused(original, "--bits", 5, "--cluster", "pigeon://loft")
+    monkeypatch.setattr(clusters, "find_spec", lambda name: None)
+    assert "'.[cluster]'" in cli("quantize", original, "--bits", 5, "-o", out, "--cluster", "local", status=3).stderr
+
+
+def test_a_worker_writes_nothing_once_its_run_has_ended(cli, original, local, out, monkeypatch):
+    def outlived(self, work, tasks, needs):
+        if isinstance(work, Workshop):
+            tasks, seen["work"] = tasks[:1], work
+            seen["task"] = pickle.dumps((tasks[0], needs[0]))
+            seen["packed"] = zlib.compress(pickle.dumps((self._terms, work)))
+            client.submit(worker.serve, "old", seen["packed"], pickle.dumps(([], needs[0])), workers=one).result()
+            raise KeyboardInterrupt
+        return real(self, work, tasks, needs)
+
+    real, seen, one = clusters.DaskCluster.run, {}, list(local.scheduler.workers)[:1]
+    monkeypatch.setattr(clusters.DaskCluster, "run", outlived)
+    with Client(local, set_as_default=False) as client:
+        cli("quantize", original, "--bits", 5, "-o", out, "--cluster", local.scheduler_address, status=130)
+        ((_, error),) = client.submit(worker.serve, "old", seen["packed"], seen["task"], workers=one).result()
+    assert isinstance(error, CancelledError) and not any(seen["work"].files[0].read_bytes())
+
+
+def test_a_lost_workers_pieces_are_redone(cli, original, local, built, out, tmp_path):
+    def mined(mark):
+        from tensorroll_cli.execution import piece_writer
+
+        real = piece_writer.write_at
+
+        def dying(descriptor, data, offset):
+            if len(data) > 10000 and not mark.exists():
+                mark.touch()
+                real(descriptor, bytes(len(data) // 2), offset)
+                os.kill(os.getpid(), signal.SIGKILL)
+            real(descriptor, data, offset)
+
+        piece_writer.write_at = dying
+
+    clean = built(original, "--bits", 5)
+    with Client(local, set_as_default=False) as client:
+        client.run(mined, tmp_path / "died")
+    assert built(original, "--bits", 5, "--cluster", local.scheduler_address) == clean and (tmp_path / "died").exists()
+
+
+def test_a_local_cluster(original, built, out):
+    assert built(original, "--bits", 5) == built(original, "--bits", 5, "--cluster", "local", "--threads", 1)
+    assert len(record(out)["workers"]) == 1

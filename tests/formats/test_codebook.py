@@ -1,0 +1,121 @@
+"""The container's formats, scale layouts and seeded generators."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from roll_reader import Stream
+
+from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.formats import any_format
+from tensorroll_cli.formats.codebook.levels import e4m3
+from tensorroll_cli.formats.codebook.scales import ScaleLayout
+from tensorroll_cli.formats.forms import Leaf, seeded
+from tensorroll_cli.formats.forms.encoder import Codec
+from tensorroll_cli.formats.metric import Hessian, Weighing
+from tensorroll_cli.runtime.errors import InputError
+
+CODEC, RANDOM = Codec(CpuBackend()), np.random.default_rng(0)
+GAUSSIAN = RANDOM.normal(size=(256, 512)).astype(np.float32)
+NAMES = [*(f"INT{bits}" for bits in range(2, 9)), "CB2", "CB5", "FP8", "TCQ2", "TCQ3.375", "TCQ6", "TCQ8"]
+
+
+def round_trip(values, name, weighing=None):
+    leaf = Leaf(format=name, by_columns=True if weighing else None)
+    return CODEC.decode(leaf, values.shape, CODEC.encode(leaf, values, weighing or Weighing()))
+
+
+def error(values, name):
+    return np.mean(np.square(round_trip(values, name) - values))
+
+
+@pytest.mark.parametrize(
+    ("bits", "eight_states", "best_scalar"), [(3, 0.0233, 0.0344), (4, 0.0062, 0.0094), (5, 0.00162, 0.0026)]
+)
+def test_errors_on_gaussians_are_the_known_ones(bits, eight_states, best_scalar):
+    assert 4.0**-bits < error(GAUSSIAN, f"TCQ{bits}") < eight_states
+    assert error(GAUSSIAN, f"CB{bits}:tensor") == pytest.approx(best_scalar, rel=0.12)
+
+
+def test_each_bit_of_an_integer_quarters_its_error():
+    errors = [error(GAUSSIAN, f"INT{bits}") for bits in range(2, 9)]
+    assert errors[2] < 0.0085 and all(3 < ratio < 4.6 for ratio in np.divide(errors[:-1], errors[1:]))
+
+
+def test_bytes_by_hand():
+    data = CODEC.encode(Leaf(format="INT3:tensor"), np.array([-4, 3, 0, 1], np.float32) / 4)
+    assert data[:11].tobytes() == np.float32(0.5).tobytes() + bytes(
+        [8, 0, 0, 0, 0b00_111_000, 0b0_100_101_1, 0b100_100_10]
+    )
+
+
+def test_fp8_is_torchs_e4m3():
+    theirs = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
+    assert_array_equal(e4m3()[0], theirs.numpy())
+    assert_array_equal(round_trip(theirs.numpy(), "FP8"), theirs.numpy())
+
+
+@given(
+    st.lists(st.integers(1, 37), max_size=3),
+    st.sampled_from(NAMES),
+    st.sampled_from(["", ":tensor", ":channel", ":7", ":1x32", ":128x128", ":1x4x3x3"]),
+    st.sampled_from([None, True]),
+    st.sampled_from([0, 1e-42, 1e-20, 1, 1e12]),
+)
+def test_any_shape_and_layout_is_as_specified(shape, name, layout, by_columns, size):
+    leaf, values = Leaf(format=name + layout, by_columns=by_columns), np.resize(GAUSSIAN, shape) * np.float32(size)
+    values = np.asarray(values)
+    data = CODEC.encode(leaf, values)
+    found = CODEC.decode(leaf, values.shape, data)
+    assert len(data) == leaf.bytes_of(values.shape) and np.isfinite(found).all()
+    assert_allclose(found, Stream(data).read(leaf.as_json(), shape), rtol=1e-6, atol=1e-44)
+    if size >= 1 and values.size > 50:
+        assert np.square((found - values) / size).mean() < 0.3
+
+
+def test_a_layout_with_ragged_edges():
+    layout = ScaleLayout((2, 6, 3, 4), (1, 4, 3, 3))
+    elements = list(np.ndindex(layout.shape))
+    scales = np.reshape([layout.scale_of(element) for element in elements], layout.shape)
+    assert layout.grid == (2, 2, 1, 2) and scales[1, 5, 2, 3] == 7 and scales[0, 4, 0, 2] == 2
+    assert [layout.scale_of(one) for one in elements if layout.starts_block(one)] == list(range(8))
+    assert_array_equal(np.broadcast_to(layout.spread(np.arange(8.0)), layout.shape), scales)
+    assert_array_equal(layout.reduce(np.add, np.ones(layout.shape)).ravel(), [36, 12, 18, 6] * 2)
+    assert_array_equal(layout.sizes().ravel(), [36, 12, 18, 6] * 2)
+
+
+@pytest.mark.parametrize("name", ["TCQ4", "INT4"])
+def test_feedback_between_strips_gains_what_the_pivots_promise(name):
+    inputs = RANDOM.normal(size=(512, 40)) @ RANDOM.normal(size=(40, 900)) + RANDOM.normal(size=(512, 900))
+    weighing = Weighing(1.0, hessian := Hessian(np.cov(inputs).astype(np.float32)))
+    plain, fed = (weighing.row_losses(round_trip(GAUSSIAN, name, one) - GAUSSIAN).sum() for one in (None, weighing))
+    assert hessian.strips.pivot < 0.2 * hessian.level
+    assert fed / plain == pytest.approx(hessian.strips.pivot / hessian.level, rel=0.25)
+
+
+def test_a_seed_means_the_same_for_good():
+    # SplitMix64's published first outputs.
+    assert seeded.words(1234567, 3).tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert_allclose(
+        seeded.haar_matrix(7, 3),
+        [[0.90361, -0.318208, 0.286763], [-0.384359, -0.897833, 0.214856], [0.189096, -0.304366, -0.933597]],
+        atol=1e-6,
+    )
+    assert_allclose((q := seeded.haar_matrix(1, 64)) @ q.T, np.eye(64), atol=1e-6)
+    # Without the fixed signs, QR's first entry has always the same sign.
+    assert abs(np.mean([seeded.haar_matrix(seed, 4)[0, 0] for seed in range(400)])) < 3 * 0.5 / math.sqrt(400)
+
+
+def test_names():
+    assert [any_format(name).name for name in (" int4:32", "fp8_e4m3:128X128", "tcq4.50")] == [
+        "INT4",
+        "FP8:128x128",
+        "TCQ4.5",
+    ]
+    for name in ("INT9", "INT1", "TCQ4.1", "FP4", "CB4:0", "INT4:row"):
+        with pytest.raises(InputError, match=name):
+            any_format(name)

@@ -1,0 +1,121 @@
+"""The cap holds at the least that the command asks for, with tensors that are larger than its room."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+from tensorroll_cli.ir import windowing
+from tensorroll_cli.runtime import memory
+from tensorroll_cli.runtime.memory import Need
+from tensorroll_cli.runtime.parallel import run_jobs
+from tensorroll_cli.sources import scan
+
+WATCHED = """
+import atexit, sys
+from tensorroll_cli import memory
+from tensorroll_cli.commands.app import main
+atexit.register(lambda: print(memory._peak()))
+main()
+"""
+
+
+def at_its_least(*command):
+    """Runs a command under the cap that its refusal names, with more threads than fit, and gives that cap."""
+    start = [sys.executable, "-c", WATCHED, *map(str, command), "--quiet", "--threads", "8", "--memory"]
+    refusal = subprocess.run([*start, "1MB"], capture_output=True, text=True)
+    assert refusal.returncode == 2, refusal.stderr
+    cap = int(re.search(r"give at least --memory (\d+)MB", refusal.stderr)[1]) * 10**6
+    done = subprocess.run([*start, str(cap)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < int(done.stdout) <= cap
+    return cap
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+
+
+@linux_only
+def test_tensors_larger_than_the_cap(tmp_path):
+    values = np.resize(np.random.default_rng(0).standard_normal(1 << 20, np.float32), (2, 9 << 20))
+    ids = np.arange(7 << 22)
+    save_file({"wide": values, "ids": ids}, model := tmp_path / "model.safetensors")
+    (plan := tmp_path / "plan.json").write_text(json.dumps({"wide": {"decision": "QUANTIZE", "format": "Q8_0"}}))
+    rolled, back = tmp_path / "rolled.safetensors", tmp_path / "back.safetensors"
+    assert at_its_least("run", plan, "--model", model, "-o", rolled) < ids.nbytes
+    assert at_its_least("restore", rolled, "-o", back) < ids.nbytes
+    restored = load_file(back)
+    assert np.array_equal(restored["ids"], ids) and np.abs(restored["wide"] - values).max() < 0.05
+    for path in (model, rolled, back):
+        path.unlink()
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_the_least_holds_for_every_stage(original, tmp_path, name):
+    at_its_least("quantize", original, "--bits", 5, "-o", tmp_path / name)
+
+
+def test_a_hessian_that_does_not_fit_is_refused_before_anything_is_read(tmp_path, refused, monkeypatch):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=8, intermediate_size=32768, num_hidden_layers=1)
+    monkeypatch.setattr(scan, "_SCANNING", None)
+    said = refused(folder, "--bits", 9, "--calibrate", "--memory", "4GB")
+    assert "Hessian" in said and int(re.search(r"at least --memory (\d+)MB", said)[1]) > 12 * 32768**2 / 1e6
+
+
+def test_a_huge_transposed_matrix_goes_by_columns(cli, tmp_path, built, out, monkeypatch):
+    folder = tiny.write_model(tmp_path / "model", "gpt2")
+    whole = built(folder, "--bits", 10)
+    cli("restore", out, "-o", "whole.safetensors")
+    monkeypatch.setattr(windowing, "HUGE_WEIGHTS", 1)
+    monkeypatch.setattr(scan, "CHUNK_WEIGHTS", 1024)
+    assert built(folder, "--bits", 10) == whole
+    cli("restore", out, "-o", "cut.safetensors")
+    assert (tmp_path / "cut.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
+    for name in ("out.gguf", "cut.safetensors"):
+        ops = cli.json("inspect", f"{name}.run.json")["ops"]
+        whole = [op["outputs"][0] for op in ops if op["op"] == "TRANSPOSE" and op["detail"]["pieces"] == 1]
+        assert all(name == "cut.safetensors" and "mlp.c_proj" in one for one in whole), "only those of one block a row"
+
+    cli("plan", folder, "--bits", 10, "-o", "plan.json")
+    tiny.edit_weights(folder, lambda tensors: tensors["transformer.h.1.mlp.c_fc.weight"][-1, -1].add_(1))
+    assert "has changed since it was planned" in cli("run", "plan.json", "-o", out, status=2).stderr
+
+
+def test_jobs_wait_for_room(monkeypatch):
+    monkeypatch.setattr(memory.Memory, "room", lambda *_: 100)
+    needs = [Need(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
+    running, seen, lock = [], [], threading.Lock()
+
+    def work(need):
+        with lock:
+            running.append(need)
+            seen.append((len(running), sum(one.own for one in running) + 30 * len({one.group for one in running})))
+        time.sleep(0.005)
+        with lock:
+            running.remove(need)
+
+    run_jobs("", work, needs, lambda need: 1, 8, lambda need: need)
+    assert max(size for _, size in seen) <= 100 and max(count for count, _ in seen[24:]) > 1
+
+
+@pytest.mark.parametrize(
+    ("listed", "folder", "limit", "used"),
+    [("0::/a/b\n", "a", "memory.max", "anon"), ("4:memory:/a/b\n", "memory", "memory.limit_in_bytes", "total_rss")],
+)
+def test_the_default_is_half_of_what_a_container_has_left(tmp_path, monkeypatch, listed, folder, limit, used):
+    (tmp_path / folder / "b").mkdir(parents=True)
+    (tmp_path / "cgroup").write_text(listed)
+    (tmp_path / folder / "b" / limit).write_text("max\n")
+    (tmp_path / folder / limit).write_text("90000000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"file 70000000\n{used} 10000000\n")
+    for name, value in (("_CGROUPS", tmp_path), ("_OWN", tmp_path), ("resident", lambda: 0)):
+        monkeypatch.setattr(memory, name, value)
+    assert memory.Memory(None).cap == 40_000_000

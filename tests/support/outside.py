@@ -1,0 +1,67 @@
+"""The outside judges: llama.cpp, the gguf package, and real models."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from tensorroll_cli import TensorRollError
+from tensorroll_cli.sources import Checkpoint
+
+ROOT = Path(__file__).parents[2]
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+SIMULATORS = {"cudaq": "cudaq", "qsharp": "qdk"}
+"""Back ends, and their packages."""
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+
+
+def tool(name):
+    return shutil.which(name) or shutil.which(name, path=ROOT / ".tools/llama.cpp/bin") or missing(name)
+
+
+def call(name, *arguments):
+    command = [tool(name), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def real_model(name):
+    try:
+        return next(iter(Checkpoint(name).tensors.values())).path.parent
+    except TensorRollError:
+        missing(name)
+
+
+def llama_ids(model, text):
+    return json.loads(call("llama-tokenize", "-m", model, "--ids", "--log-disable", "--no-escape", "-p", text))
+
+
+def llama_logits(model, text):
+    """After the last token, with attention in single precision."""
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "--no-warmup", "--no-escape")
+    call("llama-debug", "-m", model, "-p", text, *exact, "--save-logits", "--logits-output-dir", model.parent)
+    return np.fromfile(model.with_name(f"llamacpp-{model.stem}.bin"), np.float32)
+
+
+def metadata(path):
+    fields = gguf.GGUFReader(path).fields
+    return {
+        key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.") and "sha256" not in key
+    }
+
+
+def formats(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def weights(path):
+    return {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors}

@@ -1,0 +1,187 @@
+"""transformers is the judge of a compressed-tensors folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from outside import SMOL, real_model
+from rolls import relative_error, restored
+from safetensors.torch import load_file
+
+import tensorroll_cli as tensorroll
+from tensorroll_cli.calibration import calibrate
+from tensorroll_cli.execution import piece_writer
+
+TARGET, OUT = ("--target", "compressed-tensors"), Path("out")
+TOKENS = torch.arange(5, 45)[None]
+
+
+@pytest.fixture
+def folder(cli):
+    def run(model, *arguments, status=0, out="out/"):
+        return cli("quantize", model, *TARGET, *(arguments or ("--bits", 7)), "-o", out, status=status)
+
+    return run
+
+
+def loaded(path):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    assert not any(report.values()), report
+    model(TOKENS)  # It unpacks on first use.
+    return model.requires_grad_(False)
+
+
+def assert_loads_as_restored(cli, source):
+    ours, theirs = restored(cli, OUT.absolute()), loaded(OUT).state_dict()
+    assert {name: (t.shape, t.dtype) for name, t in ours.items()} == {
+        name: (t.shape, t.dtype) for name, t in load_file(source / "model.safetensors").items()
+    }
+    assert max(relative_error(theirs[name], ours[name]) for name in ours) < 1e-9
+    return ours
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def schemes():
+    groups = json.loads((OUT / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    return {target: json.dumps(group["weights"]) for group in groups for target in group["targets"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("W4A16", 0.013), ("int4:channel", 0.015), ("INT8:64", 4e-5), ("FP8", 8e-4), ("BF16", 4e-6)]
+)
+def test_each_type(cli, folder, original, name, most):
+    folder(original, "--type", name)
+    source, found = load_file(original / "model.safetensors"), assert_loads_as_restored(cli, original)
+    assert most / 3 < max(relative_error(found[name], source[name]) for name in source) < most
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True, "dtype": torch.bfloat16, "intermediate_size": 172},
+        {"model_type": "qwen2", "tokenizer": "qwen2", "dtype": torch.float16, "tie_word_embeddings": False},
+        {"model_type": "qwen3", "tokenizer": "qwen2", "head_dim": 32, "tie_word_embeddings": True},
+        {"model_type": "mistral", "tokenizer": "sentencepiece-json", "dtype": torch.bfloat16},
+    ],
+)
+def test_a_mix_fits_its_budget_and_fused_modules_share_a_scheme(cli, folder, tmp_path, settings):
+    source = tiny.write_model(tmp_path / "model", **settings)
+    folder(source, "--bits", 9.5 if "intermediate_size" in settings else 7)
+    weights = sum(tensor.numel() for tensor in assert_loads_as_restored(cli, source).values())
+    assert (OUT / "model.safetensors").stat().st_size * 8 / weights <= (9.5 if "intermediate_size" in settings else 7)
+    assert len(set((found := schemes()).values())) > 1
+    for layer in range(2):
+        for fused in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
+            assert len({found[f"model.layers.{layer}.{name}_proj"] for name in fused}) == 1
+    assert all((OUT / path.name).read_bytes() == path.read_bytes() for path in source.glob("tokenizer*"))
+
+
+def test_set_moves_a_whole_fused_set_and_a_plan_cannot_part_it(cli, folder, original):
+    folder(original, "--type", "INT4", "--set", r"0\.self_attn\.k_proj=FP8")
+    assert {name for name, one in schemes().items() if "float" in one} == {
+        f"model.layers.0.self_attn.{name}_proj" for name in "qkv"
+    }
+    assert_loads_as_restored(cli, original)
+    plan = {"model.layers.0.mlp.up_proj.weight": {"decision": "QUANTIZE", "cost_params": {"bits": 4}}}
+    Path("plan.json").write_text(json.dumps({"plan_version": 1, "target": TARGET[1], "tensors": plan}))
+    assert "vLLM fuses" in cli("run", "plan.json", "--model", original, "-o", "other", status=2).stderr
+
+
+def test_an_fp8_embedding_is_announced_and_can_be_ruled_out(folder, original):
+    assert "runtimes widen it" in folder(original, "--bits", 5).stderr
+    assert load_file(OUT / "model.safetensors")["model.embed_tokens.weight"].dtype == torch.float8_e4m3fn
+    assert "widen" not in folder(original, "--bits", 6, "--set", "embed_tokens=BF16").stderr
+    assert "cannot be packed" in folder(original, "--bits", 4, status=2).stderr
+    assert "only as FP8" in folder(original, "--bits", 6, "--set", "embed_tokens=INT4", status=2).stderr
+
+
+@pytest.mark.parametrize(("tied", "equal"), [(True, True), (False, True), (True, False)])
+def test_a_head_is_stored_only_where_it_differs(cli, folder, model, tied, equal):
+    if equal:
+        tiny.edit_weights(model, lambda tensors: tensors["lm_head.weight"].copy_(tensors["model.embed_tokens.weight"]))
+    tiny.edit_json(model / "config.json", tie_word_embeddings=tied)
+    folder(model, "--type", "INT8")
+    assert any(name.startswith("lm_head") for name in load_file(OUT / "model.safetensors")) != equal
+    assert relative_error(loaded(OUT).lm_head.weight, load_file(model / "model.safetensors")["lm_head.weight"]) < 1e-4
+
+
+def test_statistics_help_and_eval_agrees_with_transformers(cli, folder, original, monkeypatch):
+    monkeypatch.setattr(calibrate, "LENGTH", 32)
+    Path("text.txt").write_text(text := " ".join(tiny.CORPUS[:4]))
+    folder(original, "--type", "INT4", out="plain")
+    folder(original, "--type", "INT4", "--text", "text.txt")
+    plain, ours = cli.json("eval", "plain", "out", "--against", original, "--text", "text.txt")["artifacts"]
+    tokens = torch.tensor([tiny.token_ids(original, text)])
+    with torch.no_grad():
+        source, found = (
+            loaded(one)(tokens).logits[0, tokens.shape[1] // 2 : -1].log_softmax(-1) for one in (original, OUT)
+        )
+    assert ours["kl"] == pytest.approx(float((source.exp() * (source - found)).sum(-1).mean()), rel=1e-3)
+    assert ours["kl"] < 0.8 * plain["kl"]
+
+
+def test_the_stages_shards_and_a_resumed_run_agree(cli, folder, original, stopped):
+    request = ("--bits", 6, "--split-size", "300kB", "--metadata", "owner=Zo\u00eb")
+    folder(original, *request)
+    shards = sorted(OUT.glob("model-*.safetensors"))
+    assert len(shards) > 3 and all(shard.stat().st_size <= 300_000 for shard in shards)
+    assert_loads_as_restored(cli, original)
+    cli("plan", original, *TARGET, *request, "-o", "plan.json")
+    cli("build-ir", "plan.json", "-o", "ir.json")
+    cli("lower", "ir.json", "--backend", "cpu", "-o", "program")
+    stopped(piece_writer, "write_at", 20, "run", "program", "-o", "again")
+    assert not Path("again").exists() and tensorroll.run("program", "again").resumed_pieces > 5
+    assert contents(Path("again")) == contents(OUT)
+    folder(original)
+    assert [path.name for path in OUT.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_shard_stands_for_its_folder_and_a_missing_one_is_named(cli, folder, original):
+    folder(original, "--bits", 6, "--split-size", "300kB")
+    first, second, *_ = sorted(OUT.glob("model-*.safetensors"))
+    assert cli.json("inspect", second) == cli.json("inspect", OUT)
+    assert cli.json("verify", second) == cli.json("verify", OUT)
+    assert restored(cli, second).keys() == restored(cli, OUT).keys()
+    second.rename("alone.safetensors")
+    assert "give that folder" in cli("restore", "alone.safetensors", "-o", "back.safetensors", status=2).stderr
+    for path in (OUT, first):
+        assert f"{second.name} is missing" in cli("verify", path, status=1).output
+        for command in (("inspect", path), ("restore", path, "-o", "back.safetensors")):
+            assert f"{second.name} is missing" in cli(*command, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_verify_notices_any_file(cli, folder, original, name):
+    folder(original)
+    Path("out.run.json").unlink()
+    assert tensorroll.verify(OUT).ok
+    (OUT / name).write_bytes((data := (OUT / name).read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    assert name in cli("verify", OUT, status=1).output or name == "model.safetensors"
+
+
+def test_folders_and_models_that_are_refused(cli, folder, model, tmp_path):
+    before = contents(model)
+    assert "input" in folder(model, out=model, status=2).stderr + folder(model, out=tmp_path, status=2).stderr
+    folder(model)
+    assert "quantized" in cli("quantize", OUT, "--bits", 6, "-o", "m.gguf", status=2).stderr
+    shutil.copy(model / "config.json", OUT / "notes.json")
+    assert "notes.json" in folder(model, status=2).stderr and (OUT / "notes.json").exists()
+    assert "name a folder" in folder(model, out="m.gguf", status=2).stderr
+    assert "no format 'Q4_K'" in folder(model, "--type", "Q4_K", out="new", status=2).stderr
+    assert "Conv1D" in folder(tiny.write_model(tmp_path / "gpt2", "gpt2"), out="new", status=2).stderr
+    assert contents(model) == before and not list(tmp_path.glob("new*"))
+
+
+def test_a_real_model(folder):
+    real_model(SMOL)
+    folder(SMOL, "--bits", 7)
+    prompt = transformers.AutoTokenizer.from_pretrained(OUT)("Paris is the capital of", return_tensors="pt")
+    following = loaded(OUT)(**prompt).logits[0, -1].argmax()
+    assert transformers.AutoTokenizer.from_pretrained(OUT).decode(following) == " France"

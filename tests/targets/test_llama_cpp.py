@@ -1,0 +1,86 @@
+"""llama.cpp is the judge of every architecture, tokenizer and format."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata, real_model, weights
+
+from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.targets import open_model
+from tensorroll_cli.targets.model import TargetOptions
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+MODELS = {
+    "llama": {"tokenizer": "smollm", "tie_word_embeddings": True},
+    "llama-biases": {"tokenizer": "sentencepiece", "attention_bias": True, "mlp_bias": True, "head_dim": 32},
+    "llama-3": {"tokenizer": "llama-bpe", "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    "llama-linear": {"tokenizer": "dbrx", "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama-yarn": {"tokenizer": "gpt-4o", "rope_parameters": YARN | {"attention_factor": 1.4}},
+    "mistral": {"tokenizer": "sentencepiece-json", "dtype": torch.float16},
+    "mistral-tekken": {"tokenizer": "tekken", "head_dim": 8, "sliding_window": None},
+    "qwen2": {"tokenizer": "qwen2", "dtype": torch.bfloat16},
+    "qwen2-yarn": {"tokenizer": "qwen2", "rope_parameters": YARN},
+    "qwen3": {"tokenizer": "qwen2", "head_dim": 32, "tie_word_embeddings": True},
+    "gpt2": {"n_inner": 96},
+    "gpt2-untied": {"tie_word_embeddings": False},
+}
+
+
+def relative_miss(folder, artifact, text=tiny.PROBES[0]):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([tiny.token_ids(folder, text)])).logits[0, -1].numpy()
+    return np.linalg.norm(llama_logits(artifact, text) - expected) / np.linalg.norm(expected - expected.mean())
+
+
+def assert_faithful(folder, artifact, tolerance):
+    for text in tiny.PROBES:
+        assert llama_ids(artifact, text) == tiny.token_ids(folder, text)
+    assert relative_miss(folder, artifact) < tolerance
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tiny_model_gives_its_ids_and_logits(name, tmp_path, built, out):
+    folder = tiny.write_model(tmp_path / "model", name.split("-")[0], **MODELS[name])
+    built(folder, "--type", "F32")
+    rule = MODELS[name].get("tokenizer", "gpt-2")
+    assert metadata(out)["tokenizer.ggml.pre"] == ("default" if "piece" in rule else rule)
+    # llama.cpp takes GELU from a half-precision table.
+    assert_faithful(folder, out, 2e-3 if "gpt2" in name else 1e-4)
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_a_real_model_gives_its_ids_and_logits(name, built, out):
+    folder = real_model(name)
+    built(name, "--type", "F32")
+    assert_faithful(folder, out, 5e-3 if name == GPT2 else 1e-4)
+    out.unlink()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_runs_as_it_decodes(name, model, built, out):
+    built(model, "--type", name)
+    assert set(formats(out).values()) == {name, "F32"}
+    checkpoint, decoded = Checkpoint(model), {}
+    stored = weights(out)
+    for slot in open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).slots:
+        runs = stored[slot.name].reshape(-1, len(slot.order) or 1, slot.shape[-1])
+        decoded[slot.source.name] = torch.tensor(runs[:, np.argsort(slot.order or [0])].reshape(slot.shape))
+    tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
+    # What is left is llama.cpp's rounding of activations to 8 bits.
+    assert relative_miss(model, out) < 0.1
+
+
+def test_the_readme_command(cli, out):
+    real_model(SMOL)
+    cli("quantize", SMOL, "--size", "90MB", "-o", out)
+    assert 0.99 * 90e6 <= out.stat().st_size <= 90e6
+    prompt = ("-p", "Paris is the capital of", "-n", 4, "--temp", 0)
+    assert "France" in call("llama-completion", "-m", out, "-no-cnv", *prompt)
+    described = cli.json("inspect", out)["metadata"]
+    assert (described["general.name"], described["general.license"]) == (SMOL, "apache-2.0")
+    assert described["tensorroll.source_revision"] == real_model(SMOL).name
