@@ -18,7 +18,7 @@ import cudaq
 from tensorroll_cli.backends import open_backend
 from tensorroll_cli.backends.protocol import SOURCES, Settings
 from tensorroll_cli.formats.forms import Leaf
-from tensorroll_cli.formats.forms.encoder import Codec
+from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.kernels import Gates
 from tensorroll_cli.sources import Checkpoint
 from tensorroll_cli.sources.tensor import widened
@@ -64,8 +64,8 @@ def error(found: np.ndarray) -> float:
 
 
 def rounded(blocks: np.ndarray) -> np.ndarray:
-    codec, leaf = Codec(CPU), Leaf(format="INT4")
-    return codec.decode(leaf, blocks.shape, codec.encode(leaf, blocks))
+    encoder, leaf = FormEncoder(CPU), Leaf(format="INT4")
+    return encoder.decode(leaf, blocks.shape, encoder.encode(leaf, blocks))
 
 
 def measure(name: str, shots: int | None) -> None:

@@ -26,7 +26,7 @@ def matrices(model: str) -> list[Floats]:
     checkpoint = Checkpoint(model)
     opened = open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
     found = []
-    for slot in opened.slots:
+    for slot in opened.parameters:
         if slot.role != Role.EXACT and slot.layer in (None, opened.layers // 2) and slot.shape[1] % 256 == 0:
             values = widened(slot.source.read(range(slot.source.shape[0])))
             found.append(np.ascontiguousarray((values.T if slot.transposed else values)[:512]))

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats.forms.encoder import Codec
+from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.planning.roll.planner import RollPlanner
 from tensorroll_cli.sources import Checkpoint
 from tensorroll_cli.targets.roll.container import Container
@@ -40,9 +40,9 @@ def restored(container: Path) -> dict[str, np.ndarray]:
 
 
 def decode_in_memory() -> None:
-    container, codec = Container(ROLL), Codec(CpuBackend())
+    container, encoder = Container(ROLL), FormEncoder(CpuBackend())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        sum(pool.map(lambda name: container.read(name, codec).size, container.manifest.tensors))
+        sum(pool.map(lambda name: container.read(name, encoder).size, container.manifest.tensors))
 
 
 def weight_error(found: dict[str, np.ndarray], source: dict[str, np.ndarray]) -> float:

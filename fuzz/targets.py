@@ -18,8 +18,8 @@ from tensorroll_cli.commands.listings import listing_of
 from tensorroll_cli.commands.subjects import open_subject
 from tensorroll_cli.execution.options import RunOptions
 from tensorroll_cli.formats import F32, any_format
-from tensorroll_cli.formats.forms.encoder import Codec
-from tensorroll_cli.formats.group import scaled
+from tensorroll_cli.formats.forms.encoder import FormEncoder
+from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.ir import restoring
 from tensorroll_cli.ir.lowering import check_program, lower_ir
 from tensorroll_cli.ir.program import Program
@@ -157,7 +157,7 @@ def container(data: bytes) -> None:
     for name, one in opened.tensors.items():
         if one.dtype in ARRAY_TYPES and math.prod(one.shape) <= _SMALL:
             with np.errstate(all="ignore"):
-                opened.read(name, Codec(CpuBackend()))
+                opened.read(name, FormEncoder(CpuBackend()))
 
 
 _PARAMS = {"bits": 4, "rank": 2, "depth": 1, "keep": 5, "n_qubits": 2, "angles": [1, 2], "shots": 9, "seed": 1}
@@ -254,7 +254,7 @@ def metadata(data: bytes) -> None:
 
 _MODULES = [("a.weight", "INT4", "BF16"), ("b.weight", "FP8", "F16"), ("embed_tokens.weight", "FP8", "none")]
 _FOLDER = weights_file.lay_out(
-    [Stored(name, scaled(format, 32, dtype), (2, 32)) for name, format, dtype in _MODULES],
+    [Stored(name, group_format(format, 32, dtype), (2, 32)) for name, format, dtype in _MODULES],
     {weights_file.SOURCE_DTYPES: '{"": "F32"}'},
     {"config.json": b"{}"},
 )

@@ -6,8 +6,8 @@ import pytest
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.codebook import RUN, Code, trellis_codes
-from tensorroll_cli.formats.group import NAMES, scaled
+from tensorroll_cli.formats.codebook import RUN, CodebookFormat, trellis_formats
+from tensorroll_cli.formats.group import NAMES, group_format
 from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.kernels import Gates
 from tensorroll_cli.sources.tensor import ARRAY_TYPES, widened
@@ -35,10 +35,10 @@ def test_formats(cpu, format):
         values = noise(chance, (rows, columns), ARRAY_TYPES[dtype])
         assert _native.scan(values, dtype)[1] == np.count_nonzero(~np.isfinite(widened(values)))
         values = [values, np.asfortranarray(values), values[::-1, ::-1]][chance.integers(3)]
-        guides = [None, chance.random(columns, np.float32)]
+        importances = [None, chance.random(columns, np.float32)]
         if format.block_size > 1:
-            guides.append(factorize(np.cov(chance.normal(size=(columns, 8))).astype(np.float32), 0.01))
-        encoded = cpu.encode(values, format, guides[chance.integers(len(guides))]).blocks
+            importances.append(factorize(np.cov(chance.normal(size=(columns, 8))).astype(np.float32), 0.01))
+        encoded = cpu.encode(values, format, importances[chance.integers(len(importances))]).blocks
         for blocks in (encoded, noise(chance, encoded.shape, np.uint8)):
             assert cpu.decode(blocks, format).shape == values.shape
         if format.block_size > 1:
@@ -46,7 +46,9 @@ def test_formats(cpu, format):
             assert cpu.multiply_packed(activations, blocks, format).shape == (len(activations), rows)
 
 
-@pytest.mark.parametrize("code", [*trellis_codes(), *(Code("CB", bits, "32") for bits in range(2, 9))], ids=str)
+@pytest.mark.parametrize(
+    "code", [*trellis_formats(), *(CodebookFormat("CB", bits, "32") for bits in range(2, 9))], ids=str
+)
 def test_codes(cpu, code):
     chance = np.random.default_rng(code.run_bytes)
     for _ in range(ROUNDS):
@@ -73,7 +75,7 @@ def test_scaled_formats(cpu, name, scales):
         columns = (8 if "channel" in name or name == "FP8" else 128) * chance.integers(1, 4)
         values, format = (
             noise(chance, (chance.integers(1, 20), columns), ARRAY_TYPES[dtype]),
-            scaled(name, columns, scales),
+            group_format(name, columns, scales),
         )
         hessian = np.cov(chance.normal(size=(columns, 8))).astype(np.float32)
         guide = [None, factorize(hessian, 0.01, group=format.ordered_in)][chance.integers(2)]

@@ -7,7 +7,7 @@ from ..calibration import require_extra
 from ..calibration.scores import Evaluation
 from ..execution.options import RunOptions
 from ..execution.verification import refuse_damaged
-from ..formats.forms.encoder import Codec
+from ..formats.forms.encoder import FormEncoder
 from ..runtime import memory
 from ..runtime.errors import InputError
 from ..targets import COMPRESSED
@@ -36,11 +36,11 @@ def evaluate(
 
     def weights_of(path: Path) -> GgufWeights | RollWeights | FolderWeights:
         if (found := locate(path).whole()).target == COMPRESSED:
-            return FolderWeights(found.path, opened.slots)
+            return FolderWeights(found.path, opened.parameters)
         if found.target == "gguf":
-            return GgufWeights(path, opened.slots, backend.decode)
+            return GgufWeights(path, opened.parameters, backend.decode)
         refuse_damaged(path, running.threads)
-        return RollWeights(Container(path), list(opened.slots), Codec(backend))
+        return RollWeights(Container(path), list(opened.parameters), FormEncoder(backend))
 
     with memory.capped(running.memory_bytes):
         weights = [weights_of(Path(path)) for path in artifacts]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..backends.circuits.backend import SimulatorBackend
-from ..backends.lazy import Portable
+from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
 from ..execution.options import RunOptions
 from ..ir.ops import Ir
@@ -55,9 +55,9 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
 
 
-def backend_to_measure(running: RunOptions) -> Portable:
-    backend = Portable(running.backend, running.settings)
+def backend_to_measure(running: RunOptions) -> LazyBackend:
+    backend = LazyBackend(running.backend, running.settings)
     if not running.cluster and isinstance(backend.opened, SimulatorBackend):
         note(f"measuring on cpu, whose butterfly computes the gates that {backend.opened.name} simulates")
-        return Portable("cpu", Settings())
+        return LazyBackend("cpu", Settings())
     return backend

@@ -13,7 +13,7 @@ from ..planning.request import Budget, PlanOptions, output_paths
 from ..planning.roll.planner import RollPlanner
 from ..runtime import jobs, memory, parallel
 from ..runtime.files import check_document_output, check_space, file_named, partial_of
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 from ..sources import Checkpoint
 from ..targets import target_for, usual_target
 from .inputs import Model, backend_to_measure, files_of, open_checkpoint
@@ -50,16 +50,16 @@ def plans_for(
     options: PlanOptions,
     running: RunOptions,
     outputs: Sequence[Path] = (),
-    calibrating: Need | None = None,
+    calibrating: Footprint | None = None,
 ) -> list[Plan]:
-    def foresee(largest: Callable[[bool], Need], later: int) -> None:
-        need = largest(bool(calibrating or options.stats))
+    def foresee(largest: Callable[[bool], Footprint], later: int) -> None:
+        footprint = largest(bool(calibrating or options.stats))
         if workers := jobs.cluster.get():
-            workers.require(Need(need.bytes + _LATER_STAGES_BYTES, need.what))
-        need = Need(0) if workers else need
+            workers.require(Footprint(footprint.bytes + _LATER_STAGES_BYTES, footprint.what))
+        footprint = Footprint(0) if workers else footprint
         if calibrating:  # What torch has taken, it keeps.
-            need, later = parallel.largest([need, calibrating]), later + TORCH_BYTES
-        memory.current().require(need, later + _LATER_STAGES_BYTES)
+            footprint, later = parallel.largest([footprint, calibrating]), later + TORCH_BYTES
+        memory.current().require(footprint, later + _LATER_STAGES_BYTES)
         if outputs:
             sizes = [_about_least_bytes(checkpoint, budget) for budget in budgets]
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])

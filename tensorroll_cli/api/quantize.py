@@ -63,7 +63,7 @@ def quantize(
             if calibrated or text:
                 calibration = calibration_of(checkpoint, text, running)
                 plans_for(
-                    checkpoint, budgets, options, running, outputs, calibration.need
+                    checkpoint, budgets, options, running, outputs, calibration.footprint
                 )  # It finds any fault in them.
                 options = replace(options, stats=(stats := journals[0].folder / "model.stats"))
                 calibration.write(stats, journals[0])

@@ -33,11 +33,11 @@ def run(
         if isinstance(work, str | Path):
             read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
         document = work.manifest.ir if isinstance(work, Program) else work
-        checkpoint, guides = open_checkpoint(model, document.source), document.guide_files.paths
+        checkpoint, importances = open_checkpoint(model, document.source), document.guide_files.paths
         target = work.manifest.target if isinstance(work, Program) else work.target
         output = artifact_named(output, target)
-        check_artifact(output, [*read, *checkpoint.files(), *guides], target)
-        with working(running, files_of(checkpoint, *guides), [output]):
+        check_artifact(output, [*read, *checkpoint.files(), *importances], target)
+        with working(running, files_of(checkpoint, *importances), [output]):
             return run_in_journal(work, output, checkpoint, running)
 
 

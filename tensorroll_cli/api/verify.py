@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..backends import backend_name, kind_of, open_backend, settled
+from ..backends import backend_name, backend_spec, open_backend, settled
 from ..backends.protocol import Backend
 from ..execution.options import RunOptions, working
 from ..execution.replay import NOTHING_TO_REPLAY, USUAL_BLOCKS, replay
@@ -23,7 +23,7 @@ def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: i
         raise InputError(f"--blocks {blocks}: give 1 or more")
     with working(running, lambda: locate(artifact).files):
         found, name = verify_artifact(artifact, running.threads), backend_name(running.backend)
-        if not found.ok or not (blocks or running.simulator or (name != "auto" and kind_of(name).simulators)):
+        if not found.ok or not (blocks or running.simulator or (name != "auto" and backend_spec(name).simulators)):
             return found
         if not is_container(artifact):
             raise InputError(f"{artifact}: {NOTHING_TO_REPLAY}")

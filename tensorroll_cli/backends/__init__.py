@@ -12,7 +12,7 @@ from .protocol import Backend, Settings
 
 
 @dataclass(frozen=True)
-class Kind:
+class BackendSpec:
     """What is known of a back end without its toolchain."""
 
     module: str
@@ -29,8 +29,8 @@ class Kind:
 
 
 BACKENDS = {
-    "cpu": Kind("cpu"),
-    "cuda": Kind(
+    "cpu": BackendSpec("cpu"),
+    "cuda": BackendSpec(
         "cuda.backend",
         ("QUANTIZE", "GEMM", "ROTATE", "ENTANGLE", "MEASURE", "RECONSTRUCT"),
         cuda_sources.GEMM_TILE,
@@ -38,8 +38,8 @@ BACKENDS = {
         cuda_sources.check,
     ),
     # CUDA-Q's other targets hold no state vector, or are services, to which nothing is ever sent.
-    "cudaq": Kind("circuits.cudaq", simulators=("qpp-cpu", "nvidia", "nvidia-fp64")),
-    "qsharp": Kind("circuits.qsharp", simulators=("sparse",)),
+    "cudaq": BackendSpec("circuits.cudaq", simulators=("qpp-cpu", "nvidia", "nvidia-fp64")),
+    "qsharp": BackendSpec("circuits.qsharp", simulators=("sparse",)),
 }
 
 
@@ -75,17 +75,17 @@ def settled(text: str, settings: Settings) -> str:
     return "cuda" if cuda_works() else "cpu"
 
 
-def kind_of(name: str) -> Kind:
+def backend_spec(name: str) -> BackendSpec:
     if found := BACKENDS.get(name):
         return found
     raise UnavailableError(f"this release has no {name} back end; use --backend cpu")
 
 
 def toolchain_of(name: str) -> type[Toolchain]:
-    toolchain: type[Toolchain] = import_module(f".{kind_of(name).module}", __name__).TOOLCHAIN
+    toolchain: type[Toolchain] = import_module(f".{backend_spec(name).module}", __name__).TOOLCHAIN
     return toolchain
 
 
 def open_backend(name: str, settings: Settings) -> Backend:
-    backend: Backend = import_module(f".{kind_of(name).module}", __name__).open_backend(settings)
+    backend: Backend = import_module(f".{backend_spec(name).module}", __name__).open_backend(settings)
     return backend

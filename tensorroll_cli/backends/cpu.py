@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..formats import Format
-from ..formats.codebook import RUN, Code
+from ..formats.codebook import RUN, CodebookFormat
 from ..formats.forms.transforms import sampled
-from ..formats.group import Scaled
-from ..formats.hessian import Factor, Floats, Guide
+from ..formats.group import GroupFormat
+from ..formats.hessian import Factor, Floats, Importance
 from ..formats.kernels import Gates
 from ..runtime.errors import UnavailableError
 from ..sources.tensor import Values, dtype_of
-from .protocol import Blocks, Encoded, Settings, column_weights, scaled_guide
+from .protocol import Blocks, Encoded, Settings, column_weights, group_importance
 
 
 class CpuBackend:
@@ -30,42 +30,48 @@ class CpuBackend:
             )
         self.device = f"{platform.machine()} {self.instruction_set}"
 
-    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
+    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
-        if isinstance(format, Scaled):
-            order, pivots, panels, scale = scaled_guide(guide, columns)
+        if isinstance(format, GroupFormat):
+            order, pivots, panels, scale = group_importance(importance, columns)
             scheme = self.instruction_set, format.levels, format.block_size, format.scale_dtype == "F16"
             _native.encode_scaled(*scheme, values, dtype_of(values), order, pivots, panels, blocks, losses)
             return Encoded(blocks, losses * np.float64(scale))
         what = (self.instruction_set, format.name, values, dtype_of(values))
-        if isinstance(guide, Factor) and format.block_size > 1:
+        if isinstance(importance, Factor) and format.block_size > 1:
             _native.encode_with_feedback(
-                *what, guide.order, guide.panels, guide.pivots, guide.pivots_by_column, blocks, losses
+                *what,
+                importance.order,
+                importance.panels,
+                importance.pivots,
+                importance.pivots_by_column,
+                blocks,
+                losses,
             )
-            return Encoded(blocks, losses * np.float64(guide.scale))
-        importance, scale = column_weights(guide)
-        _native.encode(*what, importance, blocks, losses)
+            return Encoded(blocks, losses * np.float64(importance.scale))
+        by_column, scale = column_weights(importance)
+        _native.encode(*what, by_column, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
-    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
-        return self.encode(values, format, guide).losses
+    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
+        return self.encode(values, format, importance).losses
 
     def decode(self, blocks: Blocks, format: Format) -> Floats:
-        if isinstance(format, Scaled):
+        if isinstance(format, GroupFormat):
             return format.decode(blocks)
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         _native.decode(self.instruction_set, format.name, blocks, values)
         return values
 
-    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
-        stored = np.empty((len(runs), code.run_bytes), np.uint8)
-        _native.encode_runs(self.instruction_set, levels, code.trellis, runs, stored)
+    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
+        stored = np.empty((len(runs), format.run_bytes), np.uint8)
+        _native.encode_runs(self.instruction_set, levels, format.trellis, runs, stored)
         return stored
 
-    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats:
+    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats:
         runs = np.empty((len(stored), RUN), np.float32)
-        _native.decode_runs(self.instruction_set, levels, code.trellis, stored, runs)
+        _native.decode_runs(self.instruction_set, levels, format.trellis, stored, runs)
         return runs
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import Format
-from ..formats.hessian import Guide
+from ..formats.hessian import Importance
 from ..sources.tensor import Values
 from . import open_backend, settled
 from .protocol import Backend, Settings
@@ -14,13 +14,13 @@ from .protocol import Backend, Settings
 _opening = Lock()
 
 
-class Portable:
+class LazyBackend:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings
         self.backend: Backend | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Portable, (self._name, self._settings)
+        return LazyBackend, (self._name, self._settings)
 
     @property
     def opened(self) -> Backend:
@@ -31,5 +31,5 @@ class Portable:
     def __call__(self) -> Backend:
         return self.opened
 
-    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
-        return self.opened.losses(values, format, guide)
+    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
+        return self.opened.losses(values, format, importance)

@@ -16,7 +16,7 @@ from ..formats import FORMATS, Format
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ..runtime.observer import warn
-from . import kind_of, open_backend
+from . import backend_spec, open_backend
 from .cpu import CpuBackend
 from .protocol import Backend, Settings
 
@@ -49,7 +49,7 @@ def probe_here(name: str, settings: Settings) -> Probe:
         causes = error.causes if isinstance(error, UnavailableError) else ("failed",)
         return Probe(name=name, ok=False, detail=str(error), causes=causes)
     done = f"encoded and decoded {len(FORMATS)} formats" if name == "cpu" else "compiled a kernel and wrote cpu's bytes"
-    done = "ran a two-qubit circuit" if kind_of(name).simulators else done
+    done = "ran a two-qubit circuit" if backend_spec(name).simulators else done
     return Probe(name=name, ok=True, detail=f"{done} on {backend.device}")
 
 
@@ -67,7 +67,7 @@ def probe_apart(name: str, settings: Settings) -> Probe:
         answer = Path(folder, "probe.json")
         # -P keeps the working folder off the path, where a folder named like a package would hide it.
         command = [sys.executable, "-P", "-m", __name__, name, str(answer), str(settings.device or 0)]
-        command += [settings.simulator] if settings.simulator in kind_of(name).simulators else []
+        command += [settings.simulator] if settings.simulator in backend_spec(name).simulators else []
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         try:
             status = child.wait(seconds)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..formats import Format
-from ..formats.hessian import Factor, Floats, Guide
+from ..formats.hessian import Factor, Floats, Importance
 from ..formats.kernels import Blocks, Encoded, Kernels
 from ..runtime.sizes import TIME_LIMIT_SECONDS
 from ..sources.tensor import Values
 
-__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "scaled_guide"]
+__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "group_importance"]
 
 SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""
@@ -37,7 +37,7 @@ class Backend(Kernels, Protocol):
     @property
     def device(self) -> str: ...
 
-    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
+    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
         """Those of `encode`, without the blocks."""
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
@@ -47,19 +47,19 @@ class Backend(Kernels, Protocol):
         """[m, k] times the transpose of n rows of k packed values. k is a multiple of the back end's `gemm_tile`."""
 
 
-def column_weights(guide: Guide) -> tuple[Floats | None, float]:
+def column_weights(importance: Importance) -> tuple[Floats | None, float]:
     """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
-    importance = guide.diagonal if isinstance(guide, Factor) else guide
-    if importance is None:
+    by_column = importance.diagonal if isinstance(importance, Factor) else importance
+    if by_column is None:
         return None, 1.0
-    scale = math.ldexp(1, math.frexp(importance.max(initial=0))[1] - 1)
-    return np.maximum(importance / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32), scale
+    scale = math.ldexp(1, math.frexp(by_column.max(initial=0))[1] - 1)
+    return np.maximum(by_column / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32), scale
 
 
-def scaled_guide(guide: Guide, columns: int) -> tuple[NDArray[np.int32], Floats, Floats | None, float]:
+def group_importance(importance: Importance, columns: int) -> tuple[NDArray[np.int32], Floats, Floats | None, float]:
     """The order, pivots and panels that kernels/scaled.h takes, and what its losses are short by."""
-    if isinstance(guide, Factor):
-        return guide.order, guide.pivots, guide.panels, guide.scale
-    importance, scale = column_weights(guide)
-    pivots = np.ones(columns, np.float32) if importance is None else importance
+    if isinstance(importance, Factor):
+        return importance.order, importance.pivots, importance.panels, importance.scale
+    by_column, scale = column_weights(importance)
+    pivots = np.ones(columns, np.float32) if by_column is None else by_column
     return np.arange(columns, dtype=np.int32), pivots, None, scale

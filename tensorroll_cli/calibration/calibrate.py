@@ -13,7 +13,7 @@ from ..runtime.journal import Journal, stamp
 from ..runtime.observer import warn
 from ..sources import Checkpoint
 from ..sources.scan import digest, refuse_non_finite, scan
-from ..targets.model import Model, Role, Slot
+from ..targets.model import Model, Parameter, Role
 from .network import Network, torch_session
 from .progress import Progress
 from .sampling import opened_with, write_text
@@ -37,49 +37,61 @@ class Calibration:
         if (count := self._tokens.numel()) < SEQUENCES * length:
             warn(f"{text}: its sequences hold {count:,} tokens of the {SEQUENCES * length:,} wanted, so damping rises")
         self._sizes = Sizes(self._network, count)
-        self.need = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
+        self.footprint = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
 
     def write(self, output: Path, journal: Journal) -> Manifest:
-        room, (manifest, slots) = claim(self.need), self._survey()
+        room, (manifest, parameters) = claim(self.footprint), self._survey()
         kept = journal.section("Calibrating", {"the text": digest(self._tokens.cpu().numpy())}, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
         folder, kept.data = journal.folder / "activations", partial_of(output)
-        shapes = {slot.source.name: slot.shape for slot in slots}
+        shapes = {parameter.source.name: parameter.shape for parameter in parameters}
         with torch_session(self._threads), writing(output, manifest, shapes, resumable=True) as writer:
             progress = Progress(folder, kept, journal.commit)
             check_space(output, writer.bytes + self._sizes.on_disk(not self._text), folder.iterdir())
             earlier = [name for name in shapes if name in kept.done]
             if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
                 warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
-            for slot, curvature in self._sweep(progress, room).curvatures(slots):
-                kept.add(slot.source.name, writer.add(slot.source.name, curvature).as_json())
-                del curvature
+            for parameter, statistics in self._sweep(progress, room).statistics(parameters):
+                kept.add(parameter.source.name, writer.add(parameter.source.name, statistics).as_json())
+                del statistics
         kept.add("finished", stamp(output))
         journal.commit()
         shutil.rmtree(folder)
-        if idle := [s.source.name for s in slots if s.expert and not writer.manifest.matrices[s.source.name].samples]:
+        if idle := [
+            s.source.name for s in parameters if s.expert and not writer.manifest.matrices[s.source.name].samples
+        ]:
             warn(f"no token reached {some(idle)}, so they have no statistics; a more varied --text may reach them")
         return writer.manifest
 
-    def _survey(self) -> tuple[Manifest, list[Slot]]:
+    def _survey(self) -> tuple[Manifest, list[Parameter]]:
         """The matrices to measure are those that are not copies."""
         model = self._model
-        scans = scan([slot.source for slot in model.slots], self._threads)
+        scans = scan([parameter.source for parameter in model.parameters], self._threads)
         for name, found in scans.items():
             refuse_non_finite(name, found.non_finite)
-        slots = [slot for slot in model.slots if slot.role != Role.EXACT and not is_copy_of_twin(slot, scans)]
+        parameters = [
+            parameter
+            for parameter in model.parameters
+            if parameter.role != Role.EXACT and not is_copy_of_twin(parameter, scans)
+        ]
         digests = {name: weights_digest(found.chunks) for name, found in scans.items()}
         manifest = Manifest(
             model=self._source.name,
             revision=self._source.revision,
             text=self._text.name if self._text else "written by the model",
             tokens=self._tokens.numel(),
-            matrices={slot.source.name: MatrixEntry(weights=digests[slot.source.name]) for slot in slots},
-            others={slot.source.name: digests[slot.source.name] for slot in model.slots if slot.role == Role.EXACT},
+            matrices={
+                parameter.source.name: MatrixEntry(weights=digests[parameter.source.name]) for parameter in parameters
+            },
+            others={
+                parameter.source.name: digests[parameter.source.name]
+                for parameter in model.parameters
+                if parameter.role == Role.EXACT
+            },
             settings=model.settings,
         )
-        return manifest, slots
+        return manifest, parameters
 
     def _sweep(self, progress: Progress, room: int) -> Sweep:
         """All chance is drawn at the start, so that a resumed run meets the same."""

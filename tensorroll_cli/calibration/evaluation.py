@@ -60,14 +60,14 @@ def compare_all(
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels = tokens[:, half + 1 :]
         claim(Sizes(network, tokens.numel()).evaluating(length))
-        for name, found in scan([slot.source for slot in model.slots], threads).items():
+        for name, found in scan([parameter.source for parameter in model.parameters], threads).items():
             refuse_non_finite(name, found.non_finite)
         source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
         for artifact in artifacts:
             network.use(artifact.in_source_order)
             states = _states(network, "Quantized", tokens[:, :-1], half)
             head = torch.from_numpy(artifact.of_head()).to(device)
-            source_head = torch.from_numpy(source_weights(network.head_slot or network.embedding_slot)).to(device)
+            source_head = torch.from_numpy(source_weights(network.head or network.embedding)).to(device)
             rows = [
                 _compare(source @ source_head.T, ours @ head.T, wanted)
                 for source, ours, wanted in zip(source_states, states, labels, strict=True)
@@ -88,11 +88,11 @@ def compare_all(
 
 def _states(network: Network, label: str, tokens: Tensor, first: int) -> list[Tensor]:
     """The head's inputs, for each sequence from a position on."""
-    flow = torch.split(torch.empty(*tokens.shape, network.embedding_slot.shape[1], device=network.device), 1)
+    flow = torch.split(torch.empty(*tokens.shape, network.embedding.shape[1], device=network.device), 1)
     network.embed(torch.split(tokens, 1), flow)
     with stage(label, len(network.layers), "blocks") as advance:
-        for layer, slots in enumerate(network.layers):
-            with network.holding(slots):
+        for layer, parameters in enumerate(network.layers):
+            with network.holding(parameters):
                 for states in flow:
                     states.copy_(network.through(layer, states))
             advance(1)

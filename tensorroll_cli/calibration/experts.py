@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..targets.model import Role, Slot
+from ..targets.model import Parameter, Role
 
 
 class Experts(nn.Module):
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
         """Its matrices have no values until they are loaded."""
         super().__init__()
         self._matrices = {
-            (slot.expert.number, slot.role): nn.Linear(slot.shape[1], slot.shape[0], bias=False, device="meta")
-            for slot in slots
-            if slot.expert
+            (parameter.expert.number, parameter.role): nn.Linear(
+                parameter.shape[1], parameter.shape[0], bias=False, device="meta"
+            )
+            for parameter in parameters
+            if parameter.expert
         }
 
     def matrix(self, number: int, role: Role) -> nn.Module:

@@ -21,7 +21,7 @@ from ..sources import Checkpoint
 from ..sources.config import language_config
 from ..sources.scan import window_rows, windows
 from ..sources.tensor import as_matrix, widened
-from ..targets.model import Model, Role, Slot
+from ..targets.model import Model, Parameter, Role
 from .experts import Experts
 
 
@@ -42,8 +42,8 @@ def torch_session(threads: int | None) -> Iterator[torch.device]:
         transformers.logging.set_verbosity(before[1])
 
 
-def source_weights(slot: Slot) -> Floats:
-    tensor = slot.source
+def source_weights(parameter: Parameter) -> Floats:
+    tensor = parameter.source
     values = np.empty(as_matrix(tensor.shape), np.float32)
     for rows in windows(len(values), window_rows(tensor.shape)):
         values[rows.start : rows.stop] = widened(tensor.read(rows))
@@ -58,12 +58,12 @@ class Network:
     """In F32. Only its norms and position table stay in memory. The head is kept apart from `body`."""
 
     def __init__(self, checkpoint: Checkpoint, model: Model, device: torch.device) -> None:
-        self.slots, self.device = model.slots, device
-        self.embedding_slot = next(slot for slot in self.slots if slot.role == Role.EMBEDDING)
-        self.head_slot = next((slot for slot in self.slots if slot.role == Role.HEAD), None)
+        self.parameters, self.device = model.parameters, device
+        self.embedding = next(parameter for parameter in self.parameters if parameter.role == Role.EMBEDDING)
+        self.head = next((parameter for parameter in self.parameters if parameter.role == Role.HEAD), None)
         config = language_config(checkpoint)
         settings = {key: value for key, value in config.items() if key not in ("model_type", "text_config")}
-        settings |= {"vocab_size": self.embedding_slot.shape[0], "pad_token_id": None}
+        settings |= {"vocab_size": self.embedding.shape[0], "pad_token_id": None}
         try:
             self.config = transformers.AutoConfig.for_model(model_type(config), **settings)
         except Exception as error:  # Its validators raise many kinds.
@@ -76,44 +76,55 @@ class Network:
         self.context: int = self.config.max_position_embeddings
         self.embedding_scale = float(getattr(self.body.get_input_embeddings(), "embed_scale", 1))
         self.blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
-        self.final_norm = self.module(next(slot for slot in self.slots if slot.name == "output_norm.weight"))
-        self.layers = [[slot for slot in self.slots if slot.layer == layer] for layer in range(len(self.blocks))]
-        for layer, slots in enumerate(self.layers):
-            if any(slot.expert for slot in slots):
-                self.body.layers[layer].mlp.experts = Experts(slots)
+        self.final_norm = self.module(
+            next(parameter for parameter in self.parameters if parameter.name == "output_norm.weight")
+        )
+        self.layers = [
+            [parameter for parameter in self.parameters if parameter.layer == layer]
+            for layer in range(len(self.blocks))
+        ]
+        for layer, parameters in enumerate(self.layers):
+            if any(parameter.expert for parameter in parameters):
+                self.body.layers[layer].mlp.experts = Experts(parameters)
         self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.use(source_weights)
 
-    def module(self, slot: Slot) -> nn.Module:
-        if slot.role == Role.EMBEDDING:
+    def module(self, parameter: Parameter) -> nn.Module:
+        if parameter.role == Role.EMBEDDING:
             embedding: nn.Module = self.body.get_input_embeddings()
             return embedding
-        if slot.expert:
-            experts: Experts = self.body.layers[slot.layer].mlp.experts
-            return experts.matrix(slot.expert.number, slot.role)
-        found: nn.Module = self.body.get_submodule(bare_name(slot.source.name).rpartition(".")[0])
+        if parameter.expert:
+            experts: Experts = self.body.layers[parameter.layer].mlp.experts
+            return experts.matrix(parameter.expert.number, parameter.role)
+        found: nn.Module = self.body.get_submodule(bare_name(parameter.source.name).rpartition(".")[0])
         return found
 
-    def use(self, weights: Callable[[Slot], Floats]) -> None:
+    def use(self, weights: Callable[[Parameter], Floats]) -> None:
         """`weights` gives a slot's values in the order of the checkpoint."""
         self._weights = weights
-        self.load([slot for slot in self.slots if slot.layer is None and slot.role == Role.EXACT])
+        self.load(
+            [parameter for parameter in self.parameters if parameter.layer is None and parameter.role == Role.EXACT]
+        )
 
-    def read(self, slot: Slot) -> Tensor:
-        return torch.from_numpy(self._weights(slot)).reshape(slot.source.shape).to(self.device)
+    def read(self, parameter: Parameter) -> Tensor:
+        return torch.from_numpy(self._weights(parameter)).reshape(parameter.source.shape).to(self.device)
 
-    def load(self, slots: Sequence[Slot], present: bool = True) -> None:
-        for slot in slots:
-            values = self.read(slot) if present else torch.empty(slot.source.shape, device="meta")
-            setattr(self.module(slot), slot.source.name.rpartition(".")[2], nn.Parameter(values, requires_grad=False))
+    def load(self, parameters: Sequence[Parameter], present: bool = True) -> None:
+        for parameter in parameters:
+            values = self.read(parameter) if present else torch.empty(parameter.source.shape, device="meta")
+            setattr(
+                self.module(parameter),
+                parameter.source.name.rpartition(".")[2],
+                nn.Parameter(values, requires_grad=False),
+            )
 
     @contextmanager
-    def holding(self, slots: Sequence[Slot]) -> Iterator[None]:
-        self.load(slots)
+    def holding(self, parameters: Sequence[Parameter]) -> Iterator[None]:
+        self.load(parameters)
         try:
             yield
         finally:
-            self.load(slots, present=False)
+            self.load(parameters, present=False)
 
     def _before_blocks(self, shape: tuple[int, ...], **inputs: Tensor) -> Tensor:
         """Runs the body with blocks that only note their arguments, such as masks and positions."""
@@ -135,7 +146,7 @@ class Network:
 
     def embed(self, batches: Sequence[Tensor], flow: Sequence[Tensor]) -> None:
         """Fills each batch's [sequences, length, width] with the first block's input."""
-        with self.holding([self.embedding_slot]):
+        with self.holding([self.embedding]):
             for tokens, states in zip(batches, flow, strict=True):
                 states.copy_(self._before_blocks(tuple(states.shape), input_ids=tokens))
 

@@ -82,9 +82,11 @@ def _bring(network: Network, staying: int, held: ExitStack) -> Tensor:
     """The head. The blocks that do not stay are read as they are reached."""
     if streamed := len(network.blocks) - staying:
         warn(f"{streamed} blocks do not fit in memory, and are read again for each token; --text avoids that")
-    held.enter_context(network.holding([network.embedding_slot, *(s for own in network.layers[:staying] for s in own)]))
-    for block, slots in list(zip(network.blocks, network.layers, strict=True))[staying:]:
-        held.enter_context(block.register_forward_pre_hook(lambda *_, slots=slots: network.load(slots)))
-        held.enter_context(block.register_forward_hook(lambda *_, slots=slots: network.load(slots, present=False)))
+    held.enter_context(network.holding([network.embedding, *(s for own in network.layers[:staying] for s in own)]))
+    for block, parameters in list(zip(network.blocks, network.layers, strict=True))[staying:]:
+        held.enter_context(block.register_forward_pre_hook(lambda *_, parameters=parameters: network.load(parameters)))
+        held.enter_context(
+            block.register_forward_hook(lambda *_, parameters=parameters: network.load(parameters, present=False))
+        )
     embedding: Tensor = network.body.get_input_embeddings().weight
-    return network.read(network.head_slot) if network.head_slot else embedding
+    return network.read(network.head) if network.head else embedding

@@ -5,7 +5,7 @@ import math
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..runtime import memory
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 from ..targets.model import Role
 from . import TORCH_BYTES
 from .network import Network
@@ -13,45 +13,49 @@ from .network import Network
 BATCH_TOKENS, LOGIT_ROWS = 1024, 512
 
 
-def claim(need: Need) -> int:
+def claim(footprint: Footprint) -> int:
     """Refuses a cap that is too small, and gives the room under it."""
-    memory.current().require(need, TORCH_BYTES)
-    return memory.current().room(need, 4, TORCH_BYTES)
+    memory.current().require(footprint, TORCH_BYTES)
+    return memory.current().room(footprint, 4, TORCH_BYTES)
 
 
 class Sizes:
     def __init__(self, network: Network, tokens: int) -> None:
-        slots, config = network.layers[0], network.config
-        shapes = [slot.shape for slot in slots if slot.role != Role.EXACT]
-        self._vocabulary, self._width = network.embedding_slot.shape
+        parameters, config = network.layers[0], network.config
+        shapes = [parameter.shape for parameter in parameters if parameter.role != Role.EXACT]
+        self._vocabulary, self._width = network.embedding.shape
         self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
-        self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head_slot)
+        self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head)
         self._hessians = [4 * shape[-1] ** 2 for shape in shapes]
         # A token passes through only some of the experts.
-        reached = [slot for slot in slots if not slot.expert or slot.expert.number < config.num_experts_per_tok]
-        self._widths = sum(sum(slot.shape) for slot in reached if slot.role != Role.EXACT)
+        reached = [
+            parameter
+            for parameter in parameters
+            if not parameter.expert or parameter.expert.number < config.num_experts_per_tok
+        ]
+        self._widths = sum(sum(parameter.shape) for parameter in reached if parameter.role != Role.EXACT)
         self._largest = 4 * max(map(math.prod, shapes))
         self._flow = 4 * tokens * self._width
-        self.block = 4 * sum(math.prod(slot.shape) for slot in slots)
+        self.block = 4 * sum(math.prod(parameter.shape) for parameter in parameters)
         head_size = getattr(config, "head_dim", None) or self._width // self._heads
         self.cache = 8 * tokens * head_size * getattr(config, "num_key_value_heads", self._heads)
         """One block's keys and values."""
 
-    def writing(self, sequences: int) -> Need:
+    def writing(self, sequences: int) -> Footprint:
         attention = 4 * self._tokens * self._width
         size = self._tables * self._table + self.block + self.cache + 2 * attention + 12 * sequences * self._vocabulary
-        return Need(size, "a block, with the embedding and the head,")
+        return Footprint(size, "a block, with the embedding and the head,")
 
-    def sweeping(self) -> Need:
+    def sweeping(self) -> Footprint:
         outer = self._flow + 4 * self._width**2
         head = self._table + 5 * LOGIT_ROWS * self._vocabulary + 10 * self._width**2 + 32 * BATCH_TOKENS * self._width
         block = self.block + sum(self._hessians) + max(5 * BATCH_TOKENS * self._widths, 5 * max(self._hessians) // 2)
-        return Need(outer + max(head, block), "the head" if head > block else "a block, with its Hessians,")
+        return Footprint(outer + max(head, block), "the head" if head > block else "a block, with its Hessians,")
 
-    def evaluating(self, length: int) -> Need:
+    def evaluating(self, length: int) -> Footprint:
         head = 11 * self._table // 4 + 14 * length * self._vocabulary
         block = self.block + 2 * self._largest + 4 * length * self._widths
-        return Need(
+        return Footprint(
             2 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS, "the head" if head > block else "a block"
         )
 

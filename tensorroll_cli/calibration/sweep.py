@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..planning.statistics import Curvature
-from ..targets.model import Role, Slot
+from ..planning.statistics import MatrixStatistics
+from ..targets.model import Parameter, Role
 from .network import Network
 from .progress import Progress
 from .sampling import draw
@@ -42,10 +42,10 @@ class _Sums:
         """Shares out among the rows what the trace has gained, so that two uses of one matrix weigh rightly."""
         self.rows += amounts / amounts.sum().clamp(min=1e-30) * (self.hessian.trace() - since)
 
-    def curvature(self, tokens: int) -> Curvature:
+    def statistics(self, tokens: int) -> MatrixStatistics:
         shares = self.rows / self.rows.sum().clamp(min=1e-30)
         samples = float(self._mass[0] ** 2 / self._mass[1].clamp(min=1e-300))
-        return Curvature((self.hessian / (2 * tokens)).cpu().numpy(), shares.cpu().numpy(), samples)
+        return MatrixStatistics((self.hessian / (2 * tokens)).cpu().numpy(), shares.cpu().numpy(), samples)
 
 
 class Sweep:
@@ -54,24 +54,28 @@ class Sweep:
     def __init__(self, network: Network, tokens: Tensor, points: Tensor, progress: Progress) -> None:
         """`points` has a uniform number for each token, from which its label is drawn."""
         self._network, self._progress, self._count = network, progress, tokens.numel()
-        flow = torch.empty(*tokens.shape, network.embedding_slot.shape[1], device=network.device)
+        flow = torch.empty(*tokens.shape, network.embedding.shape[1], device=network.device)
         each = max(BATCH_TOKENS // tokens.shape[1], 1)
         self._batches, self._flow, self._points = (torch.split(one, each) for one in (tokens, flow, points))
-        self._outer = _Sums(network.embedding_slot.shape, network.device)
+        self._outer = _Sums(network.embedding.shape, network.device)
         self._uses = torch.zeros_like(self._outer.rows)
         self._state = [tokens, flow, self._uses, *self._outer.tensors]
 
-    def curvatures(self, slots: Sequence[Slot]) -> Iterator[tuple[Slot, Curvature]]:
+    def statistics(self, parameters: Sequence[Parameter]) -> Iterator[tuple[Parameter, MatrixStatistics]]:
         """Where `slots` has no head, the embedding is measured in both its uses."""
         network, outer, layers = self._network, self._outer, len(self._network.blocks)
         self._forward()
-        yield from self._turn(next((slot for slot in slots if slot.role == Role.HEAD), None))
+        yield from self._turn(next((parameter for parameter in parameters if parameter.role == Role.HEAD), None))
         for step in self._progress.steps("Sweeping", layers, "blocks", self._state):
             layer = layers - 1 - step
-            sums = {slot: _Sums(slot.shape, network.device) for slot in slots if slot.layer == layer}
+            sums = {
+                parameter: _Sums(parameter.shape, network.device)
+                for parameter in parameters
+                if parameter.layer == layer
+            }
             self._backward(layer, sums)
-            for slot in list(sums):
-                yield slot, sums.pop(slot).curvature(self._count)
+            for parameter in list(sums):
+                yield parameter, sums.pop(parameter).statistics(self._count)
 
         # A lookup's error is in the row of its token, and meets the gradient where a matrix's meets the input.
         before, uses = outer.hessian.trace(), torch.zeros_like(outer.rows)
@@ -79,7 +83,7 @@ class Sweep:
             outer.add(gradient.flatten(0, 1) * network.embedding_scale)
             uses.index_add_(0, batch.flatten(), gradient.flatten(0, 1).square().sum(1))
         outer.add_rows(uses, before)
-        yield network.embedding_slot, outer.curvature(self._count)
+        yield network.embedding, outer.statistics(self._count)
 
     def _forward(self) -> None:
         network = self._network
@@ -91,12 +95,12 @@ class Sweep:
                     self._progress.append(f"inputs-{layer}", states)
                     states.copy_(network.through(layer, states))
 
-    def _turn(self, head: Slot | None) -> Iterator[tuple[Slot, Curvature]]:
+    def _turn(self, head: Parameter | None) -> Iterator[tuple[Parameter, MatrixStatistics]]:
         """Through the head and back: the last block's outputs become the gradients there."""
         network, outer, weights, logits = self._network, self._outer, None, torch.empty(0)
         for batch in self._progress.steps("Predicting", len(self._flow), "batches", self._state):
             if weights is None:
-                weights = network.read(network.head_slot or network.embedding_slot)
+                weights = network.read(network.head or network.embedding)
                 # Many rows at once suit the matrix product, and a few at a time keep the softmax in the cache.
                 logits = weights.new_empty(LOGIT_ROWS, len(weights))
             with torch.enable_grad():
@@ -109,7 +113,7 @@ class Sweep:
             if batch + 1 == len(self._flow):
                 outer.add_rows(self._uses, torch.zeros((), device=network.device))
                 if head:
-                    yield head, outer.curvature(self._count)
+                    yield head, outer.statistics(self._count)
                     for tensor in outer.tensors:
                         tensor.zero_()
 
@@ -126,7 +130,7 @@ class Sweep:
         self._outer.add(hidden * torch.cat(variances).sqrt())
         return probabilities @ weights - weights[torch.cat(drawn)]
 
-    def _backward(self, layer: int, sums: dict[Slot, _Sums]) -> None:
+    def _backward(self, layer: int, sums: dict[Parameter, _Sums]) -> None:
         def watch(found: _Sums) -> Any:
             def on_forward(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
                 def on_gradient(gradient: Tensor) -> None:
@@ -140,8 +144,8 @@ class Sweep:
 
         network, offset = self._network, 0
         with network.holding(network.layers[layer]), ExitStack() as hooks:
-            for slot, found in sums.items():
-                hooks.enter_context(network.module(slot).register_forward_hook(watch(found)))
+            for parameter, found in sums.items():
+                hooks.enter_context(network.module(parameter).register_forward_hook(watch(found)))
             for gradient in self._flow:
                 self._progress.read(f"inputs-{layer}", inputs := torch.empty_like(gradient), offset=offset)
                 offset += inputs.nbytes

@@ -13,7 +13,7 @@ from ..runtime.errors import InputError
 from ..runtime.observer import warn
 from ..sources import Checkpoint
 from ..sources.special_tokens import chat_templates, special_tokens
-from ..sources.tokenizer import Kind
+from ..sources.tokenizer import TokenType
 from ..targets.gguf.vocabulary import tokenizer_for
 from ..targets.model import Model, Role
 
@@ -28,7 +28,7 @@ _OPENINGS = (
 
 class Text:
     def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
-        self._rows = next(slot.shape[0] for slot in model.slots if slot.role == Role.EMBEDDING)
+        self._rows = next(parameter.shape[0] for parameter in model.parameters if parameter.role == Role.EMBEDDING)
         self._checkpoint, self.vocabulary = checkpoint, tokenizer_for(checkpoint, self._rows)
         self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
@@ -70,7 +70,9 @@ class Text:
         """A quarter open a chat, where there is a template; the rest start with a few fixed tokens or a random one."""
         chat, chance = self._chat_opening(), random.Random(0)
         plain = [
-            id for id in sorted(self.vocabulary.tokens) if self.vocabulary.kinds.get(id, Kind.NORMAL) == Kind.NORMAL
+            id
+            for id in sorted(self.vocabulary.tokens)
+            if self.vocabulary.kinds.get(id, TokenType.NORMAL) == TokenType.NORMAL
         ]
         found = [chat] * (count // 4) if chat else []
         found += [self.start + self.encode(text.rstrip(" ")) for text in _OPENINGS[: count * 3 // 8]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..formats.codebook import rounded
-from ..formats.forms import Form, Leaf, Raw, Split, decision_of
+from ..formats.forms import Leaf, Raw, Split, StorageForm, decision_of
 from ..planning.document import Plan, TensorPlan
 from ..runtime.sizes import show_size
 from ..sources.tensor import DTYPE_BITS
@@ -79,13 +79,13 @@ def plan_nodes(plan: Plan) -> list[Node]:
     return [node(name, entry, entry, None) for name, entry in plan.tensors.items()]
 
 
-def _spelt(form: Form) -> str:
+def _spelt(form: StorageForm) -> str:
     if isinstance(form, Leaf | Raw):
         return form.format if isinstance(form, Leaf) else form.dtype
     return f"{form.form}({', '.join(map(_spelt, form.parts))})"
 
 
-def _form_node(label: str, form: Form, slices: Slices | None, whole: Described, size: int) -> Node:
+def _form_node(label: str, form: StorageForm, slices: Slices | None, whole: Described, size: int) -> Node:
     """A ROLL op keeps its halves within one part."""
     shape = shape_of(slices, whole.shape)
     source_bytes = _source_bytes(shape, whole.dtype)

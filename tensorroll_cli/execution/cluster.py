@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..runtime.errors import InputError, TensorRollError, UnavailableError
-from ..runtime.memory import Need, available, resident
+from ..runtime.memory import Footprint, available, resident
 from ..runtime.parallel import Job, Result, usable_cores
 from . import worker
 from .worker import Terms
@@ -54,16 +54,16 @@ class DaskCluster:
         self._on_each(installed)
         self._on_each(worker.check, self._terms)
 
-    def require(self, need: Need) -> None:
-        self._on_each(worker.require, self._terms, need)
+    def require(self, footprint: Footprint) -> None:
+        self._on_each(worker.require, self._terms, footprint)
 
     def run(
-        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], needs: Sequence[Need]
+        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], footprints: Sequence[Footprint]
     ) -> Iterator[tuple[int, list[Result]]]:
         """Dask runs a lost worker's tasks again. `work` is sent once, and unpacked once on each worker."""
         if not tasks:
             return
-        self.require(max(needs, key=lambda need: need.bytes))
+        self.require(max(footprints, key=lambda footprint: footprint.bytes))
         name, finished, running = secrets.token_hex(8), SimpleQueue[tuple[int, Any]](), dict[int, Any]()
         packed = self._client.submit(bytes, zlib.compress(pickle.dumps((self._terms, work)), 1), key=f"work-{name}")
         waiting, wanted = iter(range(len(tasks))), _TASKS_A_THREAD * self.threads
@@ -71,7 +71,7 @@ class DaskCluster:
         try:
             while True:
                 for index in islice(waiting, max(wanted - len(running), 0)):
-                    arguments = name, packed, pickle.dumps((tasks[index], needs[index]))
+                    arguments = name, packed, pickle.dumps((tasks[index], footprints[index]))
                     running[index] = self._client.submit(worker.serve, *arguments, key=f"task-{name}-{index}")
                     running[index].add_done_callback(lambda future, index=index: finished.put((index, future)))
                 if not running:

@@ -12,40 +12,42 @@ from ..planning.footprints import bookkeeping_bytes
 from ..runtime import jobs, memory
 from ..runtime.errors import TensorRollError
 from ..runtime.journal import Section
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 from ..runtime.observer import stage, warn
 from ..runtime.parallel import largest, run_jobs
 from .checksums import digest_of
-from .footprints import need_of
-from .piece_writer import Workshop
+from .footprints import footprint_of
+from .piece_writer import PieceWriter
 from .pieces import Piece, Trace
-from .run_log import Ledger
+from .run_log import RunLog
 
 _TASK_PIECES, _PREPARED_TASK_PIECES = 4, 32
 
 
 class Encoding:
-    def __init__(self, workshop: Workshop, pieces: Sequence[Piece], ledger: Ledger, threads: int) -> None:
-        self._workshop, self._ledger, self._threads = workshop, ledger, threads
+    def __init__(self, writer: PieceWriter, pieces: Sequence[Piece], log: RunLog, threads: int) -> None:
+        self._writer, self._log, self._threads = writer, log, threads
         by_family = defaultdict(list)
         for piece in pieces:
-            by_family[id(workshop.families[piece.seq])].append(piece)
+            by_family[id(writer.families[piece.seq])].append(piece)
         self._families = list(by_family.values())
-        self._needs = {piece.seq: need for own in self._families if (need := self._need(own)) for piece in own}
-        self._later = bookkeeping_bytes(len(workshop.placement) // 2, len(pieces))
+        self._footprints = {
+            piece.seq: footprint for own in self._families if (footprint := self._footprint(own)) for piece in own
+        }
+        self._later = bookkeeping_bytes(len(writer.placement) // 2, len(pieces))
 
-    def _need(self, pieces: Sequence[Piece]) -> Need:
-        shop = self._workshop
-        ops = shop.families[pieces[0].seq]
-        share = max(len(piece.rows) / shop.types[ops[piece.seq].outputs[0]].rows for piece in pieces)
+    def _footprint(self, pieces: Sequence[Piece]) -> Footprint:
+        writer = self._writer
+        ops = writer.families[pieces[0].seq]
+        share = max(len(piece.rows) / writer.types[ops[piece.seq].outputs[0]].rows for piece in pieces)
         name = emit.tensor if isinstance(emit := ops[pieces[0].seq], Emit) else emit.outputs[0]
-        return need_of(ops, shop.types, shop.schedule, share, f"writing {name}")
+        return footprint_of(ops, writer.types, writer.schedule, share, f"writing {name}")
 
     def check_memory(self) -> None:
-        need = largest(list(self._needs.values()))
+        footprint = largest(list(self._footprints.values()))
         if workers := jobs.cluster.get():
-            workers.require(need)
-        memory.current().require(Need(0) if workers else need, self._later)
+            workers.require(footprint)
+        memory.current().require(Footprint(0) if workers else footprint, self._later)
 
     def resume(self, kept: Section) -> None:
         """A piece is trusted only if the file still holds the bytes that the journal describes."""
@@ -54,14 +56,14 @@ class Encoding:
         intact = self._intact(traces)
         if len(intact) < len(claimed):
             spoilt = len(claimed) - len(intact)
-            warn(f"{self._workshop.files[0]}: {spoilt} pieces are not as they were left, and are redone")
-        self._ledger.traces |= {piece: traces[piece] for piece in intact}
-        self._ledger.resumed = len(intact)
+            warn(f"{self._writer.files[0]}: {spoilt} pieces are not as they were left, and are redone")
+        self._log.traces |= {piece: traces[piece] for piece in intact}
+        self._log.resumed = len(intact)
         self._families = [left for own in self._families if (left := [one for one in own if one not in intact])]
 
     def _intact(self, traces: dict[Piece, Trace]) -> set[Piece]:
         def holds(piece: Piece) -> bool:
-            found = digest_of(self._workshop.files[piece.file], *piece.spans, kind=xxhash.xxh3_128)
+            found = digest_of(self._writer.files[piece.file], *piece.spans, kind=xxhash.xxh3_128)
             return found == traces[piece].steps[-1].digest
 
         found = run_jobs("Rechecking", holds, list(traces), lambda piece: piece.bytes, self._threads)
@@ -77,46 +79,52 @@ class Encoding:
         makers, lock = dict[int, tuple[Callable[[Piece, Trace], None], int]](), Lock()
 
         def make(job: tuple[int, Piece]) -> None:
-            (family, piece), trace = job, self._ledger.traces[job[1]]
+            (family, piece), trace = job, self._log.traces[job[1]]
             with lock:
                 own = self._families[family]
-                maker, left = makers.pop(family) if family in makers else (self._workshop.maker(own), len(own))
+                maker, left = makers.pop(family) if family in makers else (self._writer.maker(own), len(own))
                 if left > 1:
                     makers[family] = maker, left - 1
             try:
                 maker(piece, trace)
             except CancelledError:
-                self._ledger.stop(piece)
+                self._log.stop(piece)
                 raise
             except BaseException as error:
-                self._ledger.stop(piece, error)
+                self._log.stop(piece, error)
                 raise
             kept.add(piece.key, trace.as_json())
 
         todo = [(family, piece) for family, own in enumerate(self._families) for piece in own]
         run_jobs(
-            label, make, todo, lambda job: job[1].bytes, self._threads, lambda job: self._needs[job[1].seq], self._later
+            label,
+            make,
+            todo,
+            lambda job: job[1].bytes,
+            self._threads,
+            lambda job: self._footprints[job[1].seq],
+            self._later,
         )
 
     def _on_cluster(self, workers: jobs.Cluster, label: str, kept: Section) -> None:
         """A task repeats its family's preparation, so where there is one it takes more pieces."""
         tasks = []
         for own in self._families:
-            each = _PREPARED_TASK_PIECES if self._needs[own[0].seq].shared else _TASK_PIECES
+            each = _PREPARED_TASK_PIECES if self._footprints[own[0].seq].shared else _TASK_PIECES
             tasks += [own[first : first + each] for first in range(0, len(own), each)]
-        needs = [self._needs[task[0].seq] for task in tasks]
+        footprints = [self._footprints[task[0].seq] for task in tasks]
         with stage(label, sum(piece.bytes for task in tasks for piece in task)) as advance:
-            for index, ((traces, error),) in workers.run(self._workshop, [[task] for task in tasks], needs):
-                self._ledger.traces |= zip(tasks[index], traces, strict=False)
+            for index, ((traces, error),) in workers.run(self._writer, [[task] for task in tasks], footprints):
+                self._log.traces |= zip(tasks[index], traces, strict=False)
                 if error:
-                    self._ledger.stop(tasks[index][len(traces) - 1], error)
+                    self._log.stop(tasks[index][len(traces) - 1], error)
                     raise error
                 for piece, trace in zip(tasks[index], traces, strict=True):
                     kept.add(piece.key, trace.as_json())
                     advance(piece.bytes)
-        written = {piece: self._ledger.traces[piece] for task in tasks for piece in task}
+        written = {piece: self._log.traces[piece] for task in tasks for piece in task}
         if lost := len(written) - len(self._intact(written)):
             raise TensorRollError(
-                f"{self._workshop.files[0]}: {lost} pieces do not read back as the workers wrote them; the file system "
+                f"{self._writer.files[0]}: {lost} pieces do not read back as the workers wrote them; the file system "
                 "must let several hosts write parts of one file. Run again to redo them"
             )

@@ -6,13 +6,13 @@ from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
 from ..ir.ops.data import Add, Load
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
-from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, factor_bytes, weighing_bytes
-from ..runtime.memory import Need
+from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, factor_bytes, metric_bytes
+from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS
 from .pieces import Ops, Schedule
 
 
-def need_of(family: Ops, types: Types, schedule: Schedule, share: float, label: str) -> Need:
+def footprint_of(family: Ops, types: Types, schedule: Schedule, share: float, label: str) -> Footprint:
     """`share` is the largest part of an output that one piece of this family of ops is."""
     windowed, whole, making, alive = 0, 0, 0, dict[str, int]()
     for op in family.values():
@@ -29,7 +29,7 @@ def need_of(family: Ops, types: Types, schedule: Schedule, share: float, label: 
             windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
         if isinstance(op, Quantize) and not types[name].form and op.params.guide and op.params.guide.statistics:
             whole, label = whole + factor_bytes(types[name].columns), f"{label}, with its Hessian,"
-    return Need(windowed + making, label, whole, min(family))
+    return Footprint(windowed + making, label, whole, min(family))
 
 
 def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
@@ -46,7 +46,7 @@ def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
         columns = values[0].shape[0 if guide and guide.transposed else -1] if guide else 0
         sampled = isinstance(op, Measure) and bool(op.params.shots or values[0].wires.shots)
-        return (ENCODING_BYTES + SAMPLING_BYTES * sampled) * weights + weighing_bytes(columns)
+        return (ENCODING_BYTES + SAMPLING_BYTES * sampled) * weights + metric_bytes(columns)
     if isinstance(op, Gemm):
         return 8 * (weights + math.prod(values[1].shape))
     unpacks = values[0].packed and (op.op != "EMIT" or values[0].axis != -1)

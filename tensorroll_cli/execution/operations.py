@@ -11,16 +11,16 @@ import numpy as np
 from ..backends.protocol import Backend, Blocks
 from ..formats import Format
 from ..formats.codebook import LARGEST
-from ..formats.forms.encoder import UNWEIGHED, Codec, joined
-from ..formats.group import Scaled
-from ..formats.hessian import Floats, Guide
+from ..formats.forms.encoder import SQUARED_ERROR, FormEncoder, joined
+from ..formats.group import GroupFormat
+from ..formats.hessian import Floats, Importance
 from ..ir.ops import AnyOp, RefiningOp
 from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
 from ..ir.windowing import by_rows
-from ..planning.importance import Guides
+from ..planning.importance import Importances
 from ..runtime.errors import InputError
 from ..sources import Checkpoint
 from ..sources.scan import extent, read_columns, read_run, refuse_non_finite
@@ -31,12 +31,12 @@ from .pieces import BYTE, Schedule
 
 class Operations:
     def __init__(
-        self, types: Mapping[str, ValueType], checkpoint: Checkpoint, guides: Guides, schedule: Schedule
+        self, types: Mapping[str, ValueType], checkpoint: Checkpoint, importances: Importances, schedule: Schedule
     ) -> None:
-        self._types, self._checkpoint, self._guides, self._across = types, checkpoint, guides, schedule.across
+        self._types, self._checkpoint, self._importances, self._across = types, checkpoint, importances, schedule.across
         self._left = dict(schedule.evaluations)
         self._locks = {name: Lock() for name in schedule.evaluations}
-        self._prepared: dict[str, Guide] = {}
+        self._prepared: dict[str, Importance] = {}
 
     def apply(self, op: AnyOp, backend: Backend, inputs: list[Values], rows: range) -> tuple[Values, float | None]:
         """The rows of the result, and their loss where the op has one."""
@@ -72,7 +72,9 @@ class Operations:
                 return np.ascontiguousarray(kept), None
             case Reconstruct(params=params) if by_rows(op, self._types):
                 values = _unpacked(inputs[0], kinds[0], backend)
-                return Codec(backend).narrowed(widened(values), params.dtype) if kinds[0] != result else values, None
+                return FormEncoder(backend).narrowed(widened(values), params.dtype) if kinds[
+                    0
+                ] != result else values, None
             case Reconstruct(params=params):
                 return _assembled(inputs, kinds, params, result, backend), None
             case Residual():
@@ -87,7 +89,7 @@ class Operations:
         if params.tensor is None:
             return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
         tensor, format = self._checkpoint.tensor(params.tensor), result.format
-        if isinstance(format, Scaled):
+        if isinstance(format, GroupFormat):
             planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
             return format.joined(planes, len(rows)).view(_item_type(format))
         first = extent_in_file(params.box, tensor.shape).start if params.box else 0
@@ -109,11 +111,11 @@ class Operations:
         if not result.form or result.form == kind.form:
             return values
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
-        weighing = self._guides.weighing(guide, kind.shape) or UNWEIGHED
+        metric = self._importances.metric(guide, kind.shape) or SQUARED_ERROR
         if kind.form:
-            return Codec(backend).refine(kind.form, result.form, kind.shape, values[0], weighing)[None]
+            return FormEncoder(backend).refine(kind.form, result.form, kind.shape, values[0], metric)[None]
         floats = _checked(op.inputs[0], values, kind, backend).reshape(kind.shape)
-        return Codec(backend).encode(result.form, floats, weighing)[None]
+        return FormEncoder(backend).encode(result.form, floats, metric)[None]
 
     def _quantize(self, op: Quantize, values: Values, result: ValueType, backend: Backend) -> tuple[Values, float]:
         found, format = extent(values), result.format
@@ -123,12 +125,12 @@ class Operations:
         encoded = backend.encode(values, format, self._guide(op, result))
         return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
-    def _guide(self, op: Quantize, result: ValueType) -> Guide:
+    def _guide(self, op: Quantize, result: ValueType) -> Importance:
         """Prepared once, for the first piece that needs it, and dropped after the last."""
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
-                self._prepared[name] = self._guides.prepare(
+                self._prepared[name] = self._importances.prepare(
                     op.params.guide, result.shape, result.format.ordered_in
                 ).guide
             self._left[name] -= 1
@@ -168,19 +170,21 @@ def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Fl
 
 def _reconstructed(values: Values, kind: ValueType, backend: Backend) -> Values:
     return (
-        Codec(backend).decode(kind.form, kind.shape, values[0]).reshape(as_matrix(kind.shape)) if kind.form else values
+        FormEncoder(backend).decode(kind.form, kind.shape, values[0]).reshape(as_matrix(kind.shape))
+        if kind.form
+        else values
     )
 
 
 def _assembled(
     inputs: Sequence[Values], kinds: Sequence[ValueType], params: ReconstructParams, result: ValueType, backend: Backend
 ) -> Values:
-    codec, dtype = Codec(backend), result.format.name
+    encoder, dtype = FormEncoder(backend), result.format.name
 
     def restored(values: Values, kind: ValueType) -> Values:
         if kind.form:
-            return codec.restore(kind.form, kind.shape, values[0], dtype)
-        return codec.narrowed(widened(_unpacked(values, kind, backend)), dtype).reshape(kind.shape)
+            return encoder.restore(kind.form, kind.shape, values[0], dtype)
+        return encoder.narrowed(widened(_unpacked(values, kind, backend)), dtype).reshape(kind.shape)
 
     if len(inputs) == 1:
         return restored(inputs[0], kinds[0]).reshape(as_matrix(result.shape))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from ..backends import backend_name, kind_of, owner_of
+from ..backends import backend_name, backend_spec, owner_of
 from ..backends.protocol import Settings
 from ..runtime import jobs, journal, memory
 from ..runtime.errors import InputError
@@ -53,7 +53,7 @@ class RunOptions:
             raise InputError(f"--memory {self.memory}: give a size with its unit, such as 2GB")
         if self.cluster is not None and not self.cluster.strip():
             raise InputError("--cluster is empty; give `local`, or an address like tcp://host:8786")
-        if self.cluster and name != "auto" and kind_of(name).simulators:
+        if self.cluster and name != "auto" and backend_spec(name).simulators:
             raise InputError(f"--cluster: {name} simulates on this host only; leave one of them out")
 
     @property

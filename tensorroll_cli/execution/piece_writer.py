@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..backends import kind_of
-from ..backends.lazy import Portable
+from ..backends import backend_spec
+from ..backends.lazy import LazyBackend
 from ..backends.protocol import Backend
-from ..formats.group import Scaled
+from ..formats.group import GroupFormat
 from ..ir.lowering import backend_of
 from ..ir.ops import Gemm
 from ..ir.windowing import Types
-from ..planning.importance import Guides
+from ..planning.importance import Importances
 from ..runtime.files import sync, write_at
 from ..runtime.parallel import check_wanted
 from ..sources import Checkpoint
@@ -26,15 +26,15 @@ from .pieces import Ops, Piece, Schedule, Trace, make_schedule
 
 
 @dataclass(frozen=True)
-class Workshop:
+class PieceWriter:
     families: Sequence[Ops]
     placement: Sequence[str]
-    backends: Mapping[str, Portable]
+    backends: Mapping[str, LazyBackend]
     """Under `auto`, if there is one, a worker finds its own best."""
     types: Types
     schedule: Schedule
     checkpoint: Checkpoint
-    guides: Guides
+    importances: Importances
     files: Sequence[Path]
 
     def _backend(self, seq: int) -> Backend:
@@ -42,7 +42,9 @@ class Workshop:
         if (best := self.backends.get("auto")) and not isinstance(op, Gemm):  # Its operands are padded for its place.
             name = best.opened.name
             return (
-                best.opened if backend_of(op, self.types, kind_of(name), name) == name else self.backends[placed].opened
+                best.opened
+                if backend_of(op, self.types, backend_spec(name), name) == name
+                else self.backends[placed].opened
             )
         return self.backends[placed].opened
 
@@ -53,13 +55,13 @@ class Workshop:
         ops = self.families[pieces[0].seq]
         names = {op.outputs[0] for op in ops.values()}
         schedule = make_schedule(ops, self.types, pieces, names & self.schedule.across, names & self.schedule.held)
-        operations = Operations(self.types, self.checkpoint, self.guides, schedule)
+        operations = Operations(self.types, self.checkpoint, self.importances, schedule)
         evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
 
         def make(piece: Piece, trace: Trace) -> None:
             values = evaluator.rows(name := ops[piece.seq].outputs[0], piece.rows, trace)
             planes: Sequence[Values] = [values.reshape(-1).view(np.uint8)]
-            if isinstance(format := self.types[name].format, Scaled):
+            if isinstance(format := self.types[name].format, GroupFormat):
                 planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
                 trace.steps[-1] = trace.steps[-1]._replace(digest=digest(np.concatenate(planes)))
             descriptor = os.open(self.files[piece.file], os.O_WRONLY | os.O_NOFOLLOW)

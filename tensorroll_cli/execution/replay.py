@@ -12,8 +12,8 @@ from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_differen
 from ..backends.cpu import CpuBackend
 from ..backends.protocol import Backend, Blocks
 from ..formats.codebook import Shape
-from ..formats.forms import Circuit, Form, circuits_in
-from ..formats.forms.encoder import Codec, sections
+from ..formats.forms import Circuit, StorageForm, circuits_in
+from ..formats.forms.encoder import FormEncoder, sections
 from ..formats.forms.transforms import gates_of
 from ..formats.hessian import Floats
 from ..formats.kernels import Gates
@@ -36,11 +36,11 @@ class Replay(Document):
     """Of any amplitude from the butterfly's or the gate trace's, through the inverse circuit and forward again."""
 
 
-def _stored(form: Form, shape: Shape, data: Blocks) -> Iterator[Callable[[], Floats]]:
+def _stored(form: StorageForm, shape: Shape, data: Blocks) -> Iterator[Callable[[], Floats]]:
     """In the order of `circuits_in`: a function that decodes each circuit's blocks."""
     parts = sections(form, shape, data)[1]
     if isinstance(form, Circuit):
-        yield partial(Codec(CpuBackend()).decode, *parts[0])
+        yield partial(FormEncoder(CpuBackend()).decode, *parts[0])
     for part in parts:
         yield from _stored(*part)
 

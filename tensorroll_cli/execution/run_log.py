@@ -22,7 +22,7 @@ def cause(error: BaseException) -> str:
     return str(error.strerror if isinstance(error, OSError) and error.strerror else error) or type(error).__name__
 
 
-class Ledger:
+class RunLog:
     def __init__(
         self,
         manifest: Manifest,

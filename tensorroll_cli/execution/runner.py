@@ -13,16 +13,16 @@ from threading import Thread
 import xxhash
 
 from .. import __version__
-from ..backends import kind_of
+from ..backends import backend_spec
 from ..backends.circuits.backend import SimulatorBackend
-from ..backends.lazy import Portable
+from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
 from ..formats.codebook import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..ir.windowing import read_across
-from ..planning.importance import Guides
+from ..planning.importance import Importances
 from ..runtime import jobs, journal
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
 from ..runtime.files import check_space, replacing, sync, write_at
@@ -36,10 +36,10 @@ from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
 from .encoding import Encoding
-from .piece_writer import Workshop
+from .piece_writer import PieceWriter
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
 from .record import Artifact, Planned, Record, failure_path, format_shares, record_path
-from .run_log import Ledger, cause
+from .run_log import RunLog, cause
 
 
 class Run:
@@ -51,21 +51,21 @@ class Run:
         self._settings, self._threads = settings, settings.threads or usable_cores()
         manifest, ops = self._manifest, self._manifest.ir.ops
         self._types = check_program(program, checkpoint)
-        guides, types = Guides(checkpoint, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
+        importances, types = Importances(checkpoint, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
         pieces = list_pieces(manifest, types)
         schedule = make_schedule(dict(enumerate(ops)), types, pieces, read_across(ops, types))
-        self._gates = trace_of(ops, self._types) if kind_of(manifest.backend).simulators else None
+        self._gates = trace_of(ops, self._types) if backend_spec(manifest.backend).simulators else None
         if self._gates and jobs.cluster.get():
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
-        self._ledger = Ledger(manifest, self._types, pieces, schedule, self._gates)
+        self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
         names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
-        self._backends = {name: Portable(name, settings) for name in names}
+        self._backends = {name: LazyBackend(name, settings) for name in names}
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
-        workshop = Workshop(
-            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, guides, self._files
+        writer = PieceWriter(
+            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, importances, self._files
         )
-        self._encoding = Encoding(workshop, pieces, self._ledger, self._threads)
+        self._encoding = Encoding(writer, pieces, self._log, self._threads)
         self._encoding.check_memory()
         self._label = "Restoring" if manifest.target == RESTORED else "Encoding"
         self._started = time.perf_counter()
@@ -110,7 +110,7 @@ class Run:
             if wrong := [name for name, text in expected.items() if present.get(name) != text]:
                 raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
         except UnavailableError:
-            check = kind_of(manifest.backend).check_source
+            check = backend_spec(manifest.backend).check_source
 
             def state(name: str) -> str:
                 if name not in present:
@@ -122,11 +122,11 @@ class Run:
 
             names = list(manifest.sources)
             states = run_jobs("Compiling", state, names, lambda name: len(present.get(name, "")), self._threads)
-            self._ledger.source_states = dict(zip(names, states, strict=True))
+            self._log.source_states = dict(zip(names, states, strict=True))
             raise
         except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.
             if manifest.backend in manifest.placement:
-                self._ledger.failures[manifest.placement.index(manifest.backend)] = str(error)
+                self._log.failures[manifest.placement.index(manifest.backend)] = str(error)
             raise
 
     def _check_time(self) -> None:
@@ -179,7 +179,7 @@ class Run:
         Thread(target=_flush, args=(self._destination.root,), daemon=True).start()
         for own, digest in zip(parts.values(), checksums(spans, self._threads, kept), strict=True):
             by_file[own[0].file or 0].append(digest)
-            self._ledger.checksums |= {out.seq: digest.hex() for out in own}
+            self._log.checksums |= {out.seq: digest.hex() for out in own}
         headers = io.BytesIO(self._program.header)
         for index, file in enumerate(self._program.files):
             header, sealed = headers.read(file.header_bytes), not manifest.files or holds_weights(file.name)
@@ -205,9 +205,9 @@ class Run:
             formats=format_shares(parts.values()) if artifacts else {},
             trace=self._gates,
             simulated_blocks=sum(backend.simulated) if isinstance(backend, SimulatorBackend) else None,
-            resumed_pieces=self._ledger.resumed or None,
-            workers=self._ledger.workers() or None,
-            ops=self._ledger.ops(error),
+            resumed_pieces=self._log.resumed or None,
+            workers=self._log.workers() or None,
+            ops=self._log.ops(error),
         )
 
 

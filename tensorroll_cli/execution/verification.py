@@ -12,7 +12,7 @@ from ..runtime import journal, memory
 from ..runtime.documents import Document
 from ..runtime.errors import DamagedError, InputError, some
 from ..runtime.journal import Section
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 from ..sources.gguf.header import Header, read_header
 from ..sources.safetensors.file import ROLL_CHECKSUMS, is_container, starts_with_key
 from ..targets.artifacts import locate
@@ -117,7 +117,7 @@ def verify_artifact(path: Path, threads: int | None) -> Verification:
     files += [path / name for name in companions if (path / name).is_file()]
 
     contents = {file: _contents(file) for file in ours}
-    memory.current().require(Need(4 << 20, "checking it"), 512 * sum(len(own.spans) for own in contents.values()))
+    memory.current().require(Footprint(4 << 20, "checking it"), 512 * sum(len(own.spans) for own in contents.values()))
     found, digests = _checked(contents, [(file, range(file.stat().st_size)) for file in files], threads)
     seen = [
         Artifact(path=file.name, bytes=file.stat().st_size, sha256=digest.hex())

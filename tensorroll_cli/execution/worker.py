@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from .. import __version__
 from ..runtime.errors import InputError, UnavailableError
-from ..runtime.memory import Gate, Memory, Need
+from ..runtime.memory import Footprint, Gate, Memory
 
 LOCAL_SETTINGS = {"distributed.worker.profile.enabled": False}
 """Its profiler takes a tenth of a core."""
@@ -72,8 +72,8 @@ def check_run_lives() -> None:
         raise CancelledError
 
 
-def require(terms: Terms, need: Need) -> None:
-    Memory(terms.cap).require(need)
+def require(terms: Terms, footprint: Footprint) -> None:
+    Memory(terms.cap).require(footprint)
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ _marks: ContextVar[dict[Path, str]] = ContextVar("marks")
 def serve(name: str, packed: bytes, task: bytes) -> list[object]:
     from distributed import get_worker
 
-    jobs, need = pickle.loads(task)
-    need = Need(need.bytes, need.what)
+    jobs, footprint = pickle.loads(task)
+    footprint = Footprint(footprint.bytes, footprint.what)
     with _turn:
         if name not in _unpacked:
             _unpacked.clear()
@@ -100,11 +100,11 @@ def serve(name: str, packed: bytes, task: bytes) -> list[object]:
             check(terms)  # It may have joined since the others were checked.
             threadpool_limits(1, "blas")  # As in the command, for the same bytes.
             _unpacked[name] = _Unpacked(
-                work, Gate(Memory(terms.cap).room(need, get_worker().state.nthreads)), terms.marks
+                work, Gate(Memory(terms.cap).room(footprint, get_worker().state.nthreads)), terms.marks
             )
-        (found := _unpacked[name]).gate.enter(need)
+        (found := _unpacked[name]).gate.enter(footprint)
     _marks.set(found.marks)
     try:
         return list(map(found.work, jobs))
     finally:
-        found.gate.leave(need)
+        found.gate.leave(footprint)

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from ..runtime.errors import InputError, nearest
-from .codebook import Code, code_named
+from .codebook import CodebookFormat, codebook_format
 
 _HALF = 65504.0
 
@@ -86,16 +86,16 @@ def format_named(text: str) -> Format:
             f"{text} is a llama.cpp preset, a mix of formats; for a measured mix give --bits (or --size), "
             f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
         )
-    if code_named(name):
+    if codebook_format(name):
         raise InputError(
             f"GGUF cannot hold {name}; write a roll container (.safetensors), or give --target compressed-tensors"
         )
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
 
 
-def any_format(text: str) -> Format | Code:
+def any_format(text: str) -> Format | CodebookFormat:
     """One of GGUF's, or one that only the roll container holds."""
-    return FORMATS.get(text) or code_named(text) or format_named(text)
+    return FORMATS.get(text) or codebook_format(text) or format_named(text)
 
 
 def legal(formats: Iterable[Format], columns: int, largest: float) -> list[Format]:
@@ -118,7 +118,7 @@ def for_bits(bits: int, columns: int, largest: float = 0) -> Format:
     return no_narrower(FORMATS[BY_BITS[bits]], columns, largest)[0]
 
 
-def format_for_bits(bits: int) -> Format | Code:
+def format_for_bits(bits: int) -> Format | CodebookFormat:
     """What `bits` means in the roll container."""
     if bits not in (*range(2, 9), 16, 32):
         raise InputError(f"no format has {bits} bits; choose from 2 to 8, 16 and 32")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..runtime.errors import InputError
 from ..sources.tensor import ARRAY_TYPES, widened
 from . import Format
-from .codebook import LARGEST, code_named
+from .codebook import LARGEST, codebook_format
 from .codebook.levels import e4m3
 from .hessian import Floats
 
@@ -24,7 +24,7 @@ _LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
 
 
 @dataclass(frozen=True)
-class Scaled(Format):
+class GroupFormat(Format):
     code_bits: int
     per_channel: bool
     scale_dtype: ScaleDtype
@@ -54,7 +54,9 @@ class Scaled(Format):
     def check(self, name: str, columns: int, largest: float = 0) -> None:
         if refusal := self.refusal(columns, largest):
             others = () if self.bare else NAMES
-            fitting = [one for one in others if not scaled(one, columns, self.scale_dtype).refusal(columns, largest)]
+            fitting = [
+                one for one in others if not group_format(one, columns, self.scale_dtype).refusal(columns, largest)
+            ]
             raise InputError(f"{name}: {refusal}; these fit: {', '.join([*fitting, 'BF16', 'F32'])}")
 
     def plane_bytes(self, columns: int) -> list[int]:
@@ -86,20 +88,20 @@ def integers(codes: NDArray[np.uint8], bits: int) -> Floats:
     return np.subtract(codes, 1 << bits - 1, dtype=np.float32)
 
 
-def scaled_name(text: str) -> str:
-    if not (code := code_named(text)) or code.name not in NAMES:
+def group_format_name(text: str) -> str:
+    if not (code := codebook_format(text)) or code.name not in NAMES:
         raise InputError(f"compressed-tensors has no format {text!r}; choose from {', '.join(NAMES)}, F16, BF16, F32")
     return code.name
 
 
 @cache
-def scaled(text: str, columns: int, scale_dtype: ScaleDtype) -> Scaled:
+def group_format(text: str, columns: int, scale_dtype: ScaleDtype) -> GroupFormat:
     """For rows of that length, which decides the block of a format with a scale a row."""
-    code = code_named(name := scaled_name(text))
+    code = codebook_format(name := group_format_name(text))
     assert code
     bits, per_channel = int(code.bits), code.scales == "channel"
     group = max(columns, 8) if per_channel else int(code.scales)
     if scale_dtype == "none" and name != "FP8":
         raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
     block_bytes = group * bits // 8 + 2 * (scale_dtype != "none")
-    return Scaled(name, group, block_bytes, _LARGEST[scale_dtype], -1, -1, bits, per_channel, scale_dtype)
+    return GroupFormat(name, group, block_bytes, _LARGEST[scale_dtype], -1, -1, bits, per_channel, scale_dtype)

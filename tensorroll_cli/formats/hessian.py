@@ -35,7 +35,7 @@ class Factor:
         return self.pivots[np.argsort(self.order)]
 
 
-Guide = Floats | Factor | None
+Importance = Floats | Factor | None
 """What tells an encoder which errors matter: nothing, an importance for each column, or a whole Hessian."""
 
 

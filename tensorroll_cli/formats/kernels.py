@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ..sources.tensor import Values
 from . import Format
-from .codebook import Code
-from .hessian import Floats, Guide
+from .codebook import CodebookFormat
+from .hessian import Floats, Importance
 
 Blocks = NDArray[np.uint8]
 """[rows, bytes a row]"""
@@ -44,15 +44,15 @@ class Gates:
 
 
 class Kernels(Protocol):
-    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
+    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
         """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
 
     def decode(self, blocks: Blocks, format: Format) -> Floats: ...
 
-    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
+    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
         """Rows of 256 scaled values. `levels` ascend."""
 
-    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats: ...
+    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats: ...
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """A row for each state, times its norm."""

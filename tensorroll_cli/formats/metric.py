@@ -51,7 +51,7 @@ class Hessian:
 
 
 @dataclass(frozen=True)
-class Weighing:
+class ErrorMetric:
     shares: Doubles | float = 1.0
     hessian: Hessian | None = None
     transposed: bool = False

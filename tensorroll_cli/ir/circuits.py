@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..backends.circuits.trace import TOLERANCE, GateTrace, TracedCircuit, largest_difference, replayed, trial_block
 from ..backends.cpu import CpuBackend
 from ..formats.codebook import Shape
-from ..formats.forms import OPEN, Circuit, Form, Leaf, circuits_in
+from ..formats.forms import OPEN, Circuit, Leaf, StorageForm, circuits_in
 from ..formats.forms.transforms import gates_of
 from ..formats.kernels import Gates
 from ..runtime.errors import TensorRollError
@@ -18,7 +18,7 @@ Reading = tuple[Gates, int | None]
 """Gates, and the shots that read them out."""
 
 
-def _added(before: Form, after: Form, shape: Shape) -> Iterator[tuple[Circuit, int]]:
+def _added(before: StorageForm, after: StorageForm, shape: Shape) -> Iterator[tuple[Circuit, int]]:
     if isinstance(before, Leaf):
         yield from circuits_in(after, shape)
     else:

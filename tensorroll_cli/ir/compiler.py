@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..formats import BY_BITS, F32, FORMATS, Format, for_bits, format_named
-from ..formats.group import Scaled
+from ..formats.group import GroupFormat
 from ..planning.document import Plan, TensorPlan
 from ..planning.importance import GuideRef
 from ..planning.planner import is_copy_of_twin
@@ -14,7 +14,7 @@ from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
 from ..sources.tensor import as_matrix
 from ..targets import COMPRESSED, open_model, target_named, usual_target
 from ..targets.compressed_tensors import CompressedModel
-from ..targets.model import Model, Role, Slot
+from ..targets.model import Model, Parameter, Role
 from .module_compiler import module_format
 from .ops import AnyOp, Ir
 from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
@@ -63,16 +63,18 @@ def _model_ops(
 
     # A hand-written plan comes without a scan.
     scans = {name: entry.scan for name, entry in plan.tensors.items() if entry.scan}
-    if unscanned := [slot.source for slot in model.slots if slot.source.name not in scans]:
+    if unscanned := [parameter.source for parameter in model.parameters if parameter.source.name not in scans]:
         scans |= scan(unscanned, threads=None)
 
     ops: list[AnyOp] = []
-    for slot in model.slots:
-        name = slot.source.name
-        entry = plan.tensors.get(name) or plan.tensors.get(slot.within.tensor if slot.within else name, _LEFT_OUT)
+    for parameter in model.parameters:
+        name = parameter.source.name
+        entry = plan.tensors.get(name) or plan.tensors.get(
+            parameter.within.tensor if parameter.within else name, _LEFT_OUT
+        )
         if entry.decision != "MERGED":
-            ops += _slot_ops(slot, _format(model, slot, entry, scans[name]), entry.guide, scans[name])
-        elif not is_copy_of_twin(slot, scans):
+            ops += _parameter_ops(parameter, _format(model, parameter, entry, scans[name]), entry.guide, scans[name])
+        elif not is_copy_of_twin(parameter, scans):
             raise InputError(f"{name}: {target} can merge only an output head that is identical to the embedding")
     for name, values in model.constants.items():
         ops.append(Load(outputs=(f"{name}:data",), params=LoadParams(data=list(values))))
@@ -81,20 +83,20 @@ def _model_ops(
     return ops, {name: scans[name].chunks for name in merged}
 
 
-def _format(model: Model, slot: Slot, entry: TensorPlan, found: Scan) -> Format | None:
+def _format(model: Model, parameter: Parameter, entry: TensorPlan, found: Scan) -> Format | None:
     """None for its source's."""
-    name, columns = slot.source.name, as_matrix(slot.shape)[1]
+    name, columns = parameter.source.name, as_matrix(parameter.shape)[1]
     bits = entry.cost_params.bits if entry.cost_params else None
     if entry.decision == "PRESERVE":
-        if entry.format not in (None, slot.source.dtype):
+        if entry.format not in (None, parameter.source.dtype):
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
         if found.non_finite:
             warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
-        return F32 if slot.role == Role.EXACT and not isinstance(model, CompressedModel) else None
+        return F32 if parameter.role == Role.EXACT and not isinstance(model, CompressedModel) else None
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
     if isinstance(model, CompressedModel):
-        return module_format(model, slot, entry, found)
+        return module_format(model, parameter, entry, found)
     try:
         format = (
             format_named(entry.format)
@@ -103,7 +105,7 @@ def _format(model: Model, slot: Slot, entry: TensorPlan, found: Scan) -> Format 
         )
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    if slot.role == Role.EXACT and format != F32:
+    if parameter.role == Role.EXACT and format != F32:
         raise InputError(f"{name}: the runtime reads it only as F32, not as {format.name}; say PRESERVE")
     if bits is not None and format.name != BY_BITS[bits]:
         warn(f"{name}: {format.name} instead of {bits} bits: {FORMATS[BY_BITS[bits]].refusal(columns, found.largest)}")
@@ -112,20 +114,24 @@ def _format(model: Model, slot: Slot, entry: TensorPlan, found: Scan) -> Format 
     return format
 
 
-def _slot_ops(slot: Slot, format: Format | None, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
-    name = value = slot.source.name
+def _parameter_ops(parameter: Parameter, format: Format | None, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
+    name = value = parameter.source.name
     yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
-    if slot.transposed:
+    if parameter.transposed:
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
-    if slot.order:
-        yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=slot.order))
-    if slot.added:
-        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=slot.added))
-    if format and format.name != ("F32" if slot.added else slot.source.dtype):
-        scale_dtype = format.scale_dtype if isinstance(format, Scaled) else None
+    if parameter.order:
+        yield Gather(
+            inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=parameter.order)
+        )
+    if parameter.added:
+        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=parameter.added))
+    if format and format.name != ("F32" if parameter.added else parameter.source.dtype):
+        scale_dtype = format.scale_dtype if isinstance(format, GroupFormat) else None
         yield Quantize(
             inputs=(value,),
             outputs=(value := f"{name}:encoded",),
             params=QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide),
         )
-    yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=slot.name, slices=slot.slices))
+    yield Emit(
+        inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(tensor=parameter.name, slices=parameter.slices)
+    )

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import repeat, starmap
 
-from ..backends import Kind, kind_of, toolchain_of
+from ..backends import BackendSpec, backend_spec, toolchain_of
 from ..backends.circuits.trace import TRACE
 from ..formats import F32, Format, any_format, for_bits
 from ..formats.forms import Leaf, every_form
-from ..formats.group import Scaled
+from ..formats.group import GroupFormat
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
 from ..sources import Checkpoint
@@ -26,7 +26,7 @@ from .verifier import value_types
 from .windowing import Types, piece_rows
 
 
-def name_formats(ops: Sequence[AnyOp], types: Types, kind: Kind, target: str) -> list[AnyOp]:
+def name_formats(ops: Sequence[AnyOp], types: Types, spec: BackendSpec, target: str) -> list[AnyOp]:
     """Replaces `bits` by the format that it stands for in the target."""
 
     def named(op: Quantize) -> Quantize:
@@ -49,9 +49,9 @@ def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str, target: str | None = 
 
 def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program:
     ops: Sequence[AnyOp] = ir.ops
-    kind, types = kind_of(backend), value_types(ops, checkpoint)
+    spec, types = backend_spec(backend), value_types(ops, checkpoint)
     for rewrite in (partial(name_formats, target=target), pad_gemm_operands, fuse_circuits):
-        if (rewritten := rewrite(ops, types, kind)) != list(ops):
+        if (rewritten := rewrite(ops, types, spec)) != list(ops):
             ops, types = rewritten, value_types(rewritten, checkpoint)
 
     emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
@@ -64,7 +64,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
         for _, op, value in emits
     ]
     layout = model.layout(stored)
-    if model.slots and (faults := _faults(model, stored, ir)):
+    if model.parameters and (faults := _faults(model, stored, ir)):
         warn(f"as edited, the file is not a model that the runtime can run: {some(faults)}")
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
@@ -84,9 +84,9 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
         for (seq, op, value), offset, home in zip(emits, layout.offsets, layout.homes or repeat(None), strict=False)
     )
     source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
-    placement = tuple(backend_of(op, types, kind, backend) for op in ops)
+    placement = tuple(backend_of(op, types, spec, backend) for op in ops)
     texts, uses = _sources(ops, placement, types, backend)
-    if kind.simulators and backend not in placement:
+    if spec.simulators and backend not in placement:
         warn(
             f"no op here runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force"
         )
@@ -105,15 +105,15 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
     return Program(manifest, layout.header, texts)
 
 
-def backend_of(op: AnyOp, types: Types, kind: Kind, backend: str) -> str:
+def backend_of(op: AnyOp, types: Types, spec: BackendSpec, backend: str) -> str:
     """Haar blocks are NumPy's work, as are decoding a scaled format and reading out a state that no gate waits for."""
-    if kind.simulators:
+    if spec.simulators:
         return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
     hosted = (isinstance(op, Rotate) and op.params.haar) or (
         isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
     )
-    hosted = hosted or (isinstance(op, Reconstruct) and isinstance(types[op.inputs[0]].format, Scaled))
-    return backend if op.op in kind.ops and not hosted else "cpu"
+    hosted = hosted or (isinstance(op, Reconstruct) and isinstance(types[op.inputs[0]].format, GroupFormat))
+    return backend if op.op in spec.ops and not hosted else "cpu"
 
 
 def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
@@ -125,7 +125,7 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
     if isinstance(op, Gemm):
         packed = op.packed_operand(inputs)
         kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format.name))
-    if isinstance(result.format, Scaled):
+    if isinstance(result.format, GroupFormat):
         kernels.append(("scaled", None))
     elif isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
@@ -147,14 +147,14 @@ def _sources(
     ops: Sequence[AnyOp], placement: Sequence[str], types: Types, backend: str
 ) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
     """Each source file's text, and the ops that use it."""
-    if (kind := kind_of(backend)).simulators:
+    if (spec := backend_spec(backend)).simulators:
         trace, placed = trace_of(ops, types), tuple(seq for seq, name in enumerate(placement) if name == backend)
         files = toolchain_of(backend).sources(trace) | {TRACE: trace.as_fixed_bytes().decode()}
         return files, dict.fromkeys(sorted(files), placed)
     texts, uses = {}, defaultdict(set)
     for seq, op in enumerate(ops):
-        if kind.source and placement[seq] != "cpu":
-            for name, text in starmap(kind.source, _kernels(op, types)):
+        if spec.source and placement[seq] != "cpu":
+            for name, text in starmap(spec.source, _kernels(op, types)):
                 texts[name] = text
                 uses[name].add(seq)
     return texts, {name: tuple(sorted(uses[name])) for name in sorted(uses)}
@@ -163,14 +163,14 @@ def _sources(
 def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
     by_place = {(tensor.name, tensor.slices): tensor for tensor in stored}
     faults = [f"{name} is missing" for name in model.constants if not by_place.pop((name, None), None)]
-    for slot in model.slots:
-        if (tensor := by_place.pop((slot.name, slot.slices), None)) is None:
-            expert = f"expert {slot.expert.number} of " if slot.expert else ""
-            faults += [f"{expert}{slot.name} is missing"] * (slot.source.name not in ir.merged)
-        elif tensor.shape != slot.shape:
-            faults.append(f"{slot.name} must have the shape {list(slot.shape)}")
-        elif slot.role == Role.EXACT and tensor.format != F32 and isinstance(model, GgufModel):
-            faults.append(f"{slot.name} must be F32")
+    for parameter in model.parameters:
+        if (tensor := by_place.pop((parameter.name, parameter.slices), None)) is None:
+            expert = f"expert {parameter.expert.number} of " if parameter.expert else ""
+            faults += [f"{expert}{parameter.name} is missing"] * (parameter.source.name not in ir.merged)
+        elif tensor.shape != parameter.shape:
+            faults.append(f"{parameter.name} must have the shape {list(parameter.shape)}")
+        elif parameter.role == Role.EXACT and tensor.format != F32 and isinstance(model, GgufModel):
+            faults.append(f"{parameter.name} must be F32")
     return faults + [f"{name} has no place in it" for name, _ in by_place]
 
 

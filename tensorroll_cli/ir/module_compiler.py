@@ -5,7 +5,7 @@ from ..planning.document import TensorPlan
 from ..runtime.errors import InputError
 from ..sources.scan import Scan, refuse_non_finite
 from ..targets.compressed_tensors import CompressedModel
-from ..targets.model import Slot
+from ..targets.model import Parameter
 
 _BY_BITS = {
     4: ("INT4:128", "INT4:64", "INT4", "INT4:channel"),
@@ -15,16 +15,16 @@ _BY_BITS = {
 }
 
 
-def module_format(model: CompressedModel, slot: Slot, entry: TensorPlan, found: Scan) -> Format:
+def module_format(model: CompressedModel, parameter: Parameter, entry: TensorPlan, found: Scan) -> Format:
     """`bits` mean the longest groups that its rows allow."""
-    offered, columns = model.formats(slot), slot.shape[-1] if slot.shape else 1
+    offered, columns = model.formats(parameter), parameter.shape[-1] if parameter.shape else 1
     bits = entry.cost_params.bits if entry.cost_params and entry.cost_params.bits is not None else 8
     if not entry.format and bits not in _BY_BITS:
-        raise InputError(f"{slot.name}: compressed-tensors has 4, 8, 16 and 32 bits, not {bits}")
+        raise InputError(f"{parameter.name}: compressed-tensors has 4, 8, 16 and 32 bits, not {bits}")
     names = (entry.format,) if entry.format else _BY_BITS[bits]
     if names[0] not in offered:
-        raise InputError(f"{slot.name}: in compressed-tensors it can be {', '.join(offered)}, but not {names[0]}")
+        raise InputError(f"{parameter.name}: in compressed-tensors it can be {', '.join(offered)}, but not {names[0]}")
     format = offered[next((name for name in names if not offered[name].refusal(columns)), names[0])]
-    refuse_non_finite(slot.name, found.non_finite)
-    format.check(slot.name, columns, found.largest)
+    refuse_non_finite(parameter.name, found.non_finite)
+    format.check(parameter.name, columns, found.largest)
     return format

@@ -2,7 +2,7 @@
 
 import json
 
-from ..backends import kind_of, open_backend
+from ..backends import backend_spec, open_backend
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.circuits.trace import TRACE, GateTrace
 from ..backends.protocol import Settings
@@ -13,7 +13,7 @@ from .program import Program
 
 def with_qir(program: Program) -> Program:
     manifest = program.manifest
-    if not kind_of(manifest.backend).simulators or manifest.backend not in manifest.placement:
+    if not backend_spec(manifest.backend).simulators or manifest.backend not in manifest.placement:
         return program
     circuits = GateTrace.model_validate(json.loads(program.sources[TRACE])).circuits
     try:

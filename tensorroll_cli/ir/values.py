@@ -8,8 +8,8 @@ from typing import Self
 
 from ..formats import F32, Format
 from ..formats.codebook import Shape
-from ..formats.forms import OPEN, Angles, Form, Raw, family_names, grown
-from ..formats.group import Scaled
+from ..formats.forms import OPEN, Angles, Raw, StorageForm, family_names, grown
+from ..formats.group import GroupFormat
 from ..runtime import limits
 from ..sources.tensor import as_matrix
 
@@ -38,7 +38,7 @@ class ValueType:
     format: Format
     axis: int = -1
     """The one that blocks lie along, counted from the end."""
-    form: Form | None = None
+    form: StorageForm | None = None
     """A value in a form is one row of bytes."""
     wires: Wires = Wires()
 
@@ -53,11 +53,11 @@ class ValueType:
             return self.form.dtype if self.form else self.format.name
         return family_names(self.form)
 
-    def grown(self, grow: Callable[[Shape], Form]) -> Self:
+    def grown(self, grow: Callable[[Shape], StorageForm]) -> Self:
         """With that form in place of each leaf. A plain value is one leaf."""
         leaves = 0
 
-        def counted(shape: Shape) -> Form:
+        def counted(shape: Shape) -> StorageForm:
             # As it grows, since one op can multiply the leaves by thousands.
             nonlocal leaves
             leaves += (part := grow(shape)).leaves
@@ -77,7 +77,7 @@ class ValueType:
 
     def packed_along(self, axis: int) -> bool:
         """In blocks that the GEMM kernels read."""
-        return self.packed and self.axis == axis and not isinstance(self.format, Scaled)
+        return self.packed and self.axis == axis and not isinstance(self.format, GroupFormat)
 
     @property
     def items(self) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ class ValueType:
 
     def spans(self, rows: range) -> list[range]:
         """Where these rows lie among its bytes in a file: all the codes of a scaled format come before its scales."""
-        widths = self.format.plane_bytes(self.columns) if isinstance(self.format, Scaled) else (self.row_bytes,)
+        widths = self.format.plane_bytes(self.columns) if isinstance(self.format, GroupFormat) else (self.row_bytes,)
         starts = (0, self.rows * widths[0])
         return [range(at + rows.start * one, at + rows.stop * one) for at, one in zip(starts, widths, strict=False)]
 

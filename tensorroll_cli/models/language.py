@@ -10,22 +10,22 @@ from ..sources import Checkpoint, Tensor
 from ..sources.config import language_config
 from ..sources.gguf.header import Scalar
 from ..sources.tensor import ARRAY_TYPES
-from ..targets.model import Place, Role, Slot
-from .families import ARCHITECTURES
-from .families.base import Architecture, Part
+from ..targets.model import Parameter, Place, Role
+from .families import FAMILIES
+from .families.base import Family, Part
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    architecture: Architecture
-    slots: list[Slot]
+    architecture: Family
+    parameters: list[Parameter]
     constants: dict[str, tuple[float, ...]]
     settings: dict[str, Scalar]
 
 
-def language_slots(checkpoint: Checkpoint, target: str) -> LanguageModel:
+def language_parameters(checkpoint: Checkpoint, target: str) -> LanguageModel:
     architecture = _architecture(checkpoint, target)
     try:
         constants, metadata = architecture.constants(), architecture.metadata()
@@ -52,14 +52,14 @@ def bare_name(name: str) -> str:
     return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
 
 
-def _architecture(checkpoint: Checkpoint, target: str) -> Architecture:
+def _architecture(checkpoint: Checkpoint, target: str) -> Family:
     config = language_config(checkpoint)
-    if (name := model_type(config)) not in ARCHITECTURES:
+    if (name := model_type(config)) not in FAMILIES:
         raise InputError(
             f"{checkpoint.source.model}: the architecture {name!r} cannot be written as {target}; "
-            f"supported: {', '.join(ARCHITECTURES)}"
+            f"supported: {', '.join(FAMILIES)}"
         )
-    return parse(ARCHITECTURES[name], config, checkpoint.folder / "config.json")
+    return parse(FAMILIES[name], config, checkpoint.folder / "config.json")
 
 
 def unstacked(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -77,7 +77,7 @@ def _by_bare_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return tensors
 
 
-def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
+def _fill(architecture: Family, checkpoint: Checkpoint) -> list[Parameter]:
     model, tensors = checkpoint.source.model, _by_bare_name(checkpoint)
     if any(".lora_" in name for name in tensors):
         raise InputError(f"{model} holds LoRA tensors; merge them (peft's `merge_and_unload`) and give the result")
@@ -103,31 +103,31 @@ def _fill(architecture: Architecture, checkpoint: Checkpoint) -> list[Slot]:
     _refuse_contradictions(model, architecture, tensors.keys() - {part.source for part in parts}, parts)
     vocabulary = tensors[embedding.source].shape[:1]
     twin = tensors[embedding.source].name
-    slots = [
-        _slot(part, tensors[part.source], vocabulary, twin if part is head else None)
+    parameters = [
+        _parameter(part, tensors[part.source], vocabulary, twin if part is head else None)
         for part in parts
         if part.source in tensors
     ]
-    by_name = {slot.name: slot for slot in slots}
+    by_name = {parameter.name: parameter for parameter in parameters}
     tied = head.name not in by_name or architecture.tie_word_embeddings
-    return [_linked(slot, by_name.get(_norm_before(slot, tied)), checkpoint) for slot in slots]
+    return [_linked(parameter, by_name.get(_norm_before(parameter, tied)), checkpoint) for parameter in parameters]
 
 
-def _linked(slot: Slot, norm: Slot | None, checkpoint: Checkpoint) -> Slot:
-    if view := checkpoint.views.get(slot.source.name):
-        slot = replace(slot, within=Place(tensor=view.whole, slices=view.slices))
-    return replace(slot, gain=norm.source.name, gain_added=norm.added) if norm else slot
+def _linked(parameter: Parameter, norm: Parameter | None, checkpoint: Checkpoint) -> Parameter:
+    if view := checkpoint.views.get(parameter.source.name):
+        parameter = replace(parameter, within=Place(tensor=view.whole, slices=view.slices))
+    return replace(parameter, gain=norm.source.name, gain_added=norm.added) if norm else parameter
 
 
-def _norm_before(slot: Slot, tied: bool) -> str:
-    if slot.role in (Role.QUERY, Role.KEY, Role.VALUE, Role.QKV):
-        return f"blk.{slot.layer}.attn_norm.weight"
-    if slot.role in (Role.GATE, Role.UP):
-        return f"blk.{slot.layer}.ffn_norm.weight"
-    return "output_norm.weight" if slot.role == Role.HEAD or (slot.role == Role.EMBEDDING and tied) else ""
+def _norm_before(parameter: Parameter, tied: bool) -> str:
+    if parameter.role in (Role.QUERY, Role.KEY, Role.VALUE, Role.QKV):
+        return f"blk.{parameter.layer}.attn_norm.weight"
+    if parameter.role in (Role.GATE, Role.UP):
+        return f"blk.{parameter.layer}.ffn_norm.weight"
+    return "output_norm.weight" if parameter.role == Role.HEAD or (parameter.role == Role.EMBEDDING and tied) else ""
 
 
-def _refuse_contradictions(model: str, architecture: Architecture, unused: set[str], parts: list[Part]) -> None:
+def _refuse_contradictions(model: str, architecture: Family, unused: set[str], parts: list[Part]) -> None:
     """Other unused tensors can be dropped; without these the model would quietly be another one."""
     sources = {part.source for part in parts}
     next_layer = {
@@ -144,24 +144,26 @@ def _refuse_contradictions(model: str, architecture: Architecture, unused: set[s
         )
 
 
-def _slot(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Slot:
+def _parameter(part: Part, tensor: Tensor, vocabulary: tuple[int, ...], twin: str | None) -> Parameter:
     if tensor.dtype not in ARRAY_TYPES:
         remedy = f"give a checkpoint in {', '.join(ARRAY_TYPES)}, or in F8_E4M3 with {tensor.name}_scale_inv"
         raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; {remedy}")
-    slot = Slot(part.name, tensor, part.role, part.layer, part.transposed, part.order, twin, known_as=part.name)
-    slot = replace(slot, added=part.added, expert=part.expert, together=part.name if part.expert else None)
+    parameter = Parameter(
+        part.name, tensor, part.role, part.layer, part.transposed, part.order, twin, standard_name=part.name
+    )
+    parameter = replace(parameter, added=part.added, expert=part.expert, together=part.name if part.expert else None)
     shape = (*vocabulary, *part.shape) if part.role in (Role.EMBEDDING, Role.HEAD) else part.shape
-    if slot.shape != shape:
+    if parameter.shape != shape:
         expected = list(shape[::-1] if part.transposed else shape)
         raise InputError(
             f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {expected}; "
             "use the config that belongs to these weights"
         )
-    return slot
+    return parameter
 
 
 def is_language_model(checkpoint: Checkpoint) -> bool:
     """Whether its config says that it is a causal language model, supported or not."""
     config = checkpoint.side_file("config.json")
     classes = str(config.get("architectures"))
-    return model_type(config) in ARCHITECTURES or "ForCausalLM" in classes or "LMHeadModel" in classes
+    return model_type(config) in FAMILIES or "ForCausalLM" in classes or "LMHeadModel" in classes

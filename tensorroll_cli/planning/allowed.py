@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from ..formats import F32, FORMATS, Format, format_named, legal, no_narrower
 from ..runtime.errors import InputError, some
-from ..targets.model import Role, Slot
+from ..targets.model import Parameter, Role
 from .request import Budget, PlanOptions, parse_setting
 
 
 @dataclass(frozen=True)
-class Menu:
+class Allowed:
     formats: tuple[Format, ...]
     why: str | None = None
     """Set where a rule has decided, and not the solver."""
@@ -21,11 +21,11 @@ class Menu:
 class Settings:
     """Those of --set, each a pattern and the name of a format."""
 
-    def __init__(self, options: PlanOptions, slots: Sequence[Slot], named: Callable[[str], str]) -> None:
+    def __init__(self, options: PlanOptions, parameters: Sequence[Parameter], named: Callable[[str], str]) -> None:
         self._settings = [parse_setting(text, named) for text in options.set]
-        matrices = [slot.source.name for slot in slots if slot.role != Role.EXACT]
+        matrices = [parameter.source.name for parameter in parameters if parameter.role != Role.EXACT]
         for pattern, format in self._settings:
-            matched = [slot.source.name for slot in slots if pattern.search(slot.source.name)]
+            matched = [parameter.source.name for parameter in parameters if pattern.search(parameter.source.name)]
             if not matched:
                 raise InputError(f"--set '{pattern.pattern}' matches no tensor; their names are like {some(matrices)}")
             if format != "F32" and not set(matched) & set(matrices):
@@ -39,29 +39,31 @@ class Settings:
 class Rules:
     """GGUF's."""
 
-    def __init__(self, options: PlanOptions, slots: Sequence[Slot]) -> None:
+    def __init__(self, options: PlanOptions, parameters: Sequence[Parameter]) -> None:
         self._allowed = [format for format in FORMATS.values() if format in map(format_named, options.format_names)]
-        self._settings = Settings(options, slots, lambda text: format_named(text).name)
+        self._settings = Settings(options, parameters, lambda text: format_named(text).name)
 
-    def menus(self, slots: Sequence[Slot], names: Sequence[str], largest: float, budget: Budget) -> list[Menu]:
+    def menus(
+        self, parameters: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
+    ) -> list[Allowed]:
         """For slots that go together. `names` are theirs, and those of the tensors merged into them."""
-        return [self._menu(slots[0], names, largest, budget.format)] * len(slots)
+        return [self._menu(parameters[0], names, largest, budget.format)] * len(parameters)
 
-    def _menu(self, slot: Slot, names: Sequence[str], largest: float, wanted: Format | None) -> Menu:
-        columns = slot.shape[-1]
-        if slot.role == Role.EXACT:
-            return Menu((F32,), "the runtime reads it only as F32")
+    def _menu(self, parameter: Parameter, names: Sequence[str], largest: float, wanted: Format | None) -> Allowed:
+        columns = parameter.shape[-1]
+        if parameter.role == Role.EXACT:
+            return Allowed((F32,), "the runtime reads it only as F32")
         if setting := self._settings.last_for(names):
-            FORMATS[setting[1]].check(slot.source.name, columns, largest)
-            return Menu((FORMATS[setting[1]],), f"--set '{setting[0]}' asks for it")
+            FORMATS[setting[1]].check(parameter.source.name, columns, largest)
+            return Allowed((FORMATS[setting[1]],), f"--set '{setting[0]}' asks for it")
         if wanted and not wanted.refusal(columns, largest):
-            return Menu((wanted,), "--type asks for it")
+            return Allowed((wanted,), "--type asks for it")
         if not wanted and (formats := legal(self._allowed or FORMATS.values(), columns, largest)):
             # Nothing as wide as the source can beat the source itself.
-            source = FORMATS[slot.source.dtype]
+            source = FORMATS[parameter.source.dtype]
             if source in formats:
                 formats = [format for format in formats if format.bits < source.bits or format == source]
-            return Menu(tuple(formats))
+            return Allowed(tuple(formats))
         refused = wanted or self._allowed[0]
         formats = no_narrower(refused, columns, largest, self._allowed)
-        return Menu(tuple(formats), refused.refusal(columns, largest), refused.name)
+        return Allowed(tuple(formats), refused.refusal(columns, largest), refused.name)

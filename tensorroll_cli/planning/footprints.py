@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 
-Foresee = Callable[[Callable[[bool], Need], int], None]
+Foresee = Callable[[Callable[[bool], Footprint], int], None]
 """Told, before any weight is read, of the largest step, with Hessians or without, and of the bookkeeping."""
 
 MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
@@ -17,7 +17,7 @@ def factor_bytes(columns: int) -> int:
     return 12 * columns**2 + 32 * columns * min(columns, 512)
 
 
-def weighing_bytes(columns: int) -> int:
+def metric_bytes(columns: int) -> int:
     """The roll container rotates the Hessian along with the weights, in several ways."""
     return 48 * columns**2
 

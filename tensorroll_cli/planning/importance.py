@@ -7,16 +7,16 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
-from ..formats.hessian import Floats, Guide, added_damping, factorize
-from ..formats.metric import Hessian, Weighing
+from ..formats.hessian import Floats, Importance, added_damping, factorize
+from ..formats.metric import ErrorMetric, Hessian
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..sources import Checkpoint
 from ..sources.tensor import as_matrix, widened
 from ..sources.windows import Slices, shape_of, spans_of
-from ..targets.model import Slot
+from ..targets.model import Parameter
 from .imatrix import Imatrix
-from .statistics import Curvature, Statistics
+from .statistics import MatrixStatistics, Statistics
 
 _LEAST_SHARE = 0.1
 """Of the mean. A row that the calibration text hardly used must not be starved of bits."""
@@ -59,20 +59,20 @@ class GuideRef(Document):
 
 
 @dataclass(frozen=True)
-class Prepared:
-    guide: Guide
+class MatrixImportance:
+    guide: Importance
     shares: Floats | None = None
     """Of each row in the loss. With them, losses are estimates of KL divergence."""
     note: str | None = None
     """What was thin about the calibration."""
 
 
-def damping(found: Curvature) -> float:
+def damping(found: MatrixStatistics) -> float:
     """Correlations from one text carry over to another only in part, and less when few tokens back them."""
     return min(0.12 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
 
 
-class Guides:
+class Importances:
     def __init__(self, checkpoint: Checkpoint, files: GuideFiles) -> None:
         self._checkpoint = checkpoint
         self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
@@ -83,34 +83,38 @@ class Guides:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A cluster's worker reads the files for itself."""
-        return Guides, (self._checkpoint, self.files)
+        return Importances, (self._checkpoint, self.files)
 
     @property
     def facts(self) -> dict[str, str]:
         return {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
 
-    def best_for(self, slot: Slot) -> GuideRef | None:
+    def best_for(self, parameter: Parameter) -> GuideRef | None:
         if self.statistics:
-            return GuideRef(statistics=slot.source.name)
-        if self.imatrix and slot.known_as and slot.known_as in self.imatrix:
-            return GuideRef(imatrix=slot.known_as, expert=slot.expert.number if slot.expert else None)
-        return GuideRef(gain=slot.gain, added=slot.gain_added or None) if slot.gain else None
+            return GuideRef(statistics=parameter.source.name)
+        if self.imatrix and parameter.standard_name and parameter.standard_name in self.imatrix:
+            return GuideRef(
+                imatrix=parameter.standard_name, expert=parameter.expert.number if parameter.expert else None
+            )
+        return GuideRef(gain=parameter.gain, added=parameter.gain_added or None) if parameter.gain else None
 
-    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> Prepared:
+    def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> MatrixImportance:
         """`group` is the `ordered_in` of the formats that it will serve."""
         rows, columns = as_matrix(shape)
         if ref is None:
-            return Prepared(None)
+            return MatrixImportance(None)
         if ref.gain:
-            return Prepared(self._from_gain(ref.gain, ref.added or 0, columns))
+            return MatrixImportance(self._from_gain(ref.gain, ref.added or 0, columns))
         if ref.imatrix and self.imatrix:
             importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
-            return Prepared(importance) if importance.any() else Prepared(None, note="no token reached it")
+            return (
+                MatrixImportance(importance) if importance.any() else MatrixImportance(None, note="no token reached it")
+            )
         if ref.statistics and self.statistics:
-            return _from_curvature(self.statistics.read(ref.statistics, (rows, columns)), group)
+            return _from_statistics(self.statistics.read(ref.statistics, (rows, columns)), group)
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
 
-    def weighing(self, ref: GuideRef | None, shape: tuple[int, ...]) -> Weighing | None:
+    def metric(self, ref: GuideRef | None, shape: tuple[int, ...]) -> ErrorMetric | None:
         """For the roll container. None where the calibration is too thin."""
         if ref is None:
             return None
@@ -134,8 +138,8 @@ class Guides:
         else:
             return None
         level = hessian.diagonal().mean()
-        weighing = Weighing(shares * level, Hessian(hessian / level), bool(ref.transposed))
-        return weighing.sliced(0, spans[0]).sliced(1, spans[1])
+        metric = ErrorMetric(shares * level, Hessian(hessian / level), bool(ref.transposed))
+        return metric.sliced(0, spans[0]).sliced(1, spans[1])
 
     def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
         tensor = self._checkpoint.tensor(name)
@@ -155,7 +159,7 @@ def _pinned(named: GuideFile | None, opened: Statistics | Imatrix | None) -> Gui
     return GuideFile(path=str(opened.path.absolute()), digest=opened.digest)
 
 
-def _unusable(found: Curvature) -> str | None:
+def _unusable(found: MatrixStatistics) -> str | None:
     if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
         return "its statistics overflowed, so it is encoded without them"
     if not (found.hessian.diagonal().any() and found.shares.any()):
@@ -163,18 +167,18 @@ def _unusable(found: Curvature) -> str | None:
     return None
 
 
-def _from_curvature(found: Curvature, group: int | None) -> Prepared:
+def _from_statistics(found: MatrixStatistics, group: int | None) -> MatrixImportance:
     diagonal = found.hessian.diagonal()
     if cause := _unusable(found):
-        return Prepared(None, note=cause)
+        return MatrixImportance(None, note=cause)
     if len(diagonal) % 32:
-        return Prepared(diagonal.copy(), found.shares)
+        return MatrixImportance(diagonal.copy(), found.shares)
     factor = factorize(found.hessian, damping(found), group=group)
     if factor is None:
-        return Prepared(np.abs(diagonal), found.shares, "its Hessian is singular, so it gets no error feedback")
+        return MatrixImportance(np.abs(diagonal), found.shares, "its Hessian is singular, so it gets no error feedback")
     note = None
     if factor.extra_damping > 1:
         note = f"its Hessian is singular, so it gets {factor.extra_damping:g} times the damping"
     elif dead := np.count_nonzero(diagonal == 0):
         note = f"{dead} of its columns saw no input, so they rest on damping"
-    return Prepared(factor, found.shares, note)
+    return MatrixImportance(factor, found.shares, note)

@@ -11,12 +11,12 @@ from ..runtime import journal
 from ..runtime.errors import some
 from ..runtime.jobs import Jobs
 from ..runtime.observer import warn
-from ..targets.model import Role, Slot
-from .importance import GuideRef, Guides
-from .measuring import Measure, Measurement, measure_slot, measuring_need
+from ..targets.model import Parameter, Role
+from .importance import GuideRef, Importances
+from .measuring import Measure, Measurement, measure_parameter, measuring_footprint
 from .sensitivity import sensitivity
 
-_Job = tuple[Slot, list[Format], GuideRef | None]
+_Job = tuple[Parameter, list[Format], GuideRef | None]
 
 
 @dataclass(frozen=True)
@@ -26,54 +26,58 @@ class Losses:
     note: str | None
 
 
-def _measure(guides: Guides, measure: Measure, job: _Job) -> Measurement:
-    slot, formats, ref = job
+def _measure(importances: Importances, measure: Measure, job: _Job) -> Measurement:
+    parameter, formats, ref = job
     found = Measurement({})
     for group in sorted({format.ordered_in for format in formats}, key=lambda group: group or 0):
         alike = [format for format in formats if format.ordered_in == group]
-        more = measure_slot(slot, alike, guides.prepare(ref, slot.shape, group), measure)
+        more = measure_parameter(parameter, alike, importances.prepare(ref, parameter.shape, group), measure)
         found = more._replace(relative=found.relative | more.relative)
     return found
 
 
 def weigh(
-    slots: Sequence[Slot],
+    parameters: Sequence[Parameter],
     formats: Sequence[set[Format]],
     layers: int,
-    guides: Guides,
+    importances: Importances,
     measure: Measure,
     threads: int | None,
 ) -> list[Losses]:
     """With statistics a loss estimates KL divergence; without, it is relative error times a prior."""
-    tied = all(slot.role != Role.HEAD for slot in slots)
-    refs = [None if slot.role == Role.EXACT else guides.best_for(slot) for slot in slots]
+    tied = all(parameter.role != Role.HEAD for parameter in parameters)
+    refs = [None if parameter.role == Role.EXACT else importances.best_for(parameter) for parameter in parameters]
 
     measuring = Jobs[_Job](
         "Measuring",
-        partial(_measure, guides, measure),
+        partial(_measure, importances, measure),
         key=lambda job: job[0].source.name,
         size=lambda job: job[0].source.bytes,
-        need=lambda job: measuring_need(job[0], bool(job[2] and job[2].statistics)),
+        footprint=lambda job: measuring_footprint(job[0], bool(job[2] and job[2].statistics)),
         result_bytes=2048,
     )
     lossy = [
-        [format for format in offered if format.name not in ("F32", slot.source.dtype) and slot.role != Role.EXACT]
-        for slot, offered in zip(slots, formats, strict=True)
+        [
+            format
+            for format in offered
+            if format.name not in ("F32", parameter.source.dtype) and parameter.role != Role.EXACT
+        ]
+        for parameter, offered in zip(parameters, formats, strict=True)
     ]
-    kept = journal.section(f"Measuring{' with statistics' * bool(guides.statistics)}", guides.facts)
-    found = [Measurement(*one) for one in measuring.run(list(zip(slots, lossy, refs, strict=True)), kept, threads)]
-    priors = [sensitivity(slot, layers, tied) for slot in slots]
+    kept = journal.section(f"Measuring{' with statistics' * bool(importances.statistics)}", importances.facts)
+    found = [Measurement(*one) for one in measuring.run(list(zip(parameters, lossy, refs, strict=True)), kept, threads)]
+    priors = [sensitivity(parameter, layers, tied) for parameter in parameters]
     # A tensor whose statistics are too thin is taken to be like the typical one.
     typical = statistics.median(
         [one.whole / prior for one, prior in zip(found, priors, strict=True) if one.whole] or [1]
     )
 
     losses, thin = [], defaultdict(list)
-    for slot, offered, ref, one, prior in zip(slots, formats, refs, found, priors, strict=True):
+    for parameter, offered, ref, one, prior in zip(parameters, formats, refs, found, priors, strict=True):
         weight = typical * prior if one.whole is None else one.whole
         losses.append(Losses({f: float(f"{weight * one.relative.get(f.name, 0):.5g}") for f in offered}, ref, one.note))
         if one.note:
-            thin[one.note].append(slot.source.name)
+            thin[one.note].append(parameter.source.name)
     for note, names in thin.items():
         warn(f"{some(names)}: {note}")
     return losses

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import Format
-from ..formats.hessian import Factor, Floats, Guide
-from ..runtime.memory import Need
+from ..formats.hessian import Factor, Floats, Importance
+from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
-from ..targets.model import Slot
+from ..targets.model import Parameter
 from .footprints import factor_bytes
-from .importance import Prepared
+from .importance import MatrixImportance
 
-Measure = Callable[[Values, Format, Guide], NDArray[np.float64]]
+Measure = Callable[[Values, Format, Importance], NDArray[np.float64]]
 """The loss of each row, once encoded in a format."""
 
 _LEAST_WEIGHTS, _MOST_WEIGHTS, _SHARE = 1 << 14, 1 << 20, 64
@@ -42,15 +42,17 @@ def sample_rows(shape: tuple[int, ...], shares: Floats | NDArray[np.float64] | N
     return [int(row) for row in np.searchsorted(reached, points * reached[-1])]
 
 
-def read_rows(slot: Slot, rows: Sequence[int]) -> Values:
-    if slot.transposed:
-        bands = windows(slot.source.shape[0], window_rows(slot.source.shape))
-        return np.concatenate([slot.source.read(band).take(rows, axis=1) for band in bands]).T
-    return slot.source.read(*(range(row, row + 1) for row in rows))
+def read_rows(parameter: Parameter, rows: Sequence[int]) -> Values:
+    if parameter.transposed:
+        bands = windows(parameter.source.shape[0], window_rows(parameter.source.shape))
+        return np.concatenate([parameter.source.read(band).take(rows, axis=1) for band in bands]).T
+    return parameter.source.read(*(range(row, row + 1) for row in rows))
 
 
-def measure_slot(slot: Slot, formats: Sequence[Format], prepared: Prepared, measure: Measure) -> Measurement:
-    sample, guide = read_rows(slot, sample_rows(slot.shape, prepared.shares)), prepared.guide
+def measure_parameter(
+    parameter: Parameter, formats: Sequence[Format], prepared: MatrixImportance, measure: Measure
+) -> Measurement:
+    sample, guide = read_rows(parameter, sample_rows(parameter.shape, prepared.shares)), prepared.guide
     importance = guide.diagonal if isinstance(guide, Factor) else 1 if guide is None else guide
     energy = float((np.square(widened(sample), dtype=np.float64) * importance).sum())
     # A row's loss can overflow single precision where its values do not.
@@ -58,10 +60,10 @@ def measure_slot(slot: Slot, formats: Sequence[Format], prepared: Prepared, meas
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
 
 
-def measuring_need(slot: Slot, with_hessian: bool) -> Need:
+def measuring_footprint(parameter: Parameter, with_hessian: bool) -> Footprint:
     """No less than encoding a piece of it will take."""
-    rows, columns = as_matrix(slot.shape)
+    rows, columns = as_matrix(parameter.shape)
     window = min(rows * columns, max(CHUNK_WEIGHTS, 16 * columns))
-    name = f"{slot.source.name}{', with its Hessian,' * with_hessian}"
-    whole = slot.source.bytes * 3 if slot.transposed and rows * columns <= 4 * CHUNK_WEIGHTS else 0
-    return Need(24 * window + 32 * rows + whole + with_hessian * factor_bytes(columns), f"encoding {name}")
+    name = f"{parameter.source.name}{', with its Hessian,' * with_hessian}"
+    whole = parameter.source.bytes * 3 if parameter.transposed and rows * columns <= 4 * CHUNK_WEIGHTS else 0
+    return Footprint(24 * window + 32 * rows + whole + with_hessian * factor_bytes(columns), f"encoding {name}")

@@ -3,37 +3,42 @@
 from collections.abc import Sequence
 
 from ..formats import FORMATS, Format, any_format
-from ..formats.group import scaled_name
+from ..formats.group import group_format_name
 from ..runtime.errors import InputError
 from ..targets.compressed_tensors import CompressedModel
-from ..targets.model import Role, Slot
-from .allowed import Menu, Settings
+from ..targets.model import Parameter, Role
+from .allowed import Allowed, Settings
 from .request import Budget, PlanOptions
 
 
 def _named(text: str) -> str:
     name = any_format(text).name
-    return name if name in ("F16", "BF16", "F32") else scaled_name(text)
+    return name if name in ("F16", "BF16", "F32") else group_format_name(text)
 
 
 class ModuleRules:
     def __init__(self, options: PlanOptions, model: CompressedModel) -> None:
         self._model, self._allowed = model, list(map(_named, options.format_names))
-        self._settings = Settings(options, model.slots, _named)
+        self._settings = Settings(options, model.parameters, _named)
 
-    def menus(self, slots: Sequence[Slot], names: Sequence[str], largest: float, budget: Budget) -> list[Menu]:
-        lead, offers = slots[0], [self._model.formats(slot) for slot in slots]
+    def menus(
+        self, parameters: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
+    ) -> list[Allowed]:
+        lead, offers = parameters[0], [self._model.formats(parameter) for parameter in parameters]
         if lead.role == Role.EXACT:
-            return [Menu((FORMATS.get(lead.source.dtype, FORMATS["F32"]),), "it is no Linear module's matrix")]
+            return [Allowed((FORMATS.get(lead.source.dtype, FORMATS["F32"]),), "it is no Linear module's matrix")]
 
         def refusal(name: str) -> str | None:
             if name not in offers[0]:
                 return "vLLM and transformers read an embedding only as FP8, F16, BF16 or F32"
-            found = (own[name].refusal(slot.shape[-1], largest) for slot, own in zip(slots, offers, strict=True))
+            found = (
+                own[name].refusal(parameter.shape[-1], largest)
+                for parameter, own in zip(parameters, offers, strict=True)
+            )
             return next(filter(None, found), None)
 
-        def menus(chosen: Sequence[str], why: str | None = None, instead_of: str | None = None) -> list[Menu]:
-            return [Menu(tuple(own[name] for name in chosen), why, instead_of) for own in offers]
+        def menus(chosen: Sequence[str], why: str | None = None, instead_of: str | None = None) -> list[Allowed]:
+            return [Allowed(tuple(own[name] for name in chosen), why, instead_of) for own in offers]
 
         if setting := self._settings.last_for(names):
             if cause := refusal(setting[1]):

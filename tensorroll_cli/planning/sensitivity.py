@@ -3,7 +3,7 @@
 These are round numbers for what the statistics of small transformers have in common, fitted to none of them.
 """
 
-from ..targets.model import Role, Slot
+from ..targets.model import Parameter, Role
 
 _BY_ROLE = {
     Role.QUERY: 0.6,
@@ -18,15 +18,15 @@ _BY_ROLE = {
 }
 
 
-def sensitivity(slot: Slot, layers: int, tied: bool) -> float:
+def sensitivity(parameter: Parameter, layers: int, tied: bool) -> float:
     # The head's error reaches the logits undiluted, while each layer adds only its share of the hidden state.
-    if slot.role == Role.HEAD or (slot.role == Role.EMBEDDING and tied):
+    if parameter.role == Role.HEAD or (parameter.role == Role.EMBEDDING and tied):
         return 4.0 * layers
     # A layer's experts together do what one matrix does in a dense model.
-    weight = _BY_ROLE.get(slot.role, 1.0) / (slot.expert.of if slot.expert else 1)
+    weight = _BY_ROLE.get(parameter.role, 1.0) / (parameter.expert.of if parameter.expert else 1)
     # Early feed-forward outputs set up the few very large activations, and the last ones take them down again.
-    if slot.role == Role.DOWN and slot.layer is not None and slot.layer <= layers // 8:
+    if parameter.role == Role.DOWN and parameter.layer is not None and parameter.layer <= layers // 8:
         return 3 * weight
-    if slot.role in (Role.GATE, Role.UP, Role.DOWN) and slot.layer == layers - 1:
+    if parameter.role in (Role.GATE, Role.UP, Role.DOWN) and parameter.layer == layers - 1:
         return 4 * weight
     return weight

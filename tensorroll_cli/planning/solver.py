@@ -16,7 +16,7 @@ _TOO_CLOSE = 0.05
 _CURVE_STEP = 1.03
 
 
-class Option(NamedTuple):
+class Cost(NamedTuple):
     bytes: int
     loss: float
 
@@ -37,14 +37,14 @@ class Priced(Protocol):
     def loss(self) -> float: ...
 
 
-Menu = Sequence[Priced]
+Candidates = Sequence[Priced]
 
 
-def frontier_of(menu: Menu) -> list[int]:
+def frontier_of(candidates: Candidates) -> list[int]:
     """The options that no other beats, smallest first."""
     kept: list[int] = []
-    for index in sorted(range(len(menu)), key=[(one.bytes, one.loss) for one in menu].__getitem__):
-        if not kept or menu[index].loss < menu[kept[-1]].loss:
+    for index in sorted(range(len(candidates)), key=[(one.bytes, one.loss) for one in candidates].__getitem__):
+        if not kept or candidates[index].loss < candidates[kept[-1]].loss:
             kept.append(index)
     return kept
 
@@ -53,34 +53,40 @@ def _value(small: Priced, large: Priced) -> float:
     return (small.loss - large.loss) / (large.bytes - small.bytes)
 
 
-def hull_steps(item: int, menu: Menu, frontier: list[int]) -> list[_Step]:
+def hull_steps(item: int, candidates: Candidates, frontier: list[int]) -> list[_Step]:
     hull: list[int] = []
     for index in frontier:
-        while len(hull) > 1 and _value(menu[hull[-2]], menu[hull[-1]]) <= _value(menu[hull[-1]], menu[index]):
+        while len(hull) > 1 and _value(candidates[hull[-2]], candidates[hull[-1]]) <= _value(
+            candidates[hull[-1]], candidates[index]
+        ):
             hull.pop()
         hull.append(index)
-    return [_Step(_value(menu[a], menu[b]), item, b, menu[b].bytes - menu[a].bytes) for a, b in pairwise(hull)]
+    return [
+        _Step(_value(candidates[a], candidates[b]), item, b, candidates[b].bytes - candidates[a].bytes)
+        for a, b in pairwise(hull)
+    ]
 
 
-def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[int]:
+def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) -> list[int]:
     """An index into each menu. The budget must hold every menu's smallest option.
 
     Of choices whose losses are too close for their measurement to tell apart, one that leaves at most `slack`
     bytes unused is preferred.
     """
-    frontiers = [frontier_of(menu) for menu in menus]
+    frontiers = [frontier_of(candidates) for candidates in items]
     chosen = [frontier[0] for frontier in frontiers]
-    floors = [menu[index] for menu, index in zip(menus, chosen, strict=True)]
+    floors = [candidates[index] for candidates, index in zip(items, chosen, strict=True)]
     spans = [
-        menu[frontier[-1]].bytes - menu[frontier[0]].bytes for menu, frontier in zip(menus, frontiers, strict=True)
+        candidates[frontier[-1]].bytes - candidates[frontier[0]].bytes
+        for candidates, frontier in zip(items, frontiers, strict=True)
     ]
     spare = budget - sum(floor.bytes for floor in floors)
     if spare >= sum(spans):
         return [frontier[-1] for frontier in frontiers]
 
-    by_size = sorted(range(len(menus)), key=lambda item: -spans[item])
+    by_size = sorted(range(len(items)), key=lambda item: -spans[item])
     large, small = by_size[:_LARGE_ITEMS], by_size[_LARGE_ITEMS:]
-    steps = sorted((step for item in small for step in hull_steps(item, menus[item], frontiers[item])), reverse=True)
+    steps = sorted((step for item in small for step in hull_steps(item, items[item], frontiers[item])), reverse=True)
 
     # saved[c] is the most loss that spending c cells of bytes can save; at first, among the small items alone.
     cell_bytes = max(-(-spare // _CELLS), 1)
@@ -90,14 +96,14 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
     saved[-(-sum(step.bytes for step in steps) // cell_bytes) + 1 :] = -np.inf
 
     def cost(item: int, index: int) -> int:
-        return -(-(menus[item][index].bytes - floors[item].bytes) // cell_bytes)
+        return -(-(items[item][index].bytes - floors[item].bytes) // cell_bytes)
 
     picks = []
     for item in large:
         before, pick = saved.copy(), np.full(cells, chosen[item], np.int16)
         for index in frontiers[item][1:]:
             if (used := cost(item, index)) < cells:
-                offered = before[: cells - used] + (floors[item].loss - menus[item][index].loss)
+                offered = before[: cells - used] + (floors[item].loss - items[item][index].loss)
                 np.copyto(pick[used:], index, where=offered > saved[used:])
                 np.maximum(saved[used:], offered, out=saved[used:])
         picks.append(pick)
@@ -108,7 +114,8 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
         fuller = first + int(saved[first:].argmax())
         # Loss that no choice removes, such as a pinned tensor's, excuses nothing.
         removable = sum(
-            one.loss - menu[last].loss for one, menu, (*_, last) in zip(floors, menus, frontiers, strict=True)
+            one.loss - candidates[last].loss
+            for one, candidates, (*_, last) in zip(floors, items, frontiers, strict=True)
         )
         if saved[cell] - saved[fuller] <= _TOO_CLOSE * (removable - saved[cell]):
             cell = fuller
@@ -117,28 +124,32 @@ def solve(menus: Sequence[Menu], budget: int, slack: int | None = None) -> list[
         cell -= cost(item, chosen[item])
     for step in steps[: taken[cell]]:
         chosen[step.item] = step.to
-    return _spend_the_rest(menus, frontiers, chosen, budget)
+    return _spend_the_rest(items, frontiers, chosen, budget)
 
 
-def _spend_the_rest(menus: Sequence[Menu], frontiers: list[list[int]], chosen: list[int], budget: int) -> list[int]:
-    spare = budget - sum(menu[index].bytes for menu, index in zip(menus, chosen, strict=True))
+def _spend_the_rest(
+    items: Sequence[Candidates], frontiers: list[list[int]], chosen: list[int], budget: int
+) -> list[int]:
+    spare = budget - sum(candidates[index].bytes for candidates, index in zip(items, chosen, strict=True))
     upgrades = [
-        (_value(menu[now], menu[index]), item, index)
-        for item, (menu, now) in enumerate(zip(menus, chosen, strict=True))
+        (_value(candidates[now], candidates[index]), item, index)
+        for item, (candidates, now) in enumerate(zip(items, chosen, strict=True))
         for index in frontiers[item]
-        if 0 < menu[index].bytes - menu[now].bytes <= spare
+        if 0 < candidates[index].bytes - candidates[now].bytes <= spare
     ]
     for _, item, index in sorted(upgrades, reverse=True):
-        if 0 < (extra := menus[item][index].bytes - menus[item][chosen[item]].bytes) <= spare:
+        if 0 < (extra := items[item][index].bytes - items[item][chosen[item]].bytes) <= spare:
             chosen[item], spare = index, spare - extra
     return chosen
 
 
-def curve_of(menus: Sequence[Menu], fixed_bytes: int) -> tuple[tuple[int, float], ...]:
+def curve_of(items: Sequence[Candidates], fixed_bytes: int) -> tuple[tuple[int, float], ...]:
     """The least loss at sizes about 3% apart, smallest first, by steps along the hulls."""
-    frontiers = [frontier_of(menu) for menu in menus]
-    steps = sorted(step for item, menu in enumerate(menus) for step in hull_steps(item, menu, frontiers[item]))
-    largest = [menu[frontier[-1]] for menu, frontier in zip(menus, frontiers, strict=True)]
+    frontiers = [frontier_of(candidates) for candidates in items]
+    steps = sorted(
+        step for item, candidates in enumerate(items) for step in hull_steps(item, candidates, frontiers[item])
+    )
+    largest = [candidates[frontier[-1]] for candidates, frontier in zip(items, frontiers, strict=True)]
     # From the large end, where a small loss is not the difference of two large ones.
     size, loss = fixed_bytes + sum(one.bytes for one in largest), sum(one.loss for one in largest)
     points = [(size, loss)]
@@ -150,12 +161,12 @@ def curve_of(menus: Sequence[Menu], fixed_bytes: int) -> tuple[tuple[int, float]
     return tuple((size, float(f"{loss:.4g}")) for size, loss in reversed(points))
 
 
-def marginal_value(menus: Sequence[Menu], chosen: Sequence[int]) -> float:
+def marginal_value(items: Sequence[Candidates], chosen: Sequence[int]) -> float:
     """About what one more byte would save: the price at which the runners-up lost."""
     offers = [
-        _value(menu[now], option)
-        for menu, now in zip(menus, chosen, strict=True)
-        for option in menu
-        if option.bytes > menu[now].bytes
+        _value(candidates[now], option)
+        for candidates, now in zip(items, chosen, strict=True)
+        for option in candidates
+        if option.bytes > candidates[now].bytes
     ]
     return max([0.0, *offers])

@@ -21,7 +21,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import replacing, write_at
 from ..sources.safetensors.file import read_metadata, read_tensors
 from ..sources.scan import Chunks, Scan, digest
-from ..targets.model import Model, Role, Slot
+from ..targets.model import Model, Parameter, Role
 
 _KEY = "tensorroll.statistics"
 _SPARE_BYTES = 160
@@ -29,7 +29,7 @@ _SPARE_BYTES = 160
 
 
 @dataclass(frozen=True)
-class Curvature:
+class MatrixStatistics:
     hessian: Floats
     shares: Floats
     """Of each row; they sum to 1."""
@@ -85,13 +85,18 @@ class Statistics:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
         self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_fixed_bytes())
 
-    def check(self, model: Model, scans: Mapping[str, Scan], matrices: Iterable[Slot]) -> None:
+    def check(self, model: Model, scans: Mapping[str, Scan], matrices: Iterable[Parameter]) -> None:
         """Fails unless this is the model that was calibrated."""
         manifest = self.manifest
         digests = {name: entry.weights for name, entry in manifest.matrices.items()} | (manifest.others or {})
-        slots = [*matrices, *(slot for slot in model.slots if slot.role == Role.EXACT and slot.known_as)]
-        slots = slots if manifest.others else [slot for slot in slots if slot.role != Role.EXACT]
-        names = [slot.source.name for slot in slots]
+        parameters = [
+            *matrices,
+            *(parameter for parameter in model.parameters if parameter.role == Role.EXACT and parameter.standard_name),
+        ]
+        parameters = (
+            parameters if manifest.others else [parameter for parameter in parameters if parameter.role != Role.EXACT]
+        )
+        names = [parameter.source.name for parameter in parameters]
         wrong = [name for name in names if digests.get(name) != weights_digest(scans[name].chunks)]
         wrong += [key for key, value in (manifest.settings or {}).items() if model.settings.get(key, value) != value]
         if wrong:
@@ -100,7 +105,7 @@ class Statistics:
                 "run `tensorroll calibrate` on this one"
             )
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Curvature:
+    def read(self, name: str, shape: tuple[int, ...]) -> MatrixStatistics:
         entry, tensor, (rows, columns) = self.manifest.matrices.get(name), self._tensors.get(name), shape
         if entry is None or tensor is None or tensor.shape != (rows + columns * (columns + 1) // 2,):
             raise InputError(f"{self.path}: it has no statistics for {name} as a {rows}x{columns} matrix")
@@ -109,7 +114,7 @@ class Statistics:
             raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
         hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
         hessian[lower] = hessian.T[lower] = values[rows:]
-        return Curvature(hessian, values[:rows].copy(), entry.samples)
+        return MatrixStatistics(hessian, values[:rows].copy(), entry.samples)
 
 
 class Writer:
@@ -130,7 +135,7 @@ class Writer:
         }
         return json.dumps({"__metadata__": {_KEY: json.dumps(self.manifest.as_json())}, **tensors}).encode()
 
-    def add(self, name: str, found: Curvature) -> MatrixEntry:
+    def add(self, name: str, found: MatrixStatistics) -> MatrixEntry:
         values = np.concatenate([found.shares, found.hessian[_lower_triangle(len(found.hessian))]], dtype=np.float32)
         write_at(self._file, values.data, 8 + self._header_bytes + self._spans[name][0])
         facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}

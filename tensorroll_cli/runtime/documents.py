@@ -129,7 +129,7 @@ StatedShape = Annotated[tuple[NonNegativeInt, ...], POSSIBLE_SHAPE]
 StatedSize = Annotated[int, Field(ge=0, le=limits.MOST_BYTES)]
 
 
-class Foreign(BaseModel):
+class ExternalDocument(BaseModel):
     """Part of a file that another program wrote: unknown keys are its own business."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False, protected_namespaces=())
@@ -140,7 +140,7 @@ def _unversioned_keys(kind: type[BaseModel]) -> set[str]:
     return {key for key in kind.model_fields if not key.endswith("_version")}
 
 
-class Document(Foreign):
+class Document(ExternalDocument):
     """One of our own files, or a part of it: an unknown key is a mistake."""
 
     @model_validator(mode="before")

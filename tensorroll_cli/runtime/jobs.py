@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
 from .journal import Section
-from .memory import Need
+from .memory import Footprint
 from .observer import stage
 from .parallel import Job, Result, largest, light, run_jobs
 
@@ -15,11 +15,11 @@ _TASK_BYTES = 16 << 20
 
 class Cluster(Protocol):
     def run(
-        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], needs: Sequence[Need]
+        self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], footprints: Sequence[Footprint]
     ) -> Iterator[tuple[int, list[Result]]]:
         """Each task's index and results, as they finish. A task's jobs run on one worker, one after another."""
 
-    def require(self, need: Need) -> None:
+    def require(self, footprint: Footprint) -> None:
         """Of every worker's memory."""
 
     @property
@@ -36,7 +36,7 @@ class Jobs(Generic[Job]):
     """It can be pickled, reads its own weights, and gives what JSON can hold."""
     key: Callable[[Job], str]
     size: Callable[[Job], int]
-    need: Callable[[Job], Need] = light
+    footprint: Callable[[Job], Footprint] = light
     result_bytes: int = 512
 
     def run(self, jobs: Sequence[Job], section: Section, threads: int | None) -> list[Any]:
@@ -49,7 +49,7 @@ class Jobs(Generic[Job]):
             def kept(job: Job) -> None:
                 section.add(self.key(job), self.work(job))
 
-            run_jobs(self.label, kept, left, self.size, threads, self.need, self.result_bytes * len(left))
+            run_jobs(self.label, kept, left, self.size, threads, self.footprint, self.result_bytes * len(left))
         return [section.done[self.key(job)] for job in jobs]
 
     def _send(self, workers: Cluster, jobs: Sequence[Job], section: Section) -> None:
@@ -61,9 +61,9 @@ class Jobs(Generic[Job]):
                 tasks.append([])
                 filled = self.size(job)
             tasks[-1].append(job)
-        needs = [largest(list(map(self.need, task))) for task in tasks]
+        footprints = [largest(list(map(self.footprint, task))) for task in tasks]
         with stage(self.label, total) as advance:
-            for index, results in workers.run(self.work, tasks, needs):
+            for index, results in workers.run(self.work, tasks, footprints):
                 for job, result in zip(tasks[index], results, strict=True):
                     section.add(self.key(job), result)
                     advance(self.size(job))

@@ -22,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self")
 
 
-class Need(NamedTuple):
+class Footprint(NamedTuple):
     """In bytes. `shared` is held from the first to the last of the neighbouring jobs of one `group`."""
 
     own: int
@@ -69,28 +69,29 @@ class Memory:
         self.given, self._earlier_peak = cap, _peak()
         self.cap = resident() + available() // 2 if cap is None else cap
 
-    def require(self, need: Need, later: int = 0) -> None:
+    def require(self, footprint: Footprint, later: int = 0) -> None:
         """Refuses a cap that leaves no room for this step, once `later` more bytes have been taken for good."""
         held = self._held() + later
         # Reading a vocabulary or a document can take more than any step does.
-        least = max(held + need.bytes, peak if (peak := _peak()) > self._earlier_peak else 0)
+        least = max(held + footprint.bytes, peak if (peak := _peak()) > self._earlier_peak else 0)
         if least > self.cap:
             cap = "the default cap, half of the memory that is available," if self.given is None else "--memory"
             raise CapError(
-                f"{cap} is {show_size(self.cap)}, but {need.what} takes {show_size(need.bytes)}, beside "
-                f"{show_size(least - need.bytes)} for the program; give at least --memory {-(-least // 10**6) + 3}MB"
+                f"{cap} is {show_size(self.cap)}, but {footprint.what} takes {show_size(footprint.bytes)}, beside "
+                f"{show_size(least - footprint.bytes)} for the program; "
+                f"give at least --memory {-(-least // 10**6) + 3}MB"
             )
 
-    def room(self, need: Need, threads: int = 1, later: int = 0) -> int:
+    def room(self, footprint: Footprint, threads: int = 1, later: int = 0) -> int:
         """What is left for jobs, of which this is the largest."""
         room = self.cap - self._held() - later
-        roomy = room >= threads * (2 * need.bytes + _HOARD)
+        roomy = room >= threads * (2 * footprint.bytes + _HOARD)
         # Without room, each large array comes from the system and goes back to it. That can take twice as long, and
         # it is how Dask sets up its workers.
         with suppress(AttributeError):
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20 if roomy else 256 << 10)
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20 if roomy else 256 << 10)
-        return room - threads * _HOARD if roomy else max(room, need.bytes)
+        return room - threads * _HOARD if roomy else max(room, footprint.bytes)
 
     def _held(self) -> int:
         if resident() > self.cap // 16:
@@ -105,27 +106,27 @@ class Gate:
     def __init__(self, room: int) -> None:
         self._free, self._changed = room, Condition()
         self._running: dict[Hashable, int] = {}
-        self._last = Need(0)
+        self._last = Footprint(0)
 
-    def enter(self, need: Need) -> None:
+    def enter(self, footprint: Footprint) -> None:
         """One caller at a time. A job that is alone is admitted whatever it needs."""
         with self._changed:
-            last, self._last = self._last, need
-            joins = need.group is not None and need.group == last.group
+            last, self._last = self._last, footprint
+            joins = footprint.group is not None and footprint.group == last.group
             if not joins and not self._running.get(last.group):
                 self._free += last.shared
-            wanted = need.own if joins else need.bytes
+            wanted = footprint.own if joins else footprint.bytes
             self._changed.wait_for(lambda: wanted <= self._free or not self._running)
             self._free -= wanted
-            self._running[need.group] = self._running.get(need.group, 0) + 1
+            self._running[footprint.group] = self._running.get(footprint.group, 0) + 1
 
-    def leave(self, need: Need) -> None:
+    def leave(self, footprint: Footprint) -> None:
         with self._changed:
-            self._free += need.own
-            if left := self._running.pop(need.group) - 1:
-                self._running[need.group] = left
-            elif need.group != self._last.group:
-                self._free += need.shared
+            self._free += footprint.own
+            if left := self._running.pop(footprint.group) - 1:
+                self._running[footprint.group] = left
+            elif footprint.group != self._last.group:
+                self._free += footprint.shared
             self._changed.notify_all()
 
 

@@ -9,14 +9,14 @@ from time import monotonic
 from typing import TypeVar
 
 from . import memory
-from .memory import Gate, Need
+from .memory import Footprint, Gate
 from .observer import stage
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 _dropped: ContextVar[Event] = ContextVar("dropped")
 _GRACE_SECONDS = 0.5
-_LIGHT = Need(2 << 20)
+_LIGHT = Footprint(2 << 20)
 
 
 def check_wanted() -> None:
@@ -29,12 +29,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def light(job: object) -> Need:
+def light(job: object) -> Footprint:
     return _LIGHT
 
 
-def largest(needs: Sequence[Need]) -> Need:
-    return max(needs, key=lambda need: need.bytes, default=_LIGHT)
+def largest(footprints: Sequence[Footprint]) -> Footprint:
+    return max(footprints, key=lambda footprint: footprint.bytes, default=_LIGHT)
 
 
 def run_jobs(
@@ -43,15 +43,15 @@ def run_jobs(
     jobs: Sequence[Job],
     size: Callable[[Job], int],
     threads: int | None,
-    need: Callable[[Job], Need] = light,
+    footprint: Callable[[Job], Footprint] = light,
     later: int = 0,
 ) -> list[Result]:
     """Results in the order of the jobs, which take `later` bytes in all.
 
     After a failure, jobs not yet started are dropped. An interrupt does not wait for a job that is slow to notice it.
     """
-    needs, count = list(map(need, jobs)), min(threads or usable_cores(), len(jobs))
-    gate = Gate(memory.current().room(largest(needs), count, later))
+    footprints, count = list(map(footprint, jobs)), min(threads or usable_cores(), len(jobs))
+    gate = Gate(memory.current().room(largest(footprints), count, later))
     waiting, turn, dropped = iter(range(len(jobs))), Lock(), Event()
     results: dict[int, Result] = {}
     failures: dict[int, BaseException] = {}
@@ -62,7 +62,7 @@ def run_jobs(
             with turn:
                 if dropped.is_set() or (index := next(waiting, None)) is None:
                     return ended.set()
-                gate.enter(needs[index])
+                gate.enter(footprints[index])
             try:
                 check_wanted()
                 results[index] = work(jobs[index])
@@ -72,7 +72,7 @@ def run_jobs(
                     failures[index] = error
                 dropped.set()
             finally:
-                gate.leave(needs[index])
+                gate.leave(footprints[index])
 
     ends = [Event() for _ in range(count)]
     with stage(label, sum(map(size, jobs))) as advance:

@@ -15,7 +15,7 @@ from ..runtime import journal
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..runtime.jobs import Jobs
-from ..runtime.memory import Need
+from ..runtime.memory import Footprint
 from ..runtime.parallel import check_wanted
 from .tensor import Tensor, Values, as_matrix, dtype_of
 
@@ -92,7 +92,7 @@ _SCANNING = Jobs[tuple[Tensor, range]](
     _scan_chunk,
     key=lambda job: f"{job[1].start} {job[0].name}",
     size=lambda job: job[0].bytes * len(job[1]) // math.prod(job[0].shape[:-1]),
-    need=lambda job: Need(min(job[0].bytes, 8 * CHUNK_WEIGHTS), f"reading {job[0].name}"),
+    footprint=lambda job: Footprint(min(job[0].bytes, 8 * CHUNK_WEIGHTS), f"reading {job[0].name}"),
 )
 
 

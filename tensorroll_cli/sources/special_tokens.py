@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..runtime.documents import Foreign, is_present, parse, read_text
+from ..runtime.documents import ExternalDocument, is_present, parse, read_text
 from . import Checkpoint
 from .config import language_config
 from .tokenizer import Tokenizer
@@ -17,16 +17,16 @@ class SpecialTokens:
     add_eos: bool
 
 
-class _Token(Foreign):
+class _Token(ExternalDocument):
     content: str
 
 
-class _Template(Foreign):
+class _Template(ExternalDocument):
     name: str
     template: str
 
 
-class _Settings(Foreign):
+class _Settings(ExternalDocument):
     bos_token: str | _Token | None = None
     eos_token: str | _Token | None = None
     unk_token: str | _Token | None = None
@@ -36,7 +36,7 @@ class _Settings(Foreign):
     chat_template: str | tuple[_Template, ...] | None = None
 
 
-class _Ids(Foreign):
+class _Ids(ExternalDocument):
     bos_token_id: int | tuple[int, ...] | None = None
     eos_token_id: int | tuple[int, ...] | None = None
     unk_token_id: int | tuple[int, ...] | None = None

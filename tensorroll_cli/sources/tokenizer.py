@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeInt, SkipValidation
 
-from ..runtime.documents import Foreign, parse, read_text
+from ..runtime.documents import ExternalDocument, parse, read_text
 from ..runtime.errors import InputError
 from . import Checkpoint
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """Numbered as SentencePiece numbers them."""
 
     NORMAL = 1
@@ -29,7 +29,7 @@ class Tokenizer:
     byte_level: bool
     """Byte-level BPE, with merges and split rules; otherwise SentencePiece, with scores."""
     tokens: dict[int, str]
-    kinds: dict[int, Kind]
+    kinds: dict[int, TokenType]
     """Of the tokens that are not normal."""
     merges: list[str] = field(default_factory=list)
     split_rules: tuple[str, ...] = ()
@@ -40,13 +40,13 @@ class Tokenizer:
     """The tokens put before and after a text, where the file says."""
 
 
-class _Added(Foreign):
+class _Added(ExternalDocument):
     id: NonNegativeInt
     content: str
     special: bool = False
 
 
-class _Step(Foreign):
+class _Step(ExternalDocument):
     """A normalizer, a pre-tokenizer or a post-processor, or a sequence of them."""
 
     type: str
@@ -65,7 +65,7 @@ class _Step(Foreign):
     single: tuple[dict[str, dict[str, str | int]], ...] = ()
 
 
-class _Model(Foreign):
+class _Model(ExternalDocument):
     type: str = "BPE"
     vocab: dict[str, NonNegativeInt]
     merges: Annotated[list[Any], SkipValidation]
@@ -74,7 +74,7 @@ class _Model(Foreign):
     ignore_merges: bool = False
 
 
-class _TokenizerFile(Foreign):
+class _TokenizerFile(ExternalDocument):
     model: _Model
     added_tokens: tuple[_Added, ...] = ()
     normalizer: _Step | None = None
@@ -131,9 +131,9 @@ def _merges(file: str, merges: list[Any]) -> list[str]:
 def _with_added(tokenizer: Tokenizer, added: tuple[_Added, ...]) -> Tokenizer:
     for token in added:
         tokenizer.tokens[token.id] = token.content
-        if tokenizer.kinds.get(token.id) not in (Kind.UNKNOWN, Kind.BYTE):
+        if tokenizer.kinds.get(token.id) not in (TokenType.UNKNOWN, TokenType.BYTE):
             control = token.special or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", token.content)
-            tokenizer.kinds[token.id] = Kind.CONTROL if control else Kind.USER_DEFINED
+            tokenizer.kinds[token.id] = TokenType.CONTROL if control else TokenType.USER_DEFINED
     return tokenizer
 
 
@@ -162,9 +162,9 @@ def _from_tokenizer_json(file: _TokenizerFile) -> Tokenizer:
     # SentencePiece merges the pair whose result scores highest, so a token scores by its earliest merge.
     ranks = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
     scores = {id: -float(ranks.get(text, len(merges))) for id, text in tokens.items()}
-    kinds = {id: Kind.BYTE for id, text in tokens.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", text)}
+    kinds = {id: TokenType.BYTE for id, text in tokens.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", text)}
     if model.unk_token in model.vocab:
-        kinds[model.vocab[model.unk_token]] = Kind.UNKNOWN
+        kinds[model.vocab[model.unk_token]] = TokenType.UNKNOWN
     space_prefix = any(
         step.type == "Prepend"
         or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
@@ -174,7 +174,7 @@ def _from_tokenizer_json(file: _TokenizerFile) -> Tokenizer:
     return _with_added(found, file.added_tokens)
 
 
-class _AddedElsewhere(Foreign):
+class _AddedElsewhere(ExternalDocument):
     listed: dict[str, NonNegativeInt]
     described: dict[NonNegativeInt, dict[str, str | bool]]
 
@@ -201,10 +201,10 @@ def _from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
         raise InputError(f"{path}: not a SentencePiece model; download it again, or run `git lfs pull`") from error
     ids = range(model.vocab_size())
     tests = {
-        Kind.UNKNOWN: model.is_unknown,
-        Kind.CONTROL: model.is_control,
-        Kind.UNUSED: model.is_unused,
-        Kind.BYTE: model.is_byte,
+        TokenType.UNKNOWN: model.is_unknown,
+        TokenType.CONTROL: model.is_control,
+        TokenType.UNUSED: model.is_unused,
+        TokenType.BYTE: model.is_byte,
     }
     found = Tokenizer(
         path.name,

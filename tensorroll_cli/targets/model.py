@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Protocol
 from pydantic import Field, PositiveInt
 
 from ..formats import Format
-from ..formats.forms import Form
+from ..formats.forms import StorageForm
 from ..runtime.documents import Document, StatedSize
 from ..sources import Tensor
 from ..sources.windows import Slices
@@ -46,7 +46,7 @@ def place_in_stack(number: int) -> Slices:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Parameter:
     """A place in the artifact, and the source tensor that fills it."""
 
     name: str
@@ -62,7 +62,7 @@ class Slot:
     """The source tensor of the norm whose output this matrix reads."""
     together: str | None = None
     """Slots with the same word here must have the same format."""
-    known_as: str | None = None
+    standard_name: str | None = None
     """llama.cpp's name for it, if it is part of the language model."""
     added: float = 0
     """To each of its values."""
@@ -75,7 +75,7 @@ class Slot:
     @property
     def slices(self) -> Slices | None:
         """Its place in GGUF's stack of experts."""
-        return place_in_stack(self.expert.number) if self.expert and self.name == self.known_as else None
+        return place_in_stack(self.expert.number) if self.expert and self.name == self.standard_name else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ class Stored:
     name: str
     format: Format
     shape: tuple[int, ...]
-    form: Form | None = None
+    form: StorageForm | None = None
     """In place of the format."""
     slices: Slices | None = None
     also: tuple[Place, ...] = ()
@@ -125,7 +125,7 @@ class Layout:
 
 class Model(Protocol):
     @property
-    def slots(self) -> Sequence[Slot]: ...
+    def parameters(self) -> Sequence[Parameter]: ...
 
     @property
     def constants(self) -> dict[str, tuple[float, ...]]:

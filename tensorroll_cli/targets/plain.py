@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..formats.forms import Raw
 from ..sources import Checkpoint, Source
-from .model import Layout, Slot, Stored, TargetOptions
+from .model import Layout, Parameter, Stored, TargetOptions
 from .safetensors_header import Entry, lay_out
 
 
@@ -22,7 +22,7 @@ class PlainModel:
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source = checkpoint, source
         self._metadata = checkpoint.metadata | dict(options.metadata or ())
-        self.slots: Sequence[Slot] = ()
+        self.parameters: Sequence[Parameter] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         self.settings: dict[str, str | bool | int | float] = {}
         self.dropped: dict[str, str] = {}

@@ -20,8 +20,8 @@ from tensorroll_cli.backends.cuda import device
 from tensorroll_cli.backends.cuda.backend import CudaBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.forms import OPEN, Circuit, Leaf
-from tensorroll_cli.formats.forms.encoder import Codec
-from tensorroll_cli.formats.group import scaled
+from tensorroll_cli.formats.forms.encoder import FormEncoder
+from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.kernels import Gates
 from tensorroll_cli.runtime.errors import UnavailableError
@@ -83,7 +83,7 @@ def assert_product(found, activations, weights):
     [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")],
 )
 def test_scaled_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
-    values, format = WEIGHTS[:, :256], scaled(name, 256, dtype)
+    values, format = WEIGHTS[:, :256], group_format(name, 256, dtype)
     assert_as_plain(backend, np.asfortranarray(values.astype(np.float16)), format)
     assert_as_plain(backend, values[:3], format, IMPORTANCE[:256])
     hessian = (ACTIVATIONS.T @ ACTIVATIONS)[:256, :256]
@@ -173,8 +173,8 @@ def test_cuda_small_tensors_share_a_launch(cuda, counters):
 @pytest.mark.parametrize("name", ["INT2", "INT5:3x50", "INT8", "FP8", "CB3", "TCQ2", "TCQ4.375", "TCQ8"])
 def test_codes_are_the_scalar_kernels(backend, name):
     leaf, values = Leaf(format=name), np.ascontiguousarray(WEIGHTS[:, :301])
-    assert_array_equal(data := Codec(backend).encode(leaf, values), Codec(PLAIN).encode(leaf, values))
-    assert_array_equal(*(Codec(one).decode(leaf, values.shape, data) for one in (backend, PLAIN)))
+    assert_array_equal(data := FormEncoder(backend).encode(leaf, values), FormEncoder(PLAIN).encode(leaf, values))
+    assert_array_equal(*(FormEncoder(one).decode(leaf, values.shape, data) for one in (backend, PLAIN)))
 
 
 @pytest.fixture(params=[*_native.instruction_sets(), "cuda", *SIMULATORS])
@@ -207,9 +207,9 @@ def test_the_gates_are_the_circuit(gated, qubits):
 def test_gates_on_a_ragged_last_block(gated, qubits):
     form = Circuit(n_qubits=qubits, angles=tuple(-0.4 * q - 1 for q in range(qubits)), entangled=True, parts=(OPEN,))
     values = np.ascontiguousarray(WEIGHTS[:3, :91])
-    data = Codec(gated).encode(form, values)
-    assert_allclose(data.view(np.float32), Codec(PLAIN).encode(form, values).view(np.float32), atol=1e-6)
-    assert_allclose(Codec(gated).decode(form, values.shape, data), values, atol=1e-6)
+    data = FormEncoder(gated).encode(form, values)
+    assert_allclose(data.view(np.float32), FormEncoder(PLAIN).encode(form, values).view(np.float32), atol=1e-6)
+    assert_allclose(FormEncoder(gated).decode(form, values.shape, data), values, atol=1e-6)
 
 
 def test_shot_error_falls_with_the_root_of_the_shots(gated):

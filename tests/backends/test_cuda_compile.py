@@ -9,10 +9,10 @@ from outside import tool
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.formats import FORMATS
 
-ARCHITECTURES = (75, 80, 90, 120)
+FAMILIES = (75, 80, 90, 120)
 
 
-def complaints(folder, name, text, architectures=ARCHITECTURES):
+def complaints(folder, name, text, architectures=FAMILIES):
     """What nvcc has to say, which includes any spill of registers."""
     (folder / name).write_text(text)
     targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]

@@ -60,9 +60,9 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, 
     monkeypatch.setattr(sweep, "BATCH_TOKENS", 48)
     with torch_session(1):
         network = Network(checkpoint, model, torch.device("cpu"))
-        slots = [slot for slot in model.slots if slot.role != Role.EXACT]
+        slots = [slot for slot in model.parameters if slot.role != Role.EXACT]
         progress = Progress(tmp_path / "scratch", Section(), lambda: None)
-        found = dict(sweep.Sweep(network, tokens, torch.zeros(5, 24), progress).curvatures(slots))
+        found = dict(sweep.Sweep(network, tokens, torch.zeros(5, 24), progress).statistics(slots))
 
     reference, seen = transformers.AutoModelForCausalLM.from_pretrained(folder), {}
     for slot in slots:
@@ -186,7 +186,7 @@ def test_statistics_are_bound_to_their_checkpoint_and_their_plan(cli, model, sta
 )
 def test_thin_calibration_is_reported_and_survived(cli, original, stats, out, tmp_path, change, message):
     whole = Statistics(stats)
-    shapes = {slot.source.name: slot.shape for slot in opened(original)[1].slots if slot.role != Role.EXACT}
+    shapes = {slot.source.name: slot.shape for slot in opened(original)[1].parameters if slot.role != Role.EXACT}
     with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
         for name, shape in shapes.items():
             found = whole.read(name, shape)

@@ -15,7 +15,7 @@ from outside import ROOT, formats
 from programs import op, write_ir
 from safetensors.numpy import save_file
 
-from tensorroll_cli.planning.solver import Option, curve_of
+from tensorroll_cli.planning.solver import Cost, curve_of
 
 OLD = ROOT / "tests/fixtures/0.1"
 SECTIONS = ("map", "shares", "curve", "tree", "run")
@@ -84,10 +84,10 @@ def test_each_input_says_what_it_cannot_tell(report, path, unknown):
 
 
 def test_the_curve_is_the_hull_of_every_mix():
-    menus = [[Option(10, 8.0), Option(20, 2.0), Option(40, 0.0)], [Option(5, 3.0), Option(6, 2.99), Option(15, 1.0)]]
+    menus = [[Cost(10, 8.0), Cost(20, 2.0), Cost(40, 0.0)], [Cost(5, 3.0), Cost(6, 2.99), Cost(15, 1.0)]]
     assert curve_of(menus, 100) == ((115, 11), (125, 5), (135, 3), (155, 1))
-    assert curve_of([[Option(10, 1.0)]], 5) == ((15, 1),)
-    assert len(curve_of([[Option(100, 1.0 + n), Option(400, 0.0)] for n in range(5000)], 0)) < 60
+    assert curve_of([[Cost(10, 1.0)]], 5) == ((15, 1),)
+    assert len(curve_of([[Cost(100, 1.0 + n), Cost(400, 0.0)] for n in range(5000)], 0)) < 60
 
 
 def test_the_record_keeps_the_plans_losses_under_the_stored_names(cli, report, original, out):

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 
 from tensorroll_cli.execution import cluster as clusters
 from tensorroll_cli.execution import worker
-from tensorroll_cli.execution.piece_writer import Workshop
+from tensorroll_cli.execution.piece_writer import PieceWriter
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_clusters_that_cannot_be_used(cli, original, refused, out, monkeypatch):
 
 def test_a_worker_writes_nothing_once_its_run_has_ended(cli, original, local, out, monkeypatch):
     def outlived(self, work, tasks, needs):
-        if isinstance(work, Workshop):
+        if isinstance(work, PieceWriter):
             tasks, seen["work"] = tasks[:1], work
             seen["task"] = pickle.dumps((tasks[0], needs[0]))
             seen["packed"] = zlib.compress(pickle.dumps((self._terms, work)))

@@ -15,18 +15,18 @@ from tensorroll_cli.formats import any_format
 from tensorroll_cli.formats.codebook.levels import e4m3
 from tensorroll_cli.formats.codebook.scales import ScaleLayout
 from tensorroll_cli.formats.forms import Leaf, seeded
-from tensorroll_cli.formats.forms.encoder import Codec
-from tensorroll_cli.formats.metric import Hessian, Weighing
+from tensorroll_cli.formats.forms.encoder import FormEncoder
+from tensorroll_cli.formats.metric import ErrorMetric, Hessian
 from tensorroll_cli.runtime.errors import InputError
 
-CODEC, RANDOM = Codec(CpuBackend()), np.random.default_rng(0)
+CODEC, RANDOM = FormEncoder(CpuBackend()), np.random.default_rng(0)
 GAUSSIAN = RANDOM.normal(size=(256, 512)).astype(np.float32)
 NAMES = [*(f"INT{bits}" for bits in range(2, 9)), "CB2", "CB5", "FP8", "TCQ2", "TCQ3.375", "TCQ6", "TCQ8"]
 
 
-def round_trip(values, name, weighing=None):
-    leaf = Leaf(format=name, by_columns=True if weighing else None)
-    return CODEC.decode(leaf, values.shape, CODEC.encode(leaf, values, weighing or Weighing()))
+def round_trip(values, name, metric=None):
+    leaf = Leaf(format=name, by_columns=True if metric else None)
+    return CODEC.decode(leaf, values.shape, CODEC.encode(leaf, values, metric or ErrorMetric()))
 
 
 def error(values, name):
@@ -91,8 +91,8 @@ def test_a_layout_with_ragged_edges():
 @pytest.mark.parametrize("name", ["TCQ4", "INT4"])
 def test_feedback_between_strips_gains_what_the_pivots_promise(name):
     inputs = RANDOM.normal(size=(512, 40)) @ RANDOM.normal(size=(40, 900)) + RANDOM.normal(size=(512, 900))
-    weighing = Weighing(1.0, hessian := Hessian(np.cov(inputs).astype(np.float32)))
-    plain, fed = (weighing.row_losses(round_trip(GAUSSIAN, name, one) - GAUSSIAN).sum() for one in (None, weighing))
+    metric = ErrorMetric(1.0, hessian := Hessian(np.cov(inputs).astype(np.float32)))
+    plain, fed = (metric.row_losses(round_trip(GAUSSIAN, name, one) - GAUSSIAN).sum() for one in (None, metric))
     assert hessian.strips.pivot < 0.2 * hessian.level
     assert fed / plain == pytest.approx(hessian.strips.pivot / hessian.level, rel=0.25)
 

@@ -8,10 +8,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_feedback import HESSIAN, WEIGHTS
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats.group import NAMES, scaled
+from tensorroll_cli.formats.group import NAMES, group_format
 from tensorroll_cli.formats.hessian import factorize
 
-FORMATS = [*(scaled(name, 512, "BF16") for name in NAMES), scaled("INT4", 512, "F16"), scaled("FP8", 512, "none")]
+FORMATS = [
+    *(group_format(name, 512, "BF16") for name in NAMES),
+    group_format("INT4", 512, "F16"),
+    group_format("FP8", 512, "none"),
+]
 every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: f"{format.name}-{format.scale_dtype}")
 
 
@@ -29,7 +33,7 @@ def judged(blocks, format):
 
 def test_bytes_by_hand():
     values = np.tile(np.arange(-8, 8, dtype=np.float32) / 2, (1, 2))
-    block = CpuBackend().encode(values, scaled("INT4", 32, "BF16")).blocks.tobytes()
+    block = CpuBackend().encode(values, group_format("INT4", 32, "BF16")).blocks.tobytes()
     assert block.hex() == "1032547698badcfe" * 2 + "003f"
 
 

@@ -63,7 +63,7 @@ def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
         for layer, slots in enumerate(network.layers):
             with network.holding(slots):
                 states = network.through(layer, states)
-        found = network.final_norm(states)[0] @ network.read(network.head_slot or network.embedding_slot).T
+        found = network.final_norm(states)[0] @ network.read(network.head or network.embedding).T
     torch.testing.assert_close(found, families.logits(folder, ids), rtol=1e-3, atol=1e-4)
 
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from outside import formats
 
-from tensorroll_cli.planning.solver import Option, solve
+from tensorroll_cli.planning.solver import Cost, solve
 from tensorroll_cli.runtime.sizes import parse_size
 
-OPTIONS = st.builds(Option, st.integers(1, 2000), st.integers(0, 1000).map(float))
+OPTIONS = st.builds(Cost, st.integers(1, 2000), st.integers(0, 1000).map(float))
 
 
 def total(options):
-    return Option(sum(option.bytes for option in options), sum(option.loss for option in options))
+    return Cost(sum(option.bytes for option in options), sum(option.loss for option in options))
 
 
 @given(st.lists(st.lists(OPTIONS, min_size=1, max_size=4), min_size=1, max_size=5), st.integers(0, 5000))
@@ -27,10 +27,10 @@ def test_the_solver_finds_what_brute_force_finds(menus, spare):
 
 
 def test_the_solver_gives_up_many_small_gains_for_one_large_one():
-    menus = [[Option(0, 2.0), Option(1000, 0.0)]] * 500 + [[Option(0, 900.0), Option(480_000, 0.0)]]
+    menus = [[Cost(0, 2.0), Cost(1000, 0.0)]] * 500 + [[Cost(0, 900.0), Cost(480_000, 0.0)]]
     chosen = solve(menus, 500_000)
     assert (chosen[-1], sum(chosen[:-1])) == (0, 500)
-    menus[-1] = [Option(0, 950.0), Option(480_000, 0.0)]
+    menus[-1] = [Cost(0, 950.0), Cost(480_000, 0.0)]
     chosen = solve([*menus[100:]], 500_000)
     assert (chosen[-1], sum(chosen[:-1])) == (1, 20)
 

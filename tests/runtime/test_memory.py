@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from tensorroll_cli.ir import windowing
 from tensorroll_cli.runtime import memory
-from tensorroll_cli.runtime.memory import Need
+from tensorroll_cli.runtime.memory import Footprint
 from tensorroll_cli.runtime.parallel import run_jobs
 from tensorroll_cli.sources import scan
 
@@ -91,7 +91,7 @@ def test_a_huge_transposed_matrix_goes_by_columns(cli, tmp_path, built, out, mon
 
 def test_jobs_wait_for_room(monkeypatch):
     monkeypatch.setattr(memory.Memory, "room", lambda *_: 100)
-    needs = [Need(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
+    needs = [Footprint(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
     running, seen, lock = [], [], threading.Lock()
 
     def work(need):

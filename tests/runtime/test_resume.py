@@ -40,7 +40,7 @@ def test_a_full_disk_costs_only_the_unfinished_pieces(cli, original, stopped, tm
 
 
 @pytest.mark.parametrize(
-    ("target", "owner", "name"), [("gguf", losses, "measure_slot"), ("roll", Measurer, "_measure")]
+    ("target", "owner", "name"), [("gguf", losses, "measure_parameter"), ("roll", Measurer, "_measure")]
 )
 def test_measurements_are_kept(cli, original, stopped, tmp_path, target, owner, name):
     command = ("plan", original, "--bits", 5, "--target", target, "-o")
@@ -118,7 +118,7 @@ def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypa
 
 def test_free_space_is_checked_before_anything_is_measured(cli, original, out, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: type("Usage", (), {"free": 9000}))
-    monkeypatch.setattr(losses, "measure_slot", None)
+    monkeypatch.setattr(losses, "measure_parameter", None)
     assert "the disk has 9,000 free" in cli("quantize", original, "--bits", 5, "-o", out, status=1).stderr
     assert "the disk has 9,000 free" in cli("calibrate", original, "-o", "m.stats", status=1).stderr
 

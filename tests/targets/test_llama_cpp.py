@@ -67,7 +67,7 @@ def test_every_format_runs_as_it_decodes(name, model, built, out):
     assert set(formats(out).values()) == {name, "F32"}
     checkpoint, decoded = Checkpoint(model), {}
     stored = weights(out)
-    for slot in open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).slots:
+    for slot in open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).parameters:
         runs = stored[slot.name].reshape(-1, len(slot.order) or 1, slot.shape[-1])
         decoded[slot.source.name] = torch.tensor(runs[:, np.argsort(slot.order or [0])].reshape(slot.shape))
     tiny.edit_weights(model, lambda tensors: tensors.update(decoded))

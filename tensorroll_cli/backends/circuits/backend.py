@@ -16,7 +16,7 @@ from ...runtime.errors import InputError, TensorRollError, UnavailableError
 from ...runtime.observer import note
 from ...runtime.parallel import usable_cores
 from ...runtime.sizes import show_duration
-from .. import kind_of
+from .. import backend_spec
 from ..cpu import CpuBackend
 from ..protocol import Settings
 from .toolchain import Toolchain
@@ -57,7 +57,7 @@ class SimulatorBackend(CpuBackend):
             remedy = f"run `pip install {toolchain.package}`"
             raise UnavailableError(f"the {toolchain.package} package is not installed; {remedy}", "not-installed")
         self.name, self._time_limit = toolchain.name, settings.time_limit
-        simulator = settings.simulator or kind_of(self.name).simulators[0]
+        simulator = settings.simulator or backend_spec(self.name).simulators[0]
         processes = 1 if toolchain.on_gpu(simulator) else settings.threads or usable_cores()
         self.workers = Workers(toolchain, simulator, processes)
         ((self.device, self.tolerance),) = self.workers.call("describe", [()])

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats import FORMATS, Format
-from ...formats.codebook import RUN, Code
+from ...formats.codebook import RUN, CodebookFormat
 from ...formats.forms.transforms import sampled
-from ...formats.group import Scaled
-from ...formats.hessian import Factor, Floats, Guide
+from ...formats.group import GroupFormat
+from ...formats.hessian import Factor, Floats, Importance
 from ...formats.kernels import Gates
 from ...runtime.errors import InputError
 from ...sources.scan import windows
@@ -28,23 +28,25 @@ class CudaBackend:
         self.gpu = device.Device(index)
         self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
 
-    def encode(self, values: Values, format: Format, guide: Guide = None) -> Encoded:
-        if isinstance(format, Scaled):
+    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
+        if isinstance(format, GroupFormat):
             with self.gpu.lane() as lane:
-                return group.encode_rows(lane, values, format, guide)
+                return group.encode_rows(lane, values, format, importance)
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
-        return Encoded(blocks, self._encode(values, format, guide, blocks))
+        return Encoded(blocks, self._encode(values, format, importance, blocks))
 
-    def losses(self, values: Values, format: Format, guide: Guide = None) -> NDArray[np.float64]:
-        if isinstance(format, Scaled):
-            return self.encode(values, format, guide).losses
-        return self._encode(values, format, guide, None)
+    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
+        if isinstance(format, GroupFormat):
+            return self.encode(values, format, importance).losses
+        return self._encode(values, format, importance, None)
 
-    def _encode(self, values: Values, format: Format, guide: Guide, blocks: Blocks | None) -> NDArray[np.float64]:
+    def _encode(
+        self, values: Values, format: Format, importance: Importance, blocks: Blocks | None
+    ) -> NDArray[np.float64]:
         rows, columns = values.shape
         format.check("values", columns)
-        factor = guide if isinstance(guide, Factor) and format.block_size > 1 else None
-        (importance, scale), losses = column_weights(guide), np.zeros(rows)
+        factor = importance if isinstance(importance, Factor) and format.block_size > 1 else None
+        (by_column, scale), losses = column_weights(importance), np.zeros(rows)
         # A row of floats takes 32 partial sums however short it is.
         for window in windows(rows if columns else 0, max(device.WINDOW // max(columns, 32), 1)):
             band = slice(window.start, window.stop)
@@ -56,7 +58,7 @@ class CudaBackend:
             for run in windows(columns, device.WINDOW):
                 job = Job(
                     values[band, run.start : run.stop],
-                    None if importance is None else importance[run.start : run.stop],
+                    None if by_column is None else by_column[run.start : run.stop],
                     None
                     if blocks is None
                     else blocks[band, format.bytes_of((run.start,)) : format.bytes_of((run.stop,))],
@@ -65,7 +67,7 @@ class CudaBackend:
         return losses * (factor.scale if factor else scale)
 
     def decode(self, blocks: Blocks, format: Format) -> Floats:
-        if isinstance(format, Scaled):
+        if isinstance(format, GroupFormat):
             return format.decode(blocks)
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         stored, flat = blocks.reshape(-1), values.reshape(-1)
@@ -77,12 +79,12 @@ class CudaBackend:
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
         return values
 
-    def encode_runs(self, runs: Floats, levels: Floats, code: Code) -> Blocks:
+    def encode_runs(self, runs: Floats, levels: Floats, code: CodebookFormat) -> Blocks:
         stored = np.empty((len(runs), code.run_bytes), np.uint8)
         self._by_rows("runs.encode", runs, stored, levels, len(levels), code.run_bytes, code.trellis)
         return stored
 
-    def decode_runs(self, stored: Blocks, levels: Floats, code: Code) -> Floats:
+    def decode_runs(self, stored: Blocks, levels: Floats, code: CodebookFormat) -> Floats:
         runs = np.empty((len(stored), RUN), np.float32)
         self._by_rows("runs.decode", stored, runs, levels, len(levels), code.run_bytes, code.trellis)
         return runs

@@ -2,22 +2,22 @@
 
 import numpy as np
 
-from ...formats.group import Scaled
-from ...formats.hessian import Guide
+from ...formats.group import GroupFormat
+from ...formats.hessian import Importance
 from ...formats.kernels import Encoded
 from ...sources.scan import windows
 from ...sources.tensor import Values
-from ..protocol import scaled_guide
+from ..protocol import group_importance
 from . import device
 from .device import Lane
 from .encoding import as_sent
 
 
-def encode_rows(lane: Lane, values: Values, format: Scaled, guide: Guide) -> Encoded:
+def encode_rows(lane: Lane, values: Values, format: GroupFormat, importance: Importance) -> Encoded:
     """The whole factor is on the device, since a group may be the whole row."""
     (rows, columns), row_bytes = values.shape, format.bytes_of(values.shape[1:])
     blocks, losses = np.empty((rows, row_bytes), np.uint8), np.empty(rows)
-    order, pivots, panels, scale = scaled_guide(guide, columns)
+    order, pivots, panels, scale = group_importance(importance, columns)
     sent = [*lane.send("factor", [order, pivots, *([] if panels is None else [panels])]), 0][:3]
     settings = format.levels, format.block_size, format.scale_dtype == "F16", row_bytes
     for window in windows(rows, max(device.WINDOW // columns, 1)):

@@ -33,7 +33,7 @@ def rounded(count: int, unit: int) -> int:
 
 
 @dataclass(frozen=True)
-class Code:
+class CodebookFormat:
     """Each value is a level of a table, times its block's scale."""
 
     family: str
@@ -82,7 +82,7 @@ class Code:
 
 
 @cache
-def code_named(text: str) -> Code | None:
+def codebook_format(text: str) -> CodebookFormat | None:
     """None if the name is not of these families."""
     text = _PRESETS.get(text.strip().upper(), text)
     if not (found := _NAME.fullmatch(text.strip().upper())) or found[0] in ("FP16", "FP32"):
@@ -93,10 +93,10 @@ def code_named(text: str) -> Code | None:
         raise InputError(f"{text}: there are INT2 to INT8, CB2 to CB8, FP8, and TCQ2 to TCQ8 in steps of 0.125")
     if not re.fullmatch(r"tensor|channel|[1-9]\d{0,8}(x[1-9]\d{0,8})*", scales, re.ASCII):
         raise InputError(f"{text}: after the colon write tensor, channel, a length such as 32, or a block, 128x128")
-    return Code(family, bits, scales)
+    return CodebookFormat(family, bits, scales)
 
 
-def trellis_codes() -> list[Code]:
+def trellis_formats() -> list[CodebookFormat]:
     """Without the rates that hold no more levels than a lower one."""
-    codes = [Code("TCQ", eighths / 8, _USUAL_SCALES["TCQ"]) for eighths in range(64, 15, -1)]
-    return list({code.level_count: code for code in codes}.values())[::-1]
+    formats = [CodebookFormat("TCQ", eighths / 8, _USUAL_SCALES["TCQ"]) for eighths in range(64, 15, -1)]
+    return list({format.level_count: format for format in formats}.values())[::-1]

@@ -7,7 +7,7 @@ import numpy as np
 from ..hessian import Floats
 from ..kernels import Blocks, Kernels
 from ..metric import Strips
-from . import RUN, STRIP, Code, Shape, matrix_of, rounded
+from . import RUN, STRIP, CodebookFormat, Shape, matrix_of, rounded
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
 
@@ -22,39 +22,41 @@ def in_rows(values: Floats, length: int) -> Floats:
     return (np.pad(flat, (0, -len(flat) % length)) if len(flat) % length else flat).reshape(-1, length)
 
 
-def encode(values: Floats, code: Code, by_columns: bool, strips: Strips | None, kernels: Kernels) -> list[Blocks]:
-    layout, matrix = code.layout(values.shape), matrix_of(values.shape)
+def encode(
+    values: Floats, format: CodebookFormat, by_columns: bool, strips: Strips | None, kernels: Kernels
+) -> list[Blocks]:
+    layout, matrix = format.layout(values.shape), matrix_of(values.shape)
     values = values.reshape(layout.shape)
-    if code.trellis:
-        levels, growth = trellis_levels(code.level_count), strips.growth if strips and by_columns else 0
+    if format.trellis:
+        levels, growth = trellis_levels(format.level_count), strips.growth if strips and by_columns else 0
         top, steps = rounded_up(_deviations(values, layout, 1 + growth * gaussian_error(len(levels))))
     else:
-        levels, top, steps = _search(values, code, layout, kernels)
+        levels, top, steps = _search(values, format, layout, kernels)
     scales = layout.spread(scales_of(top, steps))
 
     if by_columns and strips and strips.carry is not None:
         spread = np.broadcast_to(scales, layout.shape).reshape(matrix)
-        stored = _fed_back(_turned(values.reshape(matrix)), _turned(spread, 1), strips.carry, levels, code, kernels)
+        stored = _fed_back(_turned(values.reshape(matrix)), _turned(spread, 1), strips.carry, levels, format, kernels)
     else:
         scaled = (values / scales).reshape(matrix)
-        stored = kernels.encode_runs(in_rows(_turned(scaled) if by_columns else scaled, RUN), levels, code)
-    table = levels.astype("<f2" if code.trellis else "<f4").view(np.uint8)[: code.table_bytes]
+        stored = kernels.encode_runs(in_rows(_turned(scaled) if by_columns else scaled, RUN), levels, format)
+    table = levels.astype("<f2" if format.trellis else "<f4").view(np.uint8)[: format.table_bytes]
     head = np.concatenate([table, pack_scales(top, steps)])
-    return [head, (e4m3()[1][stored] if code.family == "FP" else stored).reshape(-1)]
+    return [head, (e4m3()[1][stored] if format.family == "FP" else stored).reshape(-1)]
 
 
-def decode(data: Blocks, code: Code, by_columns: bool, shape: Shape, kernels: Kernels) -> Floats:
-    layout, (rows, columns) = code.layout(shape), matrix_of(shape)
-    if code.table_bytes:
-        levels = data[: code.table_bytes].view("<f2" if code.trellis else "<f4").astype(np.float32)
+def decode(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Shape, kernels: Kernels) -> Floats:
+    layout, (rows, columns) = format.layout(shape), matrix_of(shape)
+    if format.table_bytes:
+        levels = data[: format.table_bytes].view("<f2" if format.trellis else "<f4").astype(np.float32)
     else:
-        levels = e4m3()[0] if code.family == "FP" else integer_levels(code.level_count)
-    stored = data[len(data) - code.runs(shape, by_columns) * code.run_bytes :].reshape(-1, code.run_bytes)
-    flat = kernels.decode_runs(stored, levels, code).reshape(-1)
+        levels = e4m3()[0] if format.family == "FP" else integer_levels(format.level_count)
+    stored = data[len(data) - format.runs(shape, by_columns) * format.run_bytes :].reshape(-1, format.run_bytes)
+    flat = kernels.decode_runs(stored, levels, format).reshape(-1)
     if by_columns:
         flat = flat[: columns * rounded(rows, RUN // STRIP)].reshape(columns, -1)[:, :rows].T.reshape(-1)
     values = flat[: rows * columns].reshape(layout.shape)
-    values *= layout.spread(unpack_scales(data[code.table_bytes :], layout.count))
+    values *= layout.spread(unpack_scales(data[format.table_bytes :], layout.count))
     return values.reshape(shape)
 
 
@@ -73,28 +75,30 @@ def _turned(matrix: Floats, padding: float = 0) -> Floats:
     return turned
 
 
-def _round_trip(scaled: Floats, levels: Floats, code: Code, kernels: Kernels) -> tuple[Blocks, Floats]:
-    stored = kernels.encode_runs(in_rows(scaled, RUN), levels, code)
-    every = np.pad(levels, (0, code.level_count - len(levels))) if code.family == "FP" else levels
-    return stored, kernels.decode_runs(stored, every, code).reshape(-1)[: scaled.size].reshape(scaled.shape)
+def _round_trip(scaled: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels) -> tuple[Blocks, Floats]:
+    stored = kernels.encode_runs(in_rows(scaled, RUN), levels, format)
+    every = np.pad(levels, (0, format.level_count - len(levels))) if format.family == "FP" else levels
+    return stored, kernels.decode_runs(stored, every, format).reshape(-1)[: scaled.size].reshape(scaled.shape)
 
 
-def _search(values: Floats, code: Code, layout: ScaleLayout, kernels: Kernels) -> tuple[Floats, float, Steps]:
+def _search(
+    values: Floats, format: CodebookFormat, layout: ScaleLayout, kernels: Kernels
+) -> tuple[Floats, float, Steps]:
     """Levels, and for each block the scale that errs least."""
-    if code.family == "CB":
+    if format.family == "CB":
         peaks = layout.reduce(np.maximum, np.abs(values))
         # A lone scale is a power of two, so that a few distinct values are kept exactly.
         top, steps = rounded_up(peaks) if peaks.size > 1 else (power_above(peaks.item()), np.zeros_like(peaks, "u1"))
         scales = np.broadcast_to(layout.spread(scales_of(top, steps)), layout.shape)
-        levels = fitted_levels(values / scales, np.square(scales / np.float32(top)), code.level_count)
+        levels = fitted_levels(values / scales, np.square(scales / np.float32(top)), format.level_count)
     else:
-        levels = e4m3()[0][e4m3()[1]] if code.family == "FP" else integer_levels(code.level_count)
+        levels = e4m3()[0][e4m3()[1]] if format.family == "FP" else integer_levels(format.level_count)
         top, steps = rounded_up(layout.reduce(np.maximum, np.maximum(values / levels[-1], values / levels[0])))
 
     def errors(steps: Steps) -> Floats:
         scales = layout.spread(scales_of(top, steps))
         return layout.reduce(
-            np.add, np.square(values - _round_trip(values / scales, levels, code, kernels)[1] * scales)
+            np.add, np.square(values - _round_trip(values / scales, levels, format, kernels)[1] * scales)
         )
 
     best, least = steps, errors(steps)
@@ -106,7 +110,9 @@ def _search(values: Floats, code: Code, layout: ScaleLayout, kernels: Kernels) -
     return levels, top, best
 
 
-def _fed_back(columns: Floats, scales: Floats, carry: Floats, levels: Floats, code: Code, kernels: Kernels) -> Blocks:
+def _fed_back(
+    columns: Floats, scales: Floats, carry: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels
+) -> Blocks:
     """Takes a row for each column. Errors reach far strips a panel at a time, which suits the matrix product."""
     errors, stored = np.empty_like(columns), []
     for first in range(0, len(columns), _PANEL):
@@ -114,7 +120,7 @@ def _fed_back(columns: Floats, scales: Floats, carry: Floats, levels: Floats, co
         for at in range(first, first + len(panel), STRIP):
             strip = slice(at, at + STRIP)
             wanted = panel[at - first : at - first + STRIP] + carry[strip, first:at] @ errors[first:at]
-            runs, found = _round_trip(wanted / scales[strip], levels, code, kernels)
+            runs, found = _round_trip(wanted / scales[strip], levels, format, kernels)
             errors[strip] = columns[strip] - found * scales[strip]
             stored.append(runs)
     return np.concatenate(stored)

@@ -11,7 +11,7 @@ from ...runtime.errors import InputError
 from ...runtime.limits import MOST_DEPTH
 from ...sources.tensor import DTYPE_BITS
 from .. import Format, FormatName, any_format
-from ..codebook import RUN, STRIP, Code, Shape, matrix_of, rounded
+from ..codebook import RUN, STRIP, CodebookFormat, Shape, matrix_of, rounded
 from ..codebook.scales import scale_bytes
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
@@ -25,7 +25,7 @@ Depth = Annotated[int, Field(ge=0, le=MOST_DEPTH)]
 
 class BaseForm(Document):
     form: str
-    parts: tuple["Form", ...] = Field((), exclude_if=lambda parts: not parts)
+    parts: tuple["StorageForm", ...] = Field((), exclude_if=lambda parts: not parts)
 
     @property
     def height(self) -> int:
@@ -41,7 +41,7 @@ class BaseForm(Document):
     def part_shapes(self, shape: Shape) -> list[Shape]:
         return []
 
-    def inside(self, shape: Shape) -> list[tuple["Form", Shape]]:
+    def inside(self, shape: Shape) -> list[tuple["StorageForm", Shape]]:
         if len(shapes := self.part_shapes(shape)) != len(self.parts):
             raise InputError(f"a {self.form} form has {len(shapes)} parts, not {len(self.parts)}")
         return list(zip(self.parts, shapes, strict=True))
@@ -71,14 +71,14 @@ class Leaf(BaseForm):
     """The order that error feedback needs."""
 
     @classmethod
-    def of(cls, format: Format | Code, shape: Shape, guided: bool) -> Self:
-        by_columns = guided and isinstance(format, Code) and matrix_of(shape)[0] >= RUN // STRIP
+    def of(cls, format: Format | CodebookFormat, shape: Shape, guided: bool) -> Self:
+        by_columns = guided and isinstance(format, CodebookFormat) and matrix_of(shape)[0] >= RUN // STRIP
         return cls(format=format.name, by_columns=True if by_columns else None)
 
     def own_bytes(self, shape: Shape) -> int:
         if 0 in shape:
             raise InputError(f"{list(shape)} has no values to store in {self.format}")
-        if isinstance(format := any_format(self.format), Code):
+        if isinstance(format := any_format(self.format), CodebookFormat):
             return format.bytes_of(shape, bool(self.by_columns))
         return format.bytes_of((rounded(math.prod(shape), format.block_size),))
 
@@ -223,13 +223,13 @@ def first_half(length: int) -> int:
     return (length + 1) // 2
 
 
-Form = Annotated[
+StorageForm = Annotated[
     Raw | Leaf | Balanced | Circuit | Haar | Routed | Product | Sparse | Sum | Split, Field(discriminator="form")
 ]
 OPEN = Leaf(format="F32")
 
 
-def grown(form: Form, shape: Shape, grow: Callable[[Shape], Form]) -> Form:
+def grown(form: StorageForm, shape: Shape, grow: Callable[[Shape], StorageForm]) -> StorageForm:
     """With each leaf replaced. A sum's first stage is left alone, since its residual depends on it."""
     if isinstance(form, Leaf):
         return grow(shape)
@@ -238,13 +238,13 @@ def grown(form: Form, shape: Shape, grow: Callable[[Shape], Form]) -> Form:
     return form.model_copy(update={"parts": (*form.parts[:kept], *parts)})
 
 
-def every_form(form: Form) -> Iterator[Form]:
+def every_form(form: StorageForm) -> Iterator[StorageForm]:
     yield form
     for part in form.parts:
         yield from every_form(part)
 
 
-def circuits_in(form: Form, shape: Shape) -> Iterator[tuple[Circuit, int]]:
+def circuits_in(form: StorageForm, shape: Shape) -> Iterator[tuple[Circuit, int]]:
     """Each with the number of its blocks."""
     if isinstance(form, Circuit):
         yield form, math.prod(form.part_shapes(shape)[0]) >> form.n_qubits
@@ -252,9 +252,12 @@ def circuits_in(form: Form, shape: Shape) -> Iterator[tuple[Circuit, int]]:
         yield from circuits_in(*part)
 
 
-def family_names(form: Form) -> str:
+def family_names(form: StorageForm) -> str:
     formats = [any_format(leaf.format) for leaf in every_form(form) if isinstance(leaf, Leaf)]
-    names = [one.family + f"{one.bits:g}" * (not one.trellis) if isinstance(one, Code) else one.name for one in formats]
+    names = [
+        one.family + f"{one.bits:g}" * (not one.trellis) if isinstance(one, CodebookFormat) else one.name
+        for one in formats
+    ]
     return "+".join(dict.fromkeys(names)) or "zeros"
 
 
@@ -267,7 +270,7 @@ _DECISIONS = {
 }
 
 
-def decision_of(form: Form, dtype: str) -> str:
+def decision_of(form: StorageForm, dtype: str) -> str:
     """Forms combine. The decision is named after the first of these that is there."""
     if isinstance(form, Raw) or (isinstance(form, Leaf) and form.format == dtype):
         return "PRESERVE"

@@ -8,14 +8,14 @@ import numpy as np
 from ...sources.scan import extent
 from ...sources.tensor import ARRAY_TYPES, Values, widened
 from .. import FORMATS, any_format
-from ..codebook import Code, Shape, matrix_of, rounded
-from ..codebook import encoding as coding
+from ..codebook import CodebookFormat, Shape, matrix_of, rounded
+from ..codebook import encoding as encoding
 from ..hessian import Floats
 from ..kernels import Blocks, Kernels
-from ..metric import Weighing
-from . import Form, Leaf, Sum, transforms
+from ..metric import ErrorMetric
+from . import Leaf, StorageForm, Sum, transforms
 
-UNWEIGHED = Weighing()
+SQUARED_ERROR = ErrorMetric()
 
 
 def joined(sections: Sequence[Blocks]) -> Blocks:
@@ -23,7 +23,7 @@ def joined(sections: Sequence[Blocks]) -> Blocks:
     return np.concatenate([run for one in sections for run in (one, np.zeros(-len(one) % 4, np.uint8))])
 
 
-def sections(form: Form, shape: Shape, data: Blocks) -> tuple[Blocks, list[tuple[Form, Shape, Blocks]]]:
+def sections(form: StorageForm, shape: Shape, data: Blocks) -> tuple[Blocks, list[tuple[StorageForm, Shape, Blocks]]]:
     """Its own bytes, and its parts."""
     at, parts = form.own_bytes(shape), []
     for part, inner in form.inside(shape):
@@ -31,40 +31,42 @@ def sections(form: Form, shape: Shape, data: Blocks) -> tuple[Blocks, list[tuple
     return data[: form.own_bytes(shape)], parts
 
 
-class Codec:
+class FormEncoder:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 
-    def encode(self, form: Form, values: Floats, weighing: Weighing = UNWEIGHED) -> Blocks:
+    def encode(self, form: StorageForm, values: Floats, metric: ErrorMetric = SQUARED_ERROR) -> Blocks:
         if isinstance(form, Leaf):
-            return self._encode_leaf(form, values, weighing.facing(False))
+            return self._encode_leaf(form, values, metric.facing(False))
         if isinstance(form, Sum):
             first = self.encode(form.parts[0], values)
             residual = values - self.decode(form.parts[0], values.shape, first)
-            return joined([first, self.encode(form.parts[1], residual, weighing)])
-        own, parts = transforms.split(form, values, weighing, self.kernels)
-        weighings = transforms.part_weighings(form, own, values.shape, weighing, self.kernels)
-        return joined([own, *map(self.encode, form.parts, parts, weighings)])
+            return joined([first, self.encode(form.parts[1], residual, metric)])
+        own, parts = transforms.split(form, values, metric, self.kernels)
+        metrics = transforms.part_metrics(form, own, values.shape, metric, self.kernels)
+        return joined([own, *map(self.encode, form.parts, parts, metrics)])
 
-    def refine(self, before: Form, after: Form, shape: Shape, data: Blocks, weighing: Weighing = UNWEIGHED) -> Blocks:
+    def refine(
+        self, before: StorageForm, after: StorageForm, shape: Shape, data: Blocks, metric: ErrorMetric = SQUARED_ERROR
+    ) -> Blocks:
         """`after` is `before` with other forms in place of leaves."""
         if before == after:
             return data
         if isinstance(before, Leaf):
-            return self.encode(after, self._decode_leaf(before, shape, data), weighing)
+            return self.encode(after, self._decode_leaf(before, shape, data), metric)
         own, parts = sections(before, shape, data)
-        weighings = transforms.part_weighings(before, own, shape, weighing, self.kernels)
-        changes = zip(parts, after.parts, weighings, strict=True)
+        metrics = transforms.part_metrics(before, own, shape, metric, self.kernels)
+        changes = zip(parts, after.parts, metrics, strict=True)
         return joined([own, *(self.refine(old, new, inner, held, w) for (old, inner, held), new, w in changes)])
 
-    def decode(self, form: Form, shape: Shape, data: Blocks) -> Floats:
+    def decode(self, form: StorageForm, shape: Shape, data: Blocks) -> Floats:
         if isinstance(form, Leaf):
             values = self._decode_leaf(form, shape, data)
             return values.copy() if form.format == "F32" else values
         own, parts = sections(form, shape, data)
         return transforms.join(form, own, [self.decode(*part) for part in parts], shape, self.kernels)
 
-    def restore(self, form: Form, shape: Shape, data: Blocks, dtype: str) -> Values:
+    def restore(self, form: StorageForm, shape: Shape, data: Blocks, dtype: str) -> Values:
         """Bit for bit, if that is how they are stored."""
         if isinstance(form, Leaf) and form.format == dtype:
             return data.view(ARRAY_TYPES[dtype]).reshape(shape)
@@ -77,21 +79,21 @@ class Codec:
         within = values.clip(-format.largest, format.largest).reshape(matrix_of(values.shape))
         return self.kernels.encode(within, format).blocks.view(ARRAY_TYPES[dtype]).reshape(values.shape)
 
-    def _encode_leaf(self, form: Leaf, values: Floats, weighing: Weighing) -> Blocks:
-        format, hessian = any_format(form.format), weighing.hessian
-        if isinstance(format, Code):
+    def _encode_leaf(self, form: Leaf, values: Floats, metric: ErrorMetric) -> Blocks:
+        format, hessian = any_format(form.format), metric.hessian
+        if isinstance(format, CodebookFormat):
             strips = hessian.strips if hessian and form.by_columns else None
-            return joined(coding.encode(values, format, bool(form.by_columns), strips, self.kernels))
+            return joined(encoding.encode(values, format, bool(form.by_columns), strips, self.kernels))
         format.check("a leaf", format.block_size, extent(values).largest)
         if format.block_size == 1:
             return np.ascontiguousarray(self.narrowed(values, format.name)).reshape(-1).view(np.uint8)
         if hessian and len(hessian.matrix) % format.block_size == 0:
             return self.kernels.encode(values.reshape(-1, len(hessian.matrix)), format, hessian.factor).blocks.ravel()
-        return self.kernels.encode(coding.in_rows(values, format.block_size), format).blocks.ravel()
+        return self.kernels.encode(encoding.in_rows(values, format.block_size), format).blocks.ravel()
 
     def _decode_leaf(self, form: Leaf, shape: Shape, data: Blocks) -> Floats:
-        if isinstance(format := any_format(form.format), Code):
-            return coding.decode(data, format, bool(form.by_columns), shape, self.kernels)
+        if isinstance(format := any_format(form.format), CodebookFormat):
+            return encoding.decode(data, format, bool(form.by_columns), shape, self.kernels)
         if format.block_size == 1:
             return widened(data.view(ARRAY_TYPES[format.name])).reshape(shape)
         return self.kernels.decode(data.reshape(1, -1), format)[0, : math.prod(shape)].reshape(shape)

@@ -11,8 +11,8 @@ from ..codebook.encoding import in_rows
 from ..codebook.scales import HALF_STEP, pack_scales, rounded_up, unpack_scales
 from ..hessian import Floats
 from ..kernels import Blocks, Gates, Kernels
-from ..metric import Hessian, Weighing
-from . import Balanced, Circuit, Form, Haar, Product, Routed, Sparse, Split, Sum, first_half
+from ..metric import ErrorMetric, Hessian
+from . import Balanced, Circuit, Haar, Product, Routed, Sparse, Split, StorageForm, Sum, first_half
 from .lowrank import factors
 from .seeded import haar_matrix, signs
 
@@ -20,13 +20,13 @@ _CACHED_BLOCKS = 512
 _NOTHING = np.empty(0, np.uint8)
 
 
-def split(form: Form, values: Floats, weighing: Weighing, kernels: Kernels) -> tuple[Blocks, list[Floats]]:
+def split(form: StorageForm, values: Floats, metric: ErrorMetric, kernels: Kernels) -> tuple[Blocks, list[Floats]]:
     """The form's own bytes, and its parts' values."""
     matrix = values.reshape(matrix_of(values.shape))
     match form:
         case Balanced():
             matrix = np.ascontiguousarray(matrix.T) if form.transposed else matrix
-            own = _balance(matrix, form.block, weighing.facing(bool(form.transposed)))
+            own = _balance(matrix, form.block, metric.facing(bool(form.transposed)))
             return own, [matrix / _column_scales(form, own, matrix.shape[1])]
         case Circuit() | Haar():
             blocks = in_rows(values, _size(form))
@@ -37,7 +37,7 @@ def split(form: Form, values: Floats, weighing: Weighing, kernels: Kernels) -> t
             return _NOTHING, [blocks.reshape(form.part_shapes(values.shape)[0])]
         case Routed():
             groups = np.empty(len(matrix), np.uint8)
-            order = np.argsort(-weighing.facing(False).row_weights(matrix), kind="stable")
+            order = np.argsort(-metric.facing(False).row_weights(matrix), kind="stable")
             groups[order] = np.repeat(range(len(form.counts)), form.counts)
             bits = np.unpackbits(groups[:, None], axis=1, count=form.index_bits, bitorder="little")
             own = np.packbits(bits, bitorder="little")
@@ -56,26 +56,28 @@ def split(form: Form, values: Floats, weighing: Weighing, kernels: Kernels) -> t
     raise InputError(f"values cannot be put in a {form.form} form")
 
 
-def part_weighings(form: Form, own: Blocks, shape: Shape, weighing: Weighing, kernels: Kernels) -> list[Weighing]:
+def part_metrics(
+    form: StorageForm, own: Blocks, shape: Shape, metric: ErrorMetric, kernels: Kernels
+) -> list[ErrorMetric]:
     if isinstance(form, Sum):
-        return [weighing, weighing]
-    weighing = weighing.facing(isinstance(form, Balanced) and bool(form.transposed))
-    hessian = weighing.hessian
+        return [metric, metric]
+    metric = metric.facing(isinstance(form, Balanced) and bool(form.transposed))
+    hessian = metric.hessian
     match form:
         case Balanced() if hessian:
             scales = _column_scales(form, own, len(hessian.matrix))
-            return [Weighing(weighing.shares, Hessian(hessian.matrix * scales * scales[:, None]))]
+            return [ErrorMetric(metric.shares, Hessian(hessian.matrix * scales * scales[:, None]))]
         case Circuit() | Haar() if hessian and form.part_shapes(shape) == [matrix_of(shape)]:
             matrix = hessian.matrix
             for _ in range(2):
                 matrix = _rotated(form, matrix.reshape(-1, _size(form)), kernels).reshape(matrix.shape).T
-            return [Weighing(weighing.shares, Hessian(matrix))]
+            return [ErrorMetric(metric.shares, Hessian(matrix))]
         case Routed():
-            return [weighing.of_rows(rows) for rows in _routes(form, own)]
-    return [weighing.blurred()] * len(form.parts)
+            return [metric.of_rows(rows) for rows in _routes(form, own)]
+    return [metric.blurred()] * len(form.parts)
 
 
-def join(form: Form, own: Blocks, parts: list[Floats], shape: Shape, kernels: Kernels) -> Floats:
+def join(form: StorageForm, own: Blocks, parts: list[Floats], shape: Shape, kernels: Kernels) -> Floats:
     """The parts may be overwritten."""
     size = math.prod(shape)
     match form:
@@ -133,14 +135,14 @@ def _rotated(form: Circuit | Haar, blocks: Floats, kernels: Kernels) -> Floats:
     return rotated
 
 
-def _balance(matrix: Floats, block: int | None, weighing: Weighing) -> Blocks:
+def _balance(matrix: Floats, block: int | None, metric: ErrorMetric) -> Blocks:
     """After a rotation all columns err alike, and the loss is least with scales of (variance / importance)^(1/4)."""
     squares = np.square(matrix)
     energies = squares.sum(1, keepdims=True)
     squares /= energies + np.float32(1e-3 * energies.mean(dtype=np.float64) + 1e-37)
     variances = squares.sum(0).astype(np.float64)
     variances += 1e-4 * variances.mean() + 1e-30
-    wanted = np.sqrt(variances / (weighing.hessian.matrix.diagonal() if weighing.hessian else 1))
+    wanted = np.sqrt(variances / (metric.hessian.matrix.diagonal() if metric.hessian else 1))
     if block and len(wanted) % block == 0:
         wanted *= (variances / wanted).reshape(-1, block).mean(1).repeat(block)
     return pack_scales(*rounded_up(np.sqrt(wanted / wanted.mean()).astype(np.float32) * HALF_STEP))

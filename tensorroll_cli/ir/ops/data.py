@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits, format_named
-from ...formats.codebook import Code, Shape
-from ...formats.forms import Form, Leaf, Raw
-from ...formats.group import ScaleDtype, scaled
+from ...formats.codebook import CodebookFormat, Shape
+from ...formats.forms import Leaf, Raw, StorageForm
+from ...formats.group import ScaleDtype, group_format
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
@@ -31,7 +31,7 @@ class LoadParams(Document):
     """Only this part of the first axis."""
     slices: Slices | None = None
     """Only this box, whose values are neighbours in the file."""
-    form: Form | None = None
+    form: StorageForm | None = None
     format: FormatName | None = None
     """The tensor's bytes are values of `shape`, in this form or as rows in this GGUF format."""
     scale_dtype: ScaleDtype | None = None
@@ -81,7 +81,7 @@ class Load(BaseOp):
             return ValueType(shape, F32, form=form)
         if self.params.format:
             name, shape, dtype = self.params.format, self.params.shape or (), self.params.scale_dtype
-            value = ValueType(shape, scaled(name, as_matrix(shape)[1], dtype) if dtype else format_named(name))
+            value = ValueType(shape, group_format(name, as_matrix(shape)[1], dtype) if dtype else format_named(name))
             value.format.check(tensor.name, value.columns)
             if value.bytes != tensor.bytes or not value.bytes:
                 raise InputError(f"those rows take {value.bytes} bytes, and {tensor.name} has {tensor.bytes}")
@@ -119,11 +119,11 @@ class Quantize(BaseOp):
     op: Literal["QUANTIZE"] = "QUANTIZE"
     params: QuantizeParams = QuantizeParams()
 
-    def formats(self, value: ValueType) -> list[Format | Code]:
+    def formats(self, value: ValueType) -> list[Format | CodebookFormat]:
         if self.params.scale_dtype and self.params.format:
             if value.form:
                 raise InputError("`scale_dtype` is for plain values; RECONSTRUCT its input first")
-            return [scaled(self.params.format, value.columns, self.params.scale_dtype)]
+            return [group_format(self.params.format, value.columns, self.params.scale_dtype)]
         if names := self.params.formats or (self.params.format and [self.params.format]):
             return list(map(any_format, names))
         bits = 8 if self.params.bits is None else self.params.bits

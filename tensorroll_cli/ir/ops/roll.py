@@ -9,7 +9,20 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ...formats import F32, FORMATS
 from ...formats.codebook import Shape, matrix_of
-from ...formats.forms import OPEN, Balanced, Depth, Form, Product, Routed, Seed, Shots, Sparse, Split, Sum, first_half
+from ...formats.forms import (
+    OPEN,
+    Balanced,
+    Depth,
+    Product,
+    Routed,
+    Seed,
+    Shots,
+    Sparse,
+    Split,
+    StorageForm,
+    Sum,
+    first_half,
+)
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
@@ -43,7 +56,7 @@ class Roll(FormOp):
         if axis is not None and not -len(value.shape) <= axis < len(value.shape):
             raise InputError(f"{list(value.shape)} has no axis {axis}")
 
-        def halved(shape: Shape, depth: int) -> Form:
+        def halved(shape: Shape, depth: int) -> StorageForm:
             axes = [one for one, length in enumerate(shape) if length > 1 and axis in (None, one, one - len(shape))]
             if not depth or not axes:
                 return OPEN
@@ -76,7 +89,7 @@ class Prune(FormOp):
     params: PruneParams = PruneParams()
 
     def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
-        def sparse(shape: Shape) -> Form:
+        def sparse(shape: Shape) -> StorageForm:
             keep = first_half(math.prod(shape)) if self.params.keep is None else self.params.keep
             (form := Sparse(keep=keep, parts=(OPEN,) * bool(keep))).own_bytes(shape)
             return form
@@ -125,7 +138,7 @@ class Route(FormOp):
     params: RouteParams = RouteParams()
 
     def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
-        def routed(shape: Shape) -> Form:
+        def routed(shape: Shape) -> StorageForm:
             if (rows := matrix_of(shape)[0]) < 2:
                 raise InputError(f"it regroups rows, and {list(shape)} has only one")
             counts = self.params.counts or (first_half(rows), rows // 2)

@@ -1,6 +1,6 @@
 """By the `model_type` of config.json."""
 
-from .base import Architecture
+from .base import Family
 from .gemma import Gemma3
 from .gpt2 import Gpt2
 from .llama import Llama, Mistral
@@ -8,7 +8,7 @@ from .mixtures import Mixtral, Qwen3Moe
 from .phi import Phi3
 from .qwen import Qwen2, Qwen3
 
-ARCHITECTURES: dict[str, type[Architecture]] = {
+FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from ...runtime.documents import Foreign
+from ...runtime.documents import ExternalDocument
 from ...sources.gguf.header import Value
 from ...targets.model import Expert, Role
 
@@ -33,7 +33,7 @@ def linear(
         yield Part(f"{source}.bias", f"{name}.bias", shape[:1], order=order)
 
 
-class Architecture(Foreign):
+class Family(ExternalDocument):
     name: ClassVar[str]
     embedding_source: ClassVar[str]
     layers_source: ClassVar[str]

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from ...runtime.documents import Foreign
+from ...runtime.documents import ExternalDocument
 from ...sources.gguf.header import Value
 from .base import Part
 from .llama import Llama
@@ -16,7 +16,7 @@ _USUAL_PERIOD = 6
 _LAYERS_OF_27B = 62
 
 
-class _LocalRope(Foreign):
+class _LocalRope(ExternalDocument):
     rope_type: Literal["default"] = "default"
     rope_theta: PositiveFloat | None = None
 

@@ -8,10 +8,10 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from ...sources.gguf.header import Value
 from ...targets.model import Role
-from .base import Architecture, Part, linear
+from .base import Family, Part, linear
 
 
-class Gpt2(Architecture):
+class Gpt2(Family):
     name: ClassVar[str] = "gpt2"
     embedding_source: ClassVar[str] = "wte.weight"
     layers_source: ClassVar[str] = "h"

@@ -8,11 +8,11 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from ...runtime import limits
 from ...sources.gguf.header import Value
 from ...targets.model import Role
-from .base import Architecture, Part, linear
+from .base import Family, Part, linear
 from .rope import RopeConfig
 
 
-class Llama(Architecture, RopeConfig):
+class Llama(Family, RopeConfig):
     name: ClassVar[str] = "llama"
     embedding_source: ClassVar[str] = "embed_tokens.weight"
     layers_source: ClassVar[str] = "layers"

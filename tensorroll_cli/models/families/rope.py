@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from ...runtime.documents import Foreign
+from ...runtime.documents import ExternalDocument
 from ...sources.gguf.header import Value
 
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
-class Rope(Foreign):
+class Rope(ExternalDocument):
     rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: PositiveFloat | None = None
     factor: PositiveFloat | None = None
@@ -29,7 +29,7 @@ class Rope(Foreign):
     truncate: Literal[True] = True
 
 
-class RopeConfig(Foreign):
+class RopeConfig(ExternalDocument):
     # Dynamic scaling changes nothing within the trained context.
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn", "llama3")
     usual_theta: ClassVar[float] = 1e4

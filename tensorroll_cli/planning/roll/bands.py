@@ -11,23 +11,23 @@ from typing import NamedTuple
 import numpy as np
 
 from ...formats.codebook import matrix_of
-from ...formats.forms import Form, Leaf, Raw
-from ...formats.forms.encoder import UNWEIGHED, Codec
+from ...formats.forms import Leaf, Raw, StorageForm
+from ...formats.forms.encoder import SQUARED_ERROR, FormEncoder
 from ...formats.kernels import Kernels
-from ...runtime.memory import Need
+from ...runtime.memory import Footprint
 from ...sources import Tensor
 from ...sources.scan import CHUNK_WEIGHTS
 from ...sources.tensor import widened
 from ...sources.windows import Slices, read_window, shape_of
 from ...targets.roll import RollModel
 from ..document import TensorPlan
-from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, weighing_bytes
-from ..importance import GuideRef, Guides
-from ..solver import Option
-from .candidates import Offer, convex, given
+from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, metric_bytes
+from ..importance import GuideRef, Importances
+from ..solver import Cost
+from .candidates import Candidate, convex, given
 from .search import Search
 from .survey import BAND_WEIGHTS, exact_form
-from .tree import Tree, leaf_offer
+from .tree import Tree, leaf_candidate
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,17 @@ class Band:
         return f"{self.slices} {self.search and self.search.why and self.search.formats[0].name} {self.tensor.name}"
 
 
-def band_need(tensor: Tensor, weights: int, ref: GuideRef | None, shots: int | None) -> Need:
+def band_footprint(tensor: Tensor, weights: int, ref: GuideRef | None, shots: int | None) -> Footprint:
     """No less than encoding it will take."""
-    hessian = weighing_bytes(tensor.shape[0 if ref.transposed else 1]) if ref else 0
+    hessian = metric_bytes(tensor.shape[0 if ref.transposed else 1]) if ref else 0
     each = MEASURING_BYTES + SAMPLING_BYTES * bool(shots)
-    return Need(
+    return Footprint(
         each * weights + hessian + 8 * CHUNK_WEIGHTS, f"encoding {tensor.name}{', with its Hessian,' * bool(ref)}"
     )
 
 
 class Measured(NamedTuple):
-    offers: list[Offer[TensorPlan]]
+    candidates: list[Candidate[TensorPlan]]
     energy: float = 0
     guided: bool = False
 
@@ -77,10 +77,9 @@ class Packed(NamedTuple):
     """The loss of leaving it out."""
     guided: bool
 
-    def options(self, scale: float) -> list[Option]:
+    def options(self, scale: float) -> list[Cost]:
         return [
-            Option(int(size), loss * scale)
-            for size, loss in np.frombuffer(b64decode(self.costs)).reshape(-1, 2).tolist()
+            Cost(int(size), loss * scale) for size, loss in np.frombuffer(b64decode(self.costs)).reshape(-1, 2).tolist()
         ]
 
     def entry(self, index: int) -> TensorPlan:
@@ -92,33 +91,35 @@ class Measurer:
     _model: RollModel
     _copies: dict[Tensor, list[Tensor]]
     _refs: dict[str, GuideRef]
-    _guides: Guides
+    _importances: Importances
     _kernels: Callable[[], Kernels]
     _only_convex: bool
 
     def __call__(self, band: Band) -> Packed:
         found = self._measure(band)
-        offers = convex(found.offers) if self._only_convex else found.offers
-        costs = np.array([(offer.bytes, offer.loss) for offer in offers], np.float64).tobytes()
+        candidates = convex(found.candidates) if self._only_convex else found.candidates
+        costs = np.array([(candidate.bytes, candidate.loss) for candidate in candidates], np.float64).tobytes()
         entries = zlib.compress(
-            "\n".join(offer.make().model_dump_json(exclude_none=True) for offer in offers).encode(), 3
+            "\n".join(candidate.make().model_dump_json(exclude_none=True) for candidate in candidates).encode(), 3
         )
         return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.guided)
 
-    def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: Form, shared: bool) -> int:
+    def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: StorageForm, shared: bool) -> int:
         model = self._model
         native = not slices and (isinstance(form, Raw) or form == Leaf.model_construct(format=tensor.dtype))
         own = model.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
         return own + sum(model.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
 
     def _measure(self, band: Band) -> Measured:
-        tensor, search, codec = band.tensor, band.search, Codec(self._kernels())
+        tensor, search, encoder = band.tensor, band.search, FormEncoder(self._kernels())
         index_bytes = partial(self._index_bytes, tensor)
 
-        def exactly(*forms: Form) -> Measured:
+        def exactly(*forms: StorageForm) -> Measured:
             shape = shape_of(band.slices, tensor.shape)
-            offers = [Offer(one.bytes_of(shape) + index_bytes(band.slices, one, False), 0, given(one)) for one in forms]
-            return Measured([leaf_offer(min(offers, key=lambda offer: offer.bytes), tensor.dtype)])
+            candidates = [
+                Candidate(one.bytes_of(shape) + index_bytes(band.slices, one, False), 0, given(one)) for one in forms
+            ]
+            return Measured([leaf_candidate(min(candidates, key=lambda candidate: candidate.bytes), tensor.dtype)])
 
         if not tensor.numeric:
             return exactly(Raw(dtype=tensor.dtype))
@@ -126,18 +127,18 @@ class Measurer:
             return exactly(Leaf(format=tensor.dtype))
         values = read_window(tensor, band.slices)
         open_to_it = search is None or (search.free and search.quantum_policy != "force" and values.any())
-        if open_to_it and (form := exact_form(values, tensor.dtype, codec)):
+        if open_to_it and (form := exact_form(values, tensor.dtype, encoder)):
             return exactly(Leaf(format=tensor.dtype), form)
         if search is None:
             return exactly(Leaf(format=tensor.dtype))
         ref, values = self._refs.get(tensor.name), widened(values)
         ref = ref and ref.model_copy(update={"tensor": tensor.name, "slices": band.slices})
-        weighing = self._guides.weighing(ref, values.shape)
-        offers = Tree(tensor, search, codec, index_bytes).offers(
-            values, weighing or UNWEIGHED, band.slices, search.depth
+        metric = self._importances.metric(ref, values.shape)
+        candidates = Tree(tensor, search, encoder, index_bytes).candidates(
+            values, metric or SQUARED_ERROR, band.slices, search.depth
         )
         matrix = values.reshape(matrix_of(values.shape))
-        rows = (weighing or UNWEIGHED).row_weights(matrix.T if weighing and weighing.transposed else matrix)
+        rows = (metric or SQUARED_ERROR).row_weights(matrix.T if metric and metric.transposed else matrix)
         # A few huge values must not make the errors of all the other rows look small.
         energy = min(rows.sum(), 4 * len(rows) * np.quantile(rows, 0.9) or math.inf)
-        return Measured(offers, float(energy), weighing is not None)
+        return Measured(candidates, float(energy), metric is not None)

@@ -10,7 +10,7 @@ Made = TypeVar("Made")
 Whole = TypeVar("Whole")
 
 
-class Offer(NamedTuple, Generic[Made]):
+class Candidate(NamedTuple, Generic[Made]):
     bytes: int
     """With what it adds to the header."""
     loss: float
@@ -22,31 +22,31 @@ def given(made: Made) -> Callable[[], Made]:
     return lambda: made
 
 
-def unbeaten(offers: Sequence[Offer[Made]]) -> list[Offer[Made]]:
-    return [offers[index] for index in frontier_of(offers)]
+def unbeaten(candidates: Sequence[Candidate[Made]]) -> list[Candidate[Made]]:
+    return [candidates[index] for index in frontier_of(candidates)]
 
 
-def convex(offers: Sequence[Offer[Made]]) -> list[Offer[Made]]:
+def convex(candidates: Sequence[Candidate[Made]]) -> list[Candidate[Made]]:
     """Those that are the best at some price of a byte, smallest first."""
-    frontier = frontier_of(offers)
-    return [offers[frontier[0]], *(offers[step.to] for step in hull_steps(0, offers, frontier))]
+    frontier = frontier_of(candidates)
+    return [candidates[frontier[0]], *(candidates[step.to] for step in hull_steps(0, candidates, frontier))]
 
 
 def together(
-    menus: Sequence[Sequence[Offer[Made]]], whole: Callable[[list[Made]], Whole], extra: int = 0
-) -> list[Offer[Whole]]:
+    items: Sequence[Sequence[Candidate[Made]]], whole: Callable[[list[Made]], Whole], extra: int = 0
+) -> list[Candidate[Whole]]:
     """The best ways to take one offer from each menu, at every price."""
-    frontiers = [frontier_of(menu) for menu in menus]
-    steps = [step for item, menu in enumerate(menus) for step in hull_steps(item, menu, frontiers[item])]
-    chosen = [menu[frontier[0]] for menu, frontier in zip(menus, frontiers, strict=True)]
+    frontiers = [frontier_of(choices) for choices in items]
+    steps = [step for item, choices in enumerate(items) for step in hull_steps(item, choices, frontiers[item])]
+    chosen = [choices[frontier[0]] for choices, frontier in zip(items, frontiers, strict=True)]
 
     size, loss = extra + sum(part.bytes for part in chosen), sum(part.loss for part in chosen)
-    found = [Offer(size, loss, partial(_make, whole, *chosen))]
+    found = [Candidate(size, loss, partial(_make, whole, *chosen))]
     for step in sorted(steps, reverse=True):
-        chosen[step.item], size = menus[step.item][step.to], size + step.bytes
-        found.append(Offer(size, sum([part.loss for part in chosen]), partial(_make, whole, *chosen)))
+        chosen[step.item], size = items[step.item][step.to], size + step.bytes
+        found.append(Candidate(size, sum([part.loss for part in chosen]), partial(_make, whole, *chosen)))
     return found
 
 
-def _make(whole: Callable[[list[Made]], Whole], *parts: Offer[Made]) -> Whole:
+def _make(whole: Callable[[list[Made]], Whole], *parts: Candidate[Made]) -> Whole:
     return whole([part.make() for part in parts])

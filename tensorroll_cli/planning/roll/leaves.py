@@ -7,28 +7,28 @@ from functools import partial
 import numpy as np
 
 from ...formats import Format
-from ...formats.codebook import RUN, STRIP, Code, Shape, matrix_of
+from ...formats.codebook import RUN, STRIP, CodebookFormat, Shape, matrix_of
 from ...formats.forms import (
     OPEN,
     Balanced,
     Circuit,
-    Form,
     Haar,
     Leaf,
     Product,
     Routed,
     Sparse,
+    StorageForm,
     Sum,
     grown,
     usual_haar_size,
     usual_qubits,
 )
-from .candidates import Offer, convex, given, together
+from .candidates import Candidate, convex, given, together
 from .search import Search
 from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
 from .trials import Stage
 
-_LONGEST_NAME = Code("TCQ", 4.125, "channel")
+_LONGEST_NAME = CodebookFormat("TCQ", 4.125, "channel")
 _LEAST_ZEROS = 0.2
 _WHOLE_IN_FACTORS = 0.01
 """Factors alone are offered only where they leave less than this share of the energy."""
@@ -40,43 +40,43 @@ class Leaves:
     def __init__(self, search: Search, dtype: str) -> None:
         self._search, self._dtype = search, dtype
         self._trellis = [
-            one for one in search.formats if isinstance(one, Code) and one.trellis and one.scales == "channel"
+            one for one in search.formats if isinstance(one, CodebookFormat) and one.trellis and one.scales == "channel"
         ]
         self._plain = [one for one in search.formats if one not in self._trellis]
         self._low_rank = not {"FACTORIZE", "RECONSTRUCTED"} <= search.without
         self._way: tuple[str | None, str | None] | None = None
 
-    def offers(self, stage: Stage, index_bytes: Callable[[Form], int]) -> list[Offer[Form]]:
+    def candidates(self, stage: Stage, index_bytes: Callable[[StorageForm], int]) -> list[Candidate[StorageForm]]:
         search, values, first = self._search, stage.values, self._way is None
 
-        def offer(form: Form, loss: float) -> Offer[Form]:
-            return Offer(form.bytes_of(stage.shape) + index_bytes(form), loss, given(form))
+        def candidate(form: StorageForm, loss: float) -> Candidate[StorageForm]:
+            return Candidate(form.bytes_of(stage.shape) + index_bytes(form), loss, given(form))
 
         def allowed(decision: str) -> bool:
             return decision not in search.without
 
         kept = int(np.count_nonzero(values))
         if not kept and allowed("PRUNED"):
-            return [offer(Sparse(keep=0), 0)]
+            return [candidate(Sparse(keep=0), 0)]
         # The usual formats seldom win, so halves are spared measuring them.
         plain = self._plain
         if search.free:
             few = first and takes_few_values(values)
-            plain = [one for one in plain if (few if isinstance(one, Code) else first)]
+            plain = [one for one in plain if (few if isinstance(one, CodebookFormat) else first)]
         direct = self._rotated(stage, None, "circuit") if search.quantum_policy == "force" and plain else stage
-        found = [offer(*_in_format(direct, format)) for format in plain]
+        found = [candidate(*_in_format(direct, format)) for format in plain]
         found += self._in_trellis(stage, index_bytes)
         if search.free and allowed("PRESERVE"):
-            found.append(offer(Leaf(format=self._dtype), 0))
+            found.append(candidate(Leaf(format=self._dtype), 0))
         if 0 < kept < (1 - _LEAST_ZEROS) * values.size and allowed("PRUNED"):
             survivors = stage.through(Sparse(keep=kept, parts=(OPEN,)), guided=False)
-            found += [offer(*_in_format(survivors, format)) for format in self._plain]
+            found += [candidate(*_in_format(survivors, format)) for format in self._plain]
             found += self._in_trellis(survivors, index_bytes)
-            found += [offer(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
+            found += [candidate(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
         if not (search.free and (energy := float(np.square(stage.matrix).sum(1).sum(dtype=np.float64)))):
             return found
 
-        stages: list[Form] = []
+        stages: list[StorageForm] = []
         low = paying_rank(stage.matrix, energy, search.rank) if self._low_rank else None
         # What does not pay in the whole is not looked for in its halves.
         self._low_rank &= bool(low) or not first
@@ -84,9 +84,9 @@ class Leaves:
             rank, bits, left = low
             stages.append(Product(rank=rank, parts=(Leaf(format=f"INT{bits}"),) * 2))
             for name in ("INT6", "INT8", "F32") if left < _WHOLE_IN_FACTORS and allowed("FACTORIZE") else ():
-                form: Form = Product(rank=rank, parts=(Leaf(format=name),) * 2)
+                form: StorageForm = Product(rank=rank, parts=(Leaf(format=name),) * 2)
                 rest = stage.after(form, form)
-                found.append(offer(form, rest.estimate(lambda values, _: np.zeros_like(values))))
+                found.append(candidate(form, rest.estimate(lambda values, _: np.zeros_like(values))))
         if allowed("RECONSTRUCTED"):
             if outliers := paying_outliers(values, energy):
                 # Their rounding errors stay in the residual, and must not stand out there.
@@ -116,17 +116,17 @@ class Leaves:
     def _best_rotated(self, stage: Stage) -> Stage:
         if self._way:
             return self._rotated(stage, *self._way)
-        search, weighing = self._search, stage.weighing
+        search, metric = self._search, stage.metric
         circuit = search.quantum_policy != "off" and "QUANTUM-ENCODED" not in search.without
         rotations: list[str | None] = [*["circuit"] * circuit, *["haar"] * ("haar" not in search.without)]
         rotations = rotations or [None]
-        by_rows = weighing.transposed if weighing.hessian else better_transposed(stage.matrix)
+        by_rows = metric.transposed if metric.hessian else better_transposed(stage.matrix)
         balances = [
             *["rows" if by_rows else "columns"] * ("balance" not in search.without and len(stage.matrix) >= 16),
             None,
         ]
         tried: dict[tuple[str | None, str | None], Stage] = {}
-        for balance in balances[:1] if weighing.hessian else balances:
+        for balance in balances[:1] if metric.hessian else balances:
             tried[balance, rotations[0]] = self._rotated(stage, balance, rotations[0])
         balance = min(tried, key=lambda way: tried[way].merit())[0]
         for rotation in rotations[1:]:
@@ -134,7 +134,7 @@ class Leaves:
         self._way = min(tried, key=lambda way: tried[way].merit())
         return tried[self._way]
 
-    def _in_trellis(self, stage: Stage, index_bytes: Callable[[Form], int]) -> Iterator[Offer[Form]]:
+    def _in_trellis(self, stage: Stage, index_bytes: Callable[[StorageForm], int]) -> Iterator[Candidate[StorageForm]]:
         if not (codes := self._trellis):
             return
         stage = self._best_rotated(stage)
@@ -142,37 +142,42 @@ class Leaves:
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
             groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
-        rates = [Offer(code.run_bytes, cost, given(code)) for code, cost in zip(codes, costs, strict=True)]
+        rates = [Candidate(code.run_bytes, cost, given(code)) for code, cost in zip(codes, costs, strict=True)]
         efficient = convex(rates)
         for groups in groupings:
             counts = tuple(count for count, _ in groups)
             whole = partial(_grouped, stage.template, stage.shape, counts, columns, guided)
             example = whole([_LONGEST_NAME] * len(groups))
-            menus, fixed = [], example.bytes_of(stage.shape) + index_bytes(example)
+            items, fixed = [], example.bytes_of(stage.shape) + index_bytes(example)
             for count, weight in groups:
                 by_columns, noise = guided and count >= RUN // STRIP, stage.noise / len(groups)
                 runs = _LONGEST_NAME.runs((count, columns), by_columns)
                 fixed -= _LONGEST_NAME.table_bytes + runs * _LONGEST_NAME.run_bytes
                 offered = efficient if len(groups) > 1 else rates
-                menus.append(
+                items.append(
                     [
-                        Offer(make().table_bytes + runs * size, noise + weight * cost, make)
+                        Candidate(make().table_bytes + runs * size, noise + weight * cost, make)
                         for size, cost, make in offered
                     ]
                 )
             if len(groups) > 1:
-                yield from together(menus, whole, fixed)
+                yield from together(items, whole, fixed)
             else:
-                yield from (Offer(fixed + size, loss, partial(whole, [make()])) for size, loss, make in menus[0])
+                yield from (Candidate(fixed + size, loss, partial(whole, [make()])) for size, loss, make in items[0])
 
 
 def _grouped(
-    template: Form, shape: Shape, counts: tuple[int, ...], columns: int, guided: bool, codes: list[Code]
-) -> Form:
+    template: StorageForm,
+    shape: Shape,
+    counts: tuple[int, ...],
+    columns: int,
+    guided: bool,
+    codes: list[CodebookFormat],
+) -> StorageForm:
     leaves = tuple(Leaf.of(code, (count, columns), guided) for code, count in zip(codes, counts, strict=True))
     return grown(template, shape, lambda _: Routed(counts=counts, parts=leaves) if len(counts) > 1 else leaves[0])
 
 
-def _in_format(stage: Stage, format: Format | Code) -> tuple[Form, float]:
+def _in_format(stage: Stage, format: Format | CodebookFormat) -> tuple[StorageForm, float]:
     leaf = Leaf.of(format, stage.values.shape, stage.guided)
-    return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, Code) and "x" in format.scales)
+    return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, CodebookFormat) and "x" in format.scales)

@@ -12,7 +12,7 @@ from ...formats.kernels import Kernels
 from ...runtime import journal
 from ...runtime.errors import InputError, some
 from ...runtime.jobs import Jobs
-from ...runtime.memory import Need
+from ...runtime.memory import Footprint
 from ...runtime.observer import warn
 from ...runtime.parallel import largest
 from ...runtime.sizes import show_size
@@ -25,10 +25,10 @@ from ...targets.model import Role, TargetOptions
 from ...targets.roll import RollModel
 from ..document import Plan, TensorPlan
 from ..footprints import Foresee, bookkeeping_bytes
-from ..importance import GuideRef, Guides
+from ..importance import GuideRef, Importances
 from ..request import Budget, PlanOptions
-from ..solver import Option, curve_of, solve
-from .bands import Band, Measurer, Packed, band_need
+from ..solver import Cost, curve_of, solve
+from .bands import Band, Measurer, Packed, band_footprint
 from .search import Search, settings_for
 from .survey import BAND_WEIGHTS, identity, why_exact
 from .tree import of_bands
@@ -59,12 +59,12 @@ class RollPlanner:
             raise InputError(f"{checkpoint.source.model}: it has no F32, F16 or BF16 values to quantize")
         if (axis := asked.axis) is not None and not any(-len(one.shape) <= axis < len(one.shape) for one in tensors):
             raise InputError(f"--axis {axis}: no tensor has that axis; they are numbered from 0, or from -1 backwards")
-        self._settings, self._guides = settings_for(asked, tensors), Guides(checkpoint, asked.guide_files)
+        self._settings, self._importances = settings_for(asked, tensors), Importances(checkpoint, asked.guide_files)
         self._options = asked.for_target("roll")
         self._model = RollModel(checkpoint, checkpoint.source, self._options)
         count = sum(len(bands(one.shape, BAND_WEIGHTS)) if one.numeric else 1 for one in tensors)
         chunks = sum(one.bytes // CHUNK_WEIGHTS // 2 + 1 for one in tensors)
-        foresee(self._largest_need, bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count)
+        foresee(self._largest_footprint, bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count)
         self._scans = scan(tensors, threads)
         self._refs = self._guide_refs() if asked.guide_files.paths else {}
 
@@ -75,33 +75,41 @@ class RollPlanner:
         self._copies = {first: others for first, *others in alike.values()}
         self._weights = sum(math.prod(tensor.shape) for tensor in self._copies)
 
-    def _largest_need(self, hessians: bool) -> Need:
+    def _largest_footprint(self, hessians: bool) -> Footprint:
         refs = {}
-        if hessians or self._guides.imatrix:
-            slots = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions()).slots
-            refs = {s.source: GuideRef(gain="", transposed=s.transposed or None) for s in slots if s.role != Role.EXACT}
+        if hessians or self._importances.imatrix:
+            parameters = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions()).parameters
+            refs = {
+                s.source: GuideRef(gain="", transposed=s.transposed or None) for s in parameters if s.role != Role.EXACT
+            }
         tensors = [(one, refs.get(one)) for one in self._checkpoint.tensors.values() if one.numeric]
         shapes = [(one, ref, shape_of(bands(one.shape, _most_weights(one, ref))[0], one.shape)) for one, ref in tensors]
-        return largest([band_need(one, math.prod(shape), ref, self._search.shots) for one, ref, shape in shapes])
+        return largest([band_footprint(one, math.prod(shape), ref, self._search.shots) for one, ref, shape in shapes])
 
     def _guide_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
-        guides, refs, matrices = self._guides, {}, []
+        importances, refs, matrices = self._importances, {}, []
         model = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions())
-        scans = self._scans | scan([slot.source for slot in model.slots if slot.within], self._threads)
-        if stacks := dict.fromkeys(slot.within.tensor for slot in model.slots if slot.within and slot.expert):
+        scans = self._scans | scan(
+            [parameter.source for parameter in model.parameters if parameter.within], self._threads
+        )
+        if stacks := dict.fromkeys(
+            parameter.within.tensor for parameter in model.parameters if parameter.within and parameter.expert
+        ):
             warn(f"{some(stacks)}: the container keeps stacked experts whole, and encodes them without calibration")
-        for slot in model.slots:
-            name, found = slot.source.name, scans[slot.source.name]
-            if slot.role == Role.EXACT or (slot.twin and self._scans[slot.twin].chunks == found.chunks):
+        for parameter in model.parameters:
+            name, found = parameter.source.name, scans[parameter.source.name]
+            if parameter.role == Role.EXACT or (parameter.twin and self._scans[parameter.twin].chunks == found.chunks):
                 continue
-            matrices.append(slot)
-            if (ref := guides.best_for(slot)) and not (ref.gain or slot.within):
-                refs[name] = ref.model_copy(update={"transposed": slot.transposed or None})
-        if guides.statistics:
-            guides.statistics.check(model, scans, matrices)
+            matrices.append(parameter)
+            if (ref := importances.best_for(parameter)) and not (ref.gain or parameter.within):
+                refs[name] = ref.model_copy(update={"transposed": parameter.transposed or None})
+        if importances.statistics:
+            importances.statistics.check(model, scans, matrices)
         if not refs:
-            raise InputError(f"{guides.files.paths[0]}: it has none of this model's tensors; is it another model's?")
+            raise InputError(
+                f"{importances.files.paths[0]}: it has none of this model's tensors; is it another model's?"
+            )
         return refs
 
     def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
@@ -111,15 +119,17 @@ class RollPlanner:
         many = min(sum(bool(band.search) for band in items) for items in ladder) > _MANY_BANDS
         measuring = Jobs[Band](
             "Measuring",
-            Measurer(self._model, self._copies, self._refs, self._guides, self._kernels, many),
+            Measurer(self._model, self._copies, self._refs, self._importances, self._kernels, many),
             key=lambda band: band.key,
             size=lambda band: band.tensor.bytes * band.weights // max(math.prod(band.tensor.shape), 1),
-            need=lambda band: band_need(
+            footprint=lambda band: band_footprint(
                 band.tensor, band.weights * band.read, self._refs.get(band.tensor.name), self._search.shots
             ),
             result_bytes=_PACKED_BYTES // 2,
         )
-        kept = journal.section(f"Measuring{' with statistics' * bool(self._guides.statistics)}", self._guides.facts)
+        kept = journal.section(
+            f"Measuring{' with statistics' * bool(self._importances.statistics)}", self._importances.facts
+        )
         found = measuring.run(jobs, kept, self._threads)
         measured = {band: Packed(*one) for band, one in zip(jobs, found, strict=True)}
         if thin := [
@@ -163,7 +173,7 @@ class RollPlanner:
         for band, one in measured.items():
             energies[band.tensor] += one.energy
             guided |= {band.tensor} if one.guided else set()
-        if not (self._guides.statistics and guided):
+        if not (self._importances.statistics and guided):
             even = _EVEN_SHARE / max(sum(map(bool, energies.values())), 1)
             shares = {one: even + (1 - _EVEN_SHARE) * math.prod(one.shape) / self._weights for one in energies}
             return {one: shares[one] / (energy or 1) for one, energy in energies.items()}
@@ -209,13 +219,13 @@ class RollPlanner:
             target="roll",
             source=self._checkpoint.source,
             target_options=self._options,
-            guide_files=self._guides.files,
+            guide_files=self._importances.files,
             budget=str(budget),
             budget_bytes=limit,
             bytes=total,
             weights=self._weights,
             dropped=self._checkpoint.scales,
-            estimated_kl=loss if self._guides.statistics else None,
+            estimated_kl=loss if self._importances.statistics else None,
             curve=curve_of(menus, fixed),
             tensors={name: entries[name] for name in self._checkpoint.tensors},
         ).signed()
@@ -233,7 +243,7 @@ def _scaled(entry: TensorPlan, scale: float) -> TensorPlan:
     return entry.model_copy(update={"loss": float(f"{(entry.loss or 0) * scale:.5g}"), "halves": parts})
 
 
-def _next_best(packed: Packed, menu: list[Option], index: int) -> str:
+def _next_best(packed: Packed, menu: list[Cost], index: int) -> str:
     if not (best := menu[index]).loss:
         return "the smallest that loses nothing"
     if index + 1 == len(menu):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ...formats import FORMATS, Format, any_format, no_narrower
-from ...formats.codebook import RUN, Code, trellis_codes
+from ...formats.codebook import RUN, CodebookFormat, trellis_formats
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources import Tensor
@@ -18,7 +18,7 @@ _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")
 
 @dataclass(frozen=True)
 class Search:
-    formats: tuple[Format | Code, ...]
+    formats: tuple[Format | CodebookFormat, ...]
     """The trellis codes among them go with a rotation."""
     free: bool
     """Whether it may also use formats of its own choosing, for factors and outliers, or keep the source."""
@@ -39,7 +39,7 @@ class Search:
         formats = [
             format
             for name in names or ("TCQ", *_USUAL)
-            for format in (trellis_codes() if name.upper() == "TCQ" else [any_format(name)])
+            for format in (trellis_formats() if name.upper() == "TCQ" else [any_format(name)])
         ]
         depth, policy = 1 if options.depth is None else options.depth, options.quantum_policy or "auto"
         if policy == "force":
@@ -56,7 +56,7 @@ class Search:
             without,
         )
 
-    def only(self, format: Format | Code, why: str) -> Self:
+    def only(self, format: Format | CodebookFormat, why: str) -> Self:
         return replace(
             self, formats=(format,), free=False, depth=0, without=self.without | {"PRUNED", "ROUTED"}, why=why
         )
@@ -64,14 +64,16 @@ class Search:
     def within_reach(self, name: str, largest: float) -> Self:
         """Without GGUF formats whose scales would overflow. A rotation can gather a block into one value."""
         largest *= RUN**0.5 if self.quantum_policy == "force" else 1
-        formats = [one for one in self.formats if isinstance(one, Code) or largest <= one.largest]
+        formats = [one for one in self.formats if isinstance(one, CodebookFormat) or largest <= one.largest]
         if not formats and isinstance(wanted := self.formats[0], Format):
             formats = [no_narrower(wanted, RUN, largest)[0]]
             warn(f"{name}: {formats[0].name} instead of {wanted.name}: {wanted.refusal(RUN, largest)}")
         return replace(self, formats=tuple(formats))
 
 
-def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[tuple[re.Pattern[str], Format | Code]]:
+def settings_for(
+    options: PlanOptions, tensors: Sequence[Tensor]
+) -> list[tuple[re.Pattern[str], Format | CodebookFormat]]:
     """Those of --set, the last first."""
     settings = [parse_setting(text, any_format) for text in options.set]
     names = [tensor.name for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS]

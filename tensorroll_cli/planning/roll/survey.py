@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from ...formats.forms import Form, Leaf
-from ...formats.forms.encoder import Codec
+from ...formats.forms import Leaf, StorageForm
+from ...formats.forms.encoder import FormEncoder
 from ...sources import Tensor
 from ...sources.scan import Scan
 from ...sources.tensor import Values, widened
@@ -35,12 +35,12 @@ def why_exact(tensor: Tensor, found: Scan) -> str | None:
     return None
 
 
-def exact_form(values: Values, dtype: str, codec: Codec) -> Form | None:
+def exact_form(values: Values, dtype: str, encoder: FormEncoder) -> StorageForm | None:
     """A smaller form that gives these very bits back, as for a mask."""
     if (
         len(np.unique(values.flat[:: values.size // 256 + 1 | 1])) > 4
         or not np.abs(widened(values)).max() <= _WIDEST_VALUE
     ):
         return None
-    restored = codec.restore(_FEW_LEVELS, values.shape, codec.encode(_FEW_LEVELS, widened(values)), dtype)
+    restored = encoder.restore(_FEW_LEVELS, values.shape, encoder.encode(_FEW_LEVELS, widened(values)), dtype)
     return _FEW_LEVELS if restored.tobytes() == values.tobytes() else None

@@ -10,33 +10,33 @@ from ...formats.forms import (
     OPEN,
     Balanced,
     Circuit,
-    Form,
     Haar,
     Leaf,
     Product,
     Routed,
     Sparse,
+    StorageForm,
     Sum,
     decision_of,
     first_half,
 )
-from ...formats.forms.encoder import Codec
+from ...formats.forms.encoder import FormEncoder
 from ...formats.hessian import Floats
-from ...formats.metric import Weighing
+from ...formats.metric import ErrorMetric
 from ...sources import Tensor
 from ...sources.windows import Slices, band_axis, halves
 from ..document import CostParams, Group, TensorPlan
-from .candidates import Offer, together, unbeaten
+from .candidates import Candidate, together, unbeaten
 from .leaves import Leaves
 from .search import Search
 from .trials import Stage
 
-IndexBytes = Callable[[Slices | None, Form, bool], int]
+IndexBytes = Callable[[Slices | None, StorageForm, bool], int]
 """What a part adds to the header; less if it shares another's bytes."""
 _LEAST_HALF = 1 << 10
 
 
-def entry_of(form: Form, dtype: str) -> TensorPlan:
+def entry_of(form: StorageForm, dtype: str) -> TensorPlan:
     """The plan that compiles to this form."""
     fields: dict[str, object] = {"decision": decision_of(form, dtype)}
     params: dict[str, object] = {}
@@ -69,11 +69,11 @@ def entry_of(form: Form, dtype: str) -> TensorPlan:
     return TensorPlan.model_validate(fields | {"cost_params": CostParams.model_validate(params) if params else None})
 
 
-def leaf_offer(offer: Offer[Form], dtype: str) -> Offer[TensorPlan]:
+def leaf_candidate(candidate: Candidate[StorageForm], dtype: str) -> Candidate[TensorPlan]:
     def make() -> TensorPlan:
-        return entry_of(offer.make(), dtype).model_copy(update={"bytes": offer.bytes, "loss": offer.loss})
+        return entry_of(candidate.make(), dtype).model_copy(update={"bytes": candidate.bytes, "loss": candidate.loss})
 
-    return Offer(offer.bytes, offer.loss, make)
+    return Candidate(candidate.bytes, candidate.loss, make)
 
 
 def split_entry(axis: int, parts: list[TensorPlan]) -> TensorPlan:
@@ -84,43 +84,42 @@ def split_entry(axis: int, parts: list[TensorPlan]) -> TensorPlan:
 
 
 class Tree:
-    def __init__(self, tensor: Tensor, search: Search, codec: Codec, index_bytes: IndexBytes) -> None:
-        self._tensor, self._search, self._codec, self._index_bytes = tensor, search, codec, index_bytes
+    def __init__(self, tensor: Tensor, search: Search, encoder: FormEncoder, index_bytes: IndexBytes) -> None:
+        self._tensor, self._search, self._encoder, self._index_bytes = tensor, search, encoder, index_bytes
         self._leaves = Leaves(search, tensor.dtype)
 
-    def offers(
-        self, values: Floats, weighing: Weighing, slices: Slices | None, depth: int, copies: int = 0
-    ) -> list[Offer[TensorPlan]]:
+    def candidates(
+        self, values: Floats, metric: ErrorMetric, slices: Slices | None, depth: int, copies: int = 0
+    ) -> list[Candidate[TensorPlan]]:
         """`copies` is how many other places of the tensor will share these bytes."""
 
-        def index_bytes(form: Form) -> int:
+        def index_bytes(form: StorageForm) -> int:
             # No slices are longer to write than the tensor's far corner.
             corner = tuple((length, length) for length in self._tensor.shape)
             return self._index_bytes(slices, form, False) + (copies and copies * self._index_bytes(corner, form, True))
 
-        stage = Stage(self._codec, values.shape, OPEN, values, weighing, guided=weighing.hessian is not None)
-        whole = unbeaten(self._leaves.offers(stage, index_bytes))
-        found = [leaf_offer(offer, self._tensor.dtype) for offer in whole]
+        stage = Stage(self._encoder, values.shape, OPEN, values, metric, guided=metric.hessian is not None)
+        whole = unbeaten(self._leaves.candidates(stage, index_bytes))
+        found = [leaf_candidate(candidate, self._tensor.dtype) for candidate in whole]
         axis = self._axis(values.shape)
         if not depth or axis is None or not whole[0].loss or "SPLIT" in self._search.without:
             return found
 
         middle, places = first_half(values.shape[axis]), halves(slices, self._tensor.shape, axis)
         first, second = (np.ascontiguousarray(half) for half in np.split(values, [middle], axis))
-        weighings = [
-            weighing.sliced(axis, span) if weighing.hessian else weighing
-            for span in (slice(middle), slice(middle, None))
+        metrics = [
+            metric.sliced(axis, span) if metric.hessian else metric for span in (slice(middle), slice(middle, None))
         ]
         same = first.shape == second.shape and np.array_equal(first.view(np.uint32), second.view(np.uint32))
         if same and "MERGED" not in self._search.without:
-            once = self.offers(first, weighings[0], places[0], depth - 1, 2 * copies + 1)
-            merged = Offer(0, 0.0, partial(TensorPlan, decision="MERGED", bytes=0))
-            menus = [[offer._replace(loss=2 * offer.loss) for offer in once], [merged]]
+            once = self.candidates(first, metrics[0], places[0], depth - 1, 2 * copies + 1)
+            merged = Candidate(0, 0.0, partial(TensorPlan, decision="MERGED", bytes=0))
+            items = [[candidate._replace(loss=2 * candidate.loss) for candidate in once], [merged]]
         else:
-            menus = [
-                self.offers(*half, depth - 1, copies) for half in zip((first, second), weighings, places, strict=True)
+            items = [
+                self.candidates(*half, depth - 1, copies) for half in zip((first, second), metrics, places, strict=True)
             ]
-        return unbeaten(found + together(menus, partial(split_entry, axis)))
+        return unbeaten(found + together(items, partial(split_entry, axis)))
 
     def _axis(self, shape: tuple[int, ...]) -> int | None:
         wanted = self._search.axis

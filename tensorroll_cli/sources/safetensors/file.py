@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime import limits
-from ...runtime.documents import LFS_POINTER, LFS_REMEDY, Foreign, StatedShape, StatedSize, load_json, parse
+from ...runtime.documents import LFS_POINTER, LFS_REMEDY, ExternalDocument, StatedShape, StatedSize, load_json, parse
 from ...runtime.errors import InputError
 from ..tensor import DTYPE_BITS, Tensor
 
@@ -14,7 +14,7 @@ ROLL_CHECKSUMS, ROLL_MANIFEST = "tensorroll.sha256", "tensorroll.roll"
 _AGAIN = "download or copy it again"
 
 
-class _Entry(Foreign):
+class _Entry(ExternalDocument):
     dtype: str
     shape: StatedShape
     data_offsets: tuple[StatedSize, StatedSize]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from ...runtime.documents import Foreign, parse
+from ...runtime.documents import ExternalDocument, parse
 from ...runtime.errors import InputError
 from ..tensor import ARRAY_TYPES, Tensor, Values, as_matrix, widened
 
@@ -23,7 +23,7 @@ _SCALES = ("_scale_inv", "_scale")
 _OF_ACTIVATIONS = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
-class _Weights(Foreign):
+class _Weights(ExternalDocument):
     type: str = "int"
     num_bits: int = 8
     symmetric: bool = True
@@ -31,11 +31,11 @@ class _Weights(Foreign):
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
 
-class _Group(Foreign):
+class _Group(ExternalDocument):
     weights: _Weights | None = None
 
 
-class Scheme(Foreign):
+class Scheme(ExternalDocument):
     """The `quantization_config` of an FP8 checkpoint."""
 
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from ...runtime import limits
-from ...runtime.documents import Foreign, parse, read_json, within
+from ...runtime.documents import ExternalDocument, parse, read_json, within
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ..tensor import Tensor
@@ -15,7 +15,7 @@ SINGLE = "model.safetensors"
 _MOST_NAME_BYTES = 255
 
 
-class _Index(Foreign):
+class _Index(ExternalDocument):
     weight_map: Annotated[dict[str, str], within(limits.TENSORS)]
 
 

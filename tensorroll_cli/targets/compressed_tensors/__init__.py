@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from ...formats import FORMATS, Format
-from ...formats.group import NAMES, ScaleDtype, scaled
-from ...models.language import BUFFERS, language_slots, unstacked
+from ...formats.group import NAMES, ScaleDtype, group_format
+from ...models.language import BUFFERS, language_parameters, unstacked
 from ...runtime.documents import is_present, read_bytes
 from ...runtime.errors import InputError
 from ...sources import Checkpoint, Source
 from ...sources.hub import COMPANION_FILES
 from ...sources.safetensors.shards import INDEX, SINGLE
-from ..model import Layout, Role, Slot, Stored, TargetOptions
+from ..model import Layout, Parameter, Role, Stored, TargetOptions
 from ..safetensors_header import compact
 from ..shards import Shard, divide, joined, most_shards
 from . import weights_file
@@ -28,44 +28,49 @@ _FUSED = {Role.QUERY: "qkv", Role.KEY: "qkv", Role.VALUE: "qkv", Role.GATE: "gat
 class CompressedModel:
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source, self._options = checkpoint, source, options
-        found = language_slots(checkpoint, NAME)
-        if any(slot.transposed for slot in found.slots):
+        found = language_parameters(checkpoint, NAME)
+        if any(parameter.transposed for parameter in found.parameters):
             raise InputError(
                 f"{source.model}: {NAME} quantizes Linear modules, and {found.architecture.name} has Conv1D "
                 "instead; write a .gguf or a roll container"
             )
         self.layers, self.settings = found.architecture.layers, found.settings
         self.constants: dict[str, tuple[float, ...]] = {}
-        known = {slot.source.name: self._slot(slot) for slot in found.slots}
+        known = {parameter.source.name: self._parameter(parameter) for parameter in found.parameters}
         self.dropped = {name: "a buffer that the model computes" for name in checkpoint.tensors if BUFFERS.match(name)}
         self.dropped |= checkpoint.scales
         others = [one for name, one in unstacked(checkpoint).items() if name not in known and name not in self.dropped]
-        self.slots: Sequence[Slot] = [*known.values(), *(Slot(one.name, one, Role.EXACT) for one in others)]
-        halves = all(slot.source.dtype == "F16" for slot in known.values() if slot.role != Role.EXACT)
+        self.parameters: Sequence[Parameter] = [
+            *known.values(),
+            *(Parameter(one.name, one, Role.EXACT) for one in others),
+        ]
+        halves = all(parameter.source.dtype == "F16" for parameter in known.values() if parameter.role != Role.EXACT)
         self._dtype = Counter(one.source.dtype for one in known.values() if one.role != Role.EXACT).most_common(1)[0][0]
         self.scale_dtype: ScaleDtype = "F16" if halves else "BF16"
 
     @staticmethod
-    def _slot(slot: Slot) -> Slot:
+    def _parameter(parameter: Parameter) -> Parameter:
         """vLLM wants one scheme for a layer's experts, and transformers decodes those of all layers by one."""
-        fused = f"{slot.layer}.{_FUSED[slot.role]}" if slot.role in _FUSED else None
-        return replace(slot, name=slot.source.name, order=(), added=0, together="experts" if slot.expert else fused)
+        fused = f"{parameter.layer}.{_FUSED[parameter.role]}" if parameter.role in _FUSED else None
+        return replace(
+            parameter, name=parameter.source.name, order=(), added=0, together="experts" if parameter.expert else fused
+        )
 
-    def formats(self, slot: Slot) -> dict[str, Format]:
+    def formats(self, parameter: Parameter) -> dict[str, Format]:
         """Narrowest first, whether its rows allow them or not."""
         floats = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
-        if slot.role == Role.EMBEDDING:  # transformers loads none that is packed, but casts any float.
-            return {"FP8": scaled("FP8", slot.shape[-1], "none")} | floats
-        names = () if slot.role == Role.EXACT else NAMES
-        return {name: scaled(name, slot.shape[-1], self.scale_dtype) for name in names} | floats
+        if parameter.role == Role.EMBEDDING:  # transformers loads none that is packed, but casts any float.
+            return {"FP8": group_format("FP8", parameter.shape[-1], "none")} | floats
+        names = () if parameter.role == Role.EXACT else NAMES
+        return {name: group_format(name, parameter.shape[-1], self.scale_dtype) for name in names} | floats
 
     def padded(self, tensor_bytes: int) -> int:
         return tensor_bytes
 
-    def fixed_bytes(self, slots: Sequence[Slot], limit: int | None) -> int:
-        most = limit or sum(2 * slot.source.bytes for slot in slots)
-        shards = most_shards(most, self._options.split_bytes, len(slots))
-        entries = (weights_file.entry_bytes(one.name, one.shape, one.role != Role.EXACT, most) for one in slots)
+    def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
+        most = limit or sum(2 * parameter.source.bytes for parameter in parameters)
+        shards = most_shards(most, self._options.split_bytes, len(parameters))
+        entries = (weights_file.entry_bytes(one.name, one.shape, one.role != Role.EXACT, most) for one in parameters)
         return shards * self._empty_bytes + sum(entries)
 
     @cached_property
@@ -83,7 +88,7 @@ class CompressedModel:
         source = self._source
         facts = {"name": source.name, "revision": source.revision, "license": source.license}
         ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
-        others = {one.name: one.source.dtype for one in self.slots if one.source.dtype != self._dtype or one.twin}
+        others = {one.name: one.source.dtype for one in self.parameters if one.source.dtype != self._dtype or one.twin}
         ours[weights_file.SOURCE_DTYPES] = compact({"": self._dtype} | others)
         if "format" in (given := dict(self._options.metadata or ())):
             raise InputError("--metadata format: transformers reads this key, so it cannot be set")
@@ -111,18 +116,25 @@ class CompressedModel:
     def _config(self, tensors: Sequence[Stored]) -> bytes:
         config, stored = self._checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
         sets = defaultdict(set)
-        for slot in self.slots:
-            if slot.together and slot.name in stored:
-                sets[slot.together].add(stored[slot.name].format.name)
-                if len(sets[slot.together]) > 1:
-                    rule = "transformers reads experts alike" if slot.expert else "vLLM fuses it with its neighbours"
-                    raise InputError(f"{slot.name}: {rule}; give them all one format")
+        for parameter in self.parameters:
+            if parameter.together and parameter.name in stored:
+                sets[parameter.together].add(stored[parameter.name].format.name)
+                if len(sets[parameter.together]) > 1:
+                    rule = (
+                        "transformers reads experts alike" if parameter.expert else "vLLM fuses it with its neighbours"
+                    )
+                    raise InputError(f"{parameter.name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
-        tied = not any(slot.role == Role.HEAD and slot.name in stored for slot in self.slots)
-        config = config | {"tie_word_embeddings": tied, "quantization_config": quantization_config(tensors, self.slots)}
+        tied = not any(parameter.role == Role.HEAD and parameter.name in stored for parameter in self.parameters)
+        config = config | {
+            "tie_word_embeddings": tied,
+            "quantization_config": quantization_config(tensors, self.parameters),
+        }
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self._dtype, "float32")
-        if not config["quantization_config"]["config_groups"] and any(slot.expert for slot in self.slots):
+        if not config["quantization_config"]["config_groups"] and any(
+            parameter.expert for parameter in self.parameters
+        ):
             del config["quantization_config"]  # transformers would look for the experts' scheme in it.
         if isinstance(nested := config.get("text_config"), dict):
             nested.pop("quantization_config", None)

@@ -4,23 +4,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ...formats.group import Scaled
+from ...formats.group import GroupFormat
 from ...models.language import bare_name
 from ...runtime.observer import warn
-from ..model import Role, Slot, Stored
+from ..model import Parameter, Role, Stored
 
 _EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
 """The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
 
 
-def _target(name: str, slot: Slot | None) -> str:
+def _target(name: str, parameter: Parameter | None) -> str:
     """A module's name, or a pattern where that depends on the class that loads it."""
     module, bare = name.removesuffix(".weight"), bare_name(name).removesuffix(".weight")
-    if not (slot and slot.known_as):
+    if not (parameter and parameter.standard_name):
         # vLLM's vision tower fuses modules, and transformers' leaves out a level of their names.
         return "re:.*vision_tower.*" if bare.startswith("vision_tower.") else rf"re:(.*\.)?{re.escape(bare)}$"
-    if slot.expert or bare.endswith(".mlp.gate"):
-        return _EXPERTS if slot.expert else _ROUTERS
+    if parameter.expert or bare.endswith(".mlp.gate"):
+        return _EXPERTS if parameter.expert else _ROUTERS
     if module in ("lm_head", f"model.{bare}"):
         return module
     return rf"re:^(model\.|language_model\.)*{re.escape(bare)}$"
@@ -30,7 +30,7 @@ def _unique(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _weights(format: Scaled) -> dict[str, object]:
+def _weights(format: GroupFormat) -> dict[str, object]:
     return {
         "num_bits": format.code_bits,
         "type": "float" if format.floating else "int",
@@ -42,17 +42,25 @@ def _weights(format: Scaled) -> dict[str, object]:
     }
 
 
-def quantization_config(tensors: Sequence[Stored], slots: Sequence[Slot]) -> dict[str, object]:
+def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter]) -> dict[str, object]:
     """vLLM wants every Linear module to be a target or ignored."""
-    schemes, targets, by_name = dict[str, Scaled](), defaultdict(list), {slot.name: slot for slot in slots}
+    schemes, targets, by_name = (
+        dict[str, GroupFormat](),
+        defaultdict(list),
+        {parameter.name: parameter for parameter in parameters},
+    )
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
-        slot = by_name.get(tensor.name)
-        if isinstance(tensor.format, Scaled) and not tensor.format.bare:
+        parameter = by_name.get(tensor.name)
+        if isinstance(tensor.format, GroupFormat) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
-            targets[tensor.format.name].append(_target(tensor.name, slot))
-        elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and not (slot and slot.role == Role.EMBEDDING):
-            ignored.append(_target(tensor.name, slot))
+            targets[tensor.format.name].append(_target(tensor.name, parameter))
+        elif (
+            len(tensor.shape) == 2
+            and tensor.name.endswith(".weight")
+            and not (parameter and parameter.role == Role.EMBEDDING)
+        ):
+            ignored.append(_target(tensor.name, parameter))
     if schemes and _EXPERTS in ignored:
         warn("the experts stay floats, and transformers loads such a folder only if they are quantized; give them INT8")
     storage = {name: "naive-quantized" if one.floating else "pack-quantized" for name, one in schemes.items()}

@@ -18,7 +18,7 @@ from ...sources import Tensor
 from ...sources.safetensors.file import read_metadata, read_tensors, starts_with_key
 from ...sources.safetensors.shards import find_tensors
 from ...sources.tensor import widened
-from ..model import Role, Slot
+from ..model import Parameter, Role
 from ..safetensors_header import is_sealed
 from .weights_file import CHECKSUMS, COMPANIONS, SOURCE_DTYPES
 
@@ -51,7 +51,7 @@ def _bytes(tensor: Tensor) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Weight:
+class PackedWeight:
     """A tensor of the source, and those that hold it, by their suffixes. `""` is the one with its own name."""
 
     name: str
@@ -119,7 +119,7 @@ class Weight:
         return levels
 
 
-def weights_of(tensors: Sequence[Tensor]) -> dict[str, Weight]:
+def weights_of(tensors: Sequence[Tensor]) -> dict[str, PackedWeight]:
     """In the order in which their codes are given."""
     names, parts = {tensor.name for tensor in tensors}, dict[str, dict[str, Tensor]]()
     for tensor in sorted(tensors, key=lambda tensor: tensor.name.endswith(".weight_shape")):
@@ -128,10 +128,10 @@ def weights_of(tensors: Sequence[Tensor]) -> dict[str, Weight]:
         if f"{name}_scale" not in names or not names & {name, f"{name}_packed"}:
             name, suffix = tensor.name, ""
         parts.setdefault(name, {})[suffix] = tensor
-    return {name: Weight(name, own) for name, own in parts.items()}
+    return {name: PackedWeight(name, own) for name, own in parts.items()}
 
 
-def weights_in(path: Path) -> dict[str, Weight]:
+def weights_in(path: Path) -> dict[str, PackedWeight]:
     return weights_of(read_tensors(path))
 
 
@@ -154,16 +154,16 @@ def checked_spans(path: Path) -> tuple[dict[str, range], str]:
 class FolderWeights:
     """A folder as `eval` sees it."""
 
-    def __init__(self, path: Path, slots: Sequence[Slot]) -> None:
+    def __init__(self, path: Path, parameters: Sequence[Parameter]) -> None:
         tensors = list(find_tensors(path, None).values())
         self.path, self.bytes = path, sum(file.stat().st_size for file in {tensor.path for tensor in tensors})
         self._weights = {bare_name(name): weight for name, weight in weights_of(tensors).items()}
-        self._embedding = next(slot for slot in slots if slot.role == Role.EMBEDDING)
-        for slot in slots:
-            found = self._weights.get(bare_name(slot.source.name))
-            if (found.shape != slot.source.shape) if found else slot.role != Role.HEAD:
+        self._embedding = next(parameter for parameter in parameters if parameter.role == Role.EMBEDDING)
+        for parameter in parameters:
+            found = self._weights.get(bare_name(parameter.source.name))
+            if (found.shape != parameter.source.shape) if found else parameter.role != Role.HEAD:
                 raise InputError(
-                    f"{path}: it has no {slot.source.name} of the shape {list(slot.source.shape)}; "
+                    f"{path}: it has no {parameter.source.name} of the shape {list(parameter.source.shape)}; "
                     "give the checkpoint that it was made from with --against"
                 )
 
@@ -171,5 +171,5 @@ class FolderWeights:
         head = self._weights.get("lm_head.weight")
         return head.read() if head else self.in_source_order(self._embedding)
 
-    def in_source_order(self, slot: Slot) -> Floats:
-        return self.of_head() if slot.role == Role.HEAD else self._weights[bare_name(slot.source.name)].read()
+    def in_source_order(self, parameter: Parameter) -> Floats:
+        return self.of_head() if parameter.role == Role.HEAD else self._weights[bare_name(parameter.source.name)].read()

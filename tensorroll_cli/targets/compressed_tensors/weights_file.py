@@ -8,7 +8,7 @@ import hashlib
 import struct
 from collections.abc import Mapping, Sequence
 
-from ...formats.group import Scaled
+from ...formats.group import GroupFormat
 from ...runtime.errors import InputError
 from ...sources.tensor import DTYPE_BITS
 from ..model import Layout, Stored
@@ -23,7 +23,7 @@ SOURCE_DTYPES = "tensorroll.source_dtypes"
 def entries(tensor: Stored) -> list[Entry]:
     """In the order of the file."""
     name, format = tensor.name, tensor.format
-    if isinstance(format, Scaled) and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.slices:
+    if isinstance(format, GroupFormat) and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.slices:
         if format.bare:
             return [Entry(name, "F8_E4M3", tensor.shape, format.bytes_of(tensor.shape))]
         (rows, columns), (code_bytes, scale_bytes) = tensor.shape, format.plane_bytes(tensor.shape[1])

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ...formats import F32
-from ...models.language import BUFFERS, language_slots, unstacked
+from ...models.language import BUFFERS, language_parameters, unstacked
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources import Checkpoint, Source
 from ...sources.gguf.header import Scalar, Value, padded
-from ..model import Layout, Role, Slot, Stored, TargetOptions
+from ..model import Layout, Parameter, Role, Stored, TargetOptions
 from ..shards import most_shards
 from . import container, origins, splits
 from .overrides import overridden
@@ -23,7 +23,7 @@ class BareGguf:
     """Tensors alone, with none of a model's metadata."""
 
     def __init__(self) -> None:
-        self.slots: Sequence[Slot] = ()
+        self.parameters: Sequence[Parameter] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         self.dropped: dict[str, str] = {}
         self.settings: dict[str, Scalar] = {}
@@ -43,10 +43,10 @@ class BareGguf:
 class GgufModel(BareGguf):
     def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
         self._checkpoint, self._source, self._options = checkpoint, source, options
-        found = language_slots(checkpoint, "GGUF")
+        found = language_parameters(checkpoint, "GGUF")
         self._architecture, self.layers = found.architecture, found.architecture.layers
-        self.slots, self.constants, self.settings = found.slots, found.constants, found.settings
-        used = {slot.source.name for slot in self.slots}
+        self.parameters, self.constants, self.settings = found.parameters, found.constants, found.settings
+        used = {parameter.source.name for parameter in self.parameters}
         unused = [name for name in unstacked(checkpoint) if name not in used]
         self.dropped = {name: self._why_dropped(name) for name in unused} | checkpoint.scales
         if vision := list(filter(_VISION.match, unused)):
@@ -67,7 +67,7 @@ class GgufModel(BareGguf):
             remedy = "write compressed-tensors or a roll container instead"
             raise InputError(f"{self._checkpoint.folder / 'config.json'}: {cause}; {remedy}")
         name = self._architecture.name
-        rows = next(slot.shape[0] for slot in self.slots if slot.role == Role.EMBEDDING)
+        rows = next(parameter.shape[0] for parameter in self.parameters if parameter.role == Role.EMBEDDING)
         vocabulary = vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
         general: dict[str, Value | None] = {
             "general.architecture": name,
@@ -77,7 +77,7 @@ class GgufModel(BareGguf):
             "general.quantized_by": "tensorroll",
             "general.quantization_version": 2,
             "tensorroll.source_revision": self._source.revision,
-            origins.KEY: origins.describe(self.slots),
+            origins.KEY: origins.describe(self.parameters),
             f"{name}.vocab_size": rows,
         }
         metadata = (
@@ -90,10 +90,10 @@ class GgufModel(BareGguf):
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         return splits.lay_out(self._entries, tensors, self._options.split_bytes)
 
-    def fixed_bytes(self, slots: Sequence[Slot], limit: int | None) -> int:
+    def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
         """The headers and the constants. Exact, unless it may be split, as a header does not depend on the formats."""
         constants = [Stored(name, F32, (len(values),)) for name, values in self.constants.items()]
-        tensors = [Stored(slot.name, F32, slot.shape, slices=slot.slices) for slot in slots]
+        tensors = [Stored(parameter.name, F32, parameter.shape, slices=parameter.slices) for parameter in parameters]
         whole, split = container.lay_out(self._entries, [*tensors, *constants]), self._options.split_bytes
         fixed = len(whole.header) + sum(self.padded(F32.bytes_of(one.shape)) for one in constants)
         parts = (

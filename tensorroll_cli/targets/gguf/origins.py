@@ -9,7 +9,7 @@ from typing import Literal
 from ...runtime.documents import Document, load_json, parse
 from ...runtime.errors import InputError
 from ...sources.gguf.header import Header
-from ..model import Slot
+from ..model import Parameter
 from ..safetensors_header import compact
 
 KEY = "tensorroll.origins"
@@ -42,27 +42,33 @@ class Origins(Document):
         return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
 
 
-def _source(slot: Slot) -> dict[str, object]:
-    if slot.within:
-        return {"source": slot.within.tensor, "rows": slot.within.slices and slot.within.slices[1]}
-    if slot.expert:
-        return {"source": slot.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
-    return {"source": slot.source.name}
+def _source(parameter: Parameter) -> dict[str, object]:
+    if parameter.within:
+        return {"source": parameter.within.tensor, "rows": parameter.within.slices and parameter.within.slices[1]}
+    if parameter.expert:
+        return {"source": parameter.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
+    return {"source": parameter.source.name}
 
 
-def describe(slots: Sequence[Slot]) -> str:
-    names, tensors = {slot.source.name: slot.name for slot in slots}, dict[str, Origin]()
+def describe(parameters: Sequence[Parameter]) -> str:
+    names, tensors = {parameter.source.name: parameter.name for parameter in parameters}, dict[str, Origin]()
     dtypes = defaultdict(set)
-    for slot in slots:
-        dtypes[slot.name].add(slot.source.dtype)
-    for slot in (slot for slot in slots if not (slot.expert and slot.expert.number)):
-        facts = {"transposed": slot.transposed or None, "order": slot.order or None, "twin": names.get(slot.twin or "")}
-        dtype = slot.source.dtype if len(dtypes[slot.name]) == 1 else "F32"
-        origin = Origin.model_validate({"dtype": dtype, "added": slot.added or None, **facts, **_source(slot)})
-        name, source = (text.replace(f".{slot.layer}.", ".*.", 1) for text in (slot.name, origin.source))
+    for parameter in parameters:
+        dtypes[parameter.name].add(parameter.source.dtype)
+    for parameter in (parameter for parameter in parameters if not (parameter.expert and parameter.expert.number)):
+        facts = {
+            "transposed": parameter.transposed or None,
+            "order": parameter.order or None,
+            "twin": names.get(parameter.twin or ""),
+        }
+        dtype = parameter.source.dtype if len(dtypes[parameter.name]) == 1 else "F32"
+        origin = Origin.model_validate(
+            {"dtype": dtype, "added": parameter.added or None, **facts, **_source(parameter)}
+        )
+        name, source = (text.replace(f".{parameter.layer}.", ".*.", 1) for text in (parameter.name, origin.source))
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:
-            tensors[slot.name] = origin
+            tensors[parameter.name] = origin
     return compact(Origins(tensors=tensors).as_json())
 
 

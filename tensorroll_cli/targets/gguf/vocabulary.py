@@ -8,7 +8,7 @@ from ...runtime.observer import warn
 from ...sources import Checkpoint
 from ...sources.gguf.header import Value
 from ...sources.special_tokens import chat_templates, special_tokens
-from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Kind, Tokenizer, read_tokenizer
+from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Tokenizer, TokenType, read_tokenizer
 
 _LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -70,10 +70,10 @@ def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | 
     """`rows` is the embedding's; ids that name no token are padded."""
     tokenizer = tokenizer_for(checkpoint, rows)
     tokens = [tokenizer.tokens.get(id) or f"[PAD{id}]" for id in range(rows)]
-    kinds = [Kind.NORMAL if id in tokenizer.tokens else Kind.UNUSED for id in range(rows)]
+    kinds = [TokenType.NORMAL if id in tokenizer.tokens else TokenType.UNUSED for id in range(rows)]
     for id, kind in tokenizer.kinds.items():
         kinds[id] = kind
-        if kind == Kind.USER_DEFINED and not tokenizer.byte_level:
+        if kind == TokenType.USER_DEFINED and not tokenizer.byte_level:
             tokens[id] = tokens[id].replace("\u2581", " ")  # These are matched against the raw text.
 
     keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}

@@ -15,20 +15,20 @@ from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.gguf.header import TensorInfo
 from ...sources.gguf.parts import read_whole
-from ..model import Expert, Model, Role, Slot
+from ..model import Expert, Model, Parameter, Role
 
 Decode = Callable[[NDArray[np.uint8], Format], Floats]
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
 
 class GgufWeights:
-    def __init__(self, path: Path, slots: Sequence[Slot], decode: Decode) -> None:
+    def __init__(self, path: Path, parameters: Sequence[Parameter], decode: Decode) -> None:
         """Fails at once unless the file holds this model, whole."""
         header = read_whole(path)
         self.path, self.bytes, self._decode = path, header.file_bytes, decode
         self._metadata = header.metadata
         self._tensors = {tensor.name: tensor for tensor in header.tensors}
-        shapes = {s.name: (s.expert.of, *s.shape) if s.expert else s.shape for s in slots if s.role != Role.HEAD}
+        shapes = {s.name: (s.expert.of, *s.shape) if s.expert else s.shape for s in parameters if s.role != Role.HEAD}
         if _HEAD in self._tensors:
             shapes[_HEAD] = shapes[_EMBEDDING]
         for name, shape in shapes.items():
@@ -94,10 +94,12 @@ class GgufWeights:
     def of_head(self) -> Floats:
         return self._read(_HEAD if _HEAD in self._tensors else _EMBEDDING)
 
-    def in_source_order(self, slot: Slot) -> Floats:
-        values = self.of_head() if slot.role == Role.HEAD else self._read(slot.name, slot.expert)
-        if slot.added:
-            values = values - np.float32(slot.added)
-        if slot.order:
-            values = values.reshape(-1, len(slot.order), *slot.shape[1:])[:, np.argsort(slot.order)].reshape(slot.shape)
-        return np.ascontiguousarray(values.T) if slot.transposed else values
+    def in_source_order(self, parameter: Parameter) -> Floats:
+        values = self.of_head() if parameter.role == Role.HEAD else self._read(parameter.name, parameter.expert)
+        if parameter.added:
+            values = values - np.float32(parameter.added)
+        if parameter.order:
+            values = values.reshape(-1, len(parameter.order), *parameter.shape[1:])[
+                :, np.argsort(parameter.order)
+            ].reshape(parameter.shape)
+        return np.ascontiguousarray(values.T) if parameter.transposed else values

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from ...formats.forms import Form, Leaf, Raw
-from ...formats.group import Scaled
+from ...formats.forms import Leaf, Raw, StorageForm
+from ...formats.group import GroupFormat
 from ...runtime.errors import InputError
 from ...sources import Tensor
 from ...sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST
@@ -21,7 +21,7 @@ class RollModel(PlainModel):
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
         entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
         for tensor in tensors:
-            if isinstance(tensor.format, Scaled):
+            if isinstance(tensor.format, GroupFormat):
                 raise InputError(f"{tensor.name}: `scale_dtype` is for compressed-tensors; leave it out")
             form, entry = tensor.form or Leaf(format=tensor.format.name), native_entry(tensor)
             native = entry and not tensor.slices and entry.dtype == self._whole(tensor.place, tensor, form)[0]
@@ -48,7 +48,7 @@ class RollModel(PlainModel):
         }
         return self._lay_out(described, entries)
 
-    def _whole(self, place: Place, tensor: Stored, form: Form) -> tuple[str, tuple[int, ...]]:
+    def _whole(self, place: Place, tensor: Stored, form: StorageForm) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape to restore: those of the source tensor whose name it takes, if it fits there."""
         dtype = form.dtype if isinstance(form, Raw) else (native_entry(tensor) or Entry("", "F32", (), 0)).dtype
         source = self._checkpoint.tensors.get(place.tensor)
@@ -77,7 +77,7 @@ class RollModel(PlainModel):
         return 4 * sum(tensor.bytes + 4096 for tensor in self._checkpoint.tensors.values())
 
     def index_bytes(
-        self, tensor: Tensor, slices: Slices | None, form: Form | None, shares: Tensor | None = None
+        self, tensor: Tensor, slices: Slices | None, form: StorageForm | None, shares: Tensor | None = None
     ) -> int:
         """What a part adds to the header. `form` is None for a tensor kept whole; `shares` is a merged one's twin."""
         key, offsets = f"{(shares or tensor).name}{'#0000' * bool(form)}", [self._most_bytes] * 2

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from ...formats.forms import Leaf, Raw, every_form
-from ...formats.forms.encoder import Codec
+from ...formats.forms.encoder import FormEncoder
 from ...formats.hessian import Floats
 from ...runtime.documents import load_json, parse
 from ...runtime.errors import DamagedError, InputError
 from ...sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata, read_tensors
 from ...sources.tensor import ARRAY_TYPES, Values, widened
 from ...sources.windows import shape_of, spans_of
-from ..model import Place, Role, Slot
+from ..model import Parameter, Place, Role
 from ..safetensors_header import is_sealed, mismatches
 from .manifest import Described, Manifest, Part, check_tiling
 
@@ -77,45 +77,45 @@ class Container:
     def problems(self, digests: Mapping[str, bytes]) -> list[str]:
         return mismatches(self._slots, digests)
 
-    def read(self, name: str, codec: Codec) -> Values:
+    def read(self, name: str, encoder: FormEncoder) -> Values:
         """Of a tensor of floats."""
         described = self.tensors[name]
         values = np.empty(described.shape, ARRAY_TYPES[described.dtype])
         for part in described.parts:
             form = Leaf(format=described.dtype) if isinstance(part.form, Raw) else part.form
             data, shape = self.stored[part.data].raw().read(range(1))[0], shape_of(part.slices, described.shape)
-            values[spans_of(part.slices, described.shape)] = codec.restore(form, shape, data, described.dtype)
+            values[spans_of(part.slices, described.shape)] = encoder.restore(form, shape, data, described.dtype)
         return values
 
 
 class RollWeights:
     """A container as `eval` sees it."""
 
-    def __init__(self, container: Container, slots: list[Slot], codec: Codec) -> None:
-        self.path, self.bytes, self._container, self._codec = container.path, container.bytes, container, codec
-        self._head = [slot for slot in slots if slot.role in (Role.EMBEDDING, Role.HEAD)][-1]
-        self._stack = lru_cache(maxsize=1)(partial(container.read, codec=codec))
-        for slot in slots:
-            place = slot.within or Place(tensor=slot.source.name)
+    def __init__(self, container: Container, parameters: list[Parameter], encoder: FormEncoder) -> None:
+        self.path, self.bytes, self._container, self._encoder = container.path, container.bytes, container, encoder
+        self._head = [parameter for parameter in parameters if parameter.role in (Role.EMBEDDING, Role.HEAD)][-1]
+        self._stack = lru_cache(maxsize=1)(partial(container.read, encoder=encoder))
+        for parameter in parameters:
+            place = parameter.within or Place(tensor=parameter.source.name)
             found = container.tensors.get(place.tensor)
-            if not found or not _holds(found.shape, slot) or found.dtype not in ARRAY_TYPES:
+            if not found or not _holds(found.shape, parameter) or found.dtype not in ARRAY_TYPES:
                 raise InputError(
-                    f"{self.path}: it has no {slot.source.name} of the shape {list(slot.source.shape)}; "
+                    f"{self.path}: it has no {parameter.source.name} of the shape {list(parameter.source.shape)}; "
                     "give the checkpoint that it was made from with --against"
                 )
 
     def of_head(self) -> Floats:
         return self.in_source_order(self._head)
 
-    def in_source_order(self, slot: Slot) -> Floats:
-        if slot.within:
-            stack = self._stack(slot.within.tensor)
-            return widened(stack[spans_of(slot.within.slices, stack.shape)]).reshape(slot.source.shape).copy()
-        return widened(self._container.read(slot.source.name, self._codec))
+    def in_source_order(self, parameter: Parameter) -> Floats:
+        if parameter.within:
+            stack = self._stack(parameter.within.tensor)
+            return widened(stack[spans_of(parameter.within.slices, stack.shape)]).reshape(parameter.source.shape).copy()
+        return widened(self._container.read(parameter.source.name, self._encoder))
 
 
-def _holds(shape: tuple[int, ...], slot: Slot) -> bool:
-    if not (slot.expert and slot.within):
-        return shape == slot.source.shape
-    rows, columns = slot.source.shape
-    return shape == (slot.expert.of, rows if slot.role == Role.DOWN else 2 * rows, columns)
+def _holds(shape: tuple[int, ...], parameter: Parameter) -> bool:
+    if not (parameter.expert and parameter.within):
+        return shape == parameter.source.shape
+    rows, columns = parameter.source.shape
+    return shape == (parameter.expert.of, rows if parameter.role == Role.DOWN else 2 * rows, columns)

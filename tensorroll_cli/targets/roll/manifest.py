@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Literal
 
-from ...formats.forms import Form
+from ...formats.forms import StorageForm
 from ...runtime import limits
 from ...runtime.documents import Document, StatedShape, within
 from ...runtime.errors import InputError
@@ -18,7 +18,7 @@ class Part(Document):
     data: str
     """The key of its bytes in the file. Parts that are the same share one."""
     slices: Slices | None = None
-    form: Form
+    form: StorageForm
 
 
 class Described(Document):
