@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from peer import ggml
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats import FORMATS, Format
+from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.protocol import RowFormat
 from tensorroll_cli.sources import Checkpoint
 from tensorroll_cli.sources.tensor import widened
 from tensorroll_cli.targets import open_model
@@ -33,7 +34,7 @@ def matrices(model: str) -> list[Floats]:
     return found
 
 
-def peer_encode(values: Floats, format: Format, importance: Floats | None) -> NDArray[np.uint8]:
+def peer_encode(values: Floats, format: RowFormat, importance: Floats | None) -> NDArray[np.uint8]:
     blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
     source, target, weights = (
         ctypes.c_void_p(None if a is None else a.ctypes.data) for a in (values, blocks, importance)
@@ -42,12 +43,12 @@ def peer_encode(values: Floats, format: Format, importance: Floats | None) -> ND
     return blocks
 
 
-def our_encode(values: Floats, format: Format, importance: Floats | None) -> NDArray[np.uint8]:
+def our_encode(values: Floats, format: RowFormat, importance: Floats | None) -> NDArray[np.uint8]:
     return CPU.encode(values, format, importance).blocks
 
 
 def trial(
-    encode: Callable[[Floats, Format, Floats | None], NDArray[np.uint8]], format: Format, weighted: bool
+    encode: Callable[[Floats, RowFormat, Floats | None], NDArray[np.uint8]], format: RowFormat, weighted: bool
 ) -> tuple[float, list[float]]:
     """Million weights a second, from each matrix's best time, and each matrix's error by the `gguf` decoder."""
     seconds, errors = 0.0, []

@@ -12,7 +12,8 @@ import sample
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.backends.cuda import encoding, gemm
 from tensorroll_cli.backends.cuda.backend import CudaBackend
-from tensorroll_cli.formats import FORMATS, Format
+from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.protocol import RowFormat
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--side", type=int, default=8192)
@@ -37,7 +38,7 @@ def seconds(launch: Callable[[], object], wait: Callable[[], object]) -> float:
     return min(rounds) / arguments.launches
 
 
-def encoding_seconds(format: Format, expected: np.ndarray) -> float:
+def encoding_seconds(format: RowFormat, expected: np.ndarray) -> float:
     jobs = [encoding.Job(WEIGHTS, None, expected)]
     with CUDA.gpu.lane() as lane:
         table = encoding.place_jobs(lane, jobs, format)
@@ -46,7 +47,7 @@ def encoding_seconds(format: Format, expected: np.ndarray) -> float:
         return seconds(lambda: encoding.launch_jobs(lane, jobs, format, table), lane.wait)
 
 
-def product_seconds(format: Format, blocks: np.ndarray) -> float:
+def product_seconds(format: RowFormat, blocks: np.ndarray) -> float:
     with CUDA.gpu.lane() as lane:
         copies = cycle(lane.send("weights", [blocks] * COPIES))
         (x,), (out,) = lane.send("inputs", [gemm.interleaved(ACTIVATIONS)]), lane.reserve("results", [4 * SIDE])

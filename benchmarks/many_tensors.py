@@ -12,7 +12,8 @@ from pathlib import Path
 import generated
 
 import tensorroll_cli as tensorroll
-from tensorroll_cli.formats import FORMATS, legal
+from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.protocol import legal
 from tensorroll_cli.planning.document import Candidate, Plan, TensorPlan
 from tensorroll_cli.planning.solver import solve
 from tensorroll_cli.sources import Checkpoint

@@ -17,7 +17,7 @@ from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.commands.listings import listing_of
 from tensorroll_cli.commands.subjects import open_subject
 from tensorroll_cli.execution.options import RunOptions
-from tensorroll_cli.formats import F32, any_format
+from tensorroll_cli.formats import F32, format_named
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.ir import restoring
@@ -243,7 +243,7 @@ def flags(data: bytes) -> None:
     if kind:
         Budget(**{kind: text}).check_room(1000, 1000)
     else:
-        parse_setting(text, any_format)
+        parse_setting(text, format_named)
 
 
 @target(b"llama.block_count=7", b"my.key=float:1.5e3", b"tokenizer.ggml.add_bos_token=bool:true")

@@ -6,10 +6,10 @@ import pytest
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.codebook import RUN, CodebookFormat, trellis_formats
+from tensorroll_cli.formats.codebook import CodebookFormat, trellis_formats
 from tensorroll_cli.formats.group import NAMES, group_format
 from tensorroll_cli.formats.hessian import factorize
-from tensorroll_cli.formats.kernels import Gates
+from tensorroll_cli.formats.kernels import RUN, Gates
 from tensorroll_cli.sources.tensor import ARRAY_TYPES, widened
 
 ROUNDS = 20

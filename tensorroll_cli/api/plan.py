@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..calibration import TORCH_BYTES
 from ..execution.options import RunOptions, working
-from ..formats import any_format
+from ..formats import format_named
 from ..planning.document import Plan
 from ..planning.planner import make_plans
 from ..planning.request import Budget, PlanOptions, output_paths
@@ -74,7 +74,7 @@ def _about_least_bytes(checkpoint: Checkpoint, budget: Budget) -> int:
     """Before anything is read. The largest tensor is left out, as it may be a tied copy."""
     tensors = sorted((one for one in checkpoint.tensors.values() if one.numeric), key=lambda one: one.bytes)[:-1]
     weights = sum(math.prod(one.shape) for one in tensors)
-    wanted = int(any_format(budget.type).bits * weights / 8) if budget.type else budget.limit(weights)
+    wanted = int(format_named(budget.type).bits * weights / 8) if budget.type else budget.limit(weights)
     return min(wanted or 0, sum(one.bytes for one in tensors))
 
 

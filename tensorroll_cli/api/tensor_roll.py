@@ -8,9 +8,6 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..api.plan import plan
-from ..api.quantize import quantize
-from ..api.restore import restore
 from ..formats.hessian import Floats
 from ..planning.document import TensorPlan
 from ..planning.request import Budget, PlanOptions
@@ -18,6 +15,9 @@ from ..runtime.errors import InputError
 from ..sources import Checkpoint
 from ..sources.windows import read_window
 from ..targets.safetensors_header import Entry, lay_out
+from .plan import plan
+from .quantize import quantize
+from .restore import restore
 
 _NAME = "T"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
+from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError, UnavailableError, nearest
 from .circuits.toolchain import Toolchain
 from .cuda import sources as cuda_sources
@@ -20,7 +21,7 @@ class BackendSpec:
     ops: tuple[str, ...] = ()
     """The ops that are placed on it; the others run on cpu."""
     gemm_tile: int = 1
-    source: Callable[[str, str | None], tuple[str, str]] | None = None
+    source: Callable[[str, RowFormat | None], tuple[str, str]] | None = None
     """From a kernel and a format to the name and text of its source file."""
     check_source: Callable[[str], str] | None = None
     """Tries to compile such a text, and says how it went."""
@@ -34,7 +35,7 @@ BACKENDS = {
         "cuda.backend",
         ("QUANTIZE", "GEMM", "ROTATE", "ENTANGLE", "MEASURE", "RECONSTRUCT"),
         cuda_sources.GEMM_TILE,
-        cuda_sources.source,
+        cuda_sources.source_for,
         cuda_sources.check,
     ),
     # CUDA-Q's other targets hold no state vector, or are services, to which nothing is ever sent.

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..formats import Format
-from ..formats.codebook import RUN, CodebookFormat
+from ..formats.codebook import CodebookFormat
 from ..formats.forms.transforms import sampled
 from ..formats.group import GroupFormat
 from ..formats.hessian import Factor, Floats, Importance
-from ..formats.kernels import Gates
+from ..formats.kernels import RUN, Gates
+from ..formats.protocol import RowFormat
 from ..runtime.errors import UnavailableError
 from ..sources.tensor import Values, dtype_of
 from .protocol import Blocks, Encoded, Settings, column_weights, group_importance
@@ -30,7 +30,7 @@ class CpuBackend:
             )
         self.device = f"{platform.machine()} {self.instruction_set}"
 
-    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
+    def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
         if isinstance(format, GroupFormat):
@@ -54,12 +54,10 @@ class CpuBackend:
         _native.encode(*what, by_column, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
-    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
+    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
         return self.encode(values, format, importance).losses
 
-    def decode(self, blocks: Blocks, format: Format) -> Floats:
-        if isinstance(format, GroupFormat):
-            return format.decode(blocks)
+    def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         _native.decode(self.instruction_set, format.name, blocks, values)
         return values
@@ -88,7 +86,7 @@ class CpuBackend:
         with np.errstate(all="ignore"):
             return activations @ weights
 
-    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: RowFormat) -> Floats:
         product = np.empty((len(activations), len(blocks)), np.float32)
         _native.multiply(self.instruction_set, format.name, activations, blocks, product)
         return product

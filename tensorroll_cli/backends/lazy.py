@@ -5,8 +5,8 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats import Format
 from ..formats.hessian import Importance
+from ..formats.protocol import RowFormat
 from ..sources.tensor import Values
 from . import open_backend, settled
 from .protocol import Backend, Settings
@@ -31,5 +31,5 @@ class LazyBackend:
     def __call__(self) -> Backend:
         return self.opened
 
-    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
-        return self.opened.losses(values, format, importance)
+    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
+        return format.losses(self.opened, values, importance)

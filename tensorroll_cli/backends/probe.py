@@ -12,7 +12,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..formats import FORMATS, Format
+from ..formats import FORMATS
+from ..formats.protocol import RowFormat
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ..runtime.observer import warn
@@ -29,7 +30,7 @@ class Probe(Document):
     causes: tuple[str, ...] = ()
 
 
-def check_bytes(backend: Backend, formats: Sequence[Format], remedy: str) -> None:
+def check_bytes(backend: Backend, formats: Sequence[RowFormat], remedy: str) -> None:
     """Its bytes must be those of the scalar kernels, and decode to something near the input."""
     values, reference = np.sin(np.arange(3 * 256, dtype=np.float32) ** 2).reshape(3, 256), CpuBackend("plain")
     for format in formats:

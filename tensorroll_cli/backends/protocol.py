@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..formats import Format
 from ..formats.hessian import Factor, Floats, Importance
 from ..formats.kernels import Blocks, Encoded, Kernels
+from ..formats.protocol import RowFormat
 from ..runtime.sizes import TIME_LIMIT_SECONDS
-from ..sources.tensor import Values
 
 __all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "group_importance"]
 
@@ -37,13 +36,10 @@ class Backend(Kernels, Protocol):
     @property
     def device(self) -> str: ...
 
-    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
-        """Those of `encode`, without the blocks."""
-
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         """[m, k] times [k, n]."""
 
-    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: RowFormat) -> Floats:
         """[m, k] times the transpose of n rows of k packed values. k is a multiple of the back end's `gemm_tile`."""
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..formats.codebook import rounded
 from ..formats.forms import Leaf, Raw, Split, StorageForm, decision_of
+from ..formats.protocol import rounded
 from ..planning.document import Plan, TensorPlan
 from ..runtime.sizes import show_size
 from ..sources.tensor import DTYPE_BITS

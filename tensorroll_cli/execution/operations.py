@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Backend, Blocks
-from ..formats import Format
 from ..formats.codebook import LARGEST
 from ..formats.forms.encoder import SQUARED_ERROR, FormEncoder, joined
-from ..formats.group import GroupFormat
 from ..formats.hessian import Floats, Importance
+from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, RefiningOp
 from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
@@ -89,7 +88,7 @@ class Operations:
         if params.tensor is None:
             return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
         tensor, format = self._checkpoint.tensor(params.tensor), result.format
-        if isinstance(format, GroupFormat):
+        if len(format.plane_widths) > 1:
             planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
             return format.joined(planes, len(rows)).view(_item_type(format))
         first = extent_in_file(params.box, tensor.shape).start if params.box else 0
@@ -122,7 +121,7 @@ class Operations:
         if format.name != "F32":
             refuse_non_finite(op.inputs[0], found.non_finite)
         format.check(op.inputs[0], result.columns, found.largest)
-        encoded = backend.encode(values, format, self._guide(op, result))
+        encoded = format.encode(backend, values, self._guide(op, result))
         return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
     def _guide(self, op: Quantize, result: ValueType) -> Importance:
@@ -137,7 +136,7 @@ class Operations:
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
 
 
-def _item_type(format: Format) -> np.dtype[Any]:
+def _item_type(format: RowFormat) -> np.dtype[Any]:
     return ARRAY_TYPES.get(format.name, np.dtype(f"V{format.block_bytes}"))
 
 
@@ -150,9 +149,9 @@ def _unpacked(values: Values, kind: ValueType, backend: Backend) -> Values:
     if not kind.packed:
         return values
     if kind.axis == -1:
-        return backend.decode(_as_bytes(values), kind.format)
+        return kind.format.decode(backend, _as_bytes(values))
     blocks = np.moveaxis(values.reshape(kind.items), kind.axis, -1)
-    decoded = backend.decode(_as_bytes(blocks.reshape(as_matrix(blocks.shape))), kind.format)
+    decoded = kind.format.decode(backend, _as_bytes(blocks.reshape(as_matrix(blocks.shape))))
     return np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis).reshape(
         as_matrix(kind.shape)
     )

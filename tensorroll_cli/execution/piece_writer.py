@@ -10,7 +10,6 @@ import numpy as np
 from ..backends import backend_spec
 from ..backends.lazy import LazyBackend
 from ..backends.protocol import Backend
-from ..formats.group import GroupFormat
 from ..ir.lowering import backend_of
 from ..ir.ops import Gemm
 from ..ir.windowing import Types
@@ -61,7 +60,7 @@ class PieceWriter:
         def make(piece: Piece, trace: Trace) -> None:
             values = evaluator.rows(name := ops[piece.seq].outputs[0], piece.rows, trace)
             planes: Sequence[Values] = [values.reshape(-1).view(np.uint8)]
-            if isinstance(format := self.types[name].format, GroupFormat):
+            if len((format := self.types[name].format).plane_widths) > 1:
                 planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
                 trace.steps[-1] = trace.steps[-1]._replace(digest=digest(np.concatenate(planes)))
             descriptor = os.open(self.files[piece.file], os.O_WRONLY | os.O_NOFOLLOW)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from ..formats import Format
+from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, Emit, Gemm, Transpose
 from ..ir.ops.data import Load
 from ..ir.program import Manifest
@@ -15,7 +15,7 @@ from ..sources.scan import CHUNK_WEIGHTS, windows
 
 Ops = Mapping[int, AnyOp]
 """By `seq`, in order."""
-BYTE = Format("U8", 1, 1, 0, -1, -1)
+BYTE = RowFormat("U8", 1, 1, 0)
 
 
 class Piece(NamedTuple):

@@ -17,7 +17,7 @@ from ..backends import backend_spec
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
-from ..formats.codebook import rounded
+from ..formats.protocol import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program

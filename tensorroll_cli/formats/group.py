@@ -1,6 +1,5 @@
-"""The formats of compressed-tensors: a block is a group's codes, then its 16-bit scale. kernels/scaled.h encodes."""
+"""The group formats: a block is a group's codes, then its 16-bit scale. kernels/scaled.h encodes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -10,10 +9,12 @@ from numpy.typing import NDArray
 
 from ..runtime.errors import InputError
 from ..sources.tensor import ARRAY_TYPES, widened
-from . import Format
+from .block import BLOCK_FORMATS
 from .codebook import LARGEST, codebook_format
 from .codebook.levels import e4m3
 from .hessian import Floats
+from .kernels import Blocks, Kernels
+from .protocol import RowFormat
 
 ScaleDtype = Literal["F16", "BF16", "none"]
 """Only FP8 can do without scales."""
@@ -24,7 +25,7 @@ _LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
 
 
 @dataclass(frozen=True)
-class GroupFormat(Format):
+class GroupFormat(RowFormat):
     code_bits: int
     per_channel: bool
     scale_dtype: ScaleDtype
@@ -43,6 +44,10 @@ class GroupFormat(Format):
         return _LEVELS.index(self.name.partition(":")[0]) + self.bare
 
     @property
+    def native(self) -> frozenset[str]:
+        return frozenset(("encode", "feedback"))
+
+    @property
     def ordered_in(self) -> int:
         return self.block_size
 
@@ -51,28 +56,15 @@ class GroupFormat(Format):
             return f"rows of {columns} values do not pack into whole words"
         return super().refusal(columns, largest)
 
-    def check(self, name: str, columns: int, largest: float = 0) -> None:
-        if refusal := self.refusal(columns, largest):
-            others = () if self.bare else NAMES
-            fitting = [
-                one for one in others if not group_format(one, columns, self.scale_dtype).refusal(columns, largest)
-            ]
-            raise InputError(f"{name}: {refusal}; these fit: {', '.join([*fitting, 'BF16', 'F32'])}")
+    def alternatives(self, columns: int) -> list[RowFormat]:
+        others = (group_format(name, columns, self.scale_dtype) for name in NAMES if not self.bare)
+        return [*others, BLOCK_FORMATS["BF16"], BLOCK_FORMATS["F32"]]
 
-    def plane_bytes(self, columns: int) -> list[int]:
-        """Of a row's codes and of its scales, if any. A file keeps them apart."""
-        codes = columns * self.code_bits // 8
-        return [codes] if self.bare else [codes, columns // self.block_size * 2]
+    @property
+    def plane_widths(self) -> tuple[int, ...]:
+        return (self.block_bytes,) if self.bare else (self.block_bytes - 2, 2)
 
-    def planes(self, blocks: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        groups, ends = blocks.reshape(len(blocks), -1, self.block_bytes), self.plane_bytes(self.block_size)[:-1]
-        return [np.ascontiguousarray(one).reshape(len(blocks), -1) for one in np.split(groups, ends, axis=2)]
-
-    def joined(self, planes: Sequence[NDArray[np.uint8]], rows: int) -> NDArray[np.uint8]:
-        widths = zip(planes, self.plane_bytes(self.block_size), strict=True)
-        return np.concatenate([plane.reshape(-1, width) for plane, width in widths], axis=1).reshape(rows, -1)
-
-    def decode(self, blocks: NDArray[np.uint8]) -> Floats:
+    def decode(self, kernels: Kernels, blocks: Blocks) -> Floats:
         codes, *scales = self.planes(blocks)
         levels = e4m3()[0][codes] if self.floating else integers(codes, self.code_bits)
         if scales:
@@ -104,4 +96,4 @@ def group_format(text: str, columns: int, scale_dtype: ScaleDtype) -> GroupForma
     if scale_dtype == "none" and name != "FP8":
         raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
     block_bytes = group * bits // 8 + 2 * (scale_dtype != "none")
-    return GroupFormat(name, group, block_bytes, _LARGEST[scale_dtype], -1, -1, bits, per_channel, scale_dtype)
+    return GroupFormat(name, group, block_bytes, _LARGEST[scale_dtype], bits, per_channel, scale_dtype)

@@ -1,16 +1,23 @@
-"""The arithmetic that storing a form needs of a back end."""
+"""The arithmetic that formats need of a back end."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..sources.tensor import Values
-from . import Format
-from .codebook import CodebookFormat
 from .hessian import Floats, Importance
+
+if TYPE_CHECKING:
+    from .codebook import CodebookFormat
+    from .protocol import RowFormat
+
+RUN = 256
+"""kRunValues in kernels/codebook.h."""
+STRIP = 8
+"""Stored by columns, this many of them make whole runs."""
 
 Blocks = NDArray[np.uint8]
 """[rows, bytes a row]"""
@@ -20,7 +27,7 @@ Blocks = NDArray[np.uint8]
 class Encoded:
     blocks: Blocks
     losses: NDArray[np.float64]
-    """Each row's squared error, as the guide weighs it."""
+    """Each row's squared error, weighted by its importance."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,18 @@ class Gates:
 
 
 class Kernels(Protocol):
-    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
+    def encode(self, values: Values, format: "RowFormat", importance: Importance = None) -> Encoded:
         """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
 
-    def decode(self, blocks: Blocks, format: Format) -> Floats: ...
+    def losses(self, values: Values, format: "RowFormat", importance: Importance = None) -> NDArray[np.float64]:
+        """Those of `encode`, without the blocks."""
 
-    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
+    def decode(self, blocks: Blocks, format: "RowFormat") -> Floats: ...
+
+    def encode_runs(self, runs: Floats, levels: Floats, format: "CodebookFormat") -> Blocks:
         """Rows of 256 scaled values. `levels` ascend."""
 
-    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats: ...
+    def decode_runs(self, stored: Blocks, levels: Floats, format: "CodebookFormat") -> Floats: ...
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """A row for each state, times its norm."""

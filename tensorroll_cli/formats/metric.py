@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .codebook import STRIP
 from .hessian import Factor, Floats, factorize
+from .kernels import STRIP
 
 Doubles = NDArray[np.float64]
 

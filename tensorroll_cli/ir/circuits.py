@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..backends.circuits.trace import TOLERANCE, GateTrace, TracedCircuit, largest_difference, replayed, trial_block
 from ..backends.cpu import CpuBackend
-from ..formats.codebook import Shape
 from ..formats.forms import OPEN, Circuit, Leaf, StorageForm, circuits_in
 from ..formats.forms.transforms import gates_of
 from ..formats.kernels import Gates
+from ..formats.protocol import Shape
 from ..runtime.errors import TensorRollError
 from .ops import AnyOp, GateOp, Reconstruct
 from .values import ValueType

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..formats import BY_BITS, F32, FORMATS, Format, for_bits, format_named
+from ..formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ..formats.group import GroupFormat
+from ..formats.protocol import RowFormat
 from ..planning.document import Plan, TensorPlan
 from ..planning.importance import GuideRef
 from ..planning.planner import is_copy_of_twin
@@ -83,7 +84,7 @@ def _model_ops(
     return ops, {name: scans[name].chunks for name in merged}
 
 
-def _format(model: Model, parameter: Parameter, entry: TensorPlan, found: Scan) -> Format | None:
+def _format(model: Model, parameter: Parameter, entry: TensorPlan, found: Scan) -> RowFormat | None:
     """None for its source's."""
     name, columns = parameter.source.name, as_matrix(parameter.shape)[1]
     bits = entry.cost_params.bits if entry.cost_params else None
@@ -99,7 +100,7 @@ def _format(model: Model, parameter: Parameter, entry: TensorPlan, found: Scan) 
         return module_format(model, parameter, entry, found)
     try:
         format = (
-            format_named(entry.format)
+            row_format_named(entry.format)
             if entry.format
             else for_bits(8 if bits is None else bits, columns, found.largest)
         )
@@ -114,7 +115,9 @@ def _format(model: Model, parameter: Parameter, entry: TensorPlan, found: Scan) 
     return format
 
 
-def _parameter_ops(parameter: Parameter, format: Format | None, guide: GuideRef | None, found: Scan) -> Iterator[AnyOp]:
+def _parameter_ops(
+    parameter: Parameter, format: RowFormat | None, guide: GuideRef | None, found: Scan
+) -> Iterator[AnyOp]:
     name = value = parameter.source.name
     yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
     if parameter.transposed:

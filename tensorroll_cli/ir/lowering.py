@@ -8,9 +8,9 @@ from itertools import repeat, starmap
 
 from ..backends import BackendSpec, backend_spec, toolchain_of
 from ..backends.circuits.trace import TRACE
-from ..formats import F32, Format, any_format, for_bits
+from ..formats import F32, for_bits, format_named
 from ..formats.forms import Leaf, every_form
-from ..formats.group import GroupFormat
+from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
 from ..sources import Checkpoint
@@ -106,41 +106,37 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
 
 
 def backend_of(op: AnyOp, types: Types, spec: BackendSpec, backend: str) -> str:
-    """Haar blocks are NumPy's work, as are decoding a scaled format and reading out a state that no gate waits for."""
+    """NumPy does Haar blocks, formats without kernels, and the readout of a state that no gate waits for."""
     if spec.simulators:
         return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
     hosted = (isinstance(op, Rotate) and op.params.haar) or (
         isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
     )
-    hosted = hosted or (isinstance(op, Reconstruct) and isinstance(types[op.inputs[0]].format, GroupFormat))
+    if isinstance(op, Quantize):
+        hosted = "encode" not in types[op.outputs[0]].format.native
+    if isinstance(op, Reconstruct):
+        hosted = "decode" not in types[op.inputs[0]].format.native
     return backend if op.op in spec.ops and not hosted else "cpu"
 
 
-def _kernels(op: AnyOp, types: Types) -> list[tuple[str, str | None]]:
+def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
     """The kernels that a placed op launches, each with its format."""
     inputs, result = [types[name] for name in op.inputs], types[op.outputs[0]]
-    kernels: list[tuple[str, str | None]] = []
+    kernels: list[tuple[str, RowFormat | None]] = []
     forms = [form for value in (*inputs, result) if value.form for form in every_form(value.form)]
-    made = [any_format(form.format) for form in forms if isinstance(form, Leaf)]
+    made = [format_named(form.format) for form in forms if isinstance(form, Leaf)]
     if isinstance(op, Gemm):
         packed = op.packed_operand(inputs)
-        kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format.name))
-    if isinstance(result.format, GroupFormat):
-        kernels.append(("scaled", None))
-    elif isinstance(op, Quantize | Reconstruct) and not result.form:
+        kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format))
+    if isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
-    for format in (format for format in made if isinstance(format, Format)):
-        kernels.append(("encode", format.name))
-        if (
-            isinstance(op, Quantize)
-            and (guide := op.params.guide)
-            and (guide.statistics or forms)
-            and format.block_size > 1
-        ):
-            kernels.append(("feedback", format.name))
-    if forms or isinstance(op, GateOp):
-        kernels.append(("runs", None))
-    return kernels + [("encode", value.format.name) for value in inputs if value.packed and value.format.ggml_type >= 0]
+    fed = isinstance(op, Quantize) and op.params.guide and (op.params.guide.statistics or forms)
+    kernels += [
+        (name, one) for one in made if isinstance(one, RowFormat) for name in ("encode", "feedback")[: 1 + bool(fed)]
+    ]
+    kernels += [("decode", value.format) for value in inputs if value.packed]
+    kernels += [("runs", None)] * bool(forms or isinstance(op, GateOp))
+    return [(name, format) for name, format in kernels if format is None or name in format.native]
 
 
 def _sources(

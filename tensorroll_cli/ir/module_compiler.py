@@ -1,6 +1,6 @@
 """From a plan's decision to the format of a compressed-tensors module."""
 
-from ..formats import Format
+from ..formats.protocol import RowFormat
 from ..planning.document import TensorPlan
 from ..runtime.errors import InputError
 from ..sources.scan import Scan, refuse_non_finite
@@ -15,7 +15,7 @@ _BY_BITS = {
 }
 
 
-def module_format(model: CompressedModel, parameter: Parameter, entry: TensorPlan, found: Scan) -> Format:
+def module_format(model: CompressedModel, parameter: Parameter, entry: TensorPlan, found: Scan) -> RowFormat:
     """`bits` mean the longest groups that its rows allow."""
     offered, columns = model.formats(parameter), parameter.shape[-1] if parameter.shape else 1
     bits = entry.cost_params.bits if entry.cost_params and entry.cost_params.bits is not None else 8

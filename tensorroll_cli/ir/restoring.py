@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats import FORMATS
+from ..formats.block import BLOCK_FORMATS
 from ..formats.forms import Raw
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..runtime.documents import parse
@@ -114,7 +114,7 @@ def from_folder(path: Path, files: Sequence[Path]) -> tuple[Ir, Artifact]:
 
 def from_gguf(path: Path, header: Header) -> tuple[Ir, Artifact]:
     """A file that does not say where its tensors came from gives them in F32, under its own names."""
-    origins, formats = read_origins(path, header), {format.ggml_type: format for format in FORMATS.values()}
+    origins, formats = read_origins(path, header), {format.ggml_type: format for format in BLOCK_FORMATS.values()}
     tensors, loads = {}, {}
     for info in header.tensors:
         if (format := formats.get(info.ggml_type)) is None or not math.prod(info.shape):

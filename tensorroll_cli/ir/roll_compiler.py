@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..formats import Format, any_format, format_for_bits
+from ..formats import format_for_bits, format_named
 from ..formats.forms import Balanced, usual_haar_size, usual_qubits
+from ..formats.protocol import RowFormat
 from ..planning.document import CostParams, Plan, TensorPlan
 from ..planning.importance import GuideRef
 from ..planning.roll.survey import BAND_WEIGHTS, identity
@@ -167,7 +168,7 @@ class _Writer:
             value = self._add("ROUTE", value, guide=guide)
             formats = formats * 2 if entry.format or bits > 8 else [f"INT{min(bits + 1, 8)}", f"INT{max(bits - 1, 2)}"]
         # Alone and on plain values, one of GGUF's formats would need rows of whole blocks.
-        if len(formats) > 1 or (value == source and isinstance(any_format(formats[0]), Format)):
+        if len(formats) > 1 or (value == source and isinstance(format_named(formats[0]), RowFormat)):
             return self._add("QUANTIZE", value, formats=formats, guide=guide)
         return self._add("QUANTIZE", value, format=formats[0], guide=guide)
 

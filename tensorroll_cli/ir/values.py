@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Self
 
-from ..formats import F32, Format
-from ..formats.codebook import Shape
+from ..formats import F32
 from ..formats.forms import OPEN, Angles, Raw, StorageForm, family_names, grown
-from ..formats.group import GroupFormat
+from ..formats.protocol import RowFormat, Shape
 from ..runtime import limits
 from ..sources.tensor import as_matrix
 
@@ -35,7 +35,7 @@ class ValueType:
     """A packed value is an array of whole blocks. Layout ops move those as they are wherever they can."""
 
     shape: tuple[int, ...]
-    format: Format
+    format: RowFormat
     axis: int = -1
     """The one that blocks lie along, counted from the end."""
     form: StorageForm | None = None
@@ -77,7 +77,7 @@ class ValueType:
 
     def packed_along(self, axis: int) -> bool:
         """In blocks that the GEMM kernels read."""
-        return self.packed and self.axis == axis and not isinstance(self.format, GroupFormat)
+        return self.packed and self.axis == axis and "gemm" in self.format.native
 
     @property
     def items(self) -> tuple[int, ...]:
@@ -100,9 +100,9 @@ class ValueType:
         return self.form.bytes_of(self.shape) if self.form else as_matrix(self.items)[1] * self.format.block_bytes
 
     def spans(self, rows: range) -> list[range]:
-        """Where these rows lie among its bytes in a file: all the codes of a scaled format come before its scales."""
-        widths = self.format.plane_bytes(self.columns) if isinstance(self.format, GroupFormat) else (self.row_bytes,)
-        starts = (0, self.rows * widths[0])
+        """Where these rows lie among its bytes in a file, for each of its format's planes."""
+        widths = [self.row_bytes * width // self.format.block_bytes for width in self.format.plane_widths]
+        starts = accumulate((self.rows * width for width in widths), initial=0)
         return [range(at + rows.start * one, at + rows.stop * one) for at, one in zip(starts, widths, strict=False)]
 
     def unpacked(self) -> Self:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..formats.group import GroupFormat
 from ..sources.scan import CHUNK_WEIGHTS, window_rows
 from .ops import AnyOp, Emit, Reconstruct, Transpose
 from .ops.data import Load
@@ -34,7 +33,7 @@ def read_across(ops: Sequence[AnyOp], types: Types) -> dict[str, int]:
                 chain.append(makers[chain[0].inputs[0]])
             load, names = chain[-1], [one.outputs[0] for one in chain]
             whole = isinstance(load, Load) and load.params.tensor and not (load.params.box or load.params.form)
-            whole = whole and not isinstance(types[names[-1]].format, GroupFormat)
+            whole = whole and len(types[names[-1]].format.plane_widths) == 1
             if whole and not types[names[0]].packed and all(uses[name] == 1 for name in names):
                 found |= dict.fromkeys((op.outputs[0], *names), types[names[-1]].format.block_size)
     return found

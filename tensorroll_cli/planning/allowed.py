@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..formats import F32, FORMATS, Format, format_named, legal, no_narrower
+from ..formats import F32, FORMATS, row_format_named
+from ..formats.protocol import RowFormat, legal, no_narrower
 from ..runtime.errors import InputError, some
 from ..targets.model import Parameter, Role
 from .request import Budget, PlanOptions, parse_setting
@@ -11,7 +12,7 @@ from .request import Budget, PlanOptions, parse_setting
 
 @dataclass(frozen=True)
 class Allowed:
-    formats: tuple[Format, ...]
+    formats: tuple[RowFormat, ...]
     why: str | None = None
     """Set where a rule has decided, and not the solver."""
     instead_of: str | None = None
@@ -40,8 +41,8 @@ class Rules:
     """GGUF's."""
 
     def __init__(self, options: PlanOptions, parameters: Sequence[Parameter]) -> None:
-        self._allowed = [format for format in FORMATS.values() if format in map(format_named, options.format_names)]
-        self._settings = Settings(options, parameters, lambda text: format_named(text).name)
+        self._allowed = [format for format in FORMATS.values() if format in map(row_format_named, options.format_names)]
+        self._settings = Settings(options, parameters, lambda text: row_format_named(text).name)
 
     def menus(
         self, parameters: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
@@ -49,7 +50,7 @@ class Rules:
         """For slots that go together. `names` are theirs, and those of the tensors merged into them."""
         return [self._menu(parameters[0], names, largest, budget.format)] * len(parameters)
 
-    def _menu(self, parameter: Parameter, names: Sequence[str], largest: float, wanted: Format | None) -> Allowed:
+    def _menu(self, parameter: Parameter, names: Sequence[str], largest: float, wanted: RowFormat | None) -> Allowed:
         columns = parameter.shape[-1]
         if parameter.role == Role.EXACT:
             return Allowed((F32,), "the runtime reads it only as F32")
@@ -65,5 +66,5 @@ class Rules:
                 formats = [format for format in formats if format.bits < source.bits or format == source]
             return Allowed(tuple(formats))
         refused = wanted or self._allowed[0]
-        formats = no_narrower(refused, columns, largest, self._allowed)
+        formats = no_narrower(refused, legal(FORMATS.values(), columns, largest), [one.name for one in self._allowed])
         return Allowed(tuple(formats), refused.refusal(columns, largest), refused.name)

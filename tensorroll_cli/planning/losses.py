@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..formats import Format
+from ..formats.protocol import RowFormat
 from ..runtime import journal
 from ..runtime.errors import some
 from ..runtime.jobs import Jobs
@@ -16,12 +16,12 @@ from .importance import GuideRef, Importances
 from .measuring import Measure, Measurement, measure_parameter, measuring_footprint
 from .sensitivity import sensitivity
 
-_Job = tuple[Parameter, list[Format], GuideRef | None]
+_Job = tuple[Parameter, list[RowFormat], GuideRef | None]
 
 
 @dataclass(frozen=True)
 class Losses:
-    by_format: dict[Format, float]
+    by_format: dict[RowFormat, float]
     guide: GuideRef | None
     note: str | None
 
@@ -38,7 +38,7 @@ def _measure(importances: Importances, measure: Measure, job: _Job) -> Measureme
 
 def weigh(
     parameters: Sequence[Parameter],
-    formats: Sequence[set[Format]],
+    formats: Sequence[set[RowFormat]],
     layers: int,
     importances: Importances,
     measure: Measure,

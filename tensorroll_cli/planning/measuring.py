@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats import Format
 from ..formats.hessian import Factor, Floats, Importance
+from ..formats.protocol import RowFormat
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
@@ -16,7 +16,7 @@ from ..targets.model import Parameter
 from .footprints import factor_bytes
 from .importance import MatrixImportance
 
-Measure = Callable[[Values, Format, Importance], NDArray[np.float64]]
+Measure = Callable[[Values, RowFormat, Importance], NDArray[np.float64]]
 """The loss of each row, once encoded in a format."""
 
 _LEAST_WEIGHTS, _MOST_WEIGHTS, _SHARE = 1 << 14, 1 << 20, 64
@@ -50,7 +50,7 @@ def read_rows(parameter: Parameter, rows: Sequence[int]) -> Values:
 
 
 def measure_parameter(
-    parameter: Parameter, formats: Sequence[Format], prepared: MatrixImportance, measure: Measure
+    parameter: Parameter, formats: Sequence[RowFormat], prepared: MatrixImportance, measure: Measure
 ) -> Measurement:
     sample, guide = read_rows(parameter, sample_rows(parameter.shape, prepared.shares)), prepared.guide
     importance = guide.diagonal if isinstance(guide, Factor) else 1 if guide is None else guide

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..formats import FORMATS, Format, any_format
+from ..formats import FORMATS, format_named
 from ..formats.group import group_format_name
+from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
 from ..targets.compressed_tensors import CompressedModel
 from ..targets.model import Parameter, Role
@@ -12,7 +13,7 @@ from .request import Budget, PlanOptions
 
 
 def _named(text: str) -> str:
-    name = any_format(text).name
+    name = format_named(text).name
     return name if name in ("F16", "BF16", "F32") else group_format_name(text)
 
 
@@ -65,5 +66,5 @@ class ModuleRules:
         return name in self._allowed if self._allowed else name != "FP8"
 
 
-def _no_narrower(wanted: Format, legal: dict[str, Format]) -> str:
+def _no_narrower(wanted: RowFormat, legal: dict[str, RowFormat]) -> str:
     return next(name for name, format in legal.items() if format.bits >= wanted.bits and name != "FP8")

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..formats import Format
 from ..formats.group import GroupFormat
+from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
@@ -43,7 +43,7 @@ class _Survey:
     def weights(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.kept)
 
-    def bytes_of(self, parameter: Parameter, format: Format) -> int:
+    def bytes_of(self, parameter: Parameter, format: RowFormat) -> int:
         return self.model.padded(
             format.bytes_of(parameter.shape) if parameter.source.numeric else parameter.source.bytes
         )

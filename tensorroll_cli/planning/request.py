@@ -8,7 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from ..formats import Format, any_format, format_named
+from ..formats import format_named, row_format_named
+from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
 from ..runtime.limits import AXES, MOST_DEPTH, MOST_RANK
 from ..runtime.sizes import NUMBER, parse_size, show_size
@@ -37,7 +38,7 @@ class Budget:
     def __post_init__(self) -> None:
         if [self.size, self.bits, self.type].count(None) != 2:
             raise InputError("a budget is exactly one of a size, bits a weight and a type")
-        _ = self.type is None or any_format(self.type), self.limit(weights=1)
+        _ = self.type is None or format_named(self.type), self.limit(weights=1)
 
     @property
     def label(self) -> str:
@@ -48,8 +49,8 @@ class Budget:
         return f"--{'size' if self.size is not None else 'bits' if self.bits is not None else 'type'} {self.label}"
 
     @property
-    def format(self) -> Format | None:
-        return None if self.type is None else format_named(self.type)
+    def format(self) -> RowFormat | None:
+        return None if self.type is None else row_format_named(self.type)
 
     def limit(self, weights: int) -> int | None:
         """In bytes."""

@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field, PositiveInt
 
-from ..formats import Format
 from ..formats.forms import StorageForm
+from ..formats.protocol import RowFormat
 from ..runtime.documents import Document, StatedSize
 from ..sources import Tensor
 from ..sources.windows import Slices
@@ -90,7 +90,7 @@ class Place(Document):
 @dataclass(frozen=True)
 class Stored:
     name: str
-    format: Format
+    format: RowFormat
     shape: tuple[int, ...]
     form: StorageForm | None = None
     """In place of the format."""

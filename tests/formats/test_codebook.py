@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from roll_reader import Stream
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats import any_format
+from tensorroll_cli.formats import format_named
 from tensorroll_cli.formats.codebook.levels import e4m3
 from tensorroll_cli.formats.codebook.scales import ScaleLayout
 from tensorroll_cli.formats.forms import Leaf, seeded
@@ -111,11 +111,11 @@ def test_a_seed_means_the_same_for_good():
 
 
 def test_names():
-    assert [any_format(name).name for name in (" int4:32", "fp8_e4m3:128X128", "tcq4.50")] == [
+    assert [format_named(name).name for name in (" int4:32", "fp8_e4m3:128X128", "tcq4.50")] == [
         "INT4",
         "FP8:128x128",
         "TCQ4.5",
     ]
     for name in ("INT9", "INT1", "TCQ4.1", "FP4", "CB4:0", "INT4:row"):
         with pytest.raises(InputError, match=name):
-            any_format(name)
+            format_named(name)

@@ -5,12 +5,13 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats import FORMATS, Format
-from ...formats.codebook import RUN, CodebookFormat
+from ...formats import FORMATS
+from ...formats.codebook import CodebookFormat
 from ...formats.forms.transforms import sampled
 from ...formats.group import GroupFormat
 from ...formats.hessian import Factor, Floats, Importance
-from ...formats.kernels import Gates
+from ...formats.kernels import RUN, Gates
+from ...formats.protocol import RowFormat
 from ...runtime.errors import InputError
 from ...sources.scan import windows
 from ...sources.tensor import Values
@@ -28,20 +29,20 @@ class CudaBackend:
         self.gpu = device.Device(index)
         self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
 
-    def encode(self, values: Values, format: Format, importance: Importance = None) -> Encoded:
+    def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
         if isinstance(format, GroupFormat):
             with self.gpu.lane() as lane:
                 return group.encode_rows(lane, values, format, importance)
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
         return Encoded(blocks, self._encode(values, format, importance, blocks))
 
-    def losses(self, values: Values, format: Format, importance: Importance = None) -> NDArray[np.float64]:
+    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
         if isinstance(format, GroupFormat):
             return self.encode(values, format, importance).losses
         return self._encode(values, format, importance, None)
 
     def _encode(
-        self, values: Values, format: Format, importance: Importance, blocks: Blocks | None
+        self, values: Values, format: RowFormat, importance: Importance, blocks: Blocks | None
     ) -> NDArray[np.float64]:
         rows, columns = values.shape
         format.check("values", columns)
@@ -66,9 +67,7 @@ class CudaBackend:
                 losses[band] += self._encoder.run(job, format)
         return losses * (factor.scale if factor else scale)
 
-    def decode(self, blocks: Blocks, format: Format) -> Floats:
-        if isinstance(format, GroupFormat):
-            return format.decode(blocks)
+    def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         stored, flat = blocks.reshape(-1), values.reshape(-1)
         with self.gpu.lane() as lane:
@@ -111,7 +110,7 @@ class CudaBackend:
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         return gemm.multiply(self.gpu, activations, weights.T, None)
 
-    def multiply_packed(self, activations: Floats, blocks: Blocks, format: Format) -> Floats:
+    def multiply_packed(self, activations: Floats, blocks: Blocks, format: RowFormat) -> Floats:
         if (k := activations.shape[1]) % GEMM_TILE:
             raise InputError(
                 f"a packed GEMM on cuda needs K to be a multiple of {GEMM_TILE}, not {k}; run `lower` again"

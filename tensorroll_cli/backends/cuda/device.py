@@ -15,7 +15,7 @@ from warnings import catch_warnings
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats import Format
+from ...formats.protocol import RowFormat
 from ...runtime.errors import TensorRollError, UnavailableError
 from ...sources.tensor import Values
 from . import sources, toolchain
@@ -46,7 +46,7 @@ class Device:
         # Left to its destructor, pycuda would end it with cuCtxDetach, which is not for primary contexts.
         atexit.register(self._context.detach)
         self._modules: dict[str, Any] = {}
-        self._functions: dict[tuple[str, Format | None], Any] = {}
+        self._functions: dict[tuple[str, RowFormat | None], Any] = {}
         self._compiling: dict[str, Lock] = defaultdict(Lock)
         self._idle: LifoQueue[Lane | None] = LifoQueue()
         for _ in range(LANES):
@@ -96,14 +96,14 @@ class Device:
             self.driver.Context.get_current()  # Drops dead contexts from this thread's stack.
             raise
 
-    def function(self, kernel: str, format: Format | None, arguments: int) -> Any:
+    def function(self, kernel: str, format: RowFormat | None, arguments: int) -> Any:
         """`kernel` is FILE.FUNCTION."""
         if (kernel, format) not in self._functions:
             file, _, name = kernel.partition(".")
             self._functions[kernel, format] = self._module(file, format).get_function(name).prepare("P" * arguments)
         return self._functions[kernel, format]
 
-    def _module(self, kernel: str, format: Format | None) -> Any:
+    def _module(self, kernel: str, format: RowFormat | None) -> Any:
         name, text = sources.source(kernel, format.name if format else None)
         with self._compiling[name]:
             if name not in self._modules:
@@ -186,7 +186,7 @@ class Lane:
         self.wait()
         return [staging[span] for span in self._spans[role]]
 
-    def launch(self, kernel: str, format: Format | None, threads: int, *arguments: int, height: int = 1) -> None:
+    def launch(self, kernel: str, format: RowFormat | None, threads: int, *arguments: int, height: int = 1) -> None:
         """The kernel gets at least `threads` threads for each blockIdx.y below `height`."""
         function = self._device.function(kernel, format, len(arguments))
         grid = (-(-threads // _BLOCK_THREADS), height)

@@ -8,8 +8,8 @@ from threading import Lock
 
 import numpy as np
 
-from ...formats import Format
 from ...formats.hessian import Floats
+from ...formats.protocol import RowFormat
 from ...sources.tensor import Values, dtype_of
 from ..protocol import Blocks
 from . import device
@@ -29,7 +29,7 @@ def as_sent(values: Values) -> tuple[Values, list[int]]:
     return values, [*facts, columns, 1]
 
 
-def parts_of_row(columns: int, format: Format) -> int:
+def parts_of_row(columns: int, format: RowFormat) -> int:
     return columns // format.block_size if format.block_size > 1 else _PARTIALS
 
 
@@ -42,7 +42,7 @@ class Job:
     losses: Future[Floats] = field(default_factory=Future)
 
 
-def place_jobs(lane: Lane, jobs: Sequence[Job], format: Format) -> int:
+def place_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat) -> int:
     """Sends them to the device, and gives the address of their table."""
     arrays, facts = zip(*(as_sent(job.values) for job in jobs), strict=True)
     unweighted = np.empty(0, np.float32)
@@ -65,7 +65,7 @@ def place_jobs(lane: Lane, jobs: Sequence[Job], format: Format) -> int:
     return lane.send("table", [np.array(table, np.uint64)])[0]
 
 
-def launch_jobs(lane: Lane, jobs: Sequence[Job], format: Format, table: int) -> None:
+def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) -> None:
     threads = max(len(job.values) * parts_of_row(job.values.shape[1], format) for job in jobs)
     lane.launch("encode.encode", format, threads, table, height=len(jobs))
     lane.launch("encode.sum_losses", format, max(len(job.values) for job in jobs), table, height=len(jobs))
@@ -74,9 +74,9 @@ def launch_jobs(lane: Lane, jobs: Sequence[Job], format: Format, table: int) -> 
 class Encoder:
     def __init__(self, gpu: Device) -> None:
         self._gpu, self._lock = gpu, Lock()
-        self._waiting: dict[Format, list[Job]] = defaultdict(list)
+        self._waiting: dict[RowFormat, list[Job]] = defaultdict(list)
 
-    def run(self, job: Job, format: Format) -> Floats:
+    def run(self, job: Job, format: RowFormat) -> Floats:
         """Each row's loss. The job is at most a window."""
         with self._lock:
             self._waiting[format].append(job)
@@ -97,7 +97,7 @@ class Encoder:
             raise
         return job.losses.result()
 
-    def _take(self, own: Job, format: Format) -> list[Job]:
+    def _take(self, own: Job, format: RowFormat) -> list[Job]:
         """Its own job and whichever others fit beside it; nothing if another thread has taken that job."""
         with self._lock:
             waiting = self._waiting[format]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...formats import Format
 from ...formats.hessian import Factor, Floats
+from ...formats.protocol import RowFormat
 from ...sources.tensor import Values
 from ..protocol import Blocks
 from . import device
@@ -14,7 +14,7 @@ _STRIP = 128
 """Positions. Within a strip one thread does all of a row's work, and between strips many do."""
 
 
-def encode_rows(lane: Lane, values: Values, format: Format, factor: Factor, blocks: Blocks | None) -> Floats:
+def encode_rows(lane: Lane, values: Values, format: RowFormat, factor: Factor, blocks: Blocks | None) -> Floats:
     """Fills `blocks` if there are any, and gives each row's loss."""
     (rows, columns), panel = values.shape, factor.panels.shape[2]
     array, facts = as_sent(values)

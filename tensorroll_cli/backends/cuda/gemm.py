@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...formats import Format
 from ...formats.hessian import Floats
+from ...formats.protocol import RowFormat
 from ...sources.tensor import Values
 from . import device
 from .device import Device, Lane
@@ -19,7 +19,9 @@ def interleaved(activations: Floats) -> Floats:
     return activations.reshape(len(activations), -1, _TEAM, GEMM_TILE // _TEAM // 4, 4).swapaxes(2, 3)
 
 
-def launch_product(lane: Lane, format: Format | None, x: int, weights: int, out: int, m: int, n: int, k: int) -> None:
+def launch_product(
+    lane: Lane, format: RowFormat | None, x: int, weights: int, out: int, m: int, n: int, k: int
+) -> None:
     if format is None:
         lane.launch("dense.multiply_dense", None, n, x, weights, out, m, n, k, height=-(-m // 4))
     else:
@@ -31,7 +33,7 @@ def _steps(total: int, each: int) -> list[slice]:
     return [slice(first, min(first + each, total)) for first in range(0, total, each)]
 
 
-def multiply(gpu: Device, activations: Floats, weights: Values, format: Format | None) -> Floats:
+def multiply(gpu: Device, activations: Floats, weights: Values, format: RowFormat | None) -> Floats:
     """`weights` is n rows: of blocks, or without a format of k floats."""
     (m, k), n = activations.shape, len(weights)
     k_step = max(min(k, device.WINDOW // 16 // GEMM_TILE * GEMM_TILE), GEMM_TILE)

@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ...formats import Format
+from ...formats.group import GroupFormat
+from ...formats.protocol import RowFormat
 from ..protocol import SOURCES
 
 GEMM_TILE = 512
@@ -35,7 +36,14 @@ def source(kernel: str, format: str | None) -> tuple[str, str]:
     return f"{kernel}-{format}.cu", f"{top}#define FORMAT {format}\n{text}"
 
 
-def every_kernel(formats: Iterable[Format]) -> Iterator[tuple[str, str | None]]:
+def source_for(kernel: str, format: RowFormat | None) -> tuple[str, str]:
+    """`kernel` is one of the format's `native` ones, or `dense` or `runs`."""
+    if isinstance(format, GroupFormat):
+        return source("scaled", None)
+    return source("encode" if kernel == "decode" else kernel, format.name if format else None)
+
+
+def every_kernel(formats: Iterable[RowFormat]) -> Iterator[tuple[str, str | None]]:
     """The arguments of `source`."""
     yield "dense", None
     yield "runs", None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...api.inputs import open_checkpoint
-from ...formats import FORMATS, any_format
+from ...formats import FORMATS, format_named
 from ...formats.forms import family_names
 from ...ir.ops import Emit, Ir, Quantize
 from ...ir.program import Output
@@ -55,7 +55,7 @@ def container_items(container: Container) -> list[Item]:
 
 def _asked(format: str | None, bits: int | None) -> tuple[str, float | None]:
     if format:
-        return format, any_format(format).bits
+        return format, format_named(format).bits
     return f"{bits or 8} bits", min(max(bits or 8, 0), 32)
 
 

@@ -1,4 +1,4 @@
-"""The roll container's own formats: their names and their sizes. coding.py encodes them."""
+"""The codebook formats of the roll container: integers, FP8, fitted levels and the trellis."""
 
 import math
 import re
@@ -6,34 +6,23 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ...runtime.errors import InputError
+from ..hessian import Floats
+from ..kernels import RUN, STRIP, Blocks, Kernels
+from ..metric import Hessian
+from ..protocol import Format, Shape, matrix_of, rounded
+from . import encoding
 from .scales import ScaleLayout, scale_bytes
 
-RUN = 256
-"""kRunValues in kernels/codebook.h."""
-STRIP = 8
-"""Stored by columns, this many of them make whole runs."""
 LARGEST = 1e15
 """The greatest magnitude whose squares are sure to sum in single precision."""
 
-Shape = tuple[int, ...]
 _NAME = re.compile(r"(INT|CB|TCQ|FP)(\d+(?:\.\d+)?)(?:_?E4M3)?(?::(.*))?", re.ASCII)
 _PRESETS = {"W4A16": "INT4:128", "W8A16": "INT8:128"}
 _USUAL_SCALES = {"INT": "32", "CB": "32", "FP": "channel", "TCQ": "channel"}
 
 
-def matrix_of(shape: Shape) -> tuple[int, int]:
-    """How the container sees a tensor. A short last axis, such as a kernel's, is no row: all but the first are."""
-    if len(shape) > 2 and shape[-1] < 64:
-        return shape[0], math.prod(shape[1:])
-    return math.prod(shape[:-1]), shape[-1] if shape else 1
-
-
-def rounded(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
 @dataclass(frozen=True)
-class CodebookFormat:
+class CodebookFormat(Format):
     """Each value is a level of a table, times its block's scale."""
 
     family: str
@@ -41,9 +30,16 @@ class CodebookFormat:
     scales: str
     """`tensor`; `channel`, a row; a number of values along a row; or a block's shape, such as `128x128`."""
 
+    largest = LARGEST
+
     @cached_property
-    def name(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         return f"{self.family}{self.bits:g}" + (f":{self.scales}" if self.scales != _USUAL_SCALES[self.family] else "")
+
+    @property
+    def label(self) -> str:
+        """The trellis comes in too many widths to list."""
+        return self.family + f"{self.bits:g}" * (not self.trellis)
 
     @property
     def trellis(self) -> bool:
@@ -79,6 +75,15 @@ class CodebookFormat:
     def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:
         head = self.table_bytes + scale_bytes(self.layout(shape).count)
         return rounded(head, 4) + self.runs(shape, by_columns) * self.run_bytes
+
+    def feeds_back_by_columns(self, shape: Shape) -> bool:
+        return matrix_of(shape)[0] >= RUN // STRIP
+
+    def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
+        return encoding.encode(values, self, by_columns, hessian.strips if hessian and by_columns else None, kernels)
+
+    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
+        return encoding.decode(data, self, by_columns, shape, kernels)
 
 
 @cache

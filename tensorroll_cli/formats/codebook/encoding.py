@@ -1,30 +1,28 @@
-"""Encodes and decodes one array in a code: its table, its scales, then its runs."""
+"""Encodes and decodes one array in a codebook format: its table, its scales, then its runs."""
+
+from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..hessian import Floats
-from ..kernels import Blocks, Kernels
+from ..kernels import RUN, STRIP, Blocks, Kernels
 from ..metric import Strips
-from . import RUN, STRIP, CodebookFormat, Shape, matrix_of, rounded
+from ..protocol import Shape, in_rows, matrix_of, rounded
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
+
+if TYPE_CHECKING:
+    from . import CodebookFormat
 
 _SHRINKS = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """Steps of scale to try below the one that clips nothing."""
 _PANEL = 16 * STRIP
 
 
-def in_rows(values: Floats, length: int) -> Floats:
-    """Flattened, and padded with zeros."""
-    flat = values.reshape(-1)
-    return (np.pad(flat, (0, -len(flat) % length)) if len(flat) % length else flat).reshape(-1, length)
-
-
-def encode(
-    values: Floats, format: CodebookFormat, by_columns: bool, strips: Strips | None, kernels: Kernels
-) -> list[Blocks]:
+def encode(values: Floats, format: CodebookFormat, by_columns: bool, strips: Strips | None, kernels: Kernels) -> Blocks:
     layout, matrix = format.layout(values.shape), matrix_of(values.shape)
     values = values.reshape(layout.shape)
     if format.trellis:
@@ -42,7 +40,8 @@ def encode(
         stored = kernels.encode_runs(in_rows(_turned(scaled) if by_columns else scaled, RUN), levels, format)
     table = levels.astype("<f2" if format.trellis else "<f4").view(np.uint8)[: format.table_bytes]
     head = np.concatenate([table, pack_scales(top, steps)])
-    return [head, (e4m3()[1][stored] if format.family == "FP" else stored).reshape(-1)]
+    runs = e4m3()[1][stored] if format.family == "FP" else stored
+    return np.concatenate([head, np.zeros(-len(head) % 4, np.uint8), runs.reshape(-1)])
 
 
 def decode(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Shape, kernels: Kernels) -> Floats:

@@ -1,4 +1,4 @@
-"""A form says how an array of a known shape is stored: some bytes of its own, then its parts, which are forms too."""
+"""A storage form says how an array is stored: some bytes of its own, then its parts, which are forms too."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,9 +10,13 @@ from ...runtime.documents import Document
 from ...runtime.errors import InputError
 from ...runtime.limits import MOST_DEPTH
 from ...sources.tensor import DTYPE_BITS
-from .. import Format, FormatName, any_format
-from ..codebook import RUN, STRIP, CodebookFormat, Shape, matrix_of, rounded
+from .. import FormatName, format_named
+from ..codebook import CodebookFormat as CodebookFormat
 from ..codebook.scales import scale_bytes
+from ..kernels import RUN as RUN
+from ..kernels import STRIP as STRIP
+from ..protocol import Format, Shape, matrix_of, rounded
+from ..protocol import RowFormat as RowFormat
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
 Shots = Annotated[int, Field(ge=1, le=1 << 31)]
@@ -71,16 +75,13 @@ class Leaf(BaseForm):
     """The order that error feedback needs."""
 
     @classmethod
-    def of(cls, format: Format | CodebookFormat, shape: Shape, guided: bool) -> Self:
-        by_columns = guided and isinstance(format, CodebookFormat) and matrix_of(shape)[0] >= RUN // STRIP
-        return cls(format=format.name, by_columns=True if by_columns else None)
+    def of(cls, format: Format, shape: Shape, guided: bool) -> Self:
+        return cls(format=format.name, by_columns=True if guided and format.feeds_back_by_columns(shape) else None)
 
     def own_bytes(self, shape: Shape) -> int:
         if 0 in shape:
             raise InputError(f"{list(shape)} has no values to store in {self.format}")
-        if isinstance(format := any_format(self.format), CodebookFormat):
-            return format.bytes_of(shape, bool(self.by_columns))
-        return format.bytes_of((rounded(math.prod(shape), format.block_size),))
+        return format_named(self.format).bytes_of(shape, bool(self.by_columns))
 
 
 class Balanced(BaseForm):
@@ -253,11 +254,7 @@ def circuits_in(form: StorageForm, shape: Shape) -> Iterator[tuple[Circuit, int]
 
 
 def family_names(form: StorageForm) -> str:
-    formats = [any_format(leaf.format) for leaf in every_form(form) if isinstance(leaf, Leaf)]
-    names = [
-        one.family + f"{one.bits:g}" * (not one.trellis) if isinstance(one, CodebookFormat) else one.name
-        for one in formats
-    ]
+    names = [format_named(leaf.format).label for leaf in every_form(form) if isinstance(leaf, Leaf)]
     return "+".join(dict.fromkeys(names)) or "zeros"
 
 

@@ -1,18 +1,15 @@
 """Between values and the bytes of a form."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ...sources.scan import extent
-from ...sources.tensor import ARRAY_TYPES, Values, widened
-from .. import FORMATS, any_format
-from ..codebook import CodebookFormat, Shape, matrix_of, rounded
-from ..codebook import encoding as encoding
+from ...sources.tensor import ARRAY_TYPES, Values
+from .. import FORMATS, format_named
 from ..hessian import Floats
 from ..kernels import Blocks, Kernels
 from ..metric import ErrorMetric
+from ..protocol import Shape, matrix_of, rounded
 from . import Leaf, StorageForm, Sum, transforms
 
 SQUARED_ERROR = ErrorMetric()
@@ -37,7 +34,9 @@ class FormEncoder:
 
     def encode(self, form: StorageForm, values: Floats, metric: ErrorMetric = SQUARED_ERROR) -> Blocks:
         if isinstance(form, Leaf):
-            return self._encode_leaf(form, values, metric.facing(False))
+            return format_named(form.format).encode_array(
+                self.kernels, values, metric.facing(False).hessian, bool(form.by_columns)
+            )
         if isinstance(form, Sum):
             first = self.encode(form.parts[0], values)
             residual = values - self.decode(form.parts[0], values.shape, first)
@@ -53,7 +52,7 @@ class FormEncoder:
         if before == after:
             return data
         if isinstance(before, Leaf):
-            return self.encode(after, self._decode_leaf(before, shape, data), metric)
+            return self.encode(after, self.decode(before, shape, data), metric)
         own, parts = sections(before, shape, data)
         metrics = transforms.part_metrics(before, own, shape, metric, self.kernels)
         changes = zip(parts, after.parts, metrics, strict=True)
@@ -61,8 +60,7 @@ class FormEncoder:
 
     def decode(self, form: StorageForm, shape: Shape, data: Blocks) -> Floats:
         if isinstance(form, Leaf):
-            values = self._decode_leaf(form, shape, data)
-            return values.copy() if form.format == "F32" else values
+            return format_named(form.format).decode_array(self.kernels, data, shape, bool(form.by_columns))
         own, parts = sections(form, shape, data)
         return transforms.join(form, own, [self.decode(*part) for part in parts], shape, self.kernels)
 
@@ -78,22 +76,3 @@ class FormEncoder:
         format = FORMATS[dtype]
         within = values.clip(-format.largest, format.largest).reshape(matrix_of(values.shape))
         return self.kernels.encode(within, format).blocks.view(ARRAY_TYPES[dtype]).reshape(values.shape)
-
-    def _encode_leaf(self, form: Leaf, values: Floats, metric: ErrorMetric) -> Blocks:
-        format, hessian = any_format(form.format), metric.hessian
-        if isinstance(format, CodebookFormat):
-            strips = hessian.strips if hessian and form.by_columns else None
-            return joined(encoding.encode(values, format, bool(form.by_columns), strips, self.kernels))
-        format.check("a leaf", format.block_size, extent(values).largest)
-        if format.block_size == 1:
-            return np.ascontiguousarray(self.narrowed(values, format.name)).reshape(-1).view(np.uint8)
-        if hessian and len(hessian.matrix) % format.block_size == 0:
-            return self.kernels.encode(values.reshape(-1, len(hessian.matrix)), format, hessian.factor).blocks.ravel()
-        return self.kernels.encode(encoding.in_rows(values, format.block_size), format).blocks.ravel()
-
-    def _decode_leaf(self, form: Leaf, shape: Shape, data: Blocks) -> Floats:
-        if isinstance(format := any_format(form.format), CodebookFormat):
-            return encoding.decode(data, format, bool(form.by_columns), shape, self.kernels)
-        if format.block_size == 1:
-            return widened(data.view(ARRAY_TYPES[format.name])).reshape(shape)
-        return self.kernels.decode(data.reshape(1, -1), format)[0, : math.prod(shape)].reshape(shape)

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.errors import InputError
-from ..codebook import Shape, matrix_of
-from ..codebook.encoding import in_rows
 from ..codebook.scales import HALF_STEP, pack_scales, rounded_up, unpack_scales
 from ..hessian import Floats
 from ..kernels import Blocks, Gates, Kernels
 from ..metric import ErrorMetric, Hessian
+from ..protocol import Shape, in_rows, matrix_of
 from . import Balanced, Circuit, Haar, Product, Routed, Sparse, Split, StorageForm, Sum, first_half
 from .lowrank import factors
 from .seeded import haar_matrix, signs

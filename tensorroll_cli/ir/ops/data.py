@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
-from ...formats import BY_BITS, F32, FORMATS, Format, FormatName, any_format, format_for_bits, format_named
-from ...formats.codebook import CodebookFormat, Shape
+from ...formats import BY_BITS, F32, FORMATS, FormatName, format_for_bits, format_named, row_format_named
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.group import ScaleDtype, group_format
+from ...formats.protocol import Format, RowFormat, Shape
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
@@ -81,7 +81,9 @@ class Load(BaseOp):
             return ValueType(shape, F32, form=form)
         if self.params.format:
             name, shape, dtype = self.params.format, self.params.shape or (), self.params.scale_dtype
-            value = ValueType(shape, group_format(name, as_matrix(shape)[1], dtype) if dtype else format_named(name))
+            value = ValueType(
+                shape, group_format(name, as_matrix(shape)[1], dtype) if dtype else row_format_named(name)
+            )
             value.format.check(tensor.name, value.columns)
             if value.bytes != tensor.bytes or not value.bytes:
                 raise InputError(f"those rows take {value.bytes} bytes, and {tensor.name} has {tensor.bytes}")
@@ -119,20 +121,20 @@ class Quantize(BaseOp):
     op: Literal["QUANTIZE"] = "QUANTIZE"
     params: QuantizeParams = QuantizeParams()
 
-    def formats(self, value: ValueType) -> list[Format | CodebookFormat]:
+    def formats(self, value: ValueType) -> list[Format]:
         if self.params.scale_dtype and self.params.format:
             if value.form:
                 raise InputError("`scale_dtype` is for plain values; RECONSTRUCT its input first")
             return [group_format(self.params.format, value.columns, self.params.scale_dtype)]
         if names := self.params.formats or (self.params.format and [self.params.format]):
-            return list(map(any_format, names))
+            return list(map(format_named, names))
         bits = 8 if self.params.bits is None else self.params.bits
         fitting = not value.form and bits in BY_BITS and not FORMATS[BY_BITS[bits]].refusal(value.columns)
         return [FORMATS[BY_BITS[bits]] if fitting else format_for_bits(bits)]
 
     def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
         value, formats = inputs[0], self.formats(inputs[0])
-        if isinstance(formats[0], Format) and not (value.form or self.params.formats):
+        if isinstance(formats[0], RowFormat) and not (value.form or self.params.formats):
             formats[0].check(self.inputs[0], value.columns)
             return ValueType(value.shape, formats[0])
         turns = count()

@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ...formats.codebook import Shape
 from ...formats.forms import OPEN, Angles, Circuit, Haar, HaarSize, Qubits, Seed, Shots, check_angles, usual_qubits
+from ...formats.protocol import Shape
 from ...runtime.documents import Document
 from ...sources import Checkpoint
 from ..values import ValueType, Wires

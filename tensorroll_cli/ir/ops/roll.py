@@ -8,7 +8,6 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ...formats import F32, FORMATS
-from ...formats.codebook import Shape, matrix_of
 from ...formats.forms import (
     OPEN,
     Balanced,
@@ -23,6 +22,7 @@ from ...formats.forms import (
     Sum,
     first_half,
 )
+from ...formats.protocol import Shape, matrix_of
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError

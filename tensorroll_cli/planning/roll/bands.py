@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...formats.codebook import matrix_of
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.forms.encoder import SQUARED_ERROR, FormEncoder
 from ...formats.kernels import Kernels
+from ...formats.protocol import matrix_of
 from ...runtime.memory import Footprint
 from ...sources import Tensor
 from ...sources.scan import CHUNK_WEIGHTS

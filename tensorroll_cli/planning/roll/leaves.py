@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...formats import Format
-from ...formats.codebook import RUN, STRIP, CodebookFormat, Shape, matrix_of
+from ...formats.codebook import CodebookFormat
 from ...formats.forms import (
     OPEN,
     Balanced,
@@ -23,6 +22,8 @@ from ...formats.forms import (
     usual_haar_size,
     usual_qubits,
 )
+from ...formats.kernels import RUN, STRIP
+from ...formats.protocol import Format, Shape, matrix_of
 from .candidates import Candidate, convex, given, together
 from .search import Search
 from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
@@ -178,6 +179,6 @@ def _grouped(
     return grown(template, shape, lambda _: Routed(counts=counts, parts=leaves) if len(counts) > 1 else leaves[0])
 
 
-def _in_format(stage: Stage, format: Format | CodebookFormat) -> tuple[StorageForm, float]:
+def _in_format(stage: Stage, format: Format) -> tuple[StorageForm, float]:
     leaf = Leaf.of(format, stage.values.shape, stage.guided)
     return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, CodebookFormat) and "x" in format.scales)

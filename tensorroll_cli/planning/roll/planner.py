@@ -6,7 +6,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ...formats import FORMATS, any_format
+from ...formats import FORMATS, format_named
 from ...formats.codebook import LARGEST
 from ...formats.kernels import Kernels
 from ...runtime import journal
@@ -152,7 +152,7 @@ class RollPlanner:
         elif why_exact(tensor, found):
             return [Band(tensor, None, None)]
         elif budget.type:
-            search = search.only(any_format(budget.type), "--type asks for it")
+            search = search.only(format_named(budget.type), "--type asks for it")
         if search.formats == (FORMATS[tensor.dtype],):
             return [Band(tensor, None, None)]
         if found.non_finite or found.largest > LARGEST:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...formats import FORMATS, Format, any_format, no_narrower
-from ...formats.codebook import RUN, CodebookFormat, trellis_formats
+from ...formats import FORMATS, format_named, nearest_block_format
+from ...formats.codebook import CodebookFormat, trellis_formats
+from ...formats.kernels import RUN
+from ...formats.protocol import Format, RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources import Tensor
@@ -18,7 +20,7 @@ _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")
 
 @dataclass(frozen=True)
 class Search:
-    formats: tuple[Format | CodebookFormat, ...]
+    formats: tuple[Format, ...]
     """The trellis codes among them go with a rotation."""
     free: bool
     """Whether it may also use formats of its own choosing, for factors and outliers, or keep the source."""
@@ -39,7 +41,7 @@ class Search:
         formats = [
             format
             for name in names or ("TCQ", *_USUAL)
-            for format in (trellis_formats() if name.upper() == "TCQ" else [any_format(name)])
+            for format in (trellis_formats() if name.upper() == "TCQ" else [format_named(name)])
         ]
         depth, policy = 1 if options.depth is None else options.depth, options.quantum_policy or "auto"
         if policy == "force":
@@ -56,7 +58,7 @@ class Search:
             without,
         )
 
-    def only(self, format: Format | CodebookFormat, why: str) -> Self:
+    def only(self, format: Format, why: str) -> Self:
         return replace(
             self, formats=(format,), free=False, depth=0, without=self.without | {"PRUNED", "ROUTED"}, why=why
         )
@@ -65,17 +67,15 @@ class Search:
         """Without GGUF formats whose scales would overflow. A rotation can gather a block into one value."""
         largest *= RUN**0.5 if self.quantum_policy == "force" else 1
         formats = [one for one in self.formats if isinstance(one, CodebookFormat) or largest <= one.largest]
-        if not formats and isinstance(wanted := self.formats[0], Format):
-            formats = [no_narrower(wanted, RUN, largest)[0]]
+        if not formats and isinstance(wanted := self.formats[0], RowFormat):
+            formats = [nearest_block_format(wanted, RUN, largest)]
             warn(f"{name}: {formats[0].name} instead of {wanted.name}: {wanted.refusal(RUN, largest)}")
         return replace(self, formats=tuple(formats))
 
 
-def settings_for(
-    options: PlanOptions, tensors: Sequence[Tensor]
-) -> list[tuple[re.Pattern[str], Format | CodebookFormat]]:
+def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[tuple[re.Pattern[str], Format]]:
     """Those of --set, the last first."""
-    settings = [parse_setting(text, any_format) for text in options.set]
+    settings = [parse_setting(text, format_named) for text in options.set]
     names = [tensor.name for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS]
     for pattern, _ in settings:
         if not any(map(pattern.search, names)):

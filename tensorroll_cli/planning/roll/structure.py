@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from ...formats.codebook import RUN, STRIP
 from ...formats.forms.lowrank import factors
 from ...formats.hessian import Floats
+from ...formats.kernels import RUN, STRIP
 from ...formats.metric import Doubles
 
 _BIT = math.log(4)

@@ -7,12 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ...formats.codebook import RUN, STRIP, CodebookFormat, Shape, matrix_of
+from ...formats.codebook import CodebookFormat
 from ...formats.codebook.levels import gaussian_error
 from ...formats.forms import OPEN, Circuit, Haar, Leaf, StorageForm, grown, transforms
 from ...formats.forms.encoder import FormEncoder
 from ...formats.hessian import Floats
+from ...formats.kernels import RUN, STRIP
 from ...formats.metric import Doubles, ErrorMetric
+from ...formats.protocol import Shape, matrix_of
 from ..measuring import sample_rows
 
 _SMALL = 1 << 15

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from ...formats import FORMATS, Format
+from ...formats import FORMATS
 from ...formats.group import NAMES, ScaleDtype, group_format
+from ...formats.protocol import RowFormat
 from ...models.language import BUFFERS, language_parameters, unstacked
 from ...runtime.documents import is_present, read_bytes
 from ...runtime.errors import InputError
@@ -56,7 +57,7 @@ class CompressedModel:
             parameter, name=parameter.source.name, order=(), added=0, together="experts" if parameter.expert else fused
         )
 
-    def formats(self, parameter: Parameter) -> dict[str, Format]:
+    def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
         """Narrowest first, whether its rows allow them or not."""
         floats = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
         if parameter.role == Role.EMBEDDING:  # transformers loads none that is packed, but casts any float.

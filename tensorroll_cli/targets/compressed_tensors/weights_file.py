@@ -26,7 +26,8 @@ def entries(tensor: Stored) -> list[Entry]:
     if isinstance(format, GroupFormat) and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.slices:
         if format.bare:
             return [Entry(name, "F8_E4M3", tensor.shape, format.bytes_of(tensor.shape))]
-        (rows, columns), (code_bytes, scale_bytes) = tensor.shape, format.plane_bytes(tensor.shape[1])
+        rows, columns = tensor.shape
+        code_bytes, scale_bytes = (columns // format.block_size * width for width in format.plane_widths)
         scales = Entry(f"{name}_scale", format.scale_dtype, (rows, columns // format.block_size), rows * scale_bytes)
         if format.floating:
             return [Entry(name, "F8_E4M3", tensor.shape, rows * code_bytes), scales]

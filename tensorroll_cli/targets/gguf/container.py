@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...formats.block import BLOCK_FORMATS
 from ...runtime.errors import InputError
 from ...sources.gguf.header import (
     ARRAY,
@@ -64,7 +65,7 @@ def file_type(tensors: Sequence[Stored]) -> int:
     """That of the format with the most weights."""
     weights: Counter[int] = Counter()
     for tensor in tensors:
-        weights[tensor.format.file_type] += math.prod(tensor.shape)
+        weights[BLOCK_FORMATS[tensor.format.name].file_type] += math.prod(tensor.shape)
     return weights.most_common(1)[0][0] if weights else 0
 
 
@@ -77,7 +78,9 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | N
             raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
         if not 1 <= rank <= 4 or len(tensor.name.encode(errors="replace")) > 63:
             raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
-        fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.format.ggml_type, data_bytes)
+        fields = struct.pack(
+            f"<I{rank}QIQ", rank, *reversed(tensor.shape), BLOCK_FORMATS[tensor.format.name].ggml_type, data_bytes
+        )
         infos.append(_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)
         data_bytes += padded(size)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ...formats.block import BlockFormat
 from ...runtime.errors import InputError
 from ..model import Stored, place_in_stack
 
@@ -37,7 +38,7 @@ def stacked(tensors: Sequence[Stored]) -> list[Stack]:
             or whole.form
             or whole.slices
             or whole.also
-            or whole.format.ggml_type < 0
+            or not isinstance(whole.format, BlockFormat)
             or (others and not is_stack)
         ):
             raise InputError(f"{name}: GGUF holds a whole tensor in one of its own formats; write a .safetensors")

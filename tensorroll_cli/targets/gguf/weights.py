@@ -9,15 +9,16 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats import FORMATS, Format
+from ...formats import FORMATS
 from ...formats.hessian import Floats
+from ...formats.protocol import RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.gguf.header import TensorInfo
 from ...sources.gguf.parts import read_whole
 from ..model import Expert, Model, Parameter, Role
 
-Decode = Callable[[NDArray[np.uint8], Format], Floats]
+Decode = Callable[[NDArray[np.uint8], RowFormat], Floats]
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
 

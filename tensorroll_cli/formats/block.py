@@ -1,0 +1,69 @@
+"""ggml's block formats, and the floats, whose block is one value. The arithmetic is in kernels/."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..sources.tensor import ARRAY_TYPES, widened
+from .hessian import Floats
+from .kernels import Blocks, Kernels
+from .metric import Hessian
+from .protocol import RowFormat, Shape
+
+_HALF = 65504.0
+
+
+@dataclass(frozen=True)
+class BlockFormat(RowFormat):
+    ggml_type: int
+    file_type: int
+    """What llama.cpp calls a file that is mostly of this format."""
+    packed_gemm: bool = True
+    """Without one, a GEMM decodes it first."""
+
+    @property
+    def native(self) -> frozenset[str]:
+        return frozenset(("encode", "decode", "feedback", *["gemm"] * self.packed_gemm))
+
+    def alternatives(self, columns: int) -> Iterable[RowFormat]:
+        return BLOCK_FORMATS.values()
+
+
+class FloatFormat(BlockFormat):
+    @property
+    def native(self) -> frozenset[str]:
+        return frozenset(("encode", "decode"))
+
+    def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
+        if self.name == "F32":
+            return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        return super().encode_array(kernels, values, None, by_columns)
+
+    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
+        values = widened(data.view(ARRAY_TYPES[self.name])).reshape(shape)
+        return values.copy() if self.name == "F32" else values
+
+
+# Narrowest first; of two that are equally wide, the one that is usually better.
+BLOCK_FORMATS = {
+    format.name: format
+    for format in (
+        BlockFormat("Q2_K", 256, 84, _HALF * 15, 10, 10),
+        BlockFormat("Q3_K", 256, 110, _HALF * 31 * 3, 11, 12),
+        BlockFormat("IQ4_XS", 256, 136, _HALF * 28 * 95, 23, 30),
+        BlockFormat("Q4_K", 256, 144, _HALF * 61, 12, 15),
+        BlockFormat("IQ4_NL", 32, 18, _HALF * 95, 20, 25),
+        BlockFormat("Q4_0", 32, 18, _HALF * 7, 2, 2),
+        BlockFormat("Q4_1", 32, 20, _HALF, 3, 3),
+        BlockFormat("Q5_K", 256, 176, _HALF * 61, 13, 17),
+        BlockFormat("Q5_0", 32, 22, _HALF * 14, 6, 8),
+        BlockFormat("Q5_1", 32, 24, _HALF, 7, 9),
+        BlockFormat("Q6_K", 256, 210, _HALF * 128 * 29, 14, 18),
+        BlockFormat("Q8_0", 32, 34, _HALF * 125, 8, 7),
+        FloatFormat("F16", 1, 2, _HALF, 1, 1),
+        FloatFormat("BF16", 1, 2, float.fromhex("0x1.fep127"), 30, 32),
+        FloatFormat("F32", 1, 4, math.inf, 0, 0),
+    )
+}

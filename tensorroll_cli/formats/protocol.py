@@ -1,0 +1,162 @@
+"""What every format says of itself: what it costs, what it accepts, and how it encodes and decodes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime.errors import InputError
+from ..sources.scan import extent
+from ..sources.tensor import Values
+from .hessian import Floats, Importance
+from .kernels import Blocks, Encoded, Kernels
+from .metric import Hessian
+
+Shape = tuple[int, ...]
+
+
+def matrix_of(shape: Shape) -> tuple[int, int]:
+    """How the container sees a tensor. A short last axis, such as a kernel's, is no row: all but the first are."""
+    if len(shape) > 2 and shape[-1] < 64:
+        return shape[0], math.prod(shape[1:])
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def rounded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def in_rows(values: Floats, length: int) -> Floats:
+    """Flattened, and padded with zeros."""
+    flat = values.reshape(-1)
+    return (np.pad(flat, (0, -len(flat) % length)) if len(flat) % length else flat).reshape(-1, length)
+
+
+class Format(ABC):
+    """A way to store an array of any shape. `by_columns` is an order that some formats need for error feedback."""
+
+    name: str
+    bits: float
+    largest: float
+    """The greatest magnitude that its scales are sure to reach."""
+
+    @abstractmethod
+    def bytes_of(self, shape: Shape, by_columns: bool = False) -> int: ...
+
+    @abstractmethod
+    def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
+        """As one run of bytes."""
+
+    @abstractmethod
+    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats: ...
+
+    def feeds_back_by_columns(self, shape: Shape) -> bool:
+        return False
+
+    @property
+    def label(self) -> str:
+        """What summaries count it under."""
+        return self.name
+
+
+@dataclass(frozen=True)
+class RowFormat(Format):
+    """Each row is whole blocks, so that any window of rows can be encoded on its own.
+
+    One without native kernels gives its own `encode` and `decode`.
+    """
+
+    name: str
+    block_size: int
+    block_bytes: int
+    largest: float
+
+    @property
+    def bits(self) -> float:  # type: ignore[override]
+        return 8 * self.block_bytes / self.block_size
+
+    @property
+    def native(self) -> frozenset[str]:
+        """The kernels that it has, of `encode`, `feedback`, `decode` and `gemm`."""
+        return frozenset()
+
+    @property
+    def ordered_in(self) -> int | None:
+        """The groups that error feedback must round together, where the usual order will not do."""
+        return None
+
+    def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:
+        return -(-math.prod(shape) // self.block_size) * self.block_bytes
+
+    def refusal(self, columns: int, largest: float = 0) -> str | None:
+        """Why it cannot hold such rows, if it cannot."""
+        if columns % self.block_size:
+            return f"rows of {columns} values do not split into {self.name} blocks of {self.block_size}"
+        if largest > self.largest:
+            return f"a value of {largest:.3g} is beyond {self.name}, which reaches {self.largest:.3g}"
+        return None
+
+    def alternatives(self, columns: int) -> Iterable["RowFormat"]:
+        """Those to suggest in its place."""
+        return ()
+
+    def check(self, name: str, columns: int, largest: float = 0) -> None:
+        if refusal := self.refusal(columns, largest):
+            fitting = ", ".join(one.name for one in legal(self.alternatives(columns), columns, largest))
+            raise InputError(f"{name}: {refusal}; {f'these fit: {fitting}' if fitting else 'choose another format'}")
+
+    def encode(self, kernels: Kernels, values: Values, importance: Importance = None) -> Encoded:
+        return kernels.encode(values, self, importance)
+
+    def decode(self, kernels: Kernels, blocks: Blocks) -> Floats:
+        return kernels.decode(blocks, self)
+
+    def losses(self, kernels: Kernels, values: Values, importance: Importance) -> NDArray[np.float64]:
+        """Those of `encode`. A GPU can keep the blocks to itself."""
+        if "encode" in self.native:
+            return kernels.losses(values, self, importance)
+        return self.encode(kernels, values, importance).losses
+
+    def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
+        self.check("a leaf", self.block_size, extent(values).largest)
+        if hessian and len(hessian.matrix) % self.block_size == 0:
+            return self.encode(kernels, values.reshape(-1, len(hessian.matrix)), hessian.factor).blocks.ravel()
+        return self.encode(
+            kernels, in_rows(values, self.block_size if self.block_size > 1 else values.size)
+        ).blocks.ravel()
+
+    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
+        return self.decode(kernels, data.reshape(1, -1))[0, : math.prod(shape)].reshape(shape)
+
+    @property
+    def plane_widths(self) -> tuple[int, ...]:
+        """The bytes of each part of a block that a file keeps apart: every block's first part, then the next."""
+        return (self.block_bytes,)
+
+    def planes(self, blocks: Blocks) -> list[Blocks]:
+        parts = np.split(
+            blocks.reshape(len(blocks), -1, self.block_bytes), np.cumsum(self.plane_widths[:-1], 0, int), 2
+        )
+        return [np.ascontiguousarray(part).reshape(len(blocks), -1) for part in parts]
+
+    def joined(self, planes: Sequence[Blocks], rows: int) -> Blocks:
+        parts = [plane.reshape(-1, width) for plane, width in zip(planes, self.plane_widths, strict=True)]
+        return np.concatenate(parts, axis=1).reshape(rows, -1)
+
+
+Row = TypeVar("Row", bound=RowFormat)
+
+
+def legal(formats: Iterable[Row], columns: int, largest: float) -> list[Row]:
+    return [format for format in formats if not format.refusal(columns, largest)]
+
+
+def no_narrower(wanted: RowFormat, fitting: Iterable[Row], preferred: Sequence[str] = ()) -> list[Row]:
+    """The smallest of these that are at least as wide as the wanted one; from the preferred, if there are any."""
+    wide = [format for format in fitting if format.bits >= wanted.bits]
+    wide = [format for format in wide if format.name in preferred] or wide
+    return [format for format in wide if format.bits == wide[0].bits]
