@@ -20,7 +20,7 @@ from tensorroll_cli.backends.protocol import SOURCES, Settings
 from tensorroll_cli.formats.forms import Leaf
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.kernels import Gates
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.tensor import widened
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -13,10 +13,10 @@ from peer import ggml
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.protocol import RowFormat
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.tensor import widened
 from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.model import Role, TargetOptions
+from tensorroll_cli.targets.target import TargetOptions
 
 Floats = NDArray[np.float32]
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -28,7 +28,7 @@ def matrices(model: str) -> list[Floats]:
     opened = open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
     found = []
     for slot in opened.parameters:
-        if slot.role != Role.EXACT and slot.layer in (None, opened.layers // 2) and slot.shape[1] % 256 == 0:
+        if slot.role.matrix and slot.layer in (None, opened.layers // 2) and slot.shape[1] % 256 == 0:
             values = widened(slot.source.read(range(slot.source.shape[0])))
             found.append(np.ascontiguousarray((values.T if slot.transposed else values)[:512]))
     return found

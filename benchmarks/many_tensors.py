@@ -16,7 +16,7 @@ from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.protocol import legal
 from tensorroll_cli.planning.document import Candidate, Plan, TensorPlan
 from tensorroll_cli.planning.solver import solve
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.scan import Chunks, Scan, window_rows
 
 argparse.ArgumentParser(description=__doc__).parse_args()

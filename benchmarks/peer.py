@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 
 TOOLS = Path(__file__).parents[1] / ".tools"
 TENSORROLL = Path(sys.executable).with_name("tensorroll")

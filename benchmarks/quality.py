@@ -11,7 +11,7 @@ from pathlib import Path
 
 from peer import TENSORROLL, converter, convertible, local_folder, program, standard_library_code, timed
 
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MODES = ["calibrated", "imatrix", "plain"]

@@ -19,7 +19,7 @@ import tensorroll_cli as tensorroll
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.planning.roll.planner import RollPlanner
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.targets.roll.container import Container
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from peer import local_folder
 
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.tensor import widened
 
 MODEL, TENSOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers.15.mlp.down_proj.weight"

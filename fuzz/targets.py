@@ -29,7 +29,7 @@ from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.gguf.parts import read_whole
 from tensorroll_cli.sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
 from tensorroll_cli.sources.tensor import ARRAY_TYPES
@@ -40,10 +40,11 @@ from tensorroll_cli.targets.compressed_tensors.folder import weights_in
 from tensorroll_cli.targets.gguf import container as gguf
 from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
 from tensorroll_cli.targets.gguf.overrides import overridden
-from tensorroll_cli.targets.model import Stored, TargetOptions
+from tensorroll_cli.targets.layout import Stored
 from tensorroll_cli.targets.roll.container import Container
 from tensorroll_cli.targets.roll.manifest import Manifest
 from tensorroll_cli.targets.safetensors_header import DIGITS, Entry, lay_out
+from tensorroll_cli.targets.target import TargetOptions
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/0.1"
 MODEL = Checkpoint(FIXTURES / "model")

@@ -18,6 +18,7 @@ from tensorroll_cli.ir.ops import Ir
 from tensorroll_cli.planning import statistics
 from tensorroll_cli.planning.document import Plan, TensorPlan
 from tensorroll_cli.runtime.documents import Document
+from tensorroll_cli.targets.artifact import StoredTensor
 from tensorroll_cli.targets.roll import manifest as container
 
 
@@ -26,6 +27,19 @@ class Failure(Document):
 
     error: str
     exit_status: Literal[1, 2, 3, 130]
+
+
+class GgufListing(Document):
+    kind: Literal["gguf"] = "gguf"
+    bytes: int
+    metadata: dict[str, str | bool | int | float]
+    tensors: tuple[StoredTensor, ...]
+
+
+class FolderListing(Document):
+    kind: Literal["compressed-tensors"] = "compressed-tensors"
+    bytes: int
+    tensors: tuple[StoredTensor, ...]
 
 
 def listing(kind: str, document: type[BaseModel], **more: Any) -> type[BaseModel]:
@@ -37,8 +51,8 @@ def listing(kind: str, document: type[BaseModel], **more: Any) -> type[BaseModel
 TOTALS = dict[str, dict[Literal["leaves", "weights", "bytes", "saved"], int]]
 LISTINGS = (
     results.CheckpointListing
-    | results.GgufListing
-    | results.FolderListing
+    | GgufListing
+    | FolderListing
     | listing("roll", container.Manifest, bytes=int, decisions=TOTALS)
     | listing("statistics", statistics.Manifest)
     | listing("plan", Plan, edited=bool, decisions=TOTALS | None)

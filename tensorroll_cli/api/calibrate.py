@@ -5,46 +5,36 @@ from typing import TYPE_CHECKING
 
 from ..calibration import require_extra
 from ..execution.options import RunOptions, working
-from ..planning import statistics
+from ..models import Model
+from ..planning.statistics import Manifest
 from ..runtime.errors import InputError
 from ..runtime.files import check_output, file_named
-from ..sources import Checkpoint
-from ..targets import open_model
-from ..targets.model import Model as TargetModel
-from ..targets.model import TargetOptions
-from .inputs import Model, files_of, open_checkpoint
+from ..runtime.jobs import Resources
+from .inputs import AnyModel, files_of, open_model
 
 if TYPE_CHECKING:
     from ..calibration.calibrate import Calibration
 
 
 def calibrate(
-    model: Model,
+    model: AnyModel,
     output: str | Path,
     text: str | Path | None = None,
     revision: str | None = None,
     running: RunOptions | None = None,
-) -> statistics.Manifest:
+) -> Manifest:
     """Writes the statistics file that `PlanOptions.stats` takes. Without a text file, the model writes its own."""
     require_extra()
-    output, text, checkpoint = (
-        file_named(output),
-        Path(text) if text else None,
-        open_checkpoint(model, revision=revision),
-    )
+    output, model = file_named(output), open_model(model, revision=revision)
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
-    check_output(output, [*checkpoint.files(), *([text] if text else [])])
-    with working(running := running or RunOptions(), files_of(checkpoint), [output]) as (journal,):
-        return calibration_of(checkpoint, text, running).write(output, journal)
+    check_output(output, [*model.checkpoint.files(), *([Path(text)] if text else [])])
+    with working(running or RunOptions(), files_of(model), [output]) as (resources,):
+        return calibration_of(model, text, resources).write(output)
 
 
-def calibration_of(checkpoint: Checkpoint, text: str | Path | None, running: RunOptions) -> "Calibration":
-    opened = language_model(checkpoint)
+def calibration_of(model: Model, text: str | Path | None, resources: Resources) -> "Calibration":
+    language = model.language("calibrated")
     from ..calibration.calibrate import Calibration
 
-    return Calibration(checkpoint, opened, Path(text) if text else None, running.threads)
-
-
-def language_model(checkpoint: Checkpoint) -> TargetModel:
-    return open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
+    return Calibration(language, Path(text) if text else None, resources)

@@ -9,31 +9,30 @@ from ..backends.protocol import Settings
 from ..execution.options import RunOptions
 from ..ir.ops import Ir
 from ..ir.program import MANIFEST, Program
+from ..models import Model
 from ..planning.document import Plan
 from ..runtime.documents import read_json
 from ..runtime.errors import InputError
 from ..runtime.observer import note
-from ..sources import Checkpoint, NoCheckpoint, Source
+from ..sources import open_checkpoint
+from ..sources.checkpoint import GivenTensors
+from ..sources.location import Source
 
-Model = str | Path | Checkpoint
+AnyModel = str | Path | Model
 
 
-def open_checkpoint(model: Model | None, source: Source | None = None, revision: str | None = None) -> Checkpoint:
+def open_model(model: AnyModel | None, source: Source | None = None, revision: str | None = None) -> Model:
     """`model` if there is one, else the checkpoint that a document names."""
-    if isinstance(model, Checkpoint):
-        return model
     if model is not None:
-        return Checkpoint(model, revision)
-    if source is None:
-        return NoCheckpoint()
-    if not source.hub_revision and not Path(source.model).exists():
+        return model if isinstance(model, Model) else Model(open_checkpoint(model, revision))
+    if source and not source.hub_revision and not Path(source.model).exists():
         raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
-    return Checkpoint(source.model, source.hub_revision)
+    return Model(open_checkpoint(source.model, source.hub_revision) if source else GivenTensors())
 
 
-def files_of(checkpoint: Checkpoint, *others: Path) -> Callable[[], list[Path]]:
+def files_of(model: Model, *others: Path) -> Callable[[], list[Path]]:
     """Those that will be read. Asking for them fetches the weights."""
-    return lambda: sorted({*(tensor.path for tensor in checkpoint.tensors.values()), *checkpoint.files(), *others})
+    return lambda: sorted({*(tensor.path for tensor in model.tensors.values()), *model.checkpoint.files(), *others})
 
 
 def read_stage(path: str | Path) -> Plan | Ir | Program:

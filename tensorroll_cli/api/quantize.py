@@ -11,15 +11,16 @@ from ..execution.options import RunOptions, working
 from ..execution.record import Record, failure_path
 from ..planning.request import Budget, PlanOptions, output_paths
 from ..runtime.errors import InputError, TensorRollError
+from ..runtime.files import file_named, scratch_of
 from ..targets import target_for
 from .calibrate import calibration_of
-from .inputs import Model, files_of, open_checkpoint
-from .plan import plans_for, settings_of
-from .run import artifact_named, check_artifact, run_in_journal
+from .inputs import AnyModel, files_of, open_model
+from .plan import open_target, plans_for, settings_of
+from .run import claimed, run_plan
 
 
 def quantize(
-    model: Model,
+    model: AnyModel,
     output: str | Path,
     budgets: Budget | Sequence[Budget],
     options: PlanOptions | None = None,
@@ -34,17 +35,19 @@ def quantize(
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
-    options = replace(options, target=(target := target_for(outputs[0], options.target)))
-    artifact_named(output, target)
+    kind = target_for(outputs[0], options.target)
+    options = replace(options, target=kind.name)
+    if kind.suffix:
+        file_named(output)
     if calibrated or text:
         if options.stats or options.imatrix:
             raise InputError(
                 "--calibrate and --text measure afresh; leave them out, or leave out --stats and --imatrix"
             )
         require_extra()
-    checkpoint = open_checkpoint(model, revision=options.revision)
+    model = open_model(model, revision=options.revision)
     for path in outputs:
-        check_artifact(path, [*checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])], target)
+        claimed(path, [*model.checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])], kind)
 
     @contextmanager
     def recording_failure() -> Iterator[None]:
@@ -54,23 +57,18 @@ def quantize(
             for path in () if isinstance(error, InputError) else outputs:
                 backend = settled(running.backend, running.settings)
                 with suppress(OSError):
-                    Record.unplanned(target, checkpoint.source, backend, str(error)).write(failure_path(path))
+                    Record.unplanned(kind.name, model.source, backend, str(error)).write(failure_path(path))
             raise
 
     asked = settings_of(budgets, options) | ({"--text": str(text)} if calibrated or text else {})
-    with working(running, files_of(checkpoint, *options.guide_files.paths), outputs, asked) as journals:
+    with working(running, files_of(model, *options.guide_files.paths), outputs, asked) as each:
+        first, target = each[0], open_target(model, options)
         with recording_failure():
             if calibrated or text:
-                calibration = calibration_of(checkpoint, text, running)
-                plans_for(
-                    checkpoint, budgets, options, running, outputs, calibration.footprint
-                )  # It finds any fault in them.
-                options = replace(options, stats=(stats := journals[0].folder / "model.stats"))
-                calibration.write(stats, journals[0])
-            plans = plans_for(checkpoint, budgets, options, running, outputs)
-        records = []
-        for own in journals:
-            own.contents = journals[0].contents
-            with own.in_use():
-                records.append(run_in_journal(plans.pop(0), own.output, checkpoint, running))
-        return records
+                calibration, stats = calibration_of(model, text, first), scratch_of(outputs[0]) / "model.stats"
+                # A plan without statistics finds any fault in the options, before the long wait.
+                plans_for(target, budgets, options, running, first, outputs, calibration.footprint)
+                options = replace(options, stats=stats)
+                calibration.write(stats)
+            plans = plans_for(target, budgets, options, running, first, outputs)
+        return [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]

@@ -8,79 +8,72 @@ from ..execution.destination import check_folder
 from ..execution.options import RunOptions, working
 from ..execution.record import Planned, Record, failure_path, record_path
 from ..execution.runner import Run
-from ..ir.compiler import compile_plan
-from ..ir.lowering import lower_ir
+from ..ir.compiler import compile_plan, target_of_plan
+from ..ir.lowering import lower_ir, target_of_ir
 from ..ir.ops import Ir
-from ..ir.program import HEADER, MANIFEST, Manifest, Program
+from ..ir.program import HEADER, MANIFEST, Program
+from ..models import Model
 from ..planning.document import Plan
-from ..runtime import memory
 from ..runtime.errors import InputError
 from ..runtime.files import check_output, file_named
-from ..sources import Checkpoint
+from ..runtime.jobs import Resources
 from ..targets import implied_target, target_for, target_named
-from .inputs import Model, files_of, open_checkpoint, read_stage
+from ..targets.target import Target
+from .inputs import AnyModel, files_of, open_model, read_stage
 
 
 def run(
     work: Plan | Ir | Program | str | Path,
     output: str | Path,
-    model: Model | None = None,
+    model: AnyModel | None = None,
     running: RunOptions | None = None,
 ) -> Record:
     """Takes a plan, an IR or a program the rest of the way. Writes the artifact and, beside it, the record."""
-    running, read = running or RunOptions(), []
-    with memory.capped(running.memory_bytes):
-        if isinstance(work, str | Path):
-            read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
-        document = work.manifest.ir if isinstance(work, Program) else work
-        checkpoint, importances = open_checkpoint(model, document.source), document.guide_files.paths
-        target = work.manifest.target if isinstance(work, Program) else work.target
-        output = artifact_named(output, target)
-        check_artifact(output, [*read, *checkpoint.files(), *importances], target)
-        with working(running, files_of(checkpoint, *importances), [output]):
-            return run_in_journal(work, output, checkpoint, running)
+    resources, read = (running := running or RunOptions()).resources(), []
+    if isinstance(work, str | Path):
+        read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
+    document, named = (work.manifest.ir, work.manifest.target) if isinstance(work, Program) else (work, work.target)
+    model, guides = open_model(model, document.source), document.guide_files.paths
+    output = claimed(output, [*read, *model.checkpoint.files(), *guides], target_named(named) if named else None)
+    with working(running, files_of(model, *guides), [output], resources=resources) as (resources,):
+        if isinstance(work, Program):
+            return Run(_suited(work, model, output, running), model, output, running.settings, resources).execute()
+        implied = target_for(output, named) if named else implied_target(output)
+        if isinstance(work, Plan):
+            return run_plan(work, target_of_plan(work, model, implied), output, running, resources)
+        return lowered(work, target_of_ir(work, model, implied), output, running, resources).execute()
 
 
-def run_in_journal(work: Plan | Ir | Program, output: Path, checkpoint: Checkpoint, running: RunOptions) -> Record:
-    if (
-        isinstance(work, Program)
-        and (ir := work.manifest.open_ir)
-        and implied_target(output) not in (None, work.manifest.target)
-    ):
-        _check_backend(work.manifest, running)
-        work = lower_ir(ir, checkpoint, work.manifest.backend, implied_target(output))
-    target = work.manifest.target if isinstance(work, Program) else work.target
-    target = target_for(output, target) if target else implied_target(output)
-    planned = None
-    if isinstance(work, Plan):
-        compiled = compile_plan(work, checkpoint, target)
-        planned = Planned.of(work, compiled)
-        work = compiled
-    if isinstance(work, Ir):
-        return lowered(work, checkpoint, output, target, running).execute(planned)
-    _check_backend(work.manifest, running)
-    return Run(work, checkpoint, output, running.settings).execute()
+def run_plan(plan: Plan, target: Target, output: Path, running: RunOptions, resources: Resources) -> Record:
+    ir = compile_plan(plan, target, resources)
+    return lowered(ir, target, output, running, resources).execute(Planned.of(plan, ir))
 
 
-def lowered(ir: Ir, checkpoint: Checkpoint, output: Path, target: str | None, running: RunOptions) -> Run:
+def lowered(ir: Ir, target: Target, output: Path, running: RunOptions, resources: Resources) -> Run:
     """On a cluster, `auto` is for each worker to settle."""
     roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
-    program = lower_ir(ir, checkpoint, "cpu" if roaming else settled(running.backend, running.settings), target)
-    return Run(program, checkpoint, output, running.settings, roaming)
+    program = lower_ir(ir, target, "cpu" if roaming else settled(running.backend, running.settings))
+    return Run(program, target.model, output, running.settings, resources, roaming)
 
 
-def artifact_named(output: str | Path, target: str | None) -> Path:
-    return Path(output) if target and target_named(target).folder else file_named(output)
+def _suited(program: Program, model: Model, output: Path, running: RunOptions) -> Program:
+    """One whose IR named no target is lowered again for an output of another kind."""
+    manifest, implied = program.manifest, implied_target(output)
+    asked = backend_name(running.backend) != "auto" or running.device is not None or running.simulator is not None
+    if asked and (backend := settled(running.backend, running.settings)) != manifest.backend:
+        raise InputError(f"the program was lowered for {manifest.backend}, not {backend}; run `lower` again")
+    if (ir := manifest.open_ir) and implied and implied.name != manifest.target:
+        return lower_ir(ir, target_of_ir(ir, model, implied), manifest.backend)
+    target_for(output, manifest.target)
+    return program
 
 
-def check_artifact(output: Path, inputs: Sequence[Path], target: str | None = None) -> None:
-    (check_folder if target and target_named(target).folder else check_output)(output, inputs)
+def claimed(output: str | Path, inputs: Sequence[Path], target: type[Target] | None = None) -> Path:
+    """Refuses an output, or a record beside it, that cannot be written without loss."""
+    if target and not target.suffix:
+        check_folder(output := Path(output), inputs)
+    else:
+        check_output(output := file_named(output), inputs)
     for path in (record_path(output), failure_path(output)):
         check_output(path, inputs)
-
-
-def _check_backend(manifest: Manifest, running: RunOptions) -> None:
-    if backend_name(running.backend) == "auto" and running.device is None and running.simulator is None:
-        return
-    if (asked := settled(running.backend, running.settings)) != manifest.backend:
-        raise InputError(f"the program was lowered for {manifest.backend}, not {asked}; run `lower` again")
+    return output

@@ -12,7 +12,7 @@ from ..formats.hessian import Floats
 from ..planning.document import TensorPlan
 from ..planning.request import Budget, PlanOptions
 from ..runtime.errors import InputError
-from ..sources import Checkpoint
+from ..sources import open_checkpoint
 from ..sources.windows import read_window
 from ..targets.safetensors_header import Entry, lay_out
 from .plan import plan
@@ -55,4 +55,4 @@ class TensorRoll:
             rolled, restored = path.with_name("rolled.safetensors"), path.with_name("restored.safetensors")
             quantize(path, rolled, budget, self._options)
             restore(rolled, restored)
-            return read_window(Checkpoint(restored).tensor(_NAME), None)
+            return read_window(open_checkpoint(restored).tensors[_NAME], None)

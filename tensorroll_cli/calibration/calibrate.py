@@ -5,15 +5,16 @@ from pathlib import Path
 
 import torch
 
+from ..models.language import LanguageModel
+from ..models.parameters import Parameter
 from ..planning.planner import is_copy_of_twin
 from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
 from ..runtime.errors import some
 from ..runtime.files import check_space, partial_of
-from ..runtime.journal import Journal, stamp
+from ..runtime.jobs import Resources
+from ..runtime.journal import stamp
 from ..runtime.observer import warn
-from ..sources import Checkpoint
 from ..sources.scan import digest, refuse_non_finite, scan
-from ..targets.model import Model, Parameter, Role
 from .network import Network, torch_session
 from .progress import Progress
 from .sampling import opened_with, write_text
@@ -25,12 +26,12 @@ SEQUENCES, LENGTH = 64, 224
 
 
 class Calibration:
-    def __init__(self, checkpoint: Checkpoint, model: Model, text: Path | None, threads: int | None) -> None:
+    def __init__(self, language: LanguageModel, text: Path | None, resources: Resources) -> None:
         """Reads the text, and none of the matrices."""
-        self._source, self._model, self._text, self._threads = checkpoint.source, model, text, threads
-        words = Text(checkpoint, model)
-        with torch_session(threads) as device:
-            self._network = Network(checkpoint, model, device)
+        self._language, self._text, self._resources = language, text, resources
+        words = Text(language)
+        with torch_session(resources.threads) as device:
+            self._network = Network(language, device)
         length = min(LENGTH, self._network.context)
         tokens = words.file_windows(text, length, SEQUENCES, spread=True) if text else None
         self._tokens = (opened_with(words.openings(SEQUENCES), length) if tokens is None else tokens).to(device)
@@ -39,14 +40,16 @@ class Calibration:
         self._sizes = Sizes(self._network, count)
         self.footprint = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
 
-    def write(self, output: Path, journal: Journal) -> Manifest:
-        room, (manifest, parameters) = claim(self.footprint), self._survey()
+    def write(self, output: Path) -> Manifest:
+        journal = self._resources.journal
+        assert journal, "its place in the work is kept there"
+        room, (manifest, parameters) = claim(self._resources.memory, self.footprint), self._survey()
         kept = journal.section("Calibrating", {"the text": digest(self._tokens.cpu().numpy())}, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
         folder, kept.data = journal.folder / "activations", partial_of(output)
         shapes = {parameter.source.name: parameter.shape for parameter in parameters}
-        with torch_session(self._threads), writing(output, manifest, shapes, resumable=True) as writer:
+        with torch_session(self._resources.threads), writing(output, manifest, shapes, resumable=True) as writer:
             progress = Progress(folder, kept, journal.commit)
             check_space(output, writer.bytes + self._sizes.on_disk(not self._text), folder.iterdir())
             earlier = [name for name in shapes if name in kept.done]
@@ -66,19 +69,19 @@ class Calibration:
 
     def _survey(self) -> tuple[Manifest, list[Parameter]]:
         """The matrices to measure are those that are not copies."""
-        model = self._model
-        scans = scan([parameter.source for parameter in model.parameters], self._threads)
+        language = self._language
+        scans = scan([parameter.source for parameter in language.parameters], self._resources)
         for name, found in scans.items():
             refuse_non_finite(name, found.non_finite)
         parameters = [
             parameter
-            for parameter in model.parameters
-            if parameter.role != Role.EXACT and not is_copy_of_twin(parameter, scans)
+            for parameter in language.parameters
+            if parameter.role.matrix and not is_copy_of_twin(parameter, scans)
         ]
         digests = {name: weights_digest(found.chunks) for name, found in scans.items()}
         manifest = Manifest(
-            model=self._source.name,
-            revision=self._source.revision,
+            model=language.checkpoint.source.name,
+            revision=language.checkpoint.source.revision,
             text=self._text.name if self._text else "written by the model",
             tokens=self._tokens.numel(),
             matrices={
@@ -86,10 +89,10 @@ class Calibration:
             },
             others={
                 parameter.source.name: digests[parameter.source.name]
-                for parameter in model.parameters
-                if parameter.role == Role.EXACT
+                for parameter in language.parameters
+                if not parameter.role.matrix
             },
-            settings=model.settings,
+            settings=language.settings,
         )
         return manifest, parameters
 

@@ -10,19 +10,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..execution.reading import RestoredWeights
+from ..models.language import LanguageModel
+from ..runtime.errors import some
+from ..runtime.jobs import Resources
 from ..runtime.observer import stage, warn
-from ..sources import Checkpoint
 from ..sources.scan import refuse_non_finite, scan
-from ..targets.compressed_tensors.folder import FolderWeights
-from ..targets.gguf.weights import GgufWeights
-from ..targets.model import Model
-from ..targets.roll.container import RollWeights
+from ..targets.artifact import Artifact
 from .network import Network, source_weights, torch_session
 from .scores import Evaluation, Score
 from .sizes import Sizes, claim
 from .text import Text
 
-Weights = GgufWeights | RollWeights | FolderWeights
 SEQUENCES, LENGTH = 16, 512
 
 
@@ -35,19 +34,15 @@ def default_text(characters: int) -> str:
 
 
 def compare_all(
-    artifacts: Sequence[Weights],
-    checkpoint: Checkpoint,
-    model: Model,
-    text: Path | None,
-    threads: int | None,
+    restored: Sequence[RestoredWeights], language: LanguageModel, text: Path | None, resources: Resources
 ) -> Evaluation:
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
-    words = Text(checkpoint, model)
-    for artifact in artifacts:
-        if isinstance(artifact, GgufWeights):
-            artifact.warn_unless_set_up_as(model, words.vocabulary.tokens)
-    with torch_session(threads) as device:
-        network = Network(checkpoint, model, device)
+    words = Text(language)
+    for artifact in (weights.artifact for weights in restored):
+        if wrong := some(artifact.differences(language)):
+            warn(f"{artifact.path} differs from the source in {wrong}; these figures ignore that; its runtime will not")
+    with torch_session(resources.threads) as device:
+        network = Network(language, device)
         length = min(LENGTH, network.context)
         if text:
             tokens = words.file_windows(text, length, SEQUENCES, spread=False)
@@ -59,14 +54,14 @@ def compare_all(
         if tokens.numel() < length:
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels = tokens[:, half + 1 :]
-        claim(Sizes(network, tokens.numel()).evaluating(length))
-        for name, found in scan([parameter.source for parameter in model.parameters], threads).items():
+        claim(resources.memory, Sizes(network, tokens.numel()).evaluating(length))
+        for name, found in scan([parameter.source for parameter in language.parameters], resources).items():
             refuse_non_finite(name, found.non_finite)
         source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
-        for artifact in artifacts:
-            network.use(artifact.in_source_order)
+        for weights in restored:
+            network.use(weights.of)
             states = _states(network, "Quantized", tokens[:, :-1], half)
-            head = torch.from_numpy(artifact.of_head()).to(device)
+            head = torch.from_numpy(weights.of_head()).to(device)
             source_head = torch.from_numpy(source_weights(network.head or network.embedding)).to(device)
             rows = [
                 _compare(source @ source_head.T, ours @ head.T, wanted)
@@ -74,9 +69,9 @@ def compare_all(
             ]
             del states, head, source_head
             divergence, same, surprise, source_surprise = torch.cat(rows, 1).double()
-            scores.append(_score(artifact, divergence, same, surprise))
+            scores.append(_score(weights.artifact, divergence, same, surprise))
     return Evaluation(
-        against=checkpoint.source.name,
+        against=language.checkpoint.source.name,
         text=str(text) if text else "Python's reference manual and standard library",
         tokens=labels.numel(),
         tokens_sha256=hashlib.sha256(tokens.cpu().numpy().tobytes()).hexdigest(),
@@ -107,7 +102,7 @@ def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([divergence, (source.argmax(-1) == ours.argmax(-1)).float(), *surprises])
 
 
-def _score(artifact: Weights, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
+def _score(artifact: Artifact, divergence: Tensor, same: Tensor, surprise: Tensor) -> Score:
     figures = {
         "kl": divergence.mean(),
         "kl_standard_error": divergence.std() / math.sqrt(len(divergence)),

@@ -1,17 +1,18 @@
 """A layer's experts as Linear modules. transformers stacks their matrices, where no hook can watch one expert."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..targets.model import Parameter, Role
+from ..models.parameters import DOWN, GATE, UP, Parameter, Role
 
 
 class Experts(nn.Module):
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], activation: Callable[[Tensor], Tensor]) -> None:
         """Its matrices have no values until they are loaded."""
         super().__init__()
+        self._activation = activation
         self._matrices = {
             (parameter.expert.number, parameter.role): nn.Linear(
                 parameter.shape[1], parameter.shape[0], bias=False, device="meta"
@@ -29,6 +30,6 @@ class Experts(nn.Module):
         routed, outputs = states.repeat_interleave(each, 0)[order].split(chosen.flatten().bincount().tolist()), []  # type: ignore[no-untyped-call]
         for number, own in enumerate(routed):
             if len(own):
-                gate, up, down = (self.matrix(number, role) for role in (Role.GATE, Role.UP, Role.DOWN))
-                outputs.append(down(nn.functional.silu(gate(own)) * up(own)))
+                gate, up, down = (self.matrix(number, role) for role in (GATE, UP, DOWN))
+                outputs.append(down(self._activation(gate(own)) * up(own)))
         return (torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape) * weights[..., None]).sum(1)  # type: ignore[no-untyped-call,no-any-return]

@@ -14,23 +14,21 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 
 from ..formats.hessian import Floats
-from ..models.language import bare_name, model_type
+from ..models.families import model_type
+from ..models.language import LanguageModel
+from ..models.parameters import EMBEDDING, Parameter
 from ..runtime.errors import InputError, TensorRollError
-from ..runtime.parallel import usable_cores
-from ..sources import Checkpoint
-from ..sources.config import language_config
 from ..sources.scan import window_rows, windows
 from ..sources.tensor import as_matrix, widened
-from ..targets.model import Model, Parameter, Role
 from .experts import Experts
 
 
 @contextmanager
-def torch_session(threads: int | None) -> Iterator[torch.device]:
+def torch_session(threads: int) -> Iterator[torch.device]:
     """A GPU when torch has one."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     before = torch.get_num_threads(), transformers.logging.get_verbosity()
-    torch.set_num_threads(threads or usable_cores())
+    torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
     try:
         with torch.no_grad():
@@ -57,11 +55,13 @@ def _absent(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Paramet
 class Network:
     """In F32. Only its norms and position table stay in memory. The head is kept apart from `body`."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Model, device: torch.device) -> None:
-        self.parameters, self.device = model.parameters, device
-        self.embedding = next(parameter for parameter in self.parameters if parameter.role == Role.EMBEDDING)
-        self.head = next((parameter for parameter in self.parameters if parameter.role == Role.HEAD), None)
-        config = language_config(checkpoint)
+    def __init__(self, language: LanguageModel, device: torch.device) -> None:
+        self.parameters, self.family, self.device = language.parameters, language.family, device
+        self.embedding, self.head, config = (
+            language.embedding,
+            language.head,
+            (checkpoint := language.checkpoint).config,
+        )
         settings = {key: value for key, value in config.items() if key not in ("model_type", "text_config")}
         settings |= {"vocab_size": self.embedding.shape[0], "pad_token_id": None}
         try:
@@ -76,35 +76,29 @@ class Network:
         self.context: int = self.config.max_position_embeddings
         self.embedding_scale = float(getattr(self.body.get_input_embeddings(), "embed_scale", 1))
         self.blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
-        self.final_norm = self.module(
-            next(parameter for parameter in self.parameters if parameter.name == "output_norm.weight")
-        )
-        self.layers = [
-            [parameter for parameter in self.parameters if parameter.layer == layer]
-            for layer in range(len(self.blocks))
-        ]
-        for layer, parameters in enumerate(self.layers):
-            if any(parameter.expert for parameter in parameters):
-                self.body.layers[layer].mlp.experts = Experts(parameters)
+        self.final_norm = self.module(next(one for one in self.parameters if one.standard_name == "output_norm.weight"))
+        self.layers = [[one for one in self.parameters if one.layer == layer] for layer in range(len(self.blocks))]
+        self._experts: dict[int | None, Experts] = {}
+        for layer in {one.layer or 0 for one in self.parameters if one.expert}:
+            stacked: Any = self.blocks[layer].get_submodule(self.family.experts_module)
+            self._experts[layer] = Experts(self.layers[layer], stacked.act_fn)
+            self.blocks[layer].set_submodule(self.family.experts_module, self._experts[layer])
         self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.use(source_weights)
 
     def module(self, parameter: Parameter) -> nn.Module:
-        if parameter.role == Role.EMBEDDING:
+        if parameter.role == EMBEDDING:
             embedding: nn.Module = self.body.get_input_embeddings()
             return embedding
         if parameter.expert:
-            experts: Experts = self.body.layers[parameter.layer].mlp.experts
-            return experts.matrix(parameter.expert.number, parameter.role)
-        found: nn.Module = self.body.get_submodule(bare_name(parameter.source.name).rpartition(".")[0])
+            return self._experts[parameter.layer].matrix(parameter.expert.number, parameter.role)
+        found: nn.Module = self.body.get_submodule(parameter.name.rpartition(".")[0])
         return found
 
     def use(self, weights: Callable[[Parameter], Floats]) -> None:
-        """`weights` gives a slot's values in the order of the checkpoint."""
+        """`weights` gives a parameter's values in the order of the checkpoint."""
         self._weights = weights
-        self.load(
-            [parameter for parameter in self.parameters if parameter.layer is None and parameter.role == Role.EXACT]
-        )
+        self.load([parameter for parameter in self.parameters if parameter.layer is None and not parameter.role.matrix])
 
     def read(self, parameter: Parameter) -> Tensor:
         return torch.from_numpy(self._weights(parameter)).reshape(parameter.source.shape).to(self.device)

@@ -1,6 +1,5 @@
 """The model writes its own calibration text."""
 
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -63,15 +62,14 @@ def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progr
         _StoredLayer(name, progress, length, [] if at < staying else shared, at >= staying)
         for at, name in enumerate(names)
     ]
-    argument = "cache" if "cache" in inspect.signature(network.body.forward).parameters else "past_key_values"
-    cache, head = {argument: Cache(layers=layers)}, None
+    cache, head = Cache(layers=layers), None
     with ExitStack() as held:
         for at in progress.steps("Writing text", length - 1, "tokens", [tokens]):
             if head is None:
                 head = _bring(network, staying, held)
             for layer in layers:
                 layer.used = at
-            hidden = network.body(tokens[:, at : at + 1], use_cache=True, **cache).last_hidden_state[:, 0]
+            hidden = network.body(tokens[:, at : at + 1], use_cache=True, cache=cache).last_hidden_state[:, 0]
             drawn = draw((hidden @ head.T).softmax(-1), points[at])
             tokens[:, at + 1] = torch.where(tokens[:, at + 1] < 0, drawn, tokens[:, at + 1])
     for name in names:

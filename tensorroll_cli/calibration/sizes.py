@@ -4,25 +4,23 @@ import math
 
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
-from ..runtime import memory
-from ..runtime.memory import Footprint
-from ..targets.model import Role
+from ..runtime.memory import Footprint, Memory
 from . import TORCH_BYTES
 from .network import Network
 
 BATCH_TOKENS, LOGIT_ROWS = 1024, 512
 
 
-def claim(footprint: Footprint) -> int:
+def claim(memory: Memory, footprint: Footprint) -> int:
     """Refuses a cap that is too small, and gives the room under it."""
-    memory.current().require(footprint, TORCH_BYTES)
-    return memory.current().room(footprint, 4, TORCH_BYTES)
+    memory.require(footprint, TORCH_BYTES)
+    return memory.room(footprint, 4, TORCH_BYTES)
 
 
 class Sizes:
     def __init__(self, network: Network, tokens: int) -> None:
         parameters, config = network.layers[0], network.config
-        shapes = [parameter.shape for parameter in parameters if parameter.role != Role.EXACT]
+        shapes = [parameter.shape for parameter in parameters if parameter.role.matrix]
         self._vocabulary, self._width = network.embedding.shape
         self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
         self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head)
@@ -31,9 +29,9 @@ class Sizes:
         reached = [
             parameter
             for parameter in parameters
-            if not parameter.expert or parameter.expert.number < config.num_experts_per_tok
+            if not parameter.expert or parameter.expert.number < network.family.experts_used
         ]
-        self._widths = sum(sum(parameter.shape) for parameter in reached if parameter.role != Role.EXACT)
+        self._widths = sum(sum(parameter.shape) for parameter in reached if parameter.role.matrix)
         self._largest = 4 * max(map(math.prod, shapes))
         self._flow = 4 * tokens * self._width
         self.block = 4 * sum(math.prod(parameter.shape) for parameter in parameters)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.parameters import HEAD, Parameter
 from ..planning.statistics import MatrixStatistics
-from ..targets.model import Parameter, Role
 from .network import Network
 from .progress import Progress
 from .sampling import draw
@@ -65,7 +65,7 @@ class Sweep:
         """Where `slots` has no head, the embedding is measured in both its uses."""
         network, outer, layers = self._network, self._outer, len(self._network.blocks)
         self._forward()
-        yield from self._turn(next((parameter for parameter in parameters if parameter.role == Role.HEAD), None))
+        yield from self._turn(next((parameter for parameter in parameters if parameter.role == HEAD), None))
         for step in self._progress.steps("Sweeping", layers, "blocks", self._state):
             layer = layers - 1 - step
             sums = {

@@ -8,14 +8,12 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from ..models.language import LanguageModel
 from ..runtime.documents import read_text
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
-from ..sources import Checkpoint
-from ..sources.special_tokens import chat_templates, special_tokens
+from ..sources.special_tokens import chat_templates
 from ..sources.tokenizer import TokenType
-from ..targets.gguf.vocabulary import tokenizer_for
-from ..targets.model import Model, Role
 
 _MOST_CHARACTERS_A_TOKEN = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
@@ -27,10 +25,9 @@ _OPENINGS = (
 
 
 class Text:
-    def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
-        self._rows = next(parameter.shape[0] for parameter in model.parameters if parameter.role == Role.EMBEDDING)
-        self._checkpoint, self.vocabulary = checkpoint, tokenizer_for(checkpoint, self._rows)
-        self._special = special_tokens(checkpoint, self.vocabulary)
+    def __init__(self, language: LanguageModel) -> None:
+        self._rows, self._checkpoint = language.embedding.shape[0], (checkpoint := language.checkpoint)
+        self.vocabulary, self._special = language.tokenizer, language.special_tokens
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.folder / "tokenizer.json"
@@ -72,7 +69,7 @@ class Text:
         plain = [
             id
             for id in sorted(self.vocabulary.tokens)
-            if self.vocabulary.kinds.get(id, TokenType.NORMAL) == TokenType.NORMAL
+            if self.vocabulary.types.get(id, TokenType.NORMAL) == TokenType.NORMAL
         ]
         found = [chat] * (count // 4) if chat else []
         found += [self.start + self.encode(text.rstrip(" ")) for text in _OPENINGS[: count * 3 // 8]]

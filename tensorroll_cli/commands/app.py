@@ -7,9 +7,11 @@ import sys
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from .. import __version__
 from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, restore, run, verify
+from .options import PANELS
 
 app = typer.Typer(
     name="tensorroll",
@@ -38,10 +40,24 @@ def tensorroll(
     """
 
 
+class _InPanels(TyperCommand):
+    """Typer's own panels need rich, which is slow to import and draws boxes around what people copy."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *PANELS, "Options")}
+        for param in self.get_params(ctx):
+            usual = "Arguments" if param.param_type_name == "argument" else "Options"
+            panels[getattr(param, "rich_help_panel", None) or usual] += filter(None, [param.get_help_record(ctx)])
+        for name, rows in panels.items():
+            if rows:
+                with formatter.section(name):
+                    formatter.write_dl(rows)
+
+
 for module in (quantize, calibrate, eval, plan, build_ir, lower, run, restore, inspect, verify, doctor):
     name = module.__name__.rpartition(".")[2]
     examples = "".join(f"\n  {line}" for line in module.EXAMPLES)
-    app.command(name.replace("_", "-"), epilog=f"\b\nExamples:{examples}")(getattr(module, name))
+    app.command(name.replace("_", "-"), cls=_InPanels, epilog=f"\b\nExamples:{examples}")(getattr(module, name))
 
 
 def main() -> None:

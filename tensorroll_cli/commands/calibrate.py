@@ -1,8 +1,6 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 from ..runtime.sizes import show_size
 from . import options as flag
 from .terminal import terminal
@@ -15,7 +13,7 @@ EXAMPLES = (
 
 def calibrate(
     model: flag.Model,
-    output: Annotated[str, Option("--output", "-o", metavar="STATS", help="The statistics file to write.")],
+    output: Annotated[str, flag.output("--output", "-o", metavar="STATS", help="The statistics file to write.")],
     text: flag.CalibrationText = None,
     revision: flag.Revision = None,
     threads: flag.Threads = None,
@@ -30,10 +28,9 @@ def calibrate(
     """
     with terminal(json, quiet) as shown:
         from ..api.calibrate import calibrate
-        from ..execution.options import RunOptions
         from .results import CalibrateResult
 
-        found = calibrate(model, output, text, revision, RunOptions(threads=threads, memory=memory))
+        found = calibrate(model, output, text, revision, flag.run_options(locals()))
         size, count = Path(output).stat().st_size, len(found.matrices)
         facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
         summary = CalibrateResult.model_validate(dict(found) | facts).as_json()

@@ -24,11 +24,11 @@ def policies() -> list[str]:
 
 
 def formats() -> list[str]:
-    """The container's codes come in any width, so only its whole widths are offered."""
+    """Codebook formats come in any width, so only its whole widths are offered."""
     from ..formats import FORMATS, group
 
-    codes = [f"{family}{bits}" for family in ("INT", "CB", "TCQ") for bits in range(2, 9)]
-    return list(dict.fromkeys([*FORMATS, *group.NAMES, *codes]))
+    widths = [f"{family}{bits}" for family in ("INT", "CB", "TCQ") for bits in range(2, 9)]
+    return list(dict.fromkeys([*FORMATS, *group.NAMES, *widths]))
 
 
 def format_lists(incomplete: str) -> list[str]:

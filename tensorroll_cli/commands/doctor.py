@@ -22,7 +22,9 @@ def doctor(
             help="Exit with 3 unless this back end works.",
         ),
     ] = None,
-    output: Annotated[str | None, Option("--output", "-o", metavar="REPORT", help="Also write it as JSON.")] = None,
+    output: Annotated[
+        str | None, flag.output("--output", "-o", metavar="REPORT", help="Also write it as JSON.")
+    ] = None,
     device: flag.Device = None,
     simulator: flag.Simulator = None,
     json: flag.Json = False,

@@ -37,11 +37,10 @@ def eval(
     """
     with terminal(json, quiet) as shown:
         from ..api.evaluate import evaluate
-        from ..execution.options import RunOptions
 
         if max_kl is not None and not max_kl >= 0:
             raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-        found = evaluate(artifacts, against, text, revision, RunOptions(backend="cpu", threads=threads, memory=memory))
+        found = evaluate(artifacts, against, text, revision, flag.run_options(locals() | {"backend": "cpu"}))
 
         def number(value: float | None, digits: int) -> str:
             return "not finite" if value is None else f"{value:.{digits}f}"

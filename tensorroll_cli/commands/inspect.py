@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from . import options as flag
 from .terminal import terminal
@@ -14,7 +14,7 @@ def inspect(
         str, Argument(metavar="PATH", help="A checkpoint, statistics file, plan, IR, program, artifact or record.")
     ],
     html: Annotated[
-        str | None, Option("--html", metavar="FILE", help="Write a report to look at, as one self-contained page.")
+        str | None, flag.output("--html", metavar="FILE", help="Write a report to look at, as one self-contained page.")
     ] = None,
     json: flag.Json = False,
     quiet: flag.Quiet = False,

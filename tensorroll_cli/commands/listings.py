@@ -1,7 +1,6 @@
-"""What `inspect` prints for each kind of thing: a JSON document, and lines."""
+"""What `inspect` prints for each kind of thing: a JSON document, or a summary and then the details."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,10 @@ from ..ir.program import Program
 from ..planning.document import Plan
 from ..planning.statistics import Statistics
 from ..runtime.sizes import show_size
-from ..sources import Checkpoint
-from ..targets import COMPRESSED
-from ..targets.roll.container import Container
-from .results import CheckpointListing, FolderListing, GgufListing, SourceTensor, StoredTensor
+from ..sources.checkpoint import Checkpoint
+from ..targets import holds_trees
+from ..targets.artifact import Artifact
+from .results import CheckpointListing, SourceTensor
 from .subjects import Subject, why_no_source
 from .summaries import counted, headline, ir_line, plan_lines, program_line, share_lines
 from .terminal import table
@@ -26,12 +25,8 @@ Listing = tuple[dict[str, Any], list[str]]
 
 def listing_of(path: Path, subject: Subject) -> Listing:
     match subject:
-        case Container():
-            return _container(subject)
-        case GgufListing():
-            return _gguf(path, subject)
-        case FolderListing():
-            return subject.as_json(), _stored_lines(path, subject.bytes, subject.tensors)
+        case Artifact():
+            return _artifact(path, subject)
         case Statistics():
             return _statistics(subject)
         case Checkpoint():
@@ -59,21 +54,24 @@ def _trace(path: Path, trace: GateTrace) -> Listing:
     return {"kind": "trace", **trace.as_json()}, lines
 
 
-def _container(container: Container) -> Listing:
-    nodes = container_nodes(container)
-    decisions = totals(nodes)
-    weights = sum(one["weights"] for name, one in decisions.items() if name != "MERGED")
-    tensors = {name: described.as_json() for name, described in container.tensors.items()}
-    return (
-        {
-            "kind": "roll",
-            "bytes": container.bytes,
-            **container.manifest.as_json(),
-            "tensors": tensors,
-            "decisions": decisions,
-        },
-        [*tree_lines(nodes), "", headline(container.path, container.bytes, weights), *total_lines(nodes)],
-    )
+def _artifact(path: Path, artifact: Artifact) -> Listing:
+    document = {"kind": artifact.target.name, "bytes": artifact.bytes, **artifact.listing()}
+    if artifact.target.holds_trees:
+        decisions = totals(nodes := container_nodes(artifact))
+        weights = sum(one["weights"] for name, one in decisions.items() if name != "MERGED")
+        summary = headline(path, artifact.bytes, weights), *total_lines(nodes)
+        return document | {"decisions": decisions}, [*summary, "", *tree_lines(nodes)]
+    tensors, metadata = artifact.stored_tensors(), document.get("metadata", {})
+    shares = format_shares((one.format, math.prod(one.shape), one.bytes) for one in tensors)
+    keys = [(key, f"{one:.7g}" if isinstance(one, float) else str(one)[:72]) for key, one in metadata.items()]
+    rows = [(one.name, one.format, show_shape(one.shape), show_size(one.bytes)) for one in tensors]
+    return document, [
+        headline(path, artifact.bytes, sum(share.weights for share in shares.values())),
+        *share_lines(shares),
+        *(["", *table(keys, "<<")] if keys else []),
+        "",
+        *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
+    ]
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Listing:
@@ -89,26 +87,24 @@ def _checkpoint(checkpoint: Checkpoint) -> Listing:
     summary = f"{checkpoint.source.name} ({model_type or 'no model type'}): {len(rows)} tensors, {weights:,} values"
     note = why_no_source(checkpoint)
     listing = CheckpointListing(source=checkpoint.source, model_type=model_type, note=note, tensors=listed)
-    lines = [*table([("tensor", "dtype", "shape", "size"), *rows], "<<>>"), "", f"{summary}, {show_size(size)}"]
-    return listing.as_json() | {"model_type": model_type}, [*lines, *filter(None, [note])]
+    lines = [f"{summary}, {show_size(size)}", *filter(None, [note]), ""]
+    lines += table([("tensor", "dtype", "shape", "size"), *rows], "<<>>")
+    return listing.as_json() | {"model_type": model_type}, lines
 
 
 def _statistics(found: Statistics) -> Listing:
     manifest = found.manifest
     rows = [(name, f"{entry.samples:.0f}") for name, entry in manifest.matrices.items()]
     summary = f"{found.path}: statistics of {manifest.model}, from {manifest.tokens:,} tokens ({manifest.text})"
-    return {"kind": "statistics", **manifest.as_json()}, [
-        *table([("matrix", "effective tokens"), *rows], "<>"),
-        "",
-        summary,
-    ]
+    lines = table([("matrix", "effective tokens"), *rows], "<>")
+    return {"kind": "statistics", **manifest.as_json()}, [summary, "", *lines]
 
 
 def _plan(path: Path, plan: Plan) -> Listing:
     document = {"kind": "plan", "edited": plan.edited, **plan.as_json()}
-    if plan.target not in ("gguf", COMPRESSED):
+    if holds_trees(plan.target):
         nodes = plan_nodes(plan)
-        return document | {"decisions": totals(nodes)}, [*tree_lines(nodes), "", *plan_lines(path, plan)]
+        return document | {"decisions": totals(nodes)}, [*plan_lines(path, plan), "", *tree_lines(nodes)]
     rows: list[tuple[object, ...]] = [("tensor", "shape", "decision", "format", "size", "loss", "runner-up", "why")]
     for name, entry in plan.tensors.items():
         bits = f"{entry.cost_params.bits} bits" if entry.cost_params and entry.cost_params.bits else ""
@@ -121,11 +117,7 @@ def _plan(path: Path, plan: Plan) -> Listing:
         )
         rows.append((name, show_shape(entry.shape), entry.decision, format, *(fact or "" for fact in facts)))
     rows += [(name, "", "dropped", "", "", "", "", why) for name, why in plan.dropped.items()]
-    return document, [
-        *table(rows, "<><<>><<"),
-        "",
-        *plan_lines(path, plan),
-    ]
+    return document, [*plan_lines(path, plan), "", *table(rows, "<><<>><<")]
 
 
 def _ir(path: Path, ir: Ir) -> Listing:
@@ -133,18 +125,15 @@ def _ir(path: Path, ir: Ir) -> Listing:
     for seq, op in enumerate(ir.ops):
         params = op.params.model_dump(exclude_none=True, exclude={"chunks", "data", "order"})
         rows.append((seq, op.op, op.outputs[0], " ".join([*op.inputs, *(f"{k}={v}" for k, v in params.items())])))
-    return {"kind": "ir", **ir.as_json()}, [
-        *table([("seq", "op", "output", "from"), *rows], "><<<"),
-        "",
-        ir_line(path, ir),
-    ]
+    lines = table([("seq", "op", "output", "from"), *rows], "><<<")
+    return {"kind": "ir", **ir.as_json()}, [ir_line(path, ir), "", *lines]
 
 
 def _program(path: Path, program: Program) -> Listing:
     manifest = program.manifest
     rows = [(one.tensor, one.format, show_shape(one.shape), one.offset, one.bytes) for one in manifest.outputs]
     lines = table([("tensor", "format", "shape", "offset", "bytes"), *rows], "<<>>>")
-    return {"kind": "program", **manifest.as_json()}, [*lines, "", program_line(path, manifest)]
+    return {"kind": "program", **manifest.as_json()}, [program_line(path, manifest), "", *lines]
 
 
 def _record(path: Path, record: Record) -> Listing:
@@ -162,26 +151,10 @@ def _record(path: Path, record: Record) -> Listing:
     ]
     executed = sum(op.state == "EXECUTED" for op in record.ops)
     lines = [
-        *table([("seq", "op", "output", "back end", "state", "ms", ""), *rows], "><<<<><"),
-        "",
         f"{path}: {executed} of {len(rows)} ops executed in {record.seconds:.1f} s on {record.threads} threads",
         *(f"  {one.path}: {one.bytes:,} bytes, SHA-256 {one.sha256}" for one in record.artifacts),
         *([f"  failed: {record.error}"] if record.error else []),
+        "",
+        *table([("seq", "op", "output", "back end", "state", "ms", ""), *rows], "><<<<><"),
     ]
     return {"kind": "record", **record.as_json()}, lines
-
-
-def _stored_lines(path: Path, size: int, tensors: Sequence[StoredTensor]) -> list[str]:
-    shares = format_shares((one.format, math.prod(one.shape), one.bytes) for one in tensors)
-    rows = [(one.name, one.format, show_shape(one.shape), show_size(one.bytes)) for one in tensors]
-    return [
-        *table([("tensor", "format", "shape", "size"), *rows], "<<>>"),
-        "",
-        headline(path, size, sum(share.weights for share in shares.values())),
-        *share_lines(shares),
-    ]
-
-
-def _gguf(path: Path, file: GgufListing) -> Listing:
-    keys = [(key, f"{one:.7g}" if isinstance(one, float) else str(one)[:72]) for key, one in file.metadata.items()]
-    return file.as_json(), [*table(keys, "<<"), "", *_stored_lines(path, file.bytes, file.tensors)]

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from ..runtime.errors import InputError
 from . import options as flag
@@ -12,7 +12,7 @@ EXAMPLES = ("tensorroll lower ir.json --backend cpu -o program", "tensorroll low
 
 def lower(
     ir: Annotated[Path, Argument(metavar="IR", help="An IR, from `build-ir` or written by hand.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write the program to.")],
+    output: Annotated[Path, flag.output("--output", "-o", metavar="DIR", help="The folder to write the program to.")],
     backend: flag.Backend = "auto",
     model: flag.ModelOverride = None,
     json: flag.Json = False,
@@ -20,7 +20,7 @@ def lower(
 ) -> None:
     """Place ops on a back end and fix every offset."""
     with terminal(json, quiet) as shown:
-        from ..api.inputs import open_checkpoint, read_stage
+        from ..api.inputs import open_model, read_stage
         from ..api.lower import lower
         from ..ir.ops import Ir
         from ..ir.program import HEADER, MANIFEST
@@ -31,10 +31,10 @@ def lower(
         document = read_stage(ir)
         if not isinstance(document, Ir):
             raise InputError(f"{ir}: not an IR; give the file that `build-ir` wrote")
-        checkpoint = open_checkpoint(model, document.source)
-        program = lower(document, backend, checkpoint)
+        opened = open_model(model, document.source)
+        program = lower(document, backend, opened)
         for name in (MANIFEST, HEADER, *program.sources):
-            check_output(output / name, [ir, *checkpoint.files()])
+            check_output(output / name, [ir, *opened.checkpoint.files()])
         program.write(output)
         made = program.manifest
         result = LowerResult(path=str(output), backend=made.backend, bytes=made.bytes, sources=tuple(made.sources))

@@ -1,35 +1,42 @@
 """Arguments and flags that several commands share."""
 
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from . import completions
 
 if TYPE_CHECKING:
-    from ..planning.request import Budget
+    from ..execution.options import RunOptions
+    from ..planning.request import Budget, PlanOptions
+
+PANELS = "Budget", "Quality", "Output", "Host", "Roll container and simulators"
+budget, quality, output, host, roll = (partial(Option, rich_help_panel=panel) for panel in PANELS)
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A .safetensors file, a folder or a Hugging Face id.")]
 ModelOverride = Annotated[
     str | None, Option("--model", metavar="MODEL", help="The checkpoint, if it is not where the document says.")
 ]
 ArtifactPath = Annotated[
-    str, Option("--output", "-o", metavar="OUT", help="The file or folder to write. Its record goes to OUT.run.json.")
+    str, output("--output", "-o", metavar="OUT", help="The file or folder to write. Its record goes to OUT.run.json.")
 ]
 
 Sizes = Annotated[
-    list[str] | None, Option("--size", metavar="SIZE", help="Budget: the most the file may take, as 90MB or 1.5GiB.")
+    list[str] | None, budget("--size", metavar="SIZE", help="The most the file may take, as 90MB or 1.5GiB.")
 ]
-Bits = Annotated[list[str] | None, Option("--bits", metavar="BITS", help="Budget: the file's bits for each weight.")]
+Bits = Annotated[list[str] | None, budget("--bits", metavar="BITS", help="The file's bits for each weight.")]
 Types = Annotated[
     list[str] | None,
-    Option("--type", metavar="FORMAT", autocompletion=completions.formats, help="Budget: one format for every matrix."),
+    budget("--type", metavar="FORMAT", autocompletion=completions.formats, help="One format for every matrix."),
 ]
 
 Target = Annotated[
     str | None,
-    Option(
+    output(
         "--target",
         metavar="TARGET",
         autocompletion=completions.targets,
@@ -38,66 +45,60 @@ Target = Annotated[
 ]
 Formats = Annotated[
     list[str] | None,
-    Option(
+    quality(
         "--formats", metavar="A,B", autocompletion=completions.format_lists, help="Choose only among these formats."
     ),
 ]
 Settings = Annotated[
     list[str] | None,
-    Option("--set", metavar="REGEX=FORMAT", help="Fix the format of matching source tensors. The last match wins."),
+    quality("--set", metavar="REGEX=FORMAT", help="Fix the format of matching source tensors. The last match wins."),
 ]
 Revision = Annotated[str | None, Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")]
 PreTokenizer = Annotated[
-    str | None, Option("--pre-tokenizer", metavar="NAME", help="llama.cpp's name for how the tokenizer splits text.")
+    str | None, output("--pre-tokenizer", metavar="NAME", help="llama.cpp's name for how the tokenizer splits text.")
 ]
 Metadata = Annotated[
     list[str] | None,
-    Option("--metadata", metavar="KEY=VALUE", help="Set a key in the header. For GGUF, int:5 or bool:true is typed."),
+    output("--metadata", metavar="KEY=VALUE", help="Set a key in the header. For GGUF, int:5 or bool:true is typed."),
 ]
 SplitSize = Annotated[
-    str | None, Option("--split-size", metavar="SIZE", help="Write shards of at most this size, as 2GB.")
+    str | None, output("--split-size", metavar="SIZE", help="Write shards of at most this size, as 2GB.")
 ]
 Stats = Annotated[
     Path | None,
-    Option("--stats", metavar="STATS", help="Statistics from `calibrate`: a better mix, and error feedback."),
+    quality("--stats", metavar="STATS", help="Statistics from `calibrate`: a better mix, and error feedback."),
 ]
-Imatrix = Annotated[Path | None, Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")]
-Axis = Annotated[
-    int | None, Option("--axis", metavar="N", help="Roll: halve tensors along this axis; by default the first.")
-]
-Depth = Annotated[
-    int | None, Option("--depth", metavar="N", help="Roll: try halving up to this many times; by default 1.")
-]
-Rank = Annotated[
-    int | None, Option("--rank", metavar="N", help="Roll: the rank of factors; by default the best up to 32.")
-]
+Imatrix = Annotated[Path | None, quality("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")]
+Axis = Annotated[int | None, roll("--axis", metavar="N", help="Halve tensors along this axis; by default the first.")]
+Depth = Annotated[int | None, roll("--depth", metavar="N", help="Try halving up to this many times; by default 1.")]
+Rank = Annotated[int | None, roll("--rank", metavar="N", help="The rank of factors; by default the best up to 32.")]
 QuantumPolicy = Annotated[
     str | None,
-    Option(
+    roll(
         "--quantum-policy",
         metavar="POLICY",
         autocompletion=completions.policies,
-        help="Roll: the circuit is off, auto (where it measures better) or force.",
+        help="The circuit is off, auto (where it measures better) or force.",
     ),
 ]
-Shots = Annotated[int | None, Option("--shots", metavar="N", help="Roll: read the circuit out from this many samples.")]
-Seed = Annotated[int | None, Option("--seed", metavar="N", help="Roll: for signs, rotations and shots; by default 0.")]
-Calibrate = Annotated[bool, Option("--calibrate", help="Calibrate first, on text that the model writes itself.")]
-CalibrationText = Annotated[Path | None, Option("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
+Shots = Annotated[int | None, roll("--shots", metavar="N", help="Read the circuit out from this many samples.")]
+Seed = Annotated[int | None, roll("--seed", metavar="N", help="For signs, rotations and shots; by default 0.")]
+Calibrate = Annotated[bool, quality("--calibrate", help="Calibrate first, on text that the model writes itself.")]
+CalibrationText = Annotated[Path | None, quality("--text", metavar="FILE", help="Calibrate on this UTF-8 text.")]
 
 Backend = Annotated[
     str,
-    Option(
+    host(
         "--backend",
         metavar="BACKEND",
         autocompletion=completions.backends,
         help="auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works.",
     ),
 ]
-Device = Annotated[int | None, Option("--device", metavar="N", help="Which GPU to use, from 0.")]
+Device = Annotated[int | None, host("--device", metavar="N", help="Which GPU to use, from 0.")]
 Simulator = Annotated[
     str | None,
-    Option(
+    roll(
         "--simulator",
         metavar="NAME",
         autocompletion=completions.simulators,
@@ -105,20 +106,20 @@ Simulator = Annotated[
     ),
 ]
 TimeLimit = Annotated[
-    float, Option("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")
+    float, roll("--time-limit", metavar="SECONDS", help="Refuse a simulation that is estimated to take longer.")
 ]
-Threads = Annotated[int | None, Option("--threads", metavar="N", help="How many threads; by default, one a core.")]
+Threads = Annotated[int | None, host("--threads", metavar="N", help="How many threads; by default, one a core.")]
 
 Memory = Annotated[
     str | None,
-    Option("--memory", metavar="SIZE", help="The most memory to use, as 2GB; by default half of what is available."),
+    host("--memory", metavar="SIZE", help="The most memory to use, as 2GB; by default half of what is available."),
 ]
 Cluster = Annotated[
     str | None,
-    Option("--cluster", metavar="ADDRESS", help="A Dask scheduler to work on, as tcp://host:8786, or local."),
+    host("--cluster", metavar="ADDRESS", help="A Dask scheduler to work on, as tcp://host:8786, or local."),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print no progress, warnings or summary.")]
+Json = Annotated[bool, output("--json", help="Print one JSON document on standard output.")]
+Quiet = Annotated[bool, output("--quiet", "-q", help="Print no progress, warnings or summary.")]
 
 
 def budgets(sizes: list[str] | None, bits: list[str] | None, types: list[str] | None) -> "list[Budget]":
@@ -129,3 +130,20 @@ def budgets(sizes: list[str] | None, bits: list[str] | None, types: list[str] | 
         *(Budget(bits=text) for text in bits or ()),
         *(Budget(type=text) for text in types or ()),
     ]
+
+
+def _given(kind: type, flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: flags[field.name] for field in fields(kind) if flags.get(field.name) is not None}
+
+
+def plan_options(flags: Mapping[str, Any]) -> "PlanOptions":
+    """`flags` are a command's arguments, which bear the names of the fields."""
+    from ..planning.request import PlanOptions
+
+    return PlanOptions(**_given(PlanOptions, flags))
+
+
+def run_options(flags: Mapping[str, Any]) -> "RunOptions":
+    from ..execution.options import RunOptions
+
+    return RunOptions(**_given(RunOptions, flags), own_process=True)

@@ -1,7 +1,5 @@
 from typing import Annotated
 
-from typer import Option
-
 from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import options as flag
 from .terminal import terminal
@@ -14,7 +12,7 @@ EXAMPLES = (
 
 def plan(
     model: flag.Model,
-    output: Annotated[str, Option("--output", "-o", metavar="PLAN", help="The plan to write, as JSON.")],
+    output: Annotated[str, flag.output("--output", "-o", metavar="PLAN", help="The plan to write, as JSON.")],
     size: flag.Sizes = None,
     bits: flag.Bits = None,
     type: flag.Types = None,
@@ -50,39 +48,14 @@ def plan(
     """
     with terminal(json, quiet) as shown:
         from ..api.plan import write_plans
-        from ..execution.options import RunOptions
-        from ..planning.request import PlanOptions, output_paths
+        from ..planning.request import output_paths
         from .results import PlanResult, PlanSummary
         from .summaries import plan_lines, plan_shares
 
         budgets = flag.budgets(size, bits, type)
         paths = output_paths(output, budgets)
-        options = PlanOptions(
-            target=target,
-            formats=formats or (),
-            set=set or (),
-            revision=revision,
-            pre_tokenizer=pre_tokenizer,
-            metadata=metadata or (),
-            split_size=split_size,
-            stats=stats,
-            imatrix=imatrix,
-            axis=axis,
-            depth=depth,
-            rank=rank,
-            quantum_policy=quantum_policy,
-            shots=shots,
-            seed=seed,
-        )
-        running = RunOptions(
-            backend=backend,
-            device=device,
-            threads=threads,
-            simulator=simulator,
-            time_limit=time_limit,
-            memory=memory,
-            cluster=cluster,
-        )
+        options = flag.plan_options(locals())
+        running = flag.run_options(locals())
         summaries, lines = [], []
         for path, made in zip(paths, write_plans(model, output, budgets, options, running), strict=True):
             sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})

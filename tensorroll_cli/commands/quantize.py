@@ -50,36 +50,11 @@ def quantize(
     """
     with terminal(json, quiet) as shown:
         from ..api.quantize import quantize
-        from ..execution.options import RunOptions
-        from ..planning.request import PlanOptions, output_paths
+        from ..planning.request import output_paths
         from .summaries import run_summary
 
         budgets = flag.budgets(size, bits, type)
-        options = PlanOptions(
-            target=target,
-            formats=formats or (),
-            set=set or (),
-            revision=revision,
-            pre_tokenizer=pre_tokenizer,
-            metadata=metadata or (),
-            split_size=split_size,
-            stats=stats,
-            imatrix=imatrix,
-            axis=axis,
-            depth=depth,
-            rank=rank,
-            quantum_policy=quantum_policy,
-            shots=shots,
-            seed=seed,
-        )
-        running = RunOptions(
-            backend=backend,
-            device=device,
-            threads=threads,
-            simulator=simulator,
-            time_limit=time_limit,
-            memory=memory,
-            cluster=cluster,
-        )
+        options = flag.plan_options(locals())
+        running = flag.run_options(locals())
         records = quantize(model, output, budgets, options, running, calibrated=calibrate, text=text)
         shown.show(*run_summary(output_paths(output, budgets), records, shown.seconds))

@@ -32,17 +32,8 @@ def restore(
     """
     with terminal(json, quiet) as shown:
         from ..api.restore import restore
-        from ..execution.options import RunOptions
         from .summaries import run_summary
 
-        running = RunOptions(
-            backend=backend,
-            device=device,
-            threads=threads,
-            simulator=simulator,
-            time_limit=time_limit,
-            memory=memory,
-            cluster=cluster,
-        )
+        running = flag.run_options(locals())
         record = restore(artifact, output, running)
         shown.show(*run_summary([Path(output)], [record], shown.seconds))

@@ -5,7 +5,7 @@ from typing import Literal
 from ..execution.record import Artifact, FormatShare
 from ..planning import statistics
 from ..runtime.documents import Document
-from ..sources import Source
+from ..sources.location import Source
 
 
 class Built(Document):
@@ -77,25 +77,3 @@ class CheckpointListing(Document):
     note: str | None = None
     """Why it cannot be quantized: it is an adapter, or is quantized already."""
     tensors: tuple[SourceTensor, ...]
-
-
-class StoredTensor(Document):
-    name: str
-    format: str
-    shape: tuple[int, ...]
-    offset: int | None = None
-    bytes: int
-    file: str | None = None
-
-
-class GgufListing(Document):
-    kind: Literal["gguf"] = "gguf"
-    bytes: int
-    metadata: dict[str, str | bool | int | float]
-    tensors: tuple[StoredTensor, ...]
-
-
-class FolderListing(Document):
-    kind: Literal["compressed-tensors"] = "compressed-tensors"
-    bytes: int
-    tensors: tuple[StoredTensor, ...]

@@ -30,17 +30,8 @@ def run(
     """
     with terminal(json, quiet) as shown:
         from ..api.run import run
-        from ..execution.options import RunOptions
         from .summaries import run_summary
 
-        running = RunOptions(
-            backend=backend,
-            device=device,
-            threads=threads,
-            simulator=simulator,
-            time_limit=time_limit,
-            memory=memory,
-            cluster=cluster,
-        )
+        running = flag.run_options(locals())
         record = run(work, output, model, running)
         shown.show(*run_summary([Path(output)], [record], shown.seconds))

@@ -11,7 +11,7 @@ from ..ir.ops import Ir
 from ..ir.program import Manifest
 from ..planning.document import Plan
 from ..runtime.sizes import show_size
-from ..targets import COMPRESSED
+from ..targets import TARGETS, holds_trees, target_named
 from .results import Built, RunResult
 from .terminal import table
 from .trees import plan_nodes, total_lines, totals
@@ -45,7 +45,7 @@ def artifact_lines(path: Path, record: Record) -> list[str]:
     files = f"{len(record.artifacts)} files from {path.parent / first.path} on"
     return [
         headline(path, record.weight_bytes, weights),
-        *share_lines(record.formats, "part" if record.target == "roll" else "tensor"),
+        *share_lines(record.formats, "part" if holds_trees(record.target) else "tensor"),
         f"  {files if record.artifacts[1:] else f'SHA-256 {first.sha256[:16]}...'}, recorded in {record_path(path)}",
     ]
 
@@ -62,7 +62,7 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
         weights = sum(share.weights for share in record.formats.values())
         files = tuple(own.model_copy(update={"path": str(path.parent / own.path)}) for own in record.artifacts)
         return Built(
-            path=files[0].path if record.target == "gguf" else str(path),
+            path=files[0].path if target_named(record.target).suffix else str(path),
             bytes=record.weight_bytes,
             sha256=None if files[1:] else files[0].sha256,
             files=files if files[1:] else None,
@@ -77,7 +77,7 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
 
 
 def plan_shares(plan: Plan) -> dict[str, FormatShare]:
-    if plan.target == "roll":
+    if holds_trees(plan.target):
         found = totals(plan_nodes(plan)).items()
         return {
             name: FormatShare(tensors=one["leaves"], weights=one["weights"], bytes=one["bytes"]) for name, one in found
@@ -99,12 +99,12 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
         plan.estimated_kl
     )
     title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
-    shares = total_lines(plan_nodes(plan)) if plan.target == "roll" else share_lines(plan_shares(plan))
+    shares = total_lines(plan_nodes(plan)) if holds_trees(plan.target) else share_lines(plan_shares(plan))
     return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *estimate]
 
 
 def _artifact(target: str | None) -> str:
-    return f"a {target} {'folder' if target == COMPRESSED else 'file'}"
+    return f"a {TARGETS[target].noun}" if target in TARGETS else f"the target {target}"
 
 
 def op_counts(ir: Ir) -> dict[str, int]:

@@ -11,8 +11,7 @@ from ..planning.document import Plan, TensorPlan
 from ..runtime.sizes import show_size
 from ..sources.tensor import DTYPE_BITS
 from ..sources.windows import Slices, halves, shape_of
-from ..targets.roll.container import Container
-from ..targets.roll.manifest import Described
+from ..targets.artifact import Artifact, Restorable
 from .terminal import table
 
 
@@ -85,7 +84,7 @@ def _spelt(form: StorageForm) -> str:
     return f"{form.form}({', '.join(map(_spelt, form.parts))})"
 
 
-def _form_node(label: str, form: StorageForm, slices: Slices | None, whole: Described, size: int) -> Node:
+def _form_node(label: str, form: StorageForm, slices: Slices | None, whole: Restorable, size: int) -> Node:
     """A ROLL op keeps its halves within one part."""
     shape = shape_of(slices, whole.shape)
     source_bytes = _source_bytes(shape, whole.dtype)
@@ -98,23 +97,23 @@ def _form_node(label: str, form: StorageForm, slices: Slices | None, whole: Desc
     return Node(label, shape, "SPLIT", f"axis {form.axis}", size, source_bytes, "", children)
 
 
-def container_nodes(container: Container) -> list[Node]:
+def container_nodes(artifact: Artifact) -> list[Node]:
     """Of parts that share bytes, the one whose name those bear holds them."""
     nodes, seen = [], set()
-    for name, described in container.tensors.items():
-        parts = []
-        for part in described.parts:
-            shape, stored = shape_of(part.slices, described.shape), container.stored[part.data]
-            own = part.data not in seen and name in (part.data, part.data.rstrip("#").rpartition("#")[0])
-            seen |= {part.data} if own else set()
+    for tensor in artifact.restorables():
+        name, parts = tensor.name, []
+        for part in tensor.parts:
+            shape, key = shape_of(part.slices, tensor.shape), part.data.name
+            own = key not in seen and name in (key, key.rstrip("#").rpartition("#")[0])
+            seen |= {key} if own else set()
             label = _label(part.slices) if part.slices else name
             parts.append(
-                _form_node(label, part.form, part.slices, described, stored.bytes)
-                if own
-                else Node(label, shape, "MERGED", part.data, 0, _source_bytes(shape, described.dtype))
+                _form_node(label, part.form, part.slices, tensor, part.data.bytes)
+                if own and part.form
+                else Node(label, shape, "MERGED", key, 0, _source_bytes(shape, tensor.dtype))
             )
         took, source = sum(part.bytes or 0 for part in parts), sum(part.source_bytes for part in parts)
-        nodes.append(Node(name, described.shape, "SPLIT", "", took, source, "", parts) if len(parts) > 1 else parts[0])
+        nodes.append(Node(name, tensor.shape, "SPLIT", "", took, source, "", parts) if len(parts) > 1 else parts[0])
     return nodes
 
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from ..runtime.errors import TensorRollError
 from ..runtime.sizes import TIME_LIMIT_SECONDS
@@ -14,7 +14,8 @@ EXAMPLES = ("tensorroll verify smol.gguf", "tensorroll verify whisper.roll.safet
 def verify(
     artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="A file or folder that `quantize` or `run` wrote.")],
     blocks: Annotated[
-        int | None, Option("--blocks", metavar="N", help="Replay this many of a container's blocks through the gates.")
+        int | None,
+        flag.roll("--blocks", metavar="N", help="Replay this many of a container's blocks through the gates."),
     ] = None,
     backend: flag.Backend = "auto",
     device: flag.Device = None,
@@ -33,18 +34,9 @@ def verify(
     """
     with terminal(json, quiet) as shown:
         from ..api.verify import verify
-        from ..execution.options import RunOptions
         from .summaries import counted
 
-        running = RunOptions(
-            backend=backend,
-            device=device,
-            threads=threads,
-            simulator=simulator,
-            time_limit=time_limit,
-            memory=memory,
-            cluster=cluster,
-        )
+        running = flag.run_options(locals())
         found = verify(artifact, running, blocks=blocks)
         record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
         passed = f"OK: the header and {found.tensors_checked} stored tensors match their checksums, {record}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..runtime.jobs import Jobs
+from ..runtime.jobs import Jobs, Resources
 from ..runtime.journal import Section
 from ..runtime.parallel import check_wanted
 
@@ -30,8 +30,8 @@ def _digest(span: Span) -> str:
     return digest_of(*span)
 
 
-def checksums(spans: Sequence[Span], threads: int | None, kept: Section | None = None) -> list[bytes]:
+def checksums(spans: Sequence[Span], resources: Resources, kept: Section | None = None) -> list[bytes]:
     jobs = Jobs[Span]("Checksumming", _digest, key=lambda one: f"{one[0].name} {one[1]}", size=lambda one: len(one[1]))
     return list(
-        map(bytes.fromhex, jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), threads))
+        map(bytes.fromhex, jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), resources))
     )

@@ -31,6 +31,7 @@ _TASKS_A_THREAD = 4
 class DaskCluster:
     def __init__(self, client: Any, address: str, terms: Terms) -> None:
         self._client, self._address, self._terms = client, address, terms
+        self.marks = terms.marks
 
     @property
     def threads(self) -> int:

@@ -9,8 +9,7 @@ from ..ir.program import Manifest
 from ..runtime.errors import InputError, some
 from ..runtime.files import check_output, check_place, partial_of, remove, scratch_of, sync
 from ..sources.gguf.parts import part_path, whole_path
-from ..targets import target_named
-from ..targets.compressed_tensors.folder import companions_of, our_files
+from ..targets import find_artifact, target_named
 from .record import Record, record_path
 
 
@@ -23,10 +22,11 @@ def check_folder(output: Path, inputs: Iterable[Path]) -> None:
     if output.is_mount():
         raise InputError(f"{output}: a mount point cannot be replaced; give a folder in it, such as {output / 'model'}")
     check_place(output, inputs)
-    ours = {path.name for path in our_files(output)}
-    with suppress(InputError):
-        ours |= {name for path in our_files(output)[:1] for name in companions_of(path)}
-    ours |= {path.name for path in _recorded(output)}
+    ours = {path.name for path in _recorded(output)}
+    if earlier := find_artifact(output):
+        ours |= {path.name for path in earlier.ours}
+        with suppress(InputError):
+            ours |= earlier.companions().keys()
     if others := sorted(path.name for path in output.glob("*") if path.name not in ours):
         raise InputError(
             f"{output}: it is replaced whole, and holds {some(others)}, which tensorroll did not write; "
@@ -46,7 +46,7 @@ class Destination:
     """The files of an artifact that has several are made in the folder OUT.partial."""
 
     def __init__(self, manifest: Manifest, output: Path) -> None:
-        self._output, self._is_folder, self.files = output, target_named(manifest.target).folder, manifest.files
+        self._output, self._is_folder, self.files = output, not target_named(manifest.target).suffix, manifest.files
         self.root = partial_of(output).absolute()
         names = [file.name for file in self.files or ()]
         self.unfinished = [self.root / name for name in names] or [self.root]

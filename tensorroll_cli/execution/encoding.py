@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from threading import Lock
 
 import xxhash
 
 from ..ir.ops import Emit
 from ..planning.footprints import bookkeeping_bytes
-from ..runtime import jobs, memory
 from ..runtime.errors import TensorRollError
+from ..runtime.jobs import Cluster, Resources
 from ..runtime.journal import Section
 from ..runtime.memory import Footprint
 from ..runtime.observer import stage, warn
@@ -25,8 +26,8 @@ _TASK_PIECES, _PREPARED_TASK_PIECES = 4, 32
 
 
 class Encoding:
-    def __init__(self, writer: PieceWriter, pieces: Sequence[Piece], log: RunLog, threads: int) -> None:
-        self._writer, self._log, self._threads = writer, log, threads
+    def __init__(self, writer: PieceWriter, pieces: Sequence[Piece], log: RunLog, resources: Resources) -> None:
+        self._writer, self._log, self._resources = writer, log, resources
         by_family = defaultdict(list)
         for piece in pieces:
             by_family[id(writer.families[piece.seq])].append(piece)
@@ -45,9 +46,9 @@ class Encoding:
 
     def check_memory(self) -> None:
         footprint = largest(list(self._footprints.values()))
-        if workers := jobs.cluster.get():
+        if workers := self._resources.cluster:
             workers.require(footprint)
-        memory.current().require(Footprint(0) if workers else footprint, self._later)
+        self._resources.memory.require(Footprint(0) if workers else footprint, self._later)
 
     def resume(self, kept: Section) -> None:
         """A piece is trusted only if the file still holds the bytes that the journal describes."""
@@ -66,11 +67,18 @@ class Encoding:
             found = digest_of(self._writer.files[piece.file], *piece.spans, kind=xxhash.xxh3_128)
             return found == traces[piece].steps[-1].digest
 
-        found = run_jobs("Rechecking", holds, list(traces), lambda piece: piece.bytes, self._threads)
+        found = run_jobs(
+            "Rechecking",
+            holds,
+            list(traces),
+            lambda piece: piece.bytes,
+            self._resources.threads,
+            self._resources.memory,
+        )
         return {piece for piece, held in zip(traces, found, strict=True) if held}
 
     def finish(self, label: str, kept: Section) -> None:
-        if workers := jobs.cluster.get():
+        if workers := self._resources.cluster:
             self._on_cluster(workers, label, kept)
         else:
             self._here(label, kept)
@@ -101,12 +109,13 @@ class Encoding:
             make,
             todo,
             lambda job: job[1].bytes,
-            self._threads,
+            self._resources.threads,
+            self._resources.memory,
             lambda job: self._footprints[job[1].seq],
             self._later,
         )
 
-    def _on_cluster(self, workers: jobs.Cluster, label: str, kept: Section) -> None:
+    def _on_cluster(self, workers: Cluster, label: str, kept: Section) -> None:
         """A task repeats its family's preparation, so where there is one it takes more pieces."""
         tasks = []
         for own in self._families:
@@ -114,7 +123,9 @@ class Encoding:
             tasks += [own[first : first + each] for first in range(0, len(own), each)]
         footprints = [self._footprints[task[0].seq] for task in tasks]
         with stage(label, sum(piece.bytes for task in tasks for piece in task)) as advance:
-            for index, ((traces, error),) in workers.run(self._writer, [[task] for task in tasks], footprints):
+            for index, ((traces, error),) in workers.run(
+                partial(self._writer.on_worker, workers.marks), [[task] for task in tasks], footprints
+            ):
                 self._log.traces |= zip(tasks[index], traces, strict=False)
                 if error:
                     self._log.stop(tasks[index][len(traces) - 1], error)

@@ -19,9 +19,9 @@ from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, 
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
 from ..ir.windowing import by_rows
+from ..models import Model
 from ..planning.importance import Importances
 from ..runtime.errors import InputError
-from ..sources import Checkpoint
 from ..sources.scan import extent, read_columns, read_run, refuse_non_finite
 from ..sources.tensor import ARRAY_TYPES, Values, as_matrix, widened
 from ..sources.windows import extent_in_file, spans_of
@@ -30,9 +30,9 @@ from .pieces import BYTE, Schedule
 
 class Operations:
     def __init__(
-        self, types: Mapping[str, ValueType], checkpoint: Checkpoint, importances: Importances, schedule: Schedule
+        self, types: Mapping[str, ValueType], model: Model, importances: Importances, schedule: Schedule
     ) -> None:
-        self._types, self._checkpoint, self._importances, self._across = types, checkpoint, importances, schedule.across
+        self._types, self._model, self._importances, self._across = types, model, importances, schedule.across
         self._left = dict(schedule.evaluations)
         self._locks = {name: Lock() for name in schedule.evaluations}
         self._prepared: dict[str, Importance] = {}
@@ -87,7 +87,7 @@ class Operations:
     def _load(self, params: LoadParams, result: ValueType, rows: range, across: bool) -> Values:
         if params.tensor is None:
             return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
-        tensor, format = self._checkpoint.tensor(params.tensor), result.format
+        tensor, format = self._model.tensor(params.tensor), result.format
         if len(format.plane_widths) > 1:
             planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
             return format.joined(planes, len(rows)).view(_item_type(format))
@@ -121,17 +121,17 @@ class Operations:
         if format.name != "F32":
             refuse_non_finite(op.inputs[0], found.non_finite)
         format.check(op.inputs[0], result.columns, found.largest)
-        encoded = format.encode(backend, values, self._guide(op, result))
+        encoded = format.encode(backend, values, self._importance(op, result))
         return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
-    def _guide(self, op: Quantize, result: ValueType) -> Importance:
+    def _importance(self, op: Quantize, result: ValueType) -> Importance:
         """Prepared once, for the first piece that needs it, and dropped after the last."""
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
                 self._prepared[name] = self._importances.prepare(
                     op.params.guide, result.shape, result.format.ordered_in
-                ).guide
+                ).importance
             self._left[name] -= 1
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from ..backends import backend_name, backend_spec, owner_of
 from ..backends.protocol import Settings
-from ..runtime import jobs, journal, memory
+from ..runtime import journal
 from ..runtime.errors import InputError
-from ..runtime.journal import Facts, Journal
+from ..runtime.jobs import Resources
+from ..runtime.journal import Facts
+from ..runtime.memory import Memory
+from ..runtime.parallel import usable_cores
 from ..runtime.sizes import TIME_LIMIT_SECONDS, parse_size
 
 
@@ -30,6 +33,8 @@ class RunOptions:
     """The most that the process may have resident, as a size. By default, half of what is available."""
     cluster: str | None = None
     """A Dask scheduler's address, or `local`."""
+    own_process: bool = False
+    """Whether the process is there for tensorroll alone, so that its allocator may be tuned, which is faster."""
 
     def __post_init__(self) -> None:
         name = backend_name(self.backend)
@@ -64,22 +69,30 @@ class RunOptions:
     def settings(self) -> Settings:
         return Settings(self.device, self.simulator, self.threads, self.time_limit)
 
+    def resources(self) -> Resources:
+        """The cap counts from here on."""
+        return Resources(self.threads or usable_cores(), Memory(self.memory_bytes, self.own_process))
+
 
 @contextmanager
 def working(
-    running: RunOptions, inputs: Callable[[], Sequence[Path]], outputs: Sequence[Path] = (), asked: Facts | None = None
-) -> Iterator[list[Journal]]:
-    """A journal for each output. The first is in use."""
+    running: RunOptions,
+    inputs: Callable[[], Sequence[Path]],
+    outputs: Sequence[Path] = (),
+    asked: Facts | None = None,
+    resources: Resources | None = None,
+) -> Iterator[list[Resources]]:
+    """The resources for each output, with its journal; or, if there is none, without."""
+    resources = resources or running.resources()
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # Its last bits depend on how many threads it has.
-        stack.enter_context(memory.capped(running.memory_bytes))
         journals = [stack.enter_context(journal.keeping(output, inputs, asked or {})) for output in outputs]
-        if journals:
-            stack.enter_context(journals[0].in_use())
+        for own in journals:
+            own.contents = journals[0].contents  # The first scans for all.
         if running.cluster:
             from .cluster import connected
 
             paths, marks = [path.absolute() for path in inputs()], [one.mark.absolute() for one in journals]
             cluster = connected(running.cluster, paths, marks, running.threads, running.memory_bytes)
-            stack.callback(jobs.cluster.reset, jobs.cluster.set(stack.enter_context(cluster)))
-        yield journals
+            resources = replace(resources, cluster=stack.enter_context(cluster))
+        yield [replace(resources, journal=own) for own in journals] or [resources]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,10 @@ from ..backends.protocol import Backend
 from ..ir.lowering import backend_of
 from ..ir.ops import Gemm
 from ..ir.windowing import Types
+from ..models import Model
 from ..planning.importance import Importances
 from ..runtime.files import sync, write_at
 from ..runtime.parallel import check_wanted
-from ..sources import Checkpoint
 from ..sources.scan import digest
 from ..sources.tensor import Values
 from .evaluator import Evaluator
@@ -32,7 +33,7 @@ class PieceWriter:
     """Under `auto`, if there is one, a worker finds its own best."""
     types: Types
     schedule: Schedule
-    checkpoint: Checkpoint
+    model: Model
     importances: Importances
     files: Sequence[Path]
 
@@ -54,7 +55,7 @@ class PieceWriter:
         ops = self.families[pieces[0].seq]
         names = {op.outputs[0] for op in ops.values()}
         schedule = make_schedule(ops, self.types, pieces, names & self.schedule.across, names & self.schedule.held)
-        operations = Operations(self.types, self.checkpoint, self.importances, schedule)
+        operations = Operations(self.types, self.model, self.importances, schedule)
         evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
 
         def make(piece: Piece, trace: Trace) -> None:
@@ -73,13 +74,13 @@ class PieceWriter:
 
         return make
 
-    def __call__(self, pieces: Sequence[Piece]) -> tuple[list[Trace], BaseException | None]:
-        """On a worker. The pieces are on the disk when it returns; after a failure, the last trace is of that."""
+    def on_worker(self, marks: dict[Path, str], pieces: Sequence[Piece]) -> tuple[list[Trace], BaseException | None]:
+        """The pieces are on the disk when it returns; after a failure, the last trace is of that."""
         from distributed import get_worker
 
         from .worker import check_run_lives
 
-        make, traces, worker = self.maker(pieces, check_run_lives), list[Trace](), get_worker()
+        make, traces, worker = self.maker(pieces, partial(check_run_lives, marks)), list[Trace](), get_worker()
         try:
             for piece in pieces:
                 traces.append(Trace(worker=str(worker.address)))

@@ -13,7 +13,7 @@ from ..ir.ops.data import Load
 from ..planning.document import Curve, Plan
 from ..runtime.documents import Document, StatedSize
 from ..runtime.files import beside
-from ..sources import Source
+from ..sources.location import Source
 from ..targets.shards import holds_weights
 
 

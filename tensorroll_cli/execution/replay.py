@@ -20,11 +20,11 @@ from ..formats.protocol import Shape
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError
 from ..sources.windows import shape_of
-from ..targets.roll.container import Container
+from ..targets.artifact import Artifact
 
 USUAL_BLOCKS = 16
-NOTHING_TO_REPLAY = "it holds no circuit to replay; check it without --blocks and --backend, or make it with "
-NOTHING_TO_REPLAY += "--quantum-policy force"
+_NOTHING_TO_REPLAY = "it holds no circuit to replay; check it without --blocks and --backend, or make it with "
+_NOTHING_TO_REPLAY += "--quantum-policy force"
 
 
 class Replay(Document):
@@ -45,14 +45,11 @@ def _stored(form: StorageForm, shape: Shape, data: Blocks) -> Iterator[Callable[
         yield from _stored(*part)
 
 
-def _sample(container: Container, count: int) -> dict[Gates, Floats]:
+def _sample(artifact: Artifact, count: int) -> dict[Gates, Floats]:
     """The same blocks each time. Those of all zeros are no state, so spare ones take their places."""
-    parts = {
-        part.data: (part.form, shape_of(part.slices, tensor.shape))
-        for tensor in container.manifest.tensors.values()
-        for part in tensor.parts
-    }
-    found = [(name, at, *one) for name, part in parts.items() for at, one in enumerate(circuits_in(*part))]
+    tensors = artifact.restorables() if artifact.target.holds_trees else []
+    parts = {p.data: (p.form, shape_of(p.slices, one.shape)) for one in tensors for p in one.parts if p.form}
+    found = [(data, at, *one) for data, part in parts.items() for at, one in enumerate(circuits_in(*part))]
     random, ends = np.random.default_rng(0), np.cumsum([0, *(blocks for *_, blocks in found)])
     picks = np.sort(random.choice(ends[-1], min(count, ends[-1]), replace=False))
     shares = np.diff(np.searchsorted(picks, ends))
@@ -60,8 +57,8 @@ def _sample(container: Container, count: int) -> dict[Gates, Floats]:
     for index in np.argsort(-shares, kind="stable"):
         if not shares[index] and len(drawn) + len(spare) >= count:
             break
-        name, at, circuit, _ = found[index]
-        decode = list(_stored(*parts[name], container.stored[name].raw().read(range(1))[0]))[at]
+        data, at, circuit, _ = found[index]
+        decode = list(_stored(*parts[data], data.raw().read(range(1))[0]))[at]
         blocks = decode().reshape(-1, 1 << circuit.n_qubits)
         rows = random.permutation(np.flatnonzero(blocks.any(axis=1)))[:count]
         states = [(gates_of(circuit), block) for block in blocks[rows]]
@@ -73,10 +70,10 @@ def _sample(container: Container, count: int) -> dict[Gates, Floats]:
     return {gates: np.array(blocks) for gates, blocks in taken.items()}
 
 
-def replay(container: Container, backend: Backend, count: int) -> tuple[Replay, list[str]]:
+def replay(artifact: Artifact, backend: Backend, count: int) -> tuple[Replay, list[str]]:
     """What was done, and any problems."""
-    if not (sample := _sample(container, count)):
-        raise InputError(f"{container.path}: {NOTHING_TO_REPLAY}")
+    if not (sample := _sample(artifact, count)):
+        raise InputError(f"{artifact.path}: {_NOTHING_TO_REPLAY}")
     tolerance = TOLERANCE
     if isinstance(backend, SimulatorBackend):
         circuits = [TracedCircuit.of(gates, None, len(blocks)) for gates, blocks in sample.items()]

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -22,16 +23,17 @@ from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
 from ..ir.windowing import read_across
+from ..models import Model
 from ..planning.importance import Importances
-from ..runtime import jobs, journal
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
 from ..runtime.files import check_space, replacing, sync, write_at
-from ..runtime.jobs import Jobs
-from ..runtime.journal import Section
-from ..runtime.parallel import run_jobs, usable_cores
-from ..sources import Checkpoint, Tensor
+from ..runtime.jobs import Jobs, Resources
+from ..runtime.journal import Section, stamp
+from ..runtime.observer import note
+from ..runtime.parallel import run_jobs
 from ..sources.scan import Chunks, check_unchanged
-from ..targets import RESTORED, target_named
+from ..sources.tensor import Tensor
+from ..targets import target_named
 from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
@@ -44,18 +46,24 @@ from .run_log import RunLog, cause
 
 class Run:
     def __init__(
-        self, program: Program, checkpoint: Checkpoint, output: Path, settings: Settings, roaming: bool = False
+        self,
+        program: Program,
+        model: Model,
+        output: Path,
+        settings: Settings,
+        resources: Resources,
+        roaming: bool = False,
     ) -> None:
         """With `roaming`, a cluster's workers may use better back ends than the program's."""
-        self._program, self._manifest, self._checkpoint, self._output = program, program.manifest, checkpoint, output
-        self._settings, self._threads = settings, settings.threads or usable_cores()
+        self._program, self._manifest, self._model, self._output = program, program.manifest, model, output
+        self._resources, self._target = resources, target_named(program.manifest.target)
         manifest, ops = self._manifest, self._manifest.ir.ops
-        self._types = check_program(program, checkpoint)
-        importances, types = Importances(checkpoint, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
+        self._types = check_program(program, model)
+        importances, types = Importances(model, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
         pieces = list_pieces(manifest, types)
         schedule = make_schedule(dict(enumerate(ops)), types, pieces, read_across(ops, types))
         self._gates = trace_of(ops, self._types) if backend_spec(manifest.backend).simulators else None
-        if self._gates and jobs.cluster.get():
+        if self._gates and resources.cluster:
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
         self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
         names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
@@ -63,21 +71,22 @@ class Run:
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
         writer = PieceWriter(
-            families(ops), manifest.placement, self._backends, types, schedule, checkpoint, importances, self._files
+            families(ops), manifest.placement, self._backends, types, schedule, model, importances, self._files
         )
-        self._encoding = Encoding(writer, pieces, self._log, self._threads)
+        self._encoding = Encoding(writer, pieces, self._log, resources)
         self._encoding.check_memory()
-        self._label = "Restoring" if manifest.target == RESTORED else "Encoding"
         self._started = time.perf_counter()
 
     def execute(self, planned: Planned | None = None) -> Record:
         program = xxhash.xxh3_128_hexdigest(self._manifest.as_bytes())
-        kept = journal.section(self._label, {"the plan": program, "the back end": self._manifest.backend})
+        kept = self._resources.section(
+            self._target.activity, {"the plan": program, "the back end": self._manifest.backend}
+        )
         outputs = *self._destination.finished, record_path(self._output)
-        if kept.done.get("finished") == list(map(journal.stamp, outputs)):
+        if kept.done.get("finished") == list(map(stamp, outputs)):
             return Record.read(outputs[-1])
         record = self._attempt(kept, planned)
-        kept.add("finished", list(map(journal.stamp, outputs)))
+        kept.add("finished", list(map(stamp, outputs)))
         return record
 
     def _attempt(self, kept: Section, planned: Planned | None) -> Record:
@@ -104,10 +113,12 @@ class Run:
         manifest, present = self._manifest, self._program.sources
         expected = expected_sources(manifest, self._types)
         try:
-            for backend in () if jobs.cluster.get() else self._backends.values():
+            for backend in () if self._resources.cluster else self._backends.values():
                 _ = backend.opened
-            # The installed kernels are the ones that get compiled, so the program's must be the same.
-            if wrong := [name for name, text in expected.items() if present.get(name) != text]:
+            # The installed kernels are the ones that get compiled, so edits to the program's would be lost.
+            if backend_spec(manifest.backend).source and _of_another_release(present, expected):
+                note("the program's kernel sources are another release's, so this release's are compiled instead")
+            elif wrong := [name for name, text in expected.items() if present.get(name) != text]:
                 raise UnavailableError(f"{some(wrong)}: missing, or not what this release writes; run `lower` again")
         except UnavailableError:
             check = backend_spec(manifest.backend).check_source
@@ -121,7 +132,14 @@ class Run:
                 return "present, not run" if as_written else "present, but not what this release writes"
 
             names = list(manifest.sources)
-            states = run_jobs("Compiling", state, names, lambda name: len(present.get(name, "")), self._threads)
+            states = run_jobs(
+                "Compiling",
+                state,
+                names,
+                lambda name: len(present.get(name, "")),
+                self._resources.threads,
+                self._resources.memory,
+            )
             self._log.source_states = dict(zip(names, states, strict=True))
             raise
         except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.
@@ -146,26 +164,26 @@ class Run:
         unchanged = Jobs[tuple[Tensor, Chunks]](
             "Comparing", _check_twin, key=lambda job: f"twin {job[0].name}", size=lambda job: job[0].bytes
         )
-        twins = [(self._checkpoint.tensor(name), chunks) for name, chunks in manifest.ir.merged.items()]
-        unchanged.run(twins, kept, self._threads)
+        twins = [(self._model.tensor(name), chunks) for name, chunks in manifest.ir.merged.items()]
+        unchanged.run(twins, kept, self._resources)
         for index, file in enumerate(self._program.files):
             with self._destination.opened(index) as descriptor:
                 os.ftruncate(descriptor, file.bytes)
         kept.data = self._destination.root
         self._encoding.resume(kept)
-        self._encoding.finish(self._label, kept)
+        self._encoding.finish(self._target.activity, kept)
         self._seal(kept)
         wholes = [(path, range(file.bytes)) for path, file in zip(self._files, self._program.files, strict=True)]
         return tuple(
             Artifact(path=self._destination.label(index), bytes=len(span), sha256=digest.hex())
-            for index, ((_, span), digest) in enumerate(zip(wholes, checksums(wholes, self._threads), strict=True))
+            for index, ((_, span), digest) in enumerate(zip(wholes, checksums(wholes, self._resources), strict=True))
         )
 
     def _seal(self, kept: Section) -> None:
-        manifest, target = self._manifest, target_named(self._manifest.target)
+        manifest, target = self._manifest, self._target
         parts = defaultdict(list)
-        for out in manifest.outputs if manifest.target != RESTORED else ():
-            parts[out.tensor if target.stacks else out.seq].append(out)
+        for out in manifest.outputs if target.checksummed else ():
+            parts[out.tensor if target.joins_parts else out.seq].append(out)
         outputs = [own[0].model_copy(update={"bytes": sum(out.bytes for out in own)}) for own in parts.values()]
         spans = [
             (self._files[out.file or 0], range(out.offset, out.offset + rounded(out.bytes, target.alignment)))
@@ -177,7 +195,7 @@ class Run:
                 with self._destination.opened(out.file or 0) as descriptor:
                     write_at(descriptor, bytes(padding), out.offset + out.bytes)
         Thread(target=_flush, args=(self._destination.root,), daemon=True).start()
-        for own, digest in zip(parts.values(), checksums(spans, self._threads, kept), strict=True):
+        for own, digest in zip(parts.values(), checksums(spans, self._resources, kept), strict=True):
             by_file[own[0].file or 0].append(digest)
             self._log.checksums |= {out.seq: digest.hex() for out in own}
         headers = io.BytesIO(self._program.header)
@@ -189,16 +207,15 @@ class Run:
     def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
         manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
         parts: dict[object, tuple[str, int, int]] = {}
-        by_name = manifest.target == RESTORED or target_named(manifest.target).stacks
         for out in manifest.outputs:
-            _, weights, size = parts.get(key := out.tensor if by_name else out.seq, ("", 0, 0))
+            _, weights, size = parts.get(key := out.tensor if self._target.joins_parts else out.seq, ("", 0, 0))
             parts[key] = out.format, weights + math.prod(out.shape), size + out.bytes
         return Record(
             tensorroll=__version__,
             target=manifest.target,
             source=manifest.ir.source,
             backend=manifest.backend,
-            threads=self._threads,
+            threads=self._resources.threads,
             seconds=round(time.perf_counter() - self._started, 3),
             error=error,
             artifacts=artifacts,
@@ -209,6 +226,12 @@ class Run:
             workers=self._log.workers() or None,
             ops=self._log.ops(error),
         )
+
+
+def _of_another_release(present: Mapping[str, str], expected: Mapping[str, str]) -> bool:
+    """The first line of each source names the kernels that it was written from."""
+    theirs, ours = ({text.partition("\n")[0] for text in texts.values()} for texts in (present, expected))
+    return len(theirs) == 1 and theirs != ours and theirs.pop().startswith("// Written by tensorroll")
 
 
 def _check_twin(job: tuple[Tensor, Chunks]) -> None:

@@ -6,7 +6,6 @@ import platform
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
-from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -66,9 +65,9 @@ def _unseen(marks: dict[Path, str]) -> list[Path]:
     return [one for one, text in marks.items() if not (os.access(one, os.R_OK | os.W_OK) and one.read_text() == text)]
 
 
-def check_run_lives() -> None:
+def check_run_lives(marks: dict[Path, str]) -> None:
     """Dask cannot stop a task that has begun, and by now the output may be another run's."""
-    if _unseen(_marks.get()):
+    if _unseen(marks):
         raise CancelledError
 
 
@@ -80,12 +79,10 @@ def require(terms: Terms, footprint: Footprint) -> None:
 class _Unpacked:
     work: Callable[[Any], object]
     gate: Gate
-    marks: dict[Path, str]
 
 
 _unpacked: dict[str, _Unpacked] = {}
 _turn = Lock()
-_marks: ContextVar[dict[Path, str]] = ContextVar("marks")
 
 
 def serve(name: str, packed: bytes, task: bytes) -> list[object]:
@@ -99,11 +96,9 @@ def serve(name: str, packed: bytes, task: bytes) -> list[object]:
             terms, work = pickle.loads(zlib.decompress(packed))
             check(terms)  # It may have joined since the others were checked.
             threadpool_limits(1, "blas")  # As in the command, for the same bytes.
-            _unpacked[name] = _Unpacked(
-                work, Gate(Memory(terms.cap).room(footprint, get_worker().state.nthreads)), terms.marks
-            )
+            room = Memory(terms.cap, own_process=True).room(footprint, get_worker().state.nthreads)
+            _unpacked[name] = _Unpacked(work, Gate(room))
         (found := _unpacked[name]).gate.enter(footprint)
-    _marks.set(found.marks)
     try:
         return list(map(found.work, jobs))
     finally:

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ..backends import BackendSpec
 from .ops import AnyOp, Entangle, Measure, Rotate
 from .values import ValueType
 
 
-def fuse_circuits(ops: Sequence[AnyOp], types: Mapping[str, ValueType], spec: BackendSpec) -> list[AnyOp]:
+def fuse_circuits(ops: Sequence[AnyOp], types: Mapping[str, ValueType]) -> list[AnyOp]:
     """Every op stays in the program, so that the record can speak of it."""
     consumers: dict[str, list[AnyOp]] = defaultdict(list)
     for op in ops:

@@ -8,15 +8,15 @@ from itertools import repeat, starmap
 
 from ..backends import BackendSpec, backend_spec, toolchain_of
 from ..backends.circuits.trace import TRACE
-from ..formats import F32, for_bits, format_named
+from ..formats import format_named
 from ..formats.forms import Leaf, every_form
 from ..formats.protocol import RowFormat
+from ..models import Model
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
-from ..sources import Checkpoint
-from ..targets import open_model, target_named
-from ..targets.gguf import GgufModel
-from ..targets.model import Model, Role, Stored
+from ..targets import TARGETS, target_named
+from ..targets.layout import Stored
+from ..targets.target import Target
 from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
 from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate
@@ -26,45 +26,44 @@ from .verifier import value_types
 from .windowing import Types, piece_rows
 
 
-def name_formats(ops: Sequence[AnyOp], types: Types, spec: BackendSpec, target: str) -> list[AnyOp]:
+def name_formats(ops: Sequence[AnyOp], types: Types, target: type[Target]) -> list[AnyOp]:
     """Replaces `bits` by the format that it stands for in the target."""
 
     def named(op: Quantize) -> Quantize:
         value, bits = types[op.inputs[0]], 8 if op.params.bits is None else op.params.bits
-        format = for_bits(bits, value.columns) if target == "gguf" else op.formats(value)[0]
+        format = target.plain_format(bits, value.columns) or op.formats(value)[0]
         return op.model_copy(update={"params": op.params.model_copy(update={"format": format.name, "bits": None})})
 
     return [named(op) if isinstance(op, Quantize) and not (op.params.format or op.params.formats) else op for op in ops]
 
 
-def lower_ir(ir: Ir, checkpoint: Checkpoint, backend: str, target: str | None = None) -> Program:
-    """For the IR's target, else `target`, else GGUF if that can hold it."""
-    if target := ir.target or target:
-        return _lower(ir, checkpoint, backend, target)
-    try:
-        return _lower(ir, checkpoint, backend, "gguf")
-    except InputError:
-        return _lower(ir, checkpoint, backend, "roll")
+def _stored(ops: Sequence[AnyOp], types: Types) -> list[Stored]:
+    emits = [(op, types[op.outputs[0]]) for op in ops if isinstance(op, Emit)]
+    return [Stored(op.tensor, it.format, it.shape, it.form, op.params.slices, op.params.also or ()) for op, it in emits]
 
 
-def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program:
+def target_of_ir(ir: Ir, model: Model, implied: type[Target] | None = None) -> Target:
+    """The IR's, else the one that the output's name implies, else the first that can hold what it stores."""
+
+    def can_hold(target: type[Target]) -> bool:
+        ops = name_formats(ir.ops, value_types(ir.ops, model), target)
+        return target.can_hold(model, ir.source, _stored(ops, value_types(ops, model)))
+
+    kind = target_named(ir.target) if ir.target else implied or next(filter(can_hold, TARGETS.values()))
+    return kind(model, ir.source, ir.target_options)
+
+
+def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
     ops: Sequence[AnyOp] = ir.ops
-    spec, types = backend_spec(backend), value_types(ops, checkpoint)
-    for rewrite in (partial(name_formats, target=target), pad_gemm_operands, fuse_circuits):
-        if (rewritten := rewrite(ops, types, spec)) != list(ops):
-            ops, types = rewritten, value_types(rewritten, checkpoint)
+    spec, types = backend_spec(backend), value_types(ops, model := target.model)
+    naming, padding = partial(name_formats, target=type(target)), partial(pad_gemm_operands, tile=spec.gemm_tile)
+    for rewrite in (naming, padding, fuse_circuits):
+        if (rewritten := rewrite(ops, types)) != list(ops):
+            ops, types = rewritten, value_types(rewritten, model)
 
     emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
-    if (bare := target_named(target).bare) and not (ir.source or checkpoint.side_file("config.json")):
-        model = bare()
-    else:
-        model = open_model(target, checkpoint, ir.source or checkpoint.source, ir.target_options)
-    stored = [
-        Stored(op.tensor, value.format, value.shape, value.form, op.params.slices, op.params.also or ())
-        for _, op, value in emits
-    ]
-    layout = model.layout(stored)
-    if model.parameters and (faults := _faults(model, stored, ir)):
+    layout = target.layout(stored := _stored(ops, types))
+    if faults := target.faults(stored, list(ir.merged)):
         warn(f"as edited, the file is not a model that the runtime can run: {some(faults)}")
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
@@ -83,7 +82,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
         )
         for (seq, op, value), offset, home in zip(emits, layout.offsets, layout.homes or repeat(None), strict=False)
     )
-    source = (ir.source or checkpoint.source).model_copy(update={"model": checkpoint.source.model})
+    source = target.source.model_copy(update={"model": model.source.model})
     placement = tuple(backend_of(op, types, spec, backend) for op in ops)
     texts, uses = _sources(ops, placement, types, backend)
     if spec.simulators and backend not in placement:
@@ -91,7 +90,7 @@ def _lower(ir: Ir, checkpoint: Checkpoint, backend: str, target: str) -> Program
             f"no op here runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force"
         )
     manifest = Manifest(
-        target=target,
+        target=target.name,
         backend=backend,
         bytes=layout.bytes,
         header_sha256=hashlib.sha256(layout.header).hexdigest(),
@@ -156,28 +155,14 @@ def _sources(
     return texts, {name: tuple(sorted(uses[name])) for name in sorted(uses)}
 
 
-def _faults(model: Model, stored: Sequence[Stored], ir: Ir) -> list[str]:
-    by_place = {(tensor.name, tensor.slices): tensor for tensor in stored}
-    faults = [f"{name} is missing" for name in model.constants if not by_place.pop((name, None), None)]
-    for parameter in model.parameters:
-        if (tensor := by_place.pop((parameter.name, parameter.slices), None)) is None:
-            expert = f"expert {parameter.expert.number} of " if parameter.expert else ""
-            faults += [f"{expert}{parameter.name} is missing"] * (parameter.source.name not in ir.merged)
-        elif tensor.shape != parameter.shape:
-            faults.append(f"{parameter.name} must have the shape {list(parameter.shape)}")
-        elif parameter.role == Role.EXACT and tensor.format != F32 and isinstance(model, GgufModel):
-            faults.append(f"{parameter.name} must be F32")
-    return faults + [f"{name} has no place in it" for name, _ in by_place]
-
-
 def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:
     return _sources(manifest.ir.ops, manifest.placement, types, manifest.backend)[0]
 
 
-def check_program(program: Program, checkpoint: Checkpoint) -> Types:
+def check_program(program: Program, model: Model) -> Types:
     """The types of its values; fails unless the ops still give what the header and the offsets were made for."""
     manifest = program.manifest
-    ops, types = manifest.ir.ops, value_types(manifest.ir.ops, checkpoint)
+    ops, types = manifest.ir.ops, value_types(manifest.ir.ops, model)
     emitted = [(seq, op.tensor, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
     made = [(seq, name, value.label, value.shape, value.bytes) for seq, name, value in emitted]
     if (

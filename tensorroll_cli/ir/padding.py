@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..backends import BackendSpec
 from .ops import AnyOp
 from .ops.data import Gemm
 from .ops.layout import LayoutStep, Pad, PadParams, Reshape, Transpose
 from .values import ValueType
 
 
-def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], spec: BackendSpec) -> list[AnyOp]:
+def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], tile: int) -> list[AnyOp]:
     """Pads the weights with zero blocks, once for all GEMMs that see them alike, and the activations with zeros.
 
     Only GEMMs read padded values, so the padding never reaches an artifact.
@@ -37,8 +36,8 @@ def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], spec
     for op in ops:
         if isinstance(op, Gemm):
             packed, k = op.packed_operand([types[name] for name in op.inputs]), types[op.inputs[1]].shape[0]
-            if packed is not None and k % spec.gemm_tile:
-                length = -(-k // spec.gemm_tile) * spec.gemm_tile
+            if packed is not None and k % tile:
+                length = -(-k // tile) * tile
                 inputs = pad(op.inputs[0], -1, length, packed == 0), pad(op.inputs[1], 0, length, packed == 1)
                 op = op.model_copy(update={"inputs": inputs})
         rewritten.append(op)

@@ -13,7 +13,7 @@ from ..runtime import limits
 from ..runtime.documents import Document, StatedShape, StatedSize, read_text, within
 from ..runtime.errors import InputError
 from ..runtime.files import write_whole
-from ..targets.model import File
+from ..targets.layout import File
 from .ops import Ir
 
 MANIFEST, HEADER = "program.json", "header.bin"

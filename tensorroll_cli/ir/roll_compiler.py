@@ -10,15 +10,16 @@ import numpy as np
 from ..formats import format_for_bits, format_named
 from ..formats.forms import Balanced, usual_haar_size, usual_qubits
 from ..formats.protocol import RowFormat
+from ..models import Model
 from ..planning.document import CostParams, Plan, TensorPlan
 from ..planning.importance import GuideRef
 from ..planning.roll.survey import BAND_WEIGHTS, identity
 from ..runtime.documents import parse
 from ..runtime.errors import InputError
+from ..runtime.jobs import Resources
 from ..runtime.observer import warn
-from ..sources import Checkpoint, Tensor
-from ..sources.config import full_config
 from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
+from ..sources.tensor import Tensor
 from ..sources.windows import Slices, bands, enclosing_run, halves, read_window, shape_of, slices_of, spans_of
 from .ops import AnyOp, Ir
 
@@ -32,13 +33,13 @@ class _Leaf:
     """Where it is read from, then the others that have the same values."""
 
 
-def roll_ops(plan: Plan, checkpoint: Checkpoint) -> tuple[Sequence[AnyOp], dict[str, Chunks]]:
+def roll_ops(plan: Plan, model: Model, resources: Resources) -> tuple[Sequence[AnyOp], dict[str, Chunks]]:
     """The ops, and the digests of the tensors that they do not read whole."""
-    full_config(checkpoint)
-    entries = dict.fromkeys(checkpoint.tensors, _LEFT_OUT) | plan.tensors
-    tensors = {name: checkpoint.tensor(name) for name in entries}
+    _ = model.checkpoint.config  # It refuses what is no full model.
+    entries = dict.fromkeys(model.tensors, _LEFT_OUT) | plan.tensors
+    tensors = {name: model.tensor(name) for name in entries}
     scans = {name: entry.scan for name, entry in entries.items() if entry.scan}
-    scans |= scan([tensor for name, tensor in tensors.items() if name not in scans], threads=None)
+    scans |= scan([tensor for name, tensor in tensors.items() if name not in scans], resources)
 
     alike = defaultdict(list)
     for name in sorted(entries, key=lambda name: entries[name].decision == "MERGED"):

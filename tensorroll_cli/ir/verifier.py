@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..formats.forms import Raw
+from ..models import Model
 from ..runtime import limits
 from ..runtime.errors import InputError, nearest
-from ..sources import Checkpoint
 from ..sources.windows import Slices
 from .ops import AnyOp, Emit, Entangle, Measure
 from .ops.data import Load
@@ -13,7 +13,7 @@ from .ops.roll import Reconstruct, Residual
 from .values import ValueType
 
 
-def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, ValueType]:
+def value_types(ops: Sequence[AnyOp], model: Model) -> dict[str, ValueType]:
     types: dict[str, ValueType] = {}
     emitted: set[tuple[str, Slices | None]] = set()
     for seq, op in enumerate(ops):
@@ -29,7 +29,7 @@ def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, Value
                 if (op.tensor, op.params.slices) in emitted:
                     raise InputError(f"an earlier op has stored {op.tensor!r}; rename one")
                 emitted.add((op.tensor, op.params.slices))
-            types[op.outputs[0]] = _result(op, [_as_seen(op, name, types[name]) for name in op.inputs], checkpoint)
+            types[op.outputs[0]] = _result(op, [_as_seen(op, name, types[name]) for name in op.inputs], model)
         except InputError as error:
             raise InputError(f"op {seq} ({op.op} {op.outputs[0]}): {error}") from error
     if not emitted:
@@ -37,10 +37,10 @@ def value_types(ops: Sequence[AnyOp], checkpoint: Checkpoint) -> dict[str, Value
     return types
 
 
-def _result(op: AnyOp, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+def _result(op: AnyOp, inputs: Sequence[ValueType], model: Model) -> ValueType:
     if (type(op) is Load or type(op) is Reconstruct) and op.params.shape:
         limits.check_shape("`shape`", op.params.shape)
-    result = op.result(inputs, checkpoint)
+    result = op.result(inputs, model)
     limits.check_shape("its result", result.shape)
     if type(op) is Residual and result.form:
         limits.HEIGHT.check("it", result.form.height)

@@ -1,1 +1,69 @@
-"""What each tensor of a checkpoint is."""
+"""What each tensor of a checkpoint is. A command opens one Model, and hands it down."""
+
+from functools import cached_property
+
+from ..runtime.documents import parse
+from ..runtime.errors import InputError, nearest
+from ..sources.checkpoint import Checkpoint
+from ..sources.tensor import Tensor
+from .families import FAMILIES, model_type
+from .families.base import Family
+from .language import LanguageModel
+from .parameters import View
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.source = checkpoint, checkpoint.source
+        self._language: LanguageModel | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A cluster's worker has no use for the vocabulary."""
+        return Model, (self.checkpoint,)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.checkpoint.tensors
+
+    @property
+    def family(self) -> type[Family] | None:
+        return FAMILIES.get(model_type(self.checkpoint.side_file("config.json")))
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether its config says that it is a causal one, of a known family or not."""
+        classes = str(self.checkpoint.side_file("config.json").get("architectures"))
+        return bool(self.family) or "ForCausalLM" in classes or "LMHeadModel" in classes
+
+    @cached_property
+    def _views(self) -> dict[str, View]:
+        return self.family.views(self.tensors) if self.family else {}
+
+    def tensor(self, name: str) -> Tensor:
+        """One of the checkpoint's, or a view."""
+        if name in self.tensors:
+            return self.tensors[name]
+        if name in self._views:
+            return self._views[name].tensor
+        if not self.source.model:
+            raise InputError(f"{name} is a tensor, but the document names no checkpoint; give one with --model")
+        _ = self.checkpoint.config  # That it is an adapter, or quantized, is the more useful thing to hear.
+        raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
+
+    def language(self, purpose: str) -> LanguageModel:
+        """`purpose` ends the refusal "the architecture cannot be ..."."""
+        if self._language is None:
+            checkpoint = self.checkpoint
+            if not (config := checkpoint.config):
+                _ = self.tensors  # A fault in the weights themselves is the more useful thing to hear.
+                raise InputError(
+                    f"{checkpoint.folder}: no config.json beside the weights; copy it from the model's source"
+                )
+            if (name := model_type(config)) not in FAMILIES:
+                raise InputError(
+                    f"{self.source.model}: the architecture {name!r} cannot be {purpose}, which needs a causal "
+                    f"language model of these families: {', '.join(FAMILIES)}"
+                )
+            family = parse(FAMILIES[name], config, checkpoint.folder / "config.json")
+            self._language = LanguageModel(checkpoint, family, self._views)
+        return self._language

@@ -19,9 +19,9 @@ from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_
 from ..runtime import limits
 from ..runtime.documents import Document, StatedShape, StatedSize, parse, read_json, within
 from ..runtime.errors import InputError, nearest
-from ..sources import Source
+from ..sources.location import Source
 from ..sources.scan import Scan
-from ..targets.model import TargetOptions
+from ..targets.target import TargetOptions
 from .importance import GuideFiles, GuideRef
 
 Decision = Literal[

@@ -9,12 +9,12 @@ from pydantic import NonNegativeInt, model_validator
 
 from ..formats.hessian import Floats, Importance, added_damping, factorize
 from ..formats.metric import ErrorMetric, Hessian
+from ..models import Model
+from ..models.parameters import Parameter
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
-from ..sources import Checkpoint
 from ..sources.tensor import as_matrix, widened
 from ..sources.windows import Slices, shape_of, spans_of
-from ..targets.model import Parameter
 from .imatrix import Imatrix
 from .statistics import MatrixStatistics, Statistics
 
@@ -60,7 +60,7 @@ class GuideRef(Document):
 
 @dataclass(frozen=True)
 class MatrixImportance:
-    guide: Importance
+    importance: Importance
     shares: Floats | None = None
     """Of each row in the loss. With them, losses are estimates of KL divergence."""
     note: str | None = None
@@ -73,8 +73,8 @@ def damping(found: MatrixStatistics) -> float:
 
 
 class Importances:
-    def __init__(self, checkpoint: Checkpoint, files: GuideFiles) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, model: Model, files: GuideFiles) -> None:
+        self._model = model
         self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
         self.imatrix = Imatrix(Path(files.imatrix.path)) if files.imatrix else None
         self.files = GuideFiles(
@@ -83,7 +83,7 @@ class Importances:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A cluster's worker reads the files for itself."""
-        return Importances, (self._checkpoint, self.files)
+        return Importances, (self._model, self.files)
 
     @property
     def facts(self) -> dict[str, str]:
@@ -92,11 +92,11 @@ class Importances:
     def best_for(self, parameter: Parameter) -> GuideRef | None:
         if self.statistics:
             return GuideRef(statistics=parameter.source.name)
-        if self.imatrix and parameter.standard_name and parameter.standard_name in self.imatrix:
+        if self.imatrix and parameter.standard_name in self.imatrix:
             return GuideRef(
                 imatrix=parameter.standard_name, expert=parameter.expert.number if parameter.expert else None
             )
-        return GuideRef(gain=parameter.gain, added=parameter.gain_added or None) if parameter.gain else None
+        return GuideRef(gain=norm.source.name, added=norm.added or None) if (norm := parameter.gain) else None
 
     def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> MatrixImportance:
         """`group` is the `ordered_in` of the formats that it will serve."""
@@ -118,7 +118,7 @@ class Importances:
         """For the roll container. None where the calibration is too thin."""
         if ref is None:
             return None
-        whole = self._checkpoint.tensor(ref.tensor).shape if ref.tensor else shape
+        whole = self._model.tensor(ref.tensor).shape if ref.tensor else shape
         spans = spans_of(ref.slices, whole)
         if len(whole) != 2 or shape_of(ref.slices, whole) != shape:
             raise InputError(f"its guide is not for a matrix of the shape {list(shape)}")
@@ -130,7 +130,7 @@ class Importances:
             hessian, shares = found.hessian, found.shares + np.float64(_LEAST_SHARE / rows)
             diagonal = np.abs(hessian.diagonal().astype(np.float64))
             np.fill_diagonal(hessian, diagonal + added_damping(diagonal, damping(found)))
-        elif isinstance(importance := self.prepare(ref, (rows, columns)).guide, np.ndarray):
+        elif isinstance(importance := self.prepare(ref, (rows, columns)).importance, np.ndarray):
             hessian, shares = (
                 np.diag(importance + added_damping(importance.astype(np.float64), 0)).astype(np.float32),
                 np.ones(rows),
@@ -142,7 +142,7 @@ class Importances:
         return metric.sliced(0, spans[0]).sliced(1, spans[1])
 
     def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
-        tensor = self._checkpoint.tensor(name)
+        tensor = self._model.tensor(name)
         if tensor.shape != (columns,):
             raise InputError(f"{name}: as a guide it must have the shape [{columns}], not {list(tensor.shape)}")
         squares = np.square(widened(tensor.read(range(1)))[0] + np.float32(added), dtype=np.float64)

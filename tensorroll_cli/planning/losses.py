@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..formats.protocol import RowFormat
-from ..runtime import journal
+from ..models.parameters import HEAD, Parameter
 from ..runtime.errors import some
-from ..runtime.jobs import Jobs
+from ..runtime.jobs import Jobs, Resources
 from ..runtime.observer import warn
-from ..targets.model import Parameter, Role
 from .importance import GuideRef, Importances
 from .measuring import Measure, Measurement, measure_parameter, measuring_footprint
 from .sensitivity import sensitivity
@@ -42,11 +41,11 @@ def weigh(
     layers: int,
     importances: Importances,
     measure: Measure,
-    threads: int | None,
+    resources: Resources,
 ) -> list[Losses]:
     """With statistics a loss estimates KL divergence; without, it is relative error times a prior."""
-    tied = all(parameter.role != Role.HEAD for parameter in parameters)
-    refs = [None if parameter.role == Role.EXACT else importances.best_for(parameter) for parameter in parameters]
+    tied = all(parameter.role != HEAD for parameter in parameters)
+    refs = [importances.best_for(one) if one.role.matrix else None for one in parameters]
 
     measuring = Jobs[_Job](
         "Measuring",
@@ -57,15 +56,13 @@ def weigh(
         result_bytes=2048,
     )
     lossy = [
-        [
-            format
-            for format in offered
-            if format.name not in ("F32", parameter.source.dtype) and parameter.role != Role.EXACT
-        ]
-        for parameter, offered in zip(parameters, formats, strict=True)
+        [format for format in own if format.name not in ("F32", one.source.dtype) and one.role.matrix]
+        for one, own in zip(parameters, formats, strict=True)
     ]
-    kept = journal.section(f"Measuring{' with statistics' * bool(importances.statistics)}", importances.facts)
-    found = [Measurement(*one) for one in measuring.run(list(zip(parameters, lossy, refs, strict=True)), kept, threads)]
+    kept = resources.section(f"Measuring{' with statistics' * bool(importances.statistics)}", importances.facts)
+    found = [
+        Measurement(*one) for one in measuring.run(list(zip(parameters, lossy, refs, strict=True)), kept, resources)
+    ]
     priors = [sensitivity(parameter, layers, tied) for parameter in parameters]
     # A tensor whose statistics are too thin is taken to be like the typical one.
     typical = statistics.median(
@@ -73,9 +70,9 @@ def weigh(
     )
 
     losses, thin = [], defaultdict(list)
-    for parameter, offered, ref, one, prior in zip(parameters, formats, refs, found, priors, strict=True):
+    for parameter, own, ref, one, prior in zip(parameters, formats, refs, found, priors, strict=True):
         weight = typical * prior if one.whole is None else one.whole
-        losses.append(Losses({f: float(f"{weight * one.relative.get(f.name, 0):.5g}") for f in offered}, ref, one.note))
+        losses.append(Losses({f: float(f"{weight * one.relative.get(f.name, 0):.5g}") for f in own}, ref, one.note))
         if one.note:
             thin[one.note].append(parameter.source.name)
     for note, names in thin.items():

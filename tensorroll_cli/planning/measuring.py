@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ..formats.hessian import Factor, Floats, Importance
 from ..formats.protocol import RowFormat
+from ..models.parameters import Parameter
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
-from ..targets.model import Parameter
 from .footprints import factor_bytes
 from .importance import MatrixImportance
 
@@ -52,11 +52,12 @@ def read_rows(parameter: Parameter, rows: Sequence[int]) -> Values:
 def measure_parameter(
     parameter: Parameter, formats: Sequence[RowFormat], prepared: MatrixImportance, measure: Measure
 ) -> Measurement:
-    sample, guide = read_rows(parameter, sample_rows(parameter.shape, prepared.shares)), prepared.guide
-    importance = guide.diagonal if isinstance(guide, Factor) else 1 if guide is None else guide
-    energy = float((np.square(widened(sample), dtype=np.float64) * importance).sum())
+    sample, importance = read_rows(parameter, sample_rows(parameter.shape, prepared.shares)), prepared.importance
+    by_column = importance.diagonal if isinstance(importance, Factor) else 1 if importance is None else importance
+    energy = float((np.square(widened(sample), dtype=np.float64) * by_column).sum())
     # A row's loss can overflow single precision where its values do not.
-    relative = {one.name: min(1.0, math.fsum(measure(sample, one, guide).tolist()) / (energy or 1)) for one in formats}
+    losses = {one.name: math.fsum(measure(sample, one, importance).tolist()) for one in formats}
+    relative = {name: min(1.0, loss / (energy or 1)) for name, loss in losses.items()}
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
 
 

@@ -1,238 +1,192 @@
-"""Scan, measure, solve: from a checkpoint and budgets to a plan for each."""
+"""Scan, measure, solve, for a target with one format a tensor: from a model and budgets to a plan for each."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from ..formats.group import GroupFormat
-from ..formats.protocol import RowFormat
+from ..formats.protocol import RowFormat, rounded
+from ..models.parameters import EMBEDDING, Parameter
 from ..runtime.errors import InputError, some
+from ..runtime.jobs import Resources
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
 from ..runtime.sizes import show_size
-from ..sources import Checkpoint
 from ..sources.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
-from ..targets import open_model
-from ..targets.compressed_tensors import CompressedModel
-from ..targets.gguf import GgufModel
-from ..targets.model import Parameter, Role
-from .allowed import Allowed, Rules
+from ..targets.target import Candidates, FlatTarget
+from .candidates import Rules
 from .document import Candidate, Plan, TensorPlan
 from .footprints import Foresee, bookkeeping_bytes
 from .importance import Importances
 from .losses import Losses, weigh
 from .measuring import Measure, measuring_footprint
-from .module_menus import ModuleRules
 from .request import Budget, PlanOptions
 from .solver import Cost, curve_of, marginal_value, solve
 
-
-@dataclass(frozen=True)
-class _Survey:
-    """What is known before anything is measured."""
-
-    model: GgufModel | CompressedModel
-    scans: dict[str, Scan]
-    kept: list[Parameter]
-    merged: list[Parameter]
-    sets: list[list[int]]
-    """Of places in `kept`: the slots that must have one format."""
-
-    @property
-    def weights(self) -> int:
-        return sum(math.prod(parameter.shape) for parameter in self.kept)
-
-    def bytes_of(self, parameter: Parameter, format: RowFormat) -> int:
-        return self.model.padded(
-            format.bytes_of(parameter.shape) if parameter.source.numeric else parameter.source.bytes
-        )
-
-    def fixed_bytes(self, budget: Budget) -> int:
-        """No less than the headers and the constants take."""
-        return self.model.fixed_bytes(self.kept, budget.limit(self.weights))
-
-    def menus(self, rules: Rules | ModuleRules, budget: Budget) -> list[Allowed]:
-        found: dict[int, Allowed] = {}
-        for places in self.sets:
-            parameters = [self.kept[place] for place in places]
-            names = [parameter.source.name for parameter in parameters]
-            largest = max(self.scans[name].largest for name in names)
-            names += [other.source.name for other in self.merged if other.twin in names]
-            found |= zip(places, rules.menus(parameters, names, largest, budget), strict=True)
-        return [found[place] for place in range(len(self.kept))]
+_Allowed = dict[str, Candidates]
+"""By source tensor."""
 
 
 def is_copy_of_twin(parameter: Parameter, scans: dict[str, Scan]) -> bool:
     return parameter.twin in scans and scans[parameter.twin].chunks == scans[parameter.source.name].chunks
 
 
-def make_plans(
-    checkpoint: Checkpoint,
-    budgets: Sequence[Budget],
-    options: PlanOptions,
-    target: str,
-    measure: Measure,
-    threads: int | None,
-    foresee: Foresee,
-) -> list[Plan]:
-    """All budgets share one scan and one measurement."""
-    blank = Plan(target=target, source=checkpoint.source, target_options=options.for_target(target), tensors={})
-    model = open_model(target, checkpoint, checkpoint.source, blank.target_options)
-    assert isinstance(model, GgufModel | CompressedModel)
-    rules = Rules(options, model.parameters) if isinstance(model, GgufModel) else ModuleRules(options, model)
-    importances = Importances(checkpoint, options.guide_files)
-    model.fixed_bytes(model.parameters, None)  # A header that cannot be written is refused before the weights are read.
-    chunks = sum(math.prod(parameter.shape) // CHUNK_WEIGHTS + 1 for parameter in model.parameters)
-    foresee(
-        lambda hessians: largest(
-            [
-                measuring_footprint(parameter, hessians and parameter.role != Role.EXACT)
-                for parameter in model.parameters
+class FlatPlanner:
+    def __init__(
+        self, target: FlatTarget, asked: PlanOptions, measure: Measure, resources: Resources, foresee: Foresee
+    ) -> None:
+        self._target, self._measure, self._resources, parameters = target, measure, resources, target.parameters
+        self._rules, self._importances = Rules(asked, target), Importances(target.model, asked.guide_files)
+        self._language = target.model.language("planned")
+        target.fixed_bytes(parameters, None)  # A header that cannot be written is refused before the weights are read.
+        chunks = sum(math.prod(one.shape) // CHUNK_WEIGHTS + 1 for one in parameters)
+        foresee(
+            lambda hessians: largest([measuring_footprint(one, hessians and one.role.matrix) for one in parameters]),
+            bookkeeping_bytes(4 * len(parameters), 2 * chunks),
+        )
+        self._scans = scans = scan([one.source for one in parameters], resources)
+        for one in parameters:
+            refuse_non_finite(one.source.name, scans[one.source.name].non_finite if one.standard_name else 0)
+        self._merged = [one for one in parameters if is_copy_of_twin(one, scans)]
+        self._kept, sets = [one for one in parameters if not is_copy_of_twin(one, scans)], defaultdict(list)
+        for place, one in enumerate(self._kept):
+            sets[target.together(one) or place].append(one)
+        self._sets = list(sets.values())
+        self._weights = sum(math.prod(one.shape) for one in self._kept)
+        self._check_importances()
+
+    def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
+        """All budgets share one scan and one measurement."""
+        ladder = list(map(self._allowed, budgets))
+        formats = [{format for allowed in ladder for format in self._formats(one, allowed)} for one in self._kept]
+        found = weigh(
+            self._kept, formats, self._language.family.layers, self._importances, self._measure, self._resources
+        )
+        losses = {one.source.name: own for one, own in zip(self._kept, found, strict=True)}
+        return [self._decide(budget, allowed, losses) for budget, allowed in zip(budgets, ladder, strict=True)]
+
+    def _check_importances(self) -> None:
+        matrices = [one for one in self._kept if one.role.matrix]
+        if statistics := self._importances.statistics:
+            statistics.check(self._language, self._scans, matrices)
+        if imatrix := self._importances.imatrix:
+            inner = list(dict.fromkeys(one.standard_name for one in matrices if one.layer is not None))
+            if (lacking := [name for name in inner if name not in imatrix]) == inner:
+                raise InputError(f"{imatrix.path}: it has none of this model's tensors; is it another model's?")
+            if lacking:
+                warn(f"{imatrix.path} has nothing for {some(lacking)}, so they go by their weights alone")
+
+    def _formats(self, parameter: Parameter, allowed: _Allowed) -> list[RowFormat]:
+        return list(map(self._target.formats(parameter).__getitem__, allowed[parameter.source.name].formats))
+
+    def _bytes(self, parameter: Parameter, format: RowFormat) -> int:
+        size = format.bytes_of(parameter.shape) if parameter.source.numeric else parameter.source.bytes
+        return rounded(size, self._target.alignment)
+
+    def _allowed(self, budget: Budget) -> _Allowed:
+        """Refuses a budget that their smallest formats do not fit."""
+        target, allowed = self._target, _Allowed()
+        for together in self._sets:
+            names = [one.source.name for one in together]
+            twins = [other.source.name for other in self._merged if other.twin in names]
+            extreme = max(self._scans[name].largest for name in names)
+            allowed |= dict.fromkeys(names, self._rules.candidates(together, names + twins, extreme, budget))
+        sizes = [self._bytes(one, self._formats(one, allowed)[0]) for one in self._kept]
+        least = sum(sizes) + target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
+        if limit is not None and limit < least:
+            least = sum(sizes) + target.fixed_bytes(self._kept, 2 * least)  # Larger files have longer headers.
+            unpacked = [
+                f", with {show_size(size)} of embedding, which cannot be packed"
+                for one, size in zip(self._kept, sizes, strict=True)
+                if one.role == EMBEDDING and min(format.bits for format in target.formats(one).values()) >= 8
             ]
-        ),
-        bookkeeping_bytes(4 * len(model.parameters), 2 * chunks),
-    )
-    survey = _survey(model, threads)
-    _check_importances(survey, importances)
-    blank = blank.model_copy(update={"guide_files": importances.files})
+            budget.check_room(least, self._weights, "".join(unpacked))
+        return allowed
 
-    ladder = [survey.menus(rules, budget) for budget in budgets]
-    for budget, menus in zip(budgets, ladder, strict=True):
-        _check_room(survey, budget, menus)
-    formats = [{format for menu in menus for format in menu.formats} for menus in zip(*ladder, strict=True)]
-    losses = weigh(survey.kept, formats, model.layers, importances, measure, threads)
-    return [_decide(blank, survey, budget, menus, losses) for budget, menus in zip(budgets, ladder, strict=True)]
-
-
-def _survey(model: GgufModel | CompressedModel, threads: int | None) -> _Survey:
-    scans = scan([parameter.source for parameter in model.parameters], threads)
-    for parameter in model.parameters:
-        refuse_non_finite(
-            parameter.source.name, scans[parameter.source.name].non_finite if parameter.standard_name else 0
-        )
-    merged = [parameter for parameter in model.parameters if is_copy_of_twin(parameter, scans)]
-    kept, sets = [parameter for parameter in model.parameters if parameter not in merged], defaultdict(list)
-    for place, parameter in enumerate(kept):
-        sets[parameter.together or place].append(place)
-    return _Survey(model, scans, kept, merged, list(sets.values()))
-
-
-def _check_room(survey: _Survey, budget: Budget, menus: list[Allowed]) -> None:
-    smallest = [survey.bytes_of(parameter, menu.formats[0]) for parameter, menu in zip(survey.kept, menus, strict=True)]
-    least = sum(smallest) + survey.fixed_bytes(budget)
-    if (limit := budget.limit(survey.weights)) is not None and limit < least:
-        least = sum(smallest) + survey.model.fixed_bytes(survey.kept, 2 * least)  # Larger files have longer headers.
-        embedding = next(
-            size for parameter, size in zip(survey.kept, smallest, strict=True) if parameter.role == Role.EMBEDDING
-        )
-        floats = isinstance(survey.model, CompressedModel)
-        budget.check_room(
-            least, survey.weights, f", with {show_size(embedding)} of embedding, which cannot be packed" * floats
-        )
-
-
-def _check_importances(survey: _Survey, importances: Importances) -> None:
-    matrices = [parameter for parameter in survey.kept if parameter.role != Role.EXACT]
-    if importances.statistics:
-        importances.statistics.check(survey.model, survey.scans, matrices)
-    if importances.imatrix:
-        inner = list(
-            dict.fromkeys(parameter.standard_name or "" for parameter in matrices if parameter.layer is not None)
-        )
-        lacking = [name for name in inner if name not in importances.imatrix]
-        if lacking == inner:
-            raise InputError(f"{importances.imatrix.path}: it has none of this model's tensors; is it another model's?")
-        if lacking:
-            warn(f"{importances.imatrix.path} has nothing for {some(lacking)}, so they go by their weights alone")
-
-
-def _decide(blank: Plan, survey: _Survey, budget: Budget, menus: list[Allowed], losses: list[Losses]) -> Plan:
-    candidates = [
-        [Candidate(format=f.name, bytes=survey.bytes_of(parameter, f), loss=loss.by_format[f]) for f in menu.formats]
-        for parameter, menu, loss in zip(survey.kept, menus, losses, strict=True)
-    ]
-    options = [
-        [
-            Cost(sum(one.bytes for one in alike), sum(one.loss for one in alike))
-            for alike in zip(*(candidates[place] for place in places), strict=True)
+    def _decide(self, budget: Budget, allowed: _Allowed, losses: dict[str, Losses]) -> Plan:
+        target, measured = self._target, dict[str, list[Candidate]]()
+        for one in self._kept:
+            by_format = losses[one.source.name].by_format
+            measured[one.source.name] = [
+                Candidate(format=format.name, bytes=self._bytes(one, format), loss=by_format[format])
+                for format in self._formats(one, allowed)
+            ]
+        items = [
+            [
+                Cost(sum(one.bytes for one in alike), sum(one.loss for one in alike))
+                for alike in zip(*(measured[one.source.name] for one in together), strict=True)
+            ]
+            for together in self._sets
         ]
-        for places in survey.sets
-    ]
-    limit, fixed = budget.limit(survey.weights), survey.fixed_bytes(budget)
-    room = sum(max(menu).bytes for menu in options) if limit is None else limit - fixed
-    picks = solve(options, room, slack=limit and limit // 100)
-    price = marginal_value(options, picks)
-    by_place = {place: pick for places, pick in zip(survey.sets, picks, strict=True) for place in places}
-    chosen = [by_place[place] for place in range(len(menus))]
-
-    tensors = {
-        parameter.source.name: _entry(
-            parameter, survey.scans[parameter.source.name], menu, loss, offered, offered[index], price
+        fixed = target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
+        room = sum(max(costs).bytes for costs in items) if limit is None else limit - fixed
+        picks = solve(items, room, slack=limit and limit // 100)
+        price, total = (
+            marginal_value(items, picks),
+            fixed + sum(c[pick].bytes for c, pick in zip(items, picks, strict=True)),
         )
-        for parameter, menu, loss, offered, index in zip(survey.kept, menus, losses, candidates, chosen, strict=True)
-    }
-    for parameter in survey.merged:
-        found = survey.scans[parameter.source.name]
-        why = f"identical to {parameter.twin}, and stored once"
-        tensors[parameter.source.name] = TensorPlan(
-            decision="MERGED", why=why, twin=parameter.twin, shape=parameter.source.shape, bytes=0, scan=found
-        )
+        chosen = {one.source.name: pick for together, pick in zip(self._sets, picks, strict=True) for one in together}
 
-    total = fixed + sum(menu[pick].bytes for menu, pick in zip(options, picks, strict=True))
-    replaced = Counter(
-        (offered[index].format, menu.instead_of, menu.why)
-        for menu, offered, index in zip(menus, candidates, chosen, strict=True)
-        if menu.instead_of
-    )
-    for (format, wanted, refusal), count in replaced.items():
-        warn(f"{format} instead of {wanted} in {count} of the tensors: {refusal}")
-    for parameter, menu, index in zip(survey.kept, menus, chosen, strict=True):
-        if isinstance(picked := menu.formats[index], GroupFormat) and picked.bare:
-            warn(
-                f"{parameter.source.name} is FP8 in the file, but runtimes widen it as they load it, which adds "
-                f"{show_size(survey.bytes_of(parameter, picked))} or more; --set 'embed_tokens=BF16' rules that out"
+        tensors = {}
+        for one in self._kept:
+            name = one.source.name
+            tensors[name] = self._entry(one, allowed[name].why, losses[name], measured[name], chosen[name], price)
+        for one in self._merged:
+            why, found = f"identical to {one.twin}, and stored once", self._scans[one.source.name]
+            tensors[one.source.name] = TensorPlan(
+                decision="MERGED", why=why, twin=one.twin, shape=one.source.shape, bytes=0, scan=found
             )
-    if limit is not None and total < 0.99 * limit:
-        cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
-        warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")
-    sizes = {"budget": str(budget), "budget_bytes": limit, "bytes": total, "weights": survey.weights}
-    estimate = (
-        float(f"{sum(entry.loss or 0 for entry in tensors.values()):.3g}") if blank.guide_files.statistics else None
-    )
-    losing = {"estimated_kl": estimate, "curve": curve_of(options, fixed)}
-    return blank.model_copy(update={**sizes, **losing, "tensors": tensors, "dropped": survey.model.dropped}).signed()
+        self._warn_of_choices(allowed, chosen)
+        if limit is not None and total < 0.99 * limit:
+            cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
+            warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")
+        loss = float(f"{sum(entry.loss or 0 for entry in tensors.values()):.3g}")
+        return Plan(
+            target=target.name,
+            source=target.source,
+            target_options=target.options,
+            guide_files=self._importances.files,
+            budget=str(budget),
+            budget_bytes=limit,
+            bytes=total,
+            weights=self._weights,
+            estimated_kl=loss if self._importances.statistics else None,
+            curve=curve_of(items, fixed),
+            tensors=tensors,
+            dropped=target.dropped,
+        ).signed()
 
+    def _warn_of_choices(self, allowed: _Allowed, chosen: dict[str, int]) -> None:
+        replaced = Counter((one.formats[chosen[name]], one.instead_of, one.why) for name, one in allowed.items())
+        for (format, wanted, refusal), count in replaced.items():
+            if wanted:
+                warn(f"{format} instead of {wanted} in {count} of the tensors: {refusal}")
+        for one in self._kept:
+            if caveat := self._target.caveat(one, self._formats(one, allowed)[chosen[one.source.name]]):
+                warn(caveat)
 
-def _entry(
-    parameter: Parameter,
-    found: Scan,
-    menu: Allowed,
-    losses: Losses,
-    offered: list[Candidate],
-    best: Candidate,
-    price: float,
-) -> TensorPlan:
-    others = [one for one in offered if one is not best]
-    second = min(others, key=lambda one: one.loss + price * one.bytes, default=None)
-    copied = best.format == parameter.source.dtype or not parameter.source.numeric
-    why = menu.why or (_comparison(best, second) if second else "the only format that its rows and values allow")
-    return TensorPlan(
-        decision="PRESERVE" if copied else "QUANTIZE",
-        format=None if copied else best.format,
-        guide=losses.guide,
-        note=losses.note,
-        why=f"chosen with the tensors that it is stored or run with; alone, {why}"
-        if parameter.together and second
-        else why,
-        runner_up=second.format if second else None,
-        shape=parameter.source.shape,
-        dtype=parameter.source.dtype,
-        bytes=best.bytes,
-        loss=best.loss,
-        candidates=tuple(offered) if parameter.source.numeric else (),
-        scan=found,
-    )
+    def _entry(
+        self, parameter: Parameter, why: str | None, losses: Losses, measured: list[Candidate], pick: int, price: float
+    ) -> TensorPlan:
+        source, best = parameter.source, measured[pick]
+        second = min(measured[:pick] + measured[pick + 1 :], key=lambda one: one.loss + price * one.bytes, default=None)
+        copied = best.format == source.dtype or not source.numeric
+        why = why or (_comparison(best, second) if second else "the only format that its rows and values allow")
+        if second and self._target.together(parameter):
+            why = f"chosen with the tensors that it is stored or run with; alone, {why}"
+        return TensorPlan(
+            decision="PRESERVE" if copied else "QUANTIZE",
+            format=None if copied else best.format,
+            guide=losses.guide,
+            note=losses.note,
+            why=why,
+            runner_up=second.format if second else None,
+            shape=source.shape,
+            dtype=source.dtype,
+            bytes=best.bytes,
+            loss=best.loss,
+            candidates=tuple(measured) if source.numeric else (),
+            scan=self._scans[source.name],
+        )
 
 
 def _comparison(best: Candidate, second: Candidate) -> str:

@@ -13,7 +13,8 @@ from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
 from ..runtime.limits import AXES, MOST_DEPTH, MOST_RANK
 from ..runtime.sizes import NUMBER, parse_size, show_size
-from ..targets.model import TargetOptions
+from ..targets import target_named
+from ..targets.target import TargetOptions
 from .importance import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
@@ -108,23 +109,19 @@ class PlanOptions:
 
     def for_target(self, target: str) -> TargetOptions:
         """Refuses the flags that mean nothing there."""
+        kind = target_named(target)
         roll = {"axis": self.axis, "depth": self.depth or None, "rank": self.rank, "shots": self.shots}
         roll["quantum-policy"] = 1 if self.quantum_policy == "force" else None
-        if target != "roll" and (flags := [f"--{name}" for name, value in roll.items() if value is not None]):
+        if not kind.holds_trees and (flags := [f"--{name}" for name, value in roll.items() if value is not None]):
             raise InputError(
-                f"{target.replace('gguf', 'GGUF')} holds one format a tensor, so it has no use for {', '.join(flags)}; "
-                "give --target roll"
+                f"a {kind.noun} holds one format a tensor, so it has no use for {', '.join(flags)}; give --target roll"
             )
-        if target == "compressed-tensors" and self.pre_tokenizer:
-            raise InputError(f"--pre-tokenizer is for GGUF, and {target} keeps the tokenizer's own files; leave it out")
         split_bytes = None if self.split_size is None else parse_size(str(self.split_size))
-        if split_bytes is not None and (target == "roll" or split_bytes < _LEAST_SPLIT_BYTES):
-            rule = "a roll container is one file; leave it out" if target == "roll" else "give a unit, as in 2GB"
-            raise InputError(f"--split-size {self.split_size}: {rule}")
-        return TargetOptions(
-            pre_tokenizer=self.pre_tokenizer if target == "gguf" else None,
-            metadata=tuple(dict(map(_key_and_value, self.metadata)).items()) or None,
-            split_bytes=split_bytes,
+        if split_bytes is not None and split_bytes < _LEAST_SPLIT_BYTES:
+            raise InputError(f"--split-size {self.split_size}: give a unit, as in 2GB")
+        metadata = tuple(dict(map(_key_and_value, self.metadata)).items()) or None
+        return kind.accepted(
+            TargetOptions(pre_tokenizer=self.pre_tokenizer, metadata=metadata, split_bytes=split_bytes)
         )
 
     @property

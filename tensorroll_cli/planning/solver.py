@@ -1,6 +1,6 @@
-"""The multiple-choice knapsack: one option from each menu, with the least loss that fits.
+"""The multiple-choice knapsack: one candidate for each item, with the least loss that fits.
 
-Taking steps along each menu's convex hull, best value first, is all but optimal among items that are small beside
+Taking steps along each item's convex hull, best value first, is all but optimal among items that are small beside
 the budget. It is not for large ones, such as an embedding, so the largest get a dynamic programme on top of it.
 """
 
@@ -41,7 +41,7 @@ Candidates = Sequence[Priced]
 
 
 def frontier_of(candidates: Candidates) -> list[int]:
-    """The options that no other beats, smallest first."""
+    """The candidates that no other beats, smallest first."""
     kept: list[int] = []
     for index in sorted(range(len(candidates)), key=[(one.bytes, one.loss) for one in candidates].__getitem__):
         if not kept or candidates[index].loss < candidates[kept[-1]].loss:
@@ -68,7 +68,7 @@ def hull_steps(item: int, candidates: Candidates, frontier: list[int]) -> list[_
 
 
 def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) -> list[int]:
-    """An index into each menu. The budget must hold every menu's smallest option.
+    """An index into each item's candidates. The budget must hold every item's smallest.
 
     Of choices whose losses are too close for their measurement to tell apart, one that leaves at most `slack`
     bytes unused is preferred.

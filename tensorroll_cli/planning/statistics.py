@@ -3,7 +3,6 @@
 A row's error e costs about share * e H e' nats a token.
 """
 
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,12 +15,16 @@ import numpy as np
 import xxhash
 
 from ..formats.hessian import Floats
+from ..models.language import LanguageModel
+from ..models.parameters import Parameter
 from ..runtime.documents import Document, load_json, parse
 from ..runtime.errors import InputError
 from ..runtime.files import replacing, write_at
+from ..sources.file_type import file_type
 from ..sources.safetensors.file import read_metadata, read_tensors
 from ..sources.scan import Chunks, Scan, digest
-from ..targets.model import Model, Parameter, Role
+from ..targets.layout import Layout
+from ..targets.safetensors_header import Entry, compact, lay_out
 
 _KEY = "tensorroll.statistics"
 _SPARE_BYTES = 160
@@ -65,19 +68,15 @@ def _lower_triangle(columns: int) -> np.ndarray:
 
 
 def is_statistics(path: Path) -> bool:
-    """The manifest comes first in the header."""
-    try:
-        with path.open("rb") as file:
-            return f'"{_KEY}"'.encode() in file.read(128)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    return _KEY in file_type(path).marks
 
 
 class Statistics:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not is_statistics(path):
-            raise InputError(f"{path}: not a statistics file; make one with `tensorroll calibrate`")
+            cause = "not a statistics file" if path.is_file() else "cannot be read"
+            raise InputError(f"{path}: {cause}; make one with `tensorroll calibrate`")
         self._tensors = {tensor.name: tensor for tensor in read_tensors(path)}
         try:
             self.manifest = parse(Manifest, load_json(read_metadata(path)[_KEY], path), path)
@@ -85,20 +84,14 @@ class Statistics:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
         self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_fixed_bytes())
 
-    def check(self, model: Model, scans: Mapping[str, Scan], matrices: Iterable[Parameter]) -> None:
+    def check(self, language: LanguageModel, scans: Mapping[str, Scan], matrices: Iterable[Parameter]) -> None:
         """Fails unless this is the model that was calibrated."""
         manifest = self.manifest
         digests = {name: entry.weights for name, entry in manifest.matrices.items()} | (manifest.others or {})
-        parameters = [
-            *matrices,
-            *(parameter for parameter in model.parameters if parameter.role == Role.EXACT and parameter.standard_name),
-        ]
-        parameters = (
-            parameters if manifest.others else [parameter for parameter in parameters if parameter.role != Role.EXACT]
-        )
-        names = [parameter.source.name for parameter in parameters]
+        exact = [one for one in language.parameters if manifest.others and not one.role.matrix]
+        names = [one.source.name for one in (*matrices, *exact)]
         wrong = [name for name in names if digests.get(name) != weights_digest(scans[name].chunks)]
-        wrong += [key for key, value in (manifest.settings or {}).items() if model.settings.get(key, value) != value]
+        wrong += [key for key, value in (manifest.settings or {}).items() if language.settings.get(key, value) != value]
         if wrong:
             raise InputError(
                 f"{self.path}: it was measured on {manifest.model}, whose {wrong[0]} is not this checkpoint's; "
@@ -122,29 +115,25 @@ class Writer:
 
     def __init__(self, file: int, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._file, self.manifest = file, manifest.model_copy(deep=True)
-        self._spans, reached = {}, 0
-        for name, (rows, columns) in shapes.items():
-            self._spans[name] = (reached, reached := reached + 4 * (rows + columns * (columns + 1) // 2))
-        self._header_bytes = (len(self._header()) + _SPARE_BYTES * len(shapes)) // 8 * 8
-        self.bytes = 8 + self._header_bytes + reached
+        counts = {name: rows + columns * (columns + 1) // 2 for name, (rows, columns) in shapes.items()}
+        self._entries = [Entry(name, "F32", (count,), 4 * count) for name, count in counts.items()]
+        layout = self._layout(len(self._layout(0).header) + _SPARE_BYTES * len(shapes))
+        self._header_bytes, self.bytes = len(layout.header), layout.bytes
+        self._spans = {one.key: (at, at + one.bytes) for one, at in zip(self._entries, layout.offsets, strict=True)}
 
-    def _header(self) -> bytes:
-        tensors = {
-            name: {"dtype": "F32", "shape": [(end - begin) // 4], "data_offsets": [begin, end]}
-            for name, (begin, end) in self._spans.items()
-        }
-        return json.dumps({"__metadata__": {_KEY: json.dumps(self.manifest.as_json())}, **tensors}).encode()
+    def _layout(self, header_bytes: int) -> Layout:
+        return lay_out({_KEY: compact(self.manifest.as_json())}, self._entries, header_bytes=header_bytes)
 
     def add(self, name: str, found: MatrixStatistics) -> MatrixEntry:
         values = np.concatenate([found.shares, found.hessian[_lower_triangle(len(found.hessian))]], dtype=np.float32)
-        write_at(self._file, values.data, 8 + self._header_bytes + self._spans[name][0])
+        write_at(self._file, values.data, self._spans[name][0])
         facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
         self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)
         return self.manifest.matrices[name]
 
     def keep(self, name: str, entry: MatrixEntry) -> bool:
         """Takes a matrix that an earlier run added, if the file still holds it."""
-        begin, end = (8 + self._header_bytes + at for at in self._spans[name])
+        begin, end = self._spans[name]
         found, self.manifest.matrices[name] = xxhash.xxh3_128(), entry
         for at in range(begin, end, 1 << 20):
             found.update(os.pread(self._file, min(1 << 20, end - at), at))
@@ -152,7 +141,7 @@ class Writer:
 
     def finish(self) -> None:
         os.ftruncate(self._file, self.bytes)
-        write_at(self._file, self._header_bytes.to_bytes(8, "little") + self._header().ljust(self._header_bytes), 0)
+        write_at(self._file, self._layout(self._header_bytes).header, 0)
 
 
 @contextmanager

@@ -1,19 +1,23 @@
 """Jobs whose results are kept in the journal, and that go to the cluster if there is one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, Protocol
 
-from .journal import Section
-from .memory import Footprint
+from .journal import Facts, Journal, Section
+from .memory import Footprint, Memory
 from .observer import stage
-from .parallel import Job, Result, largest, light, run_jobs
+from .parallel import Job, Result, largest, light, run_jobs, usable_cores
 
 _TASK_BYTES = 16 << 20
 
 
 class Cluster(Protocol):
+    @property
+    def marks(self) -> dict[Path, str]:
+        """Files whose text shows a worker that this run still owns its outputs."""
+
     def run(
         self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], footprints: Sequence[Footprint]
     ) -> Iterator[tuple[int, list[Result]]]:
@@ -26,7 +30,17 @@ class Cluster(Protocol):
     def threads(self) -> int: ...
 
 
-cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
+@dataclass(frozen=True)
+class Resources:
+    """What a command may use, and where it keeps its results."""
+
+    threads: int = field(default_factory=usable_cores)
+    memory: Memory = field(default_factory=Memory)
+    cluster: Cluster | None = None
+    journal: Journal | None = None
+
+    def section(self, name: str, own: Facts | None = None, as_asked: bool = True) -> Section:
+        return self.journal.section(name, own or {}, as_asked) if self.journal else Section()
 
 
 @dataclass(frozen=True)
@@ -39,17 +53,18 @@ class Jobs(Generic[Job]):
     footprint: Callable[[Job], Footprint] = light
     result_bytes: int = 512
 
-    def run(self, jobs: Sequence[Job], section: Section, threads: int | None) -> list[Any]:
+    def run(self, jobs: Sequence[Job], section: Section, resources: Resources) -> list[Any]:
         """Results in the order of the jobs. A tuple may come back as a list."""
         left = [job for job in jobs if self.key(job) not in section.done]
-        if workers := cluster.get():
+        if workers := resources.cluster:
             self._send(workers, left, section)
         else:
 
             def kept(job: Job) -> None:
                 section.add(self.key(job), self.work(job))
 
-            run_jobs(self.label, kept, left, self.size, threads, self.footprint, self.result_bytes * len(left))
+            later = self.result_bytes * len(left)
+            run_jobs(self.label, kept, left, self.size, resources.threads, resources.memory, self.footprint, later)
         return [section.done[self.key(job)] for job in jobs]
 
     def _send(self, workers: Cluster, jobs: Sequence[Job], section: Section) -> None:

@@ -11,7 +11,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -172,21 +171,6 @@ class Journal:
         remove(partial_of(self.output))
         journal_path(self.output).unlink(missing_ok=True)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = current.set(self)
-        try:
-            yield
-        finally:
-            current.reset(token)
-
-
-current: ContextVar[Journal | None] = ContextVar("journal", default=None)
-
-
-def section(name: str, own: Facts | None = None, as_asked: bool = True) -> Section:
-    return journal.section(name, own or {}, as_asked) if (journal := current.get()) else Section()
-
 
 def _refuse_others_files(output: Path) -> None:
     """These get removed in the end. A folder of ours never stands without its journal."""
@@ -209,8 +193,7 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
         Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
         keep = False
         try:
-            with journal.in_use():
-                yield journal
+            yield journal
         except InputError as error:
             keep = journal.resumed or (isinstance(error, CapError) and journal.committed)
             keep = keep or any(journal.folder.glob("*.stats"))

@@ -3,8 +3,7 @@
 import ctypes
 import re
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from pathlib import Path
 from threading import Condition
 from typing import NamedTuple
@@ -63,9 +62,15 @@ def _peak() -> int:
     return 1024 * (_number(_OWN / "status", r"VmHWM:\s*(\d+)") or 0)
 
 
+def _glibc(function: str, *arguments: int) -> None:
+    with suppress(AttributeError):
+        getattr(ctypes.CDLL(None), function)(*arguments)
+
+
 class Memory:
-    def __init__(self, cap: int | None) -> None:
-        """Without a cap, the work may add half of what is available."""
+    def __init__(self, cap: int | None = None, own_process: bool = False) -> None:
+        """Without a cap, the work may add half of what is available. Only our own process has its allocator tuned."""
+        self._own_process, self._tight = own_process, False
         self.given, self._earlier_peak = cap, _peak()
         self.cap = resident() + available() // 2 if cap is None else cap
 
@@ -86,17 +91,22 @@ class Memory:
         """What is left for jobs, of which this is the largest."""
         room = self.cap - self._held() - later
         roomy = room >= threads * (2 * footprint.bytes + _HOARD)
+        self._tight = not roomy
         # Without room, each large array comes from the system and goes back to it. That can take twice as long, and
         # it is how Dask sets up its workers.
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20 if roomy else 256 << 10)
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20 if roomy else 256 << 10)
+        if self._own_process:
+            _glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20 if roomy else 256 << 10)
+            _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20 if roomy else 256 << 10)
         return room - threads * _HOARD if roomy else max(room, footprint.bytes)
+
+    def settle(self) -> None:
+        """After a job. An allocator that is not tuned keeps what was freed, until it is told to give it back."""
+        if not self._own_process and self._tight:
+            _glibc("malloc_trim", 0)
 
     def _held(self) -> int:
         if resident() > self.cap // 16:
-            with suppress(AttributeError):
-                ctypes.CDLL(None).malloc_trim(0)
+            _glibc("malloc_trim", 0)
         return resident() + _SLACK
 
 
@@ -128,19 +138,3 @@ class Gate:
             elif footprint.group != self._last.group:
                 self._free += footprint.shared
             self._changed.notify_all()
-
-
-_current: ContextVar[Memory | None] = ContextVar("memory", default=None)
-
-
-def current() -> Memory:
-    return _current.get() or Memory(None)
-
-
-@contextmanager
-def capped(cap: int | None) -> Iterator[None]:
-    token = _current.set(_current.get() or Memory(cap))
-    try:
-        yield
-    finally:
-        _current.reset(token)

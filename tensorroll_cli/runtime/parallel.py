@@ -8,8 +8,7 @@ from threading import Event, Lock, Thread
 from time import monotonic
 from typing import TypeVar
 
-from . import memory
-from .memory import Footprint, Gate
+from .memory import Footprint, Gate, Memory
 from .observer import stage
 
 Job = TypeVar("Job")
@@ -42,7 +41,8 @@ def run_jobs(
     work: Callable[[Job], Result],
     jobs: Sequence[Job],
     size: Callable[[Job], int],
-    threads: int | None,
+    threads: int,
+    memory: Memory,
     footprint: Callable[[Job], Footprint] = light,
     later: int = 0,
 ) -> list[Result]:
@@ -50,8 +50,8 @@ def run_jobs(
 
     After a failure, jobs not yet started are dropped. An interrupt does not wait for a job that is slow to notice it.
     """
-    footprints, count = list(map(footprint, jobs)), min(threads or usable_cores(), len(jobs))
-    gate = Gate(memory.current().room(largest(footprints), count, later))
+    footprints, count = list(map(footprint, jobs)), min(threads, len(jobs))
+    gate = Gate(memory.room(largest(footprints), count, later))
     waiting, turn, dropped = iter(range(len(jobs))), Lock(), Event()
     results: dict[int, Result] = {}
     failures: dict[int, BaseException] = {}
@@ -72,6 +72,7 @@ def run_jobs(
                     failures[index] = error
                 dropped.set()
             finally:
+                memory.settle()
                 gate.leave(footprints[index])
 
     ends = [Event() for _ in range(count)]

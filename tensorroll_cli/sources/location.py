@@ -8,7 +8,6 @@ from pathlib import Path
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from . import hub
-from .safetensors.file import is_container
 from .safetensors.shards import INDEX
 
 
@@ -29,17 +28,7 @@ class Location:
     source: Source
     folder: Path
     file: Path | None = None
-
-    def fetch_weights(self) -> Path | None:
-        """Returns the one file that was named, if one was."""
-        if revision := self.source.hub_revision:
-            hub.fetch_weights(self.source.model, revision, self.folder)
-        return self.file
-
-    def files(self) -> list[Path]:
-        named = [self.file] if self.file else []
-        weights = [path for path in self.folder.glob("*.safetensors") if not is_container(path)]
-        return [*named, *weights, *(self.folder / name for name in hub.SIDE_FILES)]
+    """The one that was named, if one was."""
 
 
 def locate(model: str, revision: str | None) -> Location:

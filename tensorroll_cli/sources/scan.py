@@ -11,10 +11,10 @@ import xxhash
 from pydantic import PositiveInt
 
 from .. import _native
-from ..runtime import journal
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
-from ..runtime.jobs import Jobs
+from ..runtime.jobs import Jobs, Resources
+from ..runtime.journal import SCANNING
 from ..runtime.memory import Footprint
 from ..runtime.parallel import check_wanted
 from .tensor import Tensor, Values, as_matrix, dtype_of
@@ -96,22 +96,21 @@ _SCANNING = Jobs[tuple[Tensor, range]](
 )
 
 
-def scan(tensors: Sequence[Tensor], threads: int | None) -> dict[str, Scan]:
+def scan(tensors: Sequence[Tensor], resources: Resources) -> dict[str, Scan]:
     tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
     jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
-    results = _SCANNING.run(jobs, journal.section(journal.SCANNING, as_asked=False), threads) if jobs else []
+    results = _SCANNING.run(jobs, resources.section(SCANNING, as_asked=False), resources) if jobs else []
     found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
     for (tensor, _), (text, *numbers) in zip(jobs, results, strict=True):
         found[tensor.name].append((text, Extent(*numbers)))
-    if kept := journal.current.get():
+    if kept := resources.journal:
         by_file = defaultdict(list)
         for tensor in tensors:
             by_file[str(tensor.path)].append(
                 (tensor.name, tensor.dtype, tensor.shape, [text for text, _ in found[tensor.name]])
             )
-        kept.contents = {
-            path: xxhash.xxh3_128_hexdigest(repr(own).encode()) for path, own in by_file.items()
-        } | kept.contents
+        for path, own in by_file.items():
+            kept.contents.setdefault(path, xxhash.xxh3_128_hexdigest(repr(own).encode()))
     return {
         tensor.name: Scan(
             largest=max((part.largest for _, part in found[tensor.name]), default=0),

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ..runtime.documents import ExternalDocument, is_present, parse, read_text
-from . import Checkpoint
-from .config import language_config
+from .checkpoint import Checkpoint
 from .tokenizer import Tokenizer
 
 
@@ -51,7 +50,7 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
     """The tokenizer's own files speak first. An id that names no token, such as -1, is passed over."""
     settings = [_settings(checkpoint, name) for name in ("tokenizer_config.json", "special_tokens_map.json")]
     configs = [
-        parse(_Ids, language_config(checkpoint), checkpoint.folder / "config.json"),
+        parse(_Ids, checkpoint.config, checkpoint.folder / "config.json"),
         parse(_Ids, checkpoint.side_file("generation_config.json"), checkpoint.folder / "generation_config.json"),
     ]
     id_of = {text: id for id, text in tokenizer.tokens.items()}

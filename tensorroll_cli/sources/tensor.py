@@ -1,7 +1,8 @@
 """A tensor in a file, and windows of its rows."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,4 +77,38 @@ class Tensor:
                 if file.readinto(rest[:count]) != count:
                     raise InputError(f"{self.path}: it ends inside {self.name}; it was cut short while being read")
                 rest = rest[count:]
+        return values
+
+
+_STEP_BYTES = 1 << 19
+"""Decoded at once, so that reading takes little more memory than its result."""
+
+
+@dataclass(frozen=True)
+class Decoded(Tensor):
+    """F32 values that are computed as they are read. Its bytes are theirs, so a digest of it covers scales too."""
+
+    columns: int
+    decode: Callable[[range], NDArray[np.float32]] = field(compare=False)
+    """Gives those rows of the stored tensor. It can be pickled."""
+    first: int = 0
+    """The place of its first value in the stored tensor."""
+
+    @classmethod
+    def of(cls, stored: Tensor, shape: tuple[int, ...], decode: Callable[[range], NDArray[np.float32]]) -> Self:
+        return cls(stored.name, "F32", shape, stored.path, stored.offset, 4 * math.prod(shape), shape[-1], decode)
+
+    def part(self, name: str, rows: range) -> Self:
+        return replace(super().part(name, rows), offset=self.offset, first=self.first + rows.start * self.shape[-1])
+
+    def read(self, *windows: range) -> Values:
+        values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
+        row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8)
+        stride = 4 * self.columns
+        for rows in windows:
+            end = 4 * self.first + rows.stop * row_bytes
+            for start in range(end - len(rows) * row_bytes, end, _STEP_BYTES):
+                count = min(_STEP_BYTES, end - start)
+                decoded = self.decode(range(start // stride, -(-(start + count) // stride)))
+                rest[:count], rest = decoded.reshape(-1).view(np.uint8)[start % stride :][:count], rest[count:]
         return values

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeInt, SkipValidation
 
-from ..runtime.documents import ExternalDocument, parse, read_text
+from ..runtime.documents import ExternalDocument, is_present, parse, read_json, read_text
 from ..runtime.errors import InputError
-from . import Checkpoint
+from .checkpoint import Checkpoint
 
 
 class TokenType(IntEnum):
@@ -29,7 +29,7 @@ class Tokenizer:
     byte_level: bool
     """Byte-level BPE, with merges and split rules; otherwise SentencePiece, with scores."""
     tokens: dict[int, str]
-    kinds: dict[int, TokenType]
+    types: dict[int, TokenType]
     """Of the tokens that are not normal."""
     merges: list[str] = field(default_factory=list)
     split_rules: tuple[str, ...] = ()
@@ -89,7 +89,8 @@ QWEN2_RULE = (
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    folder, content = checkpoint.folder, checkpoint.side_file("tokenizer.json")
+    folder = checkpoint.folder
+    content = read_json(path) if is_present(path := folder / "tokenizer.json") else {}
     kind = content["model"].get("type", "BPE") if isinstance(content.get("model"), dict) else "BPE"
     if content and kind == "BPE":
         return _from_tokenizer_json(parse(_TokenizerFile, content, folder / "tokenizer.json"))
@@ -131,9 +132,9 @@ def _merges(file: str, merges: list[Any]) -> list[str]:
 def _with_added(tokenizer: Tokenizer, added: tuple[_Added, ...]) -> Tokenizer:
     for token in added:
         tokenizer.tokens[token.id] = token.content
-        if tokenizer.kinds.get(token.id) not in (TokenType.UNKNOWN, TokenType.BYTE):
+        if tokenizer.types.get(token.id) not in (TokenType.UNKNOWN, TokenType.BYTE):
             control = token.special or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", token.content)
-            tokenizer.kinds[token.id] = TokenType.CONTROL if control else TokenType.USER_DEFINED
+            tokenizer.types[token.id] = TokenType.CONTROL if control else TokenType.USER_DEFINED
     return tokenizer
 
 
@@ -162,15 +163,15 @@ def _from_tokenizer_json(file: _TokenizerFile) -> Tokenizer:
     # SentencePiece merges the pair whose result scores highest, so a token scores by its earliest merge.
     ranks = {merge.replace(" ", "", 1): rank for rank, merge in reversed(list(enumerate(merges)))}
     scores = {id: -float(ranks.get(text, len(merges))) for id, text in tokens.items()}
-    kinds = {id: TokenType.BYTE for id, text in tokens.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", text)}
+    types = {id: TokenType.BYTE for id, text in tokens.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", text)}
     if model.unk_token in model.vocab:
-        kinds[model.vocab[model.unk_token]] = TokenType.UNKNOWN
+        types[model.vocab[model.unk_token]] = TokenType.UNKNOWN
     space_prefix = any(
         step.type == "Prepend"
         or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
         for step in steps
     )
-    found = Tokenizer(name, False, tokens, kinds, scores=scores, space_prefix=space_prefix, wrapping=wrapping)
+    found = Tokenizer(name, False, tokens, types, scores=scores, space_prefix=space_prefix, wrapping=wrapping)
     return _with_added(found, file.added_tokens)
 
 
@@ -210,7 +211,7 @@ def _from_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
         path.name,
         byte_level=False,
         tokens={id: model.id_to_piece(id) for id in ids},
-        kinds={id: kind for kind, test in tests.items() for id in ids if test(id)},
+        types={id: kind for kind, test in tests.items() for id in ids if test(id)},
         scores={id: model.get_score(id) for id in ids},
         space_prefix=model.encode("a", out_type=str)[0].startswith("\u2581"),
     )
@@ -221,7 +222,7 @@ def _from_vocab_and_merges(checkpoint: Checkpoint) -> Tokenizer:
     """These files hold no split rule: it is implied by the tokenizer's class."""
     lines = read_text(checkpoint.folder / "merges.txt").split("\n")
     merges = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#version")]
-    fields = {"vocab": checkpoint.side_file("vocab.json"), "merges": merges}
+    fields = {"vocab": read_json(checkpoint.folder / "vocab.json"), "merges": merges}
     vocab = parse(_Model, fields, checkpoint.folder / "vocab.json").vocab
     family = str(
         checkpoint.side_file("tokenizer_config.json").get("tokenizer_class")

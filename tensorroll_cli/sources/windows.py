@@ -1,6 +1,10 @@
 """Boxes within a tensor, as documents name them."""
 
 import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
 from ..runtime.errors import InputError
 from .scan import read_run
@@ -76,3 +80,25 @@ def bands(shape: tuple[int, ...], most: int, slices: Slices | None = None) -> li
 def band_axis(slices: Slices | None, shape: tuple[int, ...]) -> int:
     """The first that can be halved, which keeps neighbours in the file together."""
     return next(axis for axis, length in enumerate(shape_of(slices, shape)) if length > 1)
+
+
+def check_tiling(shape: tuple[int, ...], windows: Sequence[Slices | None]) -> None:
+    """In time linear in the parts, however they are cut.
+
+    Boxes tile the shape exactly if their volumes add up to its own under every stretching of the axes. One random
+    stretching stands for all: a tiling always passes, and anything else less than once in 2^56 times.
+    """
+    boxes = [spans_of(slices, shape) for slices in windows]
+    volume = sum(math.prod(span.stop - span.start for span in box) for box in boxes)
+    if not boxes or volume < math.prod(shape):
+        raise InputError(f"its parts do not fill its shape, {list(shape)}")
+    if len(boxes) == 1:
+        return
+    draw = partial(random.Random().getrandbits, 64)
+    axes = [defaultdict[int, int](draw) for _ in shape]
+
+    def stretched(box: Sequence[slice]) -> int:
+        return math.prod(at[span.stop] - at[span.start] for at, span in zip(axes, box, strict=True))
+
+    if sum(map(stretched, boxes)) != stretched(spans_of(None, shape)):
+        raise InputError("two of its parts overlap")

@@ -1,83 +1,69 @@
-"""The kinds of artifact."""
+"""The kinds of artifact. Nothing outside this folder asks which one it has."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
 from pathlib import Path
 
-from ..models.language import is_language_model
+from ..models import Model
 from ..runtime.errors import InputError, nearest
-from ..sources import Checkpoint, Source
-from ..sources.gguf.header import ALIGNMENT
-from ..sources.safetensors.file import ROLL_CHECKSUMS
-from . import compressed_tensors as compressed
-from . import roll, safetensors_header
-from .compressed_tensors import CompressedModel, weights_file
-from .gguf import BareGguf, GgufModel, container
-from .model import Model, TargetOptions
-from .plain import PlainModel
+from .artifact import Artifact, Files
+from .compressed_tensors import CompressedTensorsTarget
+from .gguf import GgufTarget
+from .restored import RestoredTarget
+from .roll import RollTarget
+from .target import Target
+
+TARGETS: dict[str, type[Target]] = {one.name: one for one in (GgufTarget, RollTarget, CompressedTensorsTarget)}
+"""An IR that names none goes to the first that can hold it."""
 
 
-@dataclass(frozen=True)
-class Target:
-    suffix: str
-    open: Callable[[Checkpoint, Source, TargetOptions], Model]
-    seal: Callable[[bytes, Sequence[bytes]], bytes]
-    """The header, with the SHA-256 of each tensor and its padding in its slots."""
-    alignment: int = 1
-    bare: Callable[[], Model] | None = None
-    """For tensors that are no model, where `open` needs one."""
-    stacks: bool = False
-    """Whether EMITs of one name are one tensor, with one checksum."""
-
-    @property
-    def folder(self) -> bool:
-        return not self.suffix
-
-
-COMPRESSED = compressed.NAME
-TARGETS = {
-    "gguf": Target(".gguf", GgufModel, container.seal, ALIGNMENT, BareGguf, stacks=True),
-    "roll": Target(".safetensors", roll.RollModel, partial(safetensors_header.seal, ROLL_CHECKSUMS)),
-    COMPRESSED: Target("", CompressedModel, partial(safetensors_header.seal, weights_file.CHECKSUMS)),
-}
-RESTORED = "restored"
-_RESTORED = Target(".safetensors", PlainModel, lambda header, digests: header)
-
-
-def target_named(name: str) -> Target:
-    if name not in (*TARGETS, RESTORED):
+def target_named(name: str) -> type[Target]:
+    if name != RestoredTarget.name and name not in TARGETS:
         raise InputError(f"this release has no target {name!r}; {nearest(name, TARGETS)}")
-    return TARGETS.get(name, _RESTORED)
+    return TARGETS.get(name, RestoredTarget)
 
 
-def implied_target(output: Path) -> str | None:
-    return next((name for name, target in TARGETS.items() if target.suffix == (output.suffix.lower() or None)), None)
+def holds_trees(name: str | None) -> bool:
+    """Whether a document for that target, or for none, may hold trees of decisions."""
+    return target.holds_trees if (target := TARGETS.get(name or "")) else name != RestoredTarget.name
 
 
-def usual_target(checkpoint: Checkpoint) -> str:
-    return "gguf" if is_language_model(checkpoint) else "roll"
+def usual_target(model: Model, trees: bool = False) -> type[Target]:
+    return GgufTarget if model.is_language_model and not trees else RollTarget
 
 
-def target_for(output: Path, named: str | None) -> str:
+def implied_target(output: Path) -> type[Target] | None:
+    return next((one for one in TARGETS.values() if one.suffix == (output.suffix.lower() or None)), None)
+
+
+def target_for(output: Path, named: str | None) -> type[Target]:
     """The named target, which the output's suffix must not contradict, or else the one that the suffix implies."""
     implied = implied_target(output)
     if named is None:
         if implied is None:
+            folders = " or ".join(name for name, one in TARGETS.items() if not one.suffix)
             raise InputError(
                 f"{output}: end the name in .gguf, or in .safetensors for a roll container; "
-                f"for a folder, give --target {COMPRESSED}"
+                f"for a folder, give --target {folders}"
             )
         return implied
     if (named := named.strip().lower().replace("_", "-")) not in TARGETS:
         raise InputError(f"this release has no target {named!r}; {nearest(named, TARGETS)}")
-    if implied not in (None, named):
-        remedy = "name a folder" if TARGETS[named].folder else f"end it in {TARGETS[named].suffix}"
+    if implied not in (None, target := TARGETS[named]):
+        remedy = f"end it in {target.suffix}" if target.suffix else "name a folder"
         raise InputError(f"{output}: the target is {named}, which this name contradicts; {remedy}")
-    return named
+    return target
 
 
-@lru_cache(maxsize=1)
-def open_model(target: str, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> Model:
-    """Remembered, because each stage of one `quantize` asks for the same model and its vocabulary is large."""
-    return target_named(target).open(checkpoint, source, options)
+def find_artifact(path: Path) -> Artifact | None:
+    """Any part stands for the whole. Where several targets would read it, the one that wrote it does."""
+    found = [one.reader(one, files) for one in TARGETS.values() if (files := one.reader.find(path))]
+    return max(found, key=lambda artifact: bool(artifact.ours), default=None)
+
+
+def open_artifact(path: Path, whole: bool = True) -> Artifact:
+    artifact = find_artifact(path) or RestoredTarget.reader(RestoredTarget, Files(path, path, [path]))
+    if not any(file.is_file() for file in artifact.files):
+        cause = "no weights in this folder" if path.is_dir() else "not a file"
+        raise InputError(f"{path}: {cause}; give an artifact that `quantize` or `run` wrote")
+    if whole:
+        artifact.check_whole()
+    return artifact

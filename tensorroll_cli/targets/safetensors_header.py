@@ -1,13 +1,17 @@
-"""The header of a safetensors file, with each tensor's offset."""
+"""The header of a safetensors file, with each tensor's offset and, in those of ours that have them, checksums."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from ..runtime.errors import some
-from ..sources.tensor import DTYPE_BITS
-from .model import Layout
+from ..formats.forms import Raw
+from ..runtime import limits
+from ..runtime.errors import DamagedError, some
+from ..sources.tensor import DTYPE_BITS, Tensor
+from .artifact import Checksums
+from .layout import Layout, Stored
 
 DIGITS = 64
 
@@ -23,43 +27,68 @@ def compact(data: object) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
-def lay_out(metadata: Mapping[str, str], entries: Sequence[Entry]) -> Layout:
-    """The format allows no gaps, so the widest dtypes come first, which keeps every tensor aligned."""
+def native_entry(tensor: Stored) -> Entry | None:
+    """None unless safetensors itself has its format."""
+    if isinstance(tensor.form, Raw):
+        return Entry(tensor.name, tensor.form.dtype, tensor.shape, tensor.form.bytes_of(tensor.shape))
+    if tensor.form is None and tensor.format.block_size == 1:
+        return Entry(tensor.name, tensor.format.name, tensor.shape, tensor.format.bytes_of(tensor.shape))
+    return None
+
+
+def lay_out(
+    metadata: Mapping[str, str], entries: Sequence[Entry], in_file: Sequence[Entry] = (), header_bytes: int = 0
+) -> Layout:
+    """The format allows no gaps, so unless `in_file` gives an order the widest dtypes come first, to stay aligned."""
     starts, reached = {}, 0
-    for entry in sorted(entries, key=lambda entry: -DTYPE_BITS[entry.dtype]):
+    for entry in in_file or sorted(entries, key=lambda entry: -DTYPE_BITS[entry.dtype]):
         starts[entry.key], reached = reached, reached + entry.bytes
-    header = header_of(metadata, entries, starts)
-    return Layout(header, tuple(len(header) + starts[entry.key] for entry in entries), len(header) + reached)
-
-
-def header_of(metadata: Mapping[str, str], entries: Sequence[Entry], starts: Mapping[str, int]) -> bytes:
     fields: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for key, dtype, shape, size in entries:
         fields[key] = {"dtype": dtype, "shape": shape, "data_offsets": (starts[key], starts[key] + size)}
-    text = compact(fields).encode()
+    text = compact(fields).encode().ljust(header_bytes - 8)
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    header = len(text).to_bytes(8, "little") + text
+    return Layout(header, tuple(len(header) + starts[entry.key] for entry in entries), len(header) + reached)
 
 
-def slots_at(key: str) -> int:
+def blank_slots(key: str, tensors: int) -> dict[str, str]:
+    """To come first in the metadata."""
+    return {key: "0" * DIGITS * (tensors + 1)}
+
+
+def _slots_at(key: str) -> int:
     """Where the checksums under this first key start: the header's own, then one for each tensor, in its order."""
     return 8 + len(f'{{"__metadata__":{{"{key}":"')
 
 
 def seal(key: str, header: bytes, digests: Sequence[bytes]) -> bytes:
     """The header's own checksum is taken with the tensors' filled in and its own digits 0."""
-    slots, at = b"".join(digests).hex().encode(), slots_at(key)
+    slots, at = b"".join(digests).hex().encode(), _slots_at(key)
     before, after = header[:at], slots + header[at + DIGITS + len(slots) :]
     return before + hashlib.sha256(before + b"0" * DIGITS + after).hexdigest().encode() + after
 
 
-def is_sealed(key: str, header: bytes) -> bool:
-    at = slots_at(key)
-    blank = header[:at] + b"0" * DIGITS + header[at + DIGITS :]
-    return hashlib.sha256(blank).hexdigest().encode() == header[at : at + DIGITS]
+def damaged(path: Path, cause: str) -> DamagedError:
+    return DamagedError(f"{path}: it is damaged: {cause}; copy or build it again")
 
 
-def mismatches(slots: str, digests: Mapping[str, bytes]) -> list[str]:
-    """A problem, unless the tensors' digests, in the header's order, are those in the slots."""
-    wrong = [name for i, name in enumerate(digests, 1) if digests[name].hex() != slots[DIGITS * i : DIGITS * (i + 1)]]
-    return [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
+def sealed_checksums(key: str, path: Path, tensors: Sequence[Tensor]) -> Checksums:
+    """`tensors` are in the order of their slots. All that lies before them is header, and must be intact."""
+    size, at = path.stat().st_size, _slots_at(key)
+    with path.open("rb") as file:
+        header = file.read(min([size, limits.HEADER_BYTES.most, *(one.offset for one in tensors)]))
+
+    def slot(index: int) -> bytes:
+        return header[at + DIGITS * index : at + DIGITS * (index + 1)]
+
+    if hashlib.sha256(header[:at] + b"0" * DIGITS + header[at + DIGITS :]).hexdigest().encode() != slot(0):
+        raise damaged(path, "its header does not match its checksum")
+    if size != len(header) + sum(one.bytes for one in tensors):
+        raise damaged(path, "it has bytes that belong to no tensor")
+
+    def problems(digests: dict[str, bytes]) -> list[str]:
+        wrong = [name for index, name in enumerate(digests, 1) if digests[name].hex().encode() != slot(index)]
+        return [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
+
+    return Checksums({one.name: range(one.offset, one.offset + one.bytes) for one in tensors}, problems)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
 from ..runtime.sizes import show_size
-from .model import File, Layout, Stored
+from .layout import File, Layout, Stored
 
 MOST_SHARDS = 9999
 

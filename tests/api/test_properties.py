@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.runtime.errors import InputError
-from tensorroll_cli.targets.roll.manifest import check_tiling
+from tensorroll_cli.sources.windows import check_tiling
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 LENGTHS = st.sampled_from([32, 1, 2, 3, 7, 33, 64, 172, 256])

@@ -12,6 +12,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 from outside import call
+from tensorroll_cli.targets.model import Role
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate, sampling, sweep
@@ -20,9 +21,9 @@ from tensorroll_cli.calibration.progress import Progress
 from tensorroll_cli.calibration.text import Text
 from tensorroll_cli.planning.statistics import Statistics, writing
 from tensorroll_cli.runtime.journal import Section
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.model import Role, TargetOptions
+from tensorroll_cli.targets.target import TargetOptions
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
@@ -60,7 +61,7 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, 
     monkeypatch.setattr(sweep, "BATCH_TOKENS", 48)
     with torch_session(1):
         network = Network(checkpoint, model, torch.device("cpu"))
-        slots = [slot for slot in model.parameters if slot.role != Role.EXACT]
+        slots = [slot for slot in model.parameters if slot.role.matrix]
         progress = Progress(tmp_path / "scratch", Section(), lambda: None)
         found = dict(sweep.Sweep(network, tokens, torch.zeros(5, 24), progress).statistics(slots))
 
@@ -186,7 +187,7 @@ def test_statistics_are_bound_to_their_checkpoint_and_their_plan(cli, model, sta
 )
 def test_thin_calibration_is_reported_and_survived(cli, original, stats, out, tmp_path, change, message):
     whole = Statistics(stats)
-    shapes = {slot.source.name: slot.shape for slot in opened(original)[1].parameters if slot.role != Role.EXACT}
+    shapes = {slot.source.name: slot.shape for slot in opened(original)[1].parameters if slot.role.matrix}
     with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
         for name, shape in shapes.items():
             found = whole.read(name, shape)

@@ -16,9 +16,9 @@ from targets.test_llama_cpp import assert_faithful
 
 from tensorroll_cli.calibration import calibrate, sampling
 from tensorroll_cli.calibration.network import Network, torch_session
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.model import TargetOptions
+from tensorroll_cli.targets.target import TargetOptions
 
 LONG = {"rope_type": "longrope", "long_factor": [1.5, 2.0, 3.0, 5.0], "short_factor": [1.1, 1.3, 1.0, 2.0]}
 LONG |= {"partial_rotary_factor": 0.5, "rope_theta": 100.0}

@@ -12,7 +12,7 @@ import transformers
 from outside import weights
 from safetensors.torch import save_file
 
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.scan import read_columns, read_run
 
 UP = "model.layers.0.mlp.up_proj.weight"

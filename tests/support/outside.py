@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tensorroll_cli import TensorRollError
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[2]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"

@@ -8,9 +8,9 @@ import transformers
 from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata, real_model, weights
 
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.sources import Checkpoint
+from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.model import TargetOptions
+from tensorroll_cli.targets.target import TargetOptions
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}

@@ -46,7 +46,8 @@ def page(facts: Facts) -> str:
         tag("title", f"{facts.title} - Tensor Roll"),
         style,
     )
-    sections = [tag("section", tag("h2", title), *fill(facts), id=name) for name, title, fill in _SECTIONS]
+    shown = [(name, title, fill) for name, title, fill in _SECTIONS if facts.trees or fill is not tree_section]
+    sections = [tag("section", tag("h2", title), *fill(facts), id=name) for name, title, fill in shown]
     document = tag("html", head, tag("body", _header(facts), tag("main", *sections)), lang="en")
     return f"<!doctype html>\n{tostring(document, encoding='unicode', method='html')}\n"
 

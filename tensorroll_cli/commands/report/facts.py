@@ -55,6 +55,8 @@ class Facts:
     source: str | None = None
     bytes: int | None = None
     tensors: Sequence[Item] = ()
+    trees: bool = False
+    """Whether it is, or is for, a roll container."""
     planned: Planned | None = None
     record: Record | None = None
     program: Manifest | None = None

@@ -12,17 +12,16 @@ from ...ir.program import HEADER, MANIFEST, Program
 from ...planning.document import Plan
 from ...planning.statistics import Statistics
 from ...runtime.errors import InputError
-from ...sources import Checkpoint, Source
-from ...targets import COMPRESSED
-from ...targets.artifacts import locate
-from ...targets.roll.container import Container
-from ..results import FolderListing, GgufListing
+from ...runtime.jobs import Resources
+from ...sources.checkpoint import Checkpoint
+from ...sources.location import Source
+from ...targets import holds_trees, open_artifact
+from ...targets.artifact import Artifact
 from ..subjects import Subject, open_subject, why_no_source
 from ..summaries import counted
 from .facts import Facts
-from .items import container_items, ir_items, output_items, plan_items, whole_item
+from .items import artifact_items, ir_items, output_items, plan_items, whole_item
 
-Artifact = Container | GgufListing | FolderListing
 _NOT_FROM_A_PLAN = (
     "The record holds no losses. They are kept only by a run that begins from a plan as `plan` wrote it, as "
     "`quantize` does: not from an edited plan, an IR or a program."
@@ -36,25 +35,35 @@ def inputs_of(path: Path, subject: Subject) -> list[Path]:
         folder = path if path.is_dir() else path.parent
         return [folder / name for name in (MANIFEST, HEADER, *subject.manifest.sources)]
     if isinstance(subject, Artifact):
-        return [*(found := locate(path)).files, record_path(found.written_as), *found.path.glob("*.json")]
+        return [*subject.files, record_path(subject.written_as), *subject.path.glob("*.json")]
     return [path, *(path.parent / one.path for one in (subject.artifacts if isinstance(subject, Record) else ()))]
 
 
 def gather(path: Path, subject: Subject) -> Facts:
     title = path.resolve().name if path.name in ("", "..") else path.name
     match subject:
-        case Container() | GgufListing() | FolderListing():
-            return _with_record(_artifact(title, subject), path)
+        case Artifact():
+            return _with_record(_artifact(title, subject), subject)
         case Record():
             return _record(title, path, subject)
         case Plan():
             return _plan(title, subject)
         case Ir():
             items, notes = ir_items(subject)
-            return Facts(title, "IR", _name(subject.source), None, items, notes=notes)
+            return Facts(
+                title,
+                "IR",
+                _name(subject.source),
+                None,
+                items,
+                subject.target is not None and holds_trees(subject.target),
+                notes=notes,
+            )
         case Program(manifest=made):
             source = _name(made.ir.source)
-            return Facts(title, "program", source, made.bytes, output_items(made.outputs), program=made)
+            return Facts(
+                title, "program", source, made.bytes, output_items(made.outputs), holds_trees(made.target), program=made
+            )
         case Checkpoint():
             tensors = subject.tensors.values()
             items = [whole_item(one.name, one.dtype, one.shape, one.bytes) for one in tensors]
@@ -73,19 +82,15 @@ def _name(source: Source | None) -> str | None:
 
 
 def _artifact(title: str, artifact: Artifact) -> Facts:
-    if isinstance(artifact, Container):
-        return Facts(title, "roll container", artifact.manifest.name, artifact.bytes, container_items(artifact))
-    items = [whole_item(one.name, one.format, one.shape, one.bytes) for one in artifact.tensors]
-    if isinstance(artifact, FolderListing):
-        return Facts(title, f"{COMPRESSED} folder", None, artifact.bytes, items)
-    return Facts(title, "GGUF file", str(artifact.metadata.get("general.name", "")), artifact.bytes, items)
+    target = artifact.target
+    return Facts(title, target.noun, artifact.source_name, artifact.bytes, artifact_items(artifact), target.holds_trees)
 
 
 def _describes(record: Record, files: Sequence[Path]) -> bool:
     spans = [(file, range(file.stat().st_size)) for file in files]
     if not {len(span) for _, span in spans} <= {one.bytes for one in record.artifacts}:
         return False
-    return {digest.hex() for digest in checksums(spans, None)} <= {one.sha256 for one in record.artifacts}
+    return {digest.hex() for digest in checksums(spans, Resources())} <= {one.sha256 for one in record.artifacts}
 
 
 def _recorded(facts: Facts, record: Record) -> Facts:
@@ -93,8 +98,8 @@ def _recorded(facts: Facts, record: Record) -> Facts:
     return replace(facts, source=source, record=record, planned=record.planned, no_losses=_NOT_FROM_A_PLAN)
 
 
-def _with_record(facts: Facts, path: Path) -> Facts:
-    fault, found = "is not beside it", locate(path)
+def _with_record(facts: Facts, found: Artifact) -> Facts:
+    fault = "is not beside it"
     if (beside := record_path(found.written_as)).exists():
         try:
             record, fault = Record.read(beside), "is of another file"
@@ -109,12 +114,14 @@ def _with_record(facts: Facts, path: Path) -> Facts:
 
 def _record(title: str, path: Path, record: Record) -> Facts:
     lacking = "The run wrote no artifact." if record.error else "Only the artifact can tell, and it is not beside this."
-    facts = Facts(title, "record", None, record.weight_bytes or None, no_tensors=lacking)
+    facts = Facts(
+        title, "record", None, record.weight_bytes or None, trees=holds_trees(record.target), no_tensors=lacking
+    )
     if record.artifacts:
         first = path.parent / record.artifacts[0].path
-        artifact = first.parent if record.target == COMPRESSED else first
+        artifact = first.parent if "/" in record.artifacts[0].path else first
         try:
-            if first.is_file() and _describes(record, locate(artifact).whole().files):
+            if first.is_file() and _describes(record, open_artifact(artifact).files):
                 facts = replace(facts, tensors=_tensors_in(artifact).tensors)
             elif first.is_file():
                 facts = replace(facts, no_tensors=f"Only the artifact can tell, and {artifact.name} has changed.")
@@ -130,7 +137,7 @@ def _tensors_in(path: Path) -> Facts:
 
 
 def _plan(title: str, plan: Plan) -> Facts:
-    facts = Facts(title, "plan", _name(plan.source), tensors=plan_items(plan))
+    facts = Facts(title, "plan", _name(plan.source), tensors=plan_items(plan), trees=holds_trees(plan.target))
     if plan.bytes is None or plan.edited:
         how = "written by hand" if plan.bytes is None else "edited since it was planned"
         note = f"It was {how}; `lower` gives its size. Tensors that it leaves out are preserved."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ...api.inputs import open_checkpoint
+from ...api.inputs import open_model
 from ...formats import FORMATS, format_named
 from ...formats.forms import family_names
 from ...ir.ops import Emit, Ir, Quantize
@@ -15,7 +15,7 @@ from ...ir.verifier import value_types
 from ...planning.document import Plan, TensorPlan
 from ...runtime.errors import InputError
 from ...sources.tensor import DTYPE_BITS
-from ...targets.roll.container import Container
+from ...targets.artifact import Artifact, Restorable
 from ..trees import Node, container_nodes, plan_nodes
 from .facts import Item
 
@@ -44,13 +44,15 @@ def output_items(outputs: Sequence[Output]) -> list[Item]:
     return _by_tensor([whole_item(one.tensor, one.format, one.shape, one.bytes) for one in outputs])
 
 
-def container_items(container: Container) -> list[Item]:
-    def format_of(node: Node) -> str:
-        whole = container.tensors[node.label]
-        names = (whole.dtype if part.form.form == "raw" else family_names(part.form) for part in whole.parts)
-        return "MERGED" if node.decision == "MERGED" else "+".join(sorted(set("+".join(names).split("+"))))
+def artifact_items(artifact: Artifact) -> list[Item]:
+    if not artifact.target.holds_trees:
+        return [whole_item(one.name, one.format, one.shape, one.bytes) for one in artifact.stored_tensors()]
 
-    return [Item(node, format_of(node)) for node in container_nodes(container)]
+    def item(node: Node, tensor: Restorable) -> Item:
+        names = (family_names(p.form) if p.form and p.form.form != "raw" else tensor.dtype for p in tensor.parts)
+        return Item(node, "MERGED" if node.decision == "MERGED" else "+".join(sorted(set("+".join(names).split("+")))))
+
+    return list(map(item, container_nodes(artifact), artifact.restorables()))
 
 
 def _asked(format: str | None, bits: int | None) -> tuple[str, float | None]:
@@ -76,7 +78,7 @@ def ir_items(ir: Ir) -> tuple[list[Item], list[str]]:
     """With notes. An IR names no shapes; they come from its checkpoint, unless that would have to be downloaded."""
     emits = [op for op in ir.ops if isinstance(op, Emit)]
     with suppress(InputError):
-        types = value_types(ir.ops, open_checkpoint(None, None if ir.source and ir.source.hub_revision else ir.source))
+        types = value_types(ir.ops, open_model(None, None if ir.source and ir.source.hub_revision else ir.source))
         values = [(op.tensor, types[op.outputs[0]]) for op in emits]
         return _by_tensor([whole_item(name, one.label, one.shape, one.bytes) for name, one in values]), []
 

@@ -10,7 +10,7 @@ from .facts import Facts, Item, bytes_of, mean_bits
 from .markup import LEGEND_BITS, colour, remark, swatch, tag, unknown
 
 _STACKS, _KINDS, _COLUMNS, _LOOSE = 12, 64, 128, 24
-"""The most that are drawn. Beyond them the tree has the rest, and neighbouring layers share a column."""
+"""The most that are drawn. Beyond them tensors are left out, and neighbouring layers share a column."""
 
 
 def map_section(facts: Facts) -> list[Element]:
@@ -32,7 +32,7 @@ def map_section(facts: Facts) -> list[Element]:
         tag("p", "Bits a weight ", *legend, class_="legend"),
         tag("div", *(grid for grid, _ in grids), class_="stacks"),
         tag("p", *chips, class_="chips"),
-        *([remark(f"{counted(left_out, 'more tensor')} did not fit here; the tree has all.")] if left_out else []),
+        *([remark(f"{counted(left_out, 'more tensor')} did not fit here; `inspect` lists all.")] if left_out else []),
     ]
 
 

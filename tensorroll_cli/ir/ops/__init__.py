@@ -9,9 +9,9 @@ from ...planning.importance import GuideFiles
 from ...runtime import limits
 from ...runtime.documents import Document, within
 from ...runtime.errors import nearest
-from ...sources import Source
+from ...sources.location import Source
 from ...sources.scan import Chunks
-from ...targets.model import TargetOptions
+from ...targets.target import TargetOptions
 from .data import Add, Emit, Gemm, Load, Quantize
 from .gates import Entangle, Measure, Rotate
 from .layout import Gather, Pad, Reshape, Slice, Transpose

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from pydantic import JsonValue
 
+from ...models import Model
 from ...runtime.documents import Document
-from ...sources import Checkpoint
 from ..values import ValueType
 
 
@@ -29,5 +29,5 @@ class BaseOp(Document):
     meta: dict[str, JsonValue] = {}
 
     @abstractmethod
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         """Raises InputError with the rule that is broken."""

@@ -12,14 +12,14 @@ from ...formats import BY_BITS, F32, FORMATS, FormatName, format_for_bits, forma
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.group import ScaleDtype, group_format
 from ...formats.protocol import Format, RowFormat, Shape
+from ...models import Model
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
-from ...sources import Checkpoint
 from ...sources.scan import Chunks
 from ...sources.tensor import as_matrix
 from ...sources.windows import Slices, enclosing_run, shape_of
-from ...targets.model import Place
+from ...targets.layout import Place
 from ..values import ValueType
 from .base import BaseOp, NoParams
 
@@ -69,12 +69,12 @@ class Load(BaseOp):
     op: Literal["LOAD"] = "LOAD"
     params: LoadParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         if self.params.tensor is None:
             if not (values := self.params.array()).size:
                 raise InputError("`data` has no values")
             return ValueType(values.shape, F32)
-        tensor = checkpoint.tensor(self.params.tensor)
+        tensor = model.tensor(self.params.tensor)
         if form := self.params.form:
             if (size := form.bytes_of(shape := self.params.shape or ())) != tensor.bytes:
                 raise InputError(f"that form takes {size} bytes, and {tensor.name} has {tensor.bytes}")
@@ -132,7 +132,7 @@ class Quantize(BaseOp):
         fitting = not value.form and bits in BY_BITS and not FORMATS[BY_BITS[bits]].refusal(value.columns)
         return [FORMATS[BY_BITS[bits]] if fitting else format_for_bits(bits)]
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         value, formats = inputs[0], self.formats(inputs[0])
         if isinstance(formats[0], RowFormat) and not (value.form or self.params.formats):
             formats[0].check(self.inputs[0], value.columns)
@@ -156,7 +156,7 @@ class Add(BaseOp):
     op: Literal["ADD"] = "ADD"
     params: AddParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return ValueType(inputs[0].shape, F32)
 
 
@@ -166,7 +166,7 @@ class Gemm(BaseOp):
     op: Literal["GEMM"] = "GEMM"
     params: NoParams = NoParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         left, right = (list(value.shape) for value in inputs)
         if len(right) != 2 or left[-1:] != right[:1]:
             hint = "; TRANSPOSE the second" if len(right) == 2 and left[-1:] == right[1:] else ""
@@ -198,5 +198,5 @@ class Emit(BaseOp):
     def tensor(self) -> str:
         return self.outputs[0] if self.params.tensor is None else self.params.tensor
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return inputs[0] if inputs[0].axis == -1 else inputs[0].unpacked()

@@ -9,8 +9,8 @@ from pydantic import model_validator
 
 from ...formats.forms import OPEN, Angles, Circuit, Haar, HaarSize, Qubits, Seed, Shots, check_angles, usual_qubits
 from ...formats.protocol import Shape
+from ...models import Model
 from ...runtime.documents import Document
-from ...sources import Checkpoint
 from ..values import ValueType, Wires
 from .roll import FormOp
 
@@ -50,7 +50,7 @@ class Rotate(FormOp):
     op: Literal["ROTATE"] = "ROTATE"
     params: RotateParams = RotateParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         value, params = inputs[0], self.params
         if size := params.haar:
             return value.grown(lambda shape: Haar(size=size, seed=params.seed or 0, parts=(OPEN,)))
@@ -67,7 +67,7 @@ class Entangle(FormOp):
     op: Literal["ENTANGLE"] = "ENTANGLE"
     params: EntangleParams = EntangleParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         wires = inputs[0].wires
         qubits = wires.n_qubits if wires.waiting else self.params.n_qubits or wires.n_qubits
         return _gated(inputs[0], replace(wires, n_qubits=qubits, entangled=True), self.params.fused)
@@ -82,7 +82,7 @@ class Measure(FormOp):
     op: Literal["MEASURE"] = "MEASURE"
     params: MeasureParams = MeasureParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         wires = inputs[0].wires
         seeded = wires if self.params.seed is None else replace(wires, seed=self.params.seed)
         return _gated(inputs[0], seeded, None, self.params.shots or wires.shots)

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from ...models import Model
 from ...runtime.documents import POSSIBLE_SHAPE, Document, StatedSize
 from ...runtime.errors import InputError
-from ...sources import Checkpoint
 from ...sources.windows import Slices, shape_of
 from ..values import ValueType
 from .base import BaseOp
@@ -36,7 +36,7 @@ class Transpose(BaseOp):
     op: Literal["TRANSPOSE"] = "TRANSPOSE"
     params: TransposeParams = TransposeParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return self.params.apply(inputs[0])
 
 
@@ -57,7 +57,7 @@ class Reshape(BaseOp):
     op: Literal["RESHAPE"] = "RESHAPE"
     params: ReshapeParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return self.params.apply(inputs[0])
 
 
@@ -77,7 +77,7 @@ class Pad(BaseOp):
     op: Literal["PAD"] = "PAD"
     params: PadParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         value, axis, length = inputs[0], self.params.axis, self.params.length
         for step in self.params.layout:
             value = step.apply(value)
@@ -98,7 +98,7 @@ class Gather(BaseOp):
     op: Literal["GATHER"] = "GATHER"
     params: GatherParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         order, shape = self.params.order, inputs[0].shape
         if not order or sorted(order) != list(range(len(order))):
             raise InputError("`order` must hold each of 0 ... n-1 once")
@@ -117,5 +117,5 @@ class Slice(BaseOp):
     op: Literal["SLICE"] = "SLICE"
     params: SliceParams
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return replace(inputs[0].unpacked(), shape=shape_of(self.params.slices, inputs[0].shape))

@@ -23,12 +23,11 @@ from ...formats.forms import (
     first_half,
 )
 from ...formats.protocol import Shape, matrix_of
+from ...models import Model
 from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
-from ...sources import Checkpoint
-from ...sources.windows import Slices, shape_of
-from ...targets.roll.manifest import check_tiling
+from ...sources.windows import Slices, check_tiling, shape_of
 from ..values import ValueType
 from .base import BaseOp, NoParams
 
@@ -51,7 +50,7 @@ class Roll(FormOp):
     op: Literal["ROLL"] = "ROLL"
     params: RollParams = RollParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         value, axis = inputs[0], self.params.axis
         if axis is not None and not -len(value.shape) <= axis < len(value.shape):
             raise InputError(f"{list(value.shape)} has no axis {axis}")
@@ -75,7 +74,7 @@ class Factor(FormOp):
     op: Literal["FACTOR"] = "FACTOR"
     params: FactorParams = FactorParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         return inputs[0].grown(lambda shape: Product(rank=min(self.params.rank, *matrix_of(shape)), parts=(OPEN, OPEN)))
 
 
@@ -88,7 +87,7 @@ class Prune(FormOp):
     op: Literal["PRUNE"] = "PRUNE"
     params: PruneParams = PruneParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         def sparse(shape: Shape) -> StorageForm:
             keep = first_half(math.prod(shape)) if self.params.keep is None else self.params.keep
             (form := Sparse(keep=keep, parts=(OPEN,) * bool(keep))).own_bytes(shape)
@@ -103,7 +102,7 @@ class Residual(FormOp):
     op: Literal["RESIDUAL"] = "RESIDUAL"
     params: NoParams = NoParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         whole, first = inputs
         if not first.form or first.shape != whole.shape:
             raise InputError(f"its second input must be a first stage of {list(whole.shape)}, from FACTOR or PRUNE")
@@ -121,7 +120,7 @@ class Balance(FormOp):
     op: Literal["BALANCE"] = "BALANCE"
     params: BalanceParams = BalanceParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         params = self.params
         form = Balanced(transposed=params.transposed or None, seed=params.seed, block=params.block, parts=(OPEN,))
         return inputs[0].grown(lambda shape: form)
@@ -137,7 +136,7 @@ class Route(FormOp):
     op: Literal["ROUTE"] = "ROUTE"
     params: RouteParams = RouteParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         def routed(shape: Shape) -> StorageForm:
             if (rows := matrix_of(shape)[0]) < 2:
                 raise InputError(f"it regroups rows, and {list(shape)} has only one")
@@ -161,7 +160,7 @@ class Reconstruct(FormOp):
     op: Literal["RECONSTRUCT"] = "RECONSTRUCT"
     params: ReconstructParams = ReconstructParams()
 
-    def result(self, inputs: Sequence[ValueType], checkpoint: Checkpoint) -> ValueType:
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         shape, windows = self.params.shape or inputs[0].shape, self.params.slices or (None,)
         if [shape_of(slices, shape) for slices in windows] != [value.shape for value in inputs]:
             raise InputError("`slices` must give each input a place of its own shape within `shape`")

@@ -1,4 +1,7 @@
-"""By the `model_type` of config.json."""
+"""The families of language models, by the `model_type` of config.json."""
+
+import re
+from typing import Any
 
 from .base import Family
 from .gemma import Gemma3
@@ -19,3 +22,10 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "phi3": Phi3,
 }
+
+
+def model_type(config: dict[str, Any]) -> str:
+    classes = config.get("architectures")
+    first = classes[0] if isinstance(classes, list) and classes else ""
+    name = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
+    return {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}.get(name, name)

@@ -1,43 +1,44 @@
-"""An architecture is its config.json, with transformers' defaults, and the tensors and keys that follow from it."""
+"""A family is its config.json, with transformers' defaults, and the parts and settings that follow from it."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from ...runtime.documents import ExternalDocument
-from ...sources.gguf.header import Value
-from ...targets.model import Expert, Role
+from ...sources.tensor import Tensor
+from ..parameters import EMBEDDING, HEAD, Part, Role, View
 
-
-@dataclass(frozen=True)
-class Part:
-    source: str
-    name: str
-    shape: tuple[int, ...]
-    """As stored. The embedding and the head leave out their rows, which the checkpoint decides."""
-    role: Role = Role.EXACT
-    optional: bool = False
-    transposed: bool = False
-    order: tuple[int, ...] = ()
-    layer: int | None = None
-    added: float = 0
-    expert: Expert | None = None
+Settings = dict[str, str | bool | int | float]
 
 
 def linear(
-    source: str, name: str, shape: tuple[int, int], role: Role, bias: bool, order: tuple[int, ...] = ()
+    name: str, standard: str, shape: tuple[int, int], role: Role, bias: bool, order: tuple[int, ...] = ()
 ) -> Iterator[Part]:
-    yield Part(f"{source}.weight", f"{name}.weight", shape, role, order=order)
+    yield Part(f"{name}.weight", f"{standard}.weight", shape, role, order=order)
     if bias:
-        yield Part(f"{source}.bias", f"{name}.bias", shape[:1], order=order)
+        yield Part(f"{name}.bias", f"{standard}.bias", shape[:1], order=order)
 
 
 class Family(ExternalDocument):
     name: ClassVar[str]
+    """Its standard name, which relatives may share."""
     embedding_source: ClassVar[str]
     layers_source: ClassVar[str]
+    experts_module: ClassVar[str] = ""
+    """Within a layer of a mixture, in torch."""
     tie_word_embeddings: bool = False
+
+    @classmethod
+    def bare_name(cls, name: str) -> str:
+        """Without the prefixes that depend on which class saved the model."""
+        return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
+
+    @classmethod
+    def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
+        """The parts that were saved within other tensors."""
+        return {}
 
     @property
     @abstractmethod
@@ -52,9 +53,14 @@ class Family(ExternalDocument):
         """In each layer."""
         return 0
 
+    @property
+    def experts_used(self) -> int:
+        """By each token."""
+        return 0
+
     @abstractmethod
-    def metadata(self) -> dict[str, Value]:
-        """Keys under the architecture's name."""
+    def settings(self) -> Settings:
+        """Under their standard names."""
 
     @abstractmethod
     def layer_parts(self) -> Iterator[Part]: ...
@@ -67,17 +73,19 @@ class Family(ExternalDocument):
         return None
 
     def constants(self) -> dict[str, tuple[float, ...]]:
+        """Tables that follow from the config, by standard name."""
         return {}
 
     def embedding(self) -> Part:
-        return Part(self.embedding_source, "token_embd.weight", (self.width,), Role.EMBEDDING)
+        """Its shape, and the head's, leave out the rows, which the checkpoint decides."""
+        return Part(self.embedding_source, "token_embd.weight", (self.width,), EMBEDDING)
 
     def head(self) -> Part:
-        return Part("lm_head.weight", "output.weight", (self.width,), Role.HEAD, optional=True)
+        return Part("lm_head.weight", "output.weight", (self.width,), HEAD)
 
     def body(self) -> Iterator[Part]:
         for layer in range(self.layers):
             for part in self.layer_parts():
-                source = f"{self.layers_source}.{layer}.{part.source}"
-                yield replace(part, source=source, name=f"blk.{layer}.{part.name}", layer=layer)
+                name, standard = f"{self.layers_source}.{layer}.{part.name}", f"blk.{layer}.{part.standard_name}"
+                yield replace(part, name=name, standard_name=standard, layer=layer)
         yield from self.outer_parts()

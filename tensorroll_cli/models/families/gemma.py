@@ -7,8 +7,8 @@ from typing import ClassVar, Literal
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...runtime.documents import ExternalDocument
-from ...sources.gguf.header import Value
-from .base import Part
+from ..parameters import Part
+from .base import Settings
 from .llama import Llama
 from .rope import Rope
 
@@ -77,8 +77,8 @@ class Gemma3(Llama):
     def rotary_order(self) -> tuple[int, ...]:
         return ()
 
-    def metadata(self) -> dict[str, Value]:
-        keys = super().metadata()
+    def settings(self) -> Settings:
+        keys = super().settings()
         if self.sliding_window and self.period > 1:
             keys["attention.sliding_window"] = self.sliding_window
             keys["attention.sliding_window_pattern"] = self.period
@@ -95,7 +95,7 @@ class Gemma3(Llama):
             *self.feed_forward_parts(),
             Part("post_feedforward_layernorm.weight", "post_ffw_norm.weight", width),
         ):
-            yield replace(part, added=1) if part.name.endswith("norm.weight") else part
+            yield replace(part, added=1) if part.standard_name.endswith("norm.weight") else part
 
     def outer_parts(self) -> Iterator[Part]:
         return (replace(part, added=1) for part in super().outer_parts())

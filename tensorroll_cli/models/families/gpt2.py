@@ -6,9 +6,8 @@ from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from ...sources.gguf.header import Value
-from ...targets.model import Role
-from .base import Family, Part, linear
+from ..parameters import ATTENTION_OUT, DOWN, QKV, UP, Part
+from .base import Family, Settings, linear
 
 
 class Gpt2(Family):
@@ -40,7 +39,7 @@ class Gpt2(Family):
     def inner(self) -> int:
         return self.n_inner or 4 * self.n_embd
 
-    def metadata(self) -> dict[str, Value]:
+    def settings(self) -> Settings:
         return {
             "block_count": self.n_layer,
             "context_length": self.n_positions,
@@ -58,11 +57,11 @@ class Gpt2(Family):
         width = self.n_embd
         for part in (
             *self._norm("ln_1", "attn_norm"),
-            *linear("attn.c_attn", "attn_qkv", (3 * width, width), Role.QKV, bias=True),
-            *linear("attn.c_proj", "attn_output", (width, width), Role.ATTENTION_OUT, bias=True),
+            *linear("attn.c_attn", "attn_qkv", (3 * width, width), QKV, bias=True),
+            *linear("attn.c_proj", "attn_output", (width, width), ATTENTION_OUT, bias=True),
             *self._norm("ln_2", "ffn_norm"),
-            *linear("mlp.c_fc", "ffn_up", (self.inner, width), Role.UP, bias=True),
-            *linear("mlp.c_proj", "ffn_down", (width, self.inner), Role.DOWN, bias=True),
+            *linear("mlp.c_fc", "ffn_up", (self.inner, width), UP, bias=True),
+            *linear("mlp.c_proj", "ffn_down", (width, self.inner), DOWN, bias=True),
         ):
             yield replace(part, transposed=len(part.shape) == 2)
 

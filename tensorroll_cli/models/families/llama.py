@@ -6,9 +6,8 @@ from typing import ClassVar, Literal, Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...runtime import limits
-from ...sources.gguf.header import Value
-from ...targets.model import Role
-from .base import Family, Part, linear
+from ..parameters import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Part
+from .base import Family, Settings, linear
 from .rope import RopeConfig
 
 
@@ -64,7 +63,7 @@ class Llama(Family, RopeConfig):
         half = self.head_size // 2
         return tuple(row for i in range(half) for row in (i, i + half))
 
-    def metadata(self) -> dict[str, Value]:
+    def settings(self) -> Settings:
         return {
             "block_count": self.layers,
             "context_length": self.max_position_embeddings,
@@ -76,7 +75,7 @@ class Llama(Family, RopeConfig):
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
             "rope.dimension_count": self.head_size,
-            **self.rope_metadata(self.max_position_embeddings),
+            **self.rope_settings(self.max_position_embeddings),
         }
 
     def constants(self) -> dict[str, tuple[float, ...]]:
@@ -91,10 +90,10 @@ class Llama(Family, RopeConfig):
         width, order = self.hidden_size, self.rotary_order()
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
-        yield from linear("self_attn.q_proj", "attn_q", (queries, width), Role.QUERY, self.qkv_bias, order)
-        yield from linear("self_attn.k_proj", "attn_k", (keys, width), Role.KEY, self.qkv_bias, order)
-        yield from linear("self_attn.v_proj", "attn_v", (keys, width), Role.VALUE, self.qkv_bias)
-        yield from linear("self_attn.o_proj", "attn_output", (width, queries), Role.ATTENTION_OUT, self.output_bias)
+        yield from linear("self_attn.q_proj", "attn_q", (queries, width), QUERY, self.qkv_bias, order)
+        yield from linear("self_attn.k_proj", "attn_k", (keys, width), KEY, self.qkv_bias, order)
+        yield from linear("self_attn.v_proj", "attn_v", (keys, width), VALUE, self.qkv_bias)
+        yield from linear("self_attn.o_proj", "attn_output", (width, queries), ATTENTION_OUT, self.output_bias)
 
     def query_key_norms(self) -> Iterator[Part]:
         """For the relatives that have them."""
@@ -103,9 +102,9 @@ class Llama(Family, RopeConfig):
 
     def feed_forward_parts(self) -> Iterator[Part]:
         width, inner = self.hidden_size, self.intermediate_size
-        yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), Role.GATE, self.mlp_bias)
-        yield from linear("mlp.up_proj", "ffn_up", (inner, width), Role.UP, self.mlp_bias)
-        yield from linear("mlp.down_proj", "ffn_down", (width, inner), Role.DOWN, self.mlp_bias)
+        yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), GATE, self.mlp_bias)
+        yield from linear("mlp.up_proj", "ffn_up", (inner, width), UP, self.mlp_bias)
+        yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, self.mlp_bias)
 
     def outer_parts(self) -> Iterator[Part]:
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
@@ -114,10 +113,10 @@ class Llama(Family, RopeConfig):
 class Windowed(Llama):
     sliding_window: PositiveInt | None = None
 
-    def metadata(self) -> dict[str, Value]:
+    def settings(self) -> Settings:
         # llama.cpp attends to everything in these, so it is this model only as far as the window reaches.
         context = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
-        return super().metadata() | {"context_length": context}
+        return super().settings() | {"context_length": context}
 
 
 class Mistral(Windowed):

@@ -1,25 +1,58 @@
-"""Mixtral and Qwen3-MoE: a router, and experts whose matrices GGUF stacks along a new first axis."""
+"""Mixtral and Qwen3-MoE: a router, and experts whose matrices may be saved apart or stacked."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import ClassVar, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from ...sources.gguf.header import Value
-from ...targets.model import Expert, Role
-from .base import Part
+from ...sources.tensor import Tensor
+from ..parameters import DOWN, GATE, ROUTER, UP, Expert, Part, View
+from .base import Settings
 from .llama import Llama, Mistral
 from .qwen import Qwen3
 
 _COUNT = AliasChoices("num_local_experts", "num_experts")
+_STACK = re.compile(r"(.*)\.mlp\.experts\.(gate_up_proj|down_proj)")
 
 
 class _Mixture(Llama):
+    experts_module: ClassVar[str] = "mlp.experts"
+    block: ClassVar[str] = "mlp"
+    """What checkpoints on the Hub call torch's `mlp`."""
     matrices: ClassVar[tuple[str, str, str]]
     """What the checkpoint calls an expert's gate, up and down."""
 
     num_experts: PositiveInt
     num_experts_per_tok: PositiveInt
+
+    @classmethod
+    def bare_name(cls, name: str) -> str:
+        return super().bare_name(name.replace(f".{cls.block}.", ".mlp."))
+
+    @classmethod
+    def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
+        """Experts that were saved stacked, as transformers holds them, under the names that they have on the Hub."""
+        views = []
+        for name, stack in tensors.items():
+            if not (found := _STACK.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
+                continue
+            (experts, height, columns), block = stack.shape, f"{found[1]}.{cls.block}"
+            own = cls.matrices[2:] if found[2] == "down_proj" else cls.matrices[:2]
+            for expert in range(experts):
+                for at, matrix in enumerate(own):
+                    low, high = at * height // len(own), (at + 1) * height // len(own)
+                    rows = range(expert * height + low, expert * height + high)
+                    part = stack.part(f"{block}.experts.{expert}.{matrix}.weight", rows)
+                    views.append(View(part, name, ((expert, expert + 1), (low, high), (0, columns))))
+            if router := tensors.get(f"{found[1]}.mlp.gate.weight"):
+                views.append(View(replace(router, name=f"{block}.gate.weight"), router.name, None))
+        return {view.tensor.name: view for view in views if view.tensor.name not in tensors}
+
+    @property
+    def experts_used(self) -> int:
+        return self.num_experts_per_tok
 
     @property
     def experts(self) -> int:
@@ -35,19 +68,20 @@ class _Mixture(Llama):
             raise ValueError(f"num_experts_per_tok must be at most the {self.experts} experts that there are")
         return self
 
-    def metadata(self) -> dict[str, Value]:
-        return super().metadata() | {"expert_count": self.experts, "expert_used_count": self.num_experts_per_tok}
+    def settings(self) -> Settings:
+        return super().settings() | {"expert_count": self.experts, "expert_used_count": self.num_experts_per_tok}
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        yield Part("mlp.gate.weight", "ffn_gate_inp.weight", (self.experts, self.width))
-        for matrix, role in zip(self.matrices, (Role.GATE, Role.UP, Role.DOWN), strict=True):
-            shape = (self.width, self.expert_size) if role == Role.DOWN else (self.expert_size, self.width)
+        yield Part("mlp.gate.weight", "ffn_gate_inp.weight", (self.experts, self.width), ROUTER)
+        for matrix, role in zip(self.matrices, (GATE, UP, DOWN), strict=True):
+            shape = (self.width, self.expert_size) if role == DOWN else (self.expert_size, self.width)
             for number in range(self.experts):
-                source, name = f"mlp.experts.{number}.{matrix}.weight", f"ffn_{role}_exps.weight"
+                source, name = f"mlp.experts.{number}.{matrix}.weight", f"ffn_{role.name}_exps.weight"
                 yield Part(source, name, shape, role, expert=Expert(number, self.experts))
 
 
 class Mixtral(_Mixture, Mistral):
+    block: ClassVar[str] = "block_sparse_moe"
     matrices: ClassVar[tuple[str, str, str]] = ("w1", "w3", "w2")
     usual_theta: ClassVar[float] = 1e6
 
@@ -91,5 +125,5 @@ class Qwen3Moe(Qwen3, _Mixture):
             return "llama.cpp's qwen3moe renormalises the experts' weights, so norm_topk_prob must be true"
         return None
 
-    def metadata(self) -> dict[str, Value]:
-        return super().metadata() | {"expert_feed_forward_length": self.expert_size}
+    def settings(self) -> Settings:
+        return super().settings() | {"expert_feed_forward_length": self.expert_size}

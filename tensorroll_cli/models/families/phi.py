@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from ...sources.gguf.header import Value
-from ...targets.model import Role
-from .base import Part, linear
+from ..parameters import ATTENTION_OUT, DOWN, QKV, UP, Part
+from .base import Settings, linear
 from .llama import Windowed
 
 
@@ -40,9 +39,9 @@ class Phi3(Windowed):
             raise ValueError(f"longrope needs a long_factor and a short_factor of {self.rotated // 2} numbers each")
         return self
 
-    def rope_metadata(self, context: int) -> dict[str, Value]:
+    def rope_settings(self, context: int) -> Settings:
         rope, original = self.rope, self.original_max_position_embeddings
-        keys: dict[str, Value] = {
+        keys: Settings = {
             "rope.freq_base": self.theta,
             "rope.dimension_count": self.rotated,
             "rope.scaling.original_context_length": original,
@@ -52,8 +51,8 @@ class Phi3(Windowed):
             keys["rope.scaling.attn_factor"] = rope.attention_factor or float(f"{usual:.9g}")
         return keys
 
-    def metadata(self) -> dict[str, Value]:
-        return super().metadata() | {"attention.sliding_window": self.sliding_window or 0}
+    def settings(self) -> Settings:
+        return super().settings() | {"attention.sliding_window": self.sliding_window or 0}
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         if (rope := self.rope).rope_type == "default":
@@ -63,10 +62,10 @@ class Phi3(Windowed):
     def attention_parts(self) -> Iterator[Part]:
         width, keys = self.hidden_size, self.kv_heads * self.head_size
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
-        yield from linear("self_attn.qkv_proj", "attn_qkv", (width + 2 * keys, width), Role.QKV, bias=False)
-        yield from linear("self_attn.o_proj", "attn_output", (width, width), Role.ATTENTION_OUT, bias=False)
+        yield from linear("self_attn.qkv_proj", "attn_qkv", (width + 2 * keys, width), QKV, bias=False)
+        yield from linear("self_attn.o_proj", "attn_output", (width, width), ATTENTION_OUT, bias=False)
 
     def feed_forward_parts(self) -> Iterator[Part]:
         width, inner = self.hidden_size, self.intermediate_size
-        yield from linear("mlp.gate_up_proj", "ffn_up", (2 * inner, width), Role.UP, bias=False)
-        yield from linear("mlp.down_proj", "ffn_down", (width, inner), Role.DOWN, bias=False)
+        yield from linear("mlp.gate_up_proj", "ffn_up", (2 * inner, width), UP, bias=False)
+        yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, bias=False)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from .base import Part
+from ..parameters import Part
 from .llama import Llama
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from ...runtime.documents import ExternalDocument
-from ...sources.gguf.header import Value
+from .base import Settings
 
 _Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -67,9 +67,9 @@ class RopeConfig(ExternalDocument):
             raise ValueError(f"{self.rope.rope_type} RoPE needs a factor")
         return self
 
-    def rope_metadata(self, context: int) -> dict[str, Value]:
+    def rope_settings(self, context: int) -> Settings:
         rope = self.rope
-        keys: dict[str, Value] = {"rope.freq_base": self.theta}
+        keys: Settings = {"rope.freq_base": self.theta}
         if rope.factor and rope.rope_type in ("linear", "yarn"):
             keys |= {"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor}
         if rope.factor and rope.rope_type == "yarn":

@@ -1,4 +1,4 @@
-"""Measures one band of a tensor, and packs what it offers so that thousands can be kept, journalled and sent."""
+"""Measures one band of a tensor, and packs its candidates so that thousands can be kept, journalled and sent."""
 
 import math
 import zlib
@@ -15,11 +15,10 @@ from ...formats.forms.encoder import SQUARED_ERROR, FormEncoder
 from ...formats.kernels import Kernels
 from ...formats.protocol import matrix_of
 from ...runtime.memory import Footprint
-from ...sources import Tensor
 from ...sources.scan import CHUNK_WEIGHTS
-from ...sources.tensor import widened
+from ...sources.tensor import Tensor, widened
 from ...sources.windows import Slices, read_window, shape_of
-from ...targets.roll import RollModel
+from ...targets.target import TreeTarget
 from ..document import TensorPlan
 from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, metric_bytes
 from ..importance import GuideRef, Importances
@@ -88,7 +87,7 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurer:
-    _model: RollModel
+    _target: TreeTarget
     _copies: dict[Tensor, list[Tensor]]
     _refs: dict[str, GuideRef]
     _importances: Importances
@@ -105,10 +104,10 @@ class Measurer:
         return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.guided)
 
     def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: StorageForm, shared: bool) -> int:
-        model = self._model
+        target = self._target
         native = not slices and (isinstance(form, Raw) or form == Leaf.model_construct(format=tensor.dtype))
-        own = model.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
-        return own + sum(model.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
+        own = target.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
+        return own + sum(target.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
 
     def _measure(self, band: Band) -> Measured:
         tensor, search, encoder = band.tensor, band.search, FormEncoder(self._kernels())

@@ -15,7 +15,7 @@ class Candidate(NamedTuple, Generic[Made]):
     """With what it adds to the header."""
     loss: float
     make: Callable[[], Made]
-    """Thousands are offered, and only the chosen ones are spelt out."""
+    """There are thousands, and only the chosen ones are spelt out."""
 
 
 def given(made: Made) -> Callable[[], Made]:
@@ -35,7 +35,7 @@ def convex(candidates: Sequence[Candidate[Made]]) -> list[Candidate[Made]]:
 def together(
     items: Sequence[Sequence[Candidate[Made]]], whole: Callable[[list[Made]], Whole], extra: int = 0
 ) -> list[Candidate[Whole]]:
-    """The best ways to take one offer from each menu, at every price."""
+    """The best ways to take one candidate for each item, at every price."""
     frontiers = [frontier_of(choices) for choices in items]
     steps = [step for item, choices in enumerate(items) for step in hull_steps(item, choices, frontiers[item])]
     chosen = [choices[frontier[0]] for choices, frontier in zip(items, frontiers, strict=True)]

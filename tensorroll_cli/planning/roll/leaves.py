@@ -1,4 +1,4 @@
-"""Everything that one leaf offers."""
+"""One leaf's candidates."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -9,23 +9,20 @@ from collections.abc import Callable, Sequence
 from ...formats import FORMATS, format_named
 from ...formats.codebook import LARGEST
 from ...formats.kernels import Kernels
-from ...runtime import journal
 from ...runtime.errors import InputError, some
-from ...runtime.jobs import Jobs
+from ...runtime.jobs import Jobs, Resources
 from ...runtime.memory import Footprint
 from ...runtime.observer import warn
 from ...runtime.parallel import largest
 from ...runtime.sizes import show_size
-from ...sources import Checkpoint, Tensor
-from ...sources.config import full_config, refuse_quantized
 from ...sources.scan import CHUNK_WEIGHTS, scan
+from ...sources.tensor import Tensor
 from ...sources.windows import Slices, bands, shape_of
-from ...targets import open_model
-from ...targets.model import Role, TargetOptions
-from ...targets.roll import RollModel
+from ...targets.target import TreeTarget
 from ..document import Plan, TensorPlan
 from ..footprints import Foresee, bookkeeping_bytes
 from ..importance import GuideRef, Importances
+from ..planner import is_copy_of_twin
 from ..request import Budget, PlanOptions
 from ..solver import Cost, curve_of, solve
 from .bands import Band, Measurer, Packed, band_footprint
@@ -35,38 +32,36 @@ from .tree import of_bands
 
 _EVEN_SHARE = 0.25
 """Of the loss without statistics, this much counts each tensor alike: a small one can matter as much as a large one."""
+_CALIBRATED = "quantized with statistics or an importance matrix"
 _OPS_A_BAND, _PACKED_BYTES = 12, 48_000
 _MANY_BANDS = 16
-"""With more, the convex offers alone fill any budget closely."""
+"""With more, the convex candidates alone fill any budget closely."""
 
 
 class RollPlanner:
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        target: TreeTarget,
         asked: PlanOptions,
         kernels: Callable[[], Kernels],
-        threads: int | None,
+        resources: Resources,
         foresee: Foresee,
         without: frozenset[str] = frozenset(),
     ) -> None:
         """`without` switches decisions off, to measure what each is worth."""
-        full_config(checkpoint)
-        refuse_quantized(checkpoint)
-        self._checkpoint, self._kernels, self._threads = checkpoint, kernels, threads
+        (checkpoint := target.model.checkpoint).refuse_quantized()
+        self._target, self._checkpoint, self._kernels, self._resources = target, checkpoint, kernels, resources
         self._search, tensors = Search.of(asked, without), list(checkpoint.tensors.values())
         if not any(tensor.numeric for tensor in tensors):
             raise InputError(f"{checkpoint.source.model}: it has no F32, F16 or BF16 values to quantize")
         if (axis := asked.axis) is not None and not any(-len(one.shape) <= axis < len(one.shape) for one in tensors):
             raise InputError(f"--axis {axis}: no tensor has that axis; they are numbered from 0, or from -1 backwards")
-        self._settings, self._importances = settings_for(asked, tensors), Importances(checkpoint, asked.guide_files)
-        self._options = asked.for_target("roll")
-        self._model = RollModel(checkpoint, checkpoint.source, self._options)
+        self._settings, self._importances = settings_for(asked, tensors), Importances(target.model, asked.guide_files)
         count = sum(len(bands(one.shape, BAND_WEIGHTS)) if one.numeric else 1 for one in tensors)
         chunks = sum(one.bytes // CHUNK_WEIGHTS // 2 + 1 for one in tensors)
         foresee(self._largest_footprint, bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count)
-        self._scans = scan(tensors, threads)
-        self._refs = self._guide_refs() if asked.guide_files.paths else {}
+        self._scans = scan(tensors, resources)
+        self._refs = self._importance_refs() if asked.guide_files.paths else {}
 
         alike = defaultdict(list)
         for tensor in sorted(tensors, key=lambda tensor: tensor.name not in self._refs):
@@ -78,34 +73,24 @@ class RollPlanner:
     def _largest_footprint(self, hessians: bool) -> Footprint:
         refs = {}
         if hessians or self._importances.imatrix:
-            parameters = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions()).parameters
-            refs = {
-                s.source: GuideRef(gain="", transposed=s.transposed or None) for s in parameters if s.role != Role.EXACT
-            }
+            matrices = [one for one in self._target.model.language(_CALIBRATED).parameters if one.role.matrix]
+            refs = {one.source: GuideRef(gain="", transposed=one.transposed or None) for one in matrices}
         tensors = [(one, refs.get(one)) for one in self._checkpoint.tensors.values() if one.numeric]
         shapes = [(one, ref, shape_of(bands(one.shape, _most_weights(one, ref))[0], one.shape)) for one, ref in tensors]
         return largest([band_footprint(one, math.prod(shape), ref, self._search.shots) for one, ref, shape in shapes])
 
-    def _guide_refs(self) -> dict[str, GuideRef]:
+    def _importance_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
-        importances, refs, matrices = self._importances, {}, []
-        model = open_model("gguf", self._checkpoint, self._checkpoint.source, TargetOptions())
-        scans = self._scans | scan(
-            [parameter.source for parameter in model.parameters if parameter.within], self._threads
-        )
-        if stacks := dict.fromkeys(
-            parameter.within.tensor for parameter in model.parameters if parameter.within and parameter.expert
-        ):
+        importances, refs, language = self._importances, {}, self._target.model.language(_CALIBRATED)
+        scans = self._scans | scan([one.source for one in language.parameters if one.within], self._resources)
+        if stacks := dict.fromkeys(one.within.whole for one in language.parameters if one.within and one.expert):
             warn(f"{some(stacks)}: the container keeps stacked experts whole, and encodes them without calibration")
-        for parameter in model.parameters:
-            name, found = parameter.source.name, scans[parameter.source.name]
-            if parameter.role == Role.EXACT or (parameter.twin and self._scans[parameter.twin].chunks == found.chunks):
-                continue
-            matrices.append(parameter)
-            if (ref := importances.best_for(parameter)) and not (ref.gain or parameter.within):
-                refs[name] = ref.model_copy(update={"transposed": parameter.transposed or None})
+        matrices = [one for one in language.parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
+        for one in matrices:
+            if (ref := importances.best_for(one)) and not (ref.gain or one.within):
+                refs[one.source.name] = ref.model_copy(update={"transposed": one.transposed or None})
         if importances.statistics:
-            importances.statistics.check(model, scans, matrices)
+            importances.statistics.check(language, scans, matrices)
         if not refs:
             raise InputError(
                 f"{importances.files.paths[0]}: it has none of this model's tensors; is it another model's?"
@@ -119,7 +104,7 @@ class RollPlanner:
         many = min(sum(bool(band.search) for band in items) for items in ladder) > _MANY_BANDS
         measuring = Jobs[Band](
             "Measuring",
-            Measurer(self._model, self._copies, self._refs, self._importances, self._kernels, many),
+            Measurer(self._target, self._copies, self._refs, self._importances, self._kernels, many),
             key=lambda band: band.key,
             size=lambda band: band.tensor.bytes * band.weights // max(math.prod(band.tensor.shape), 1),
             footprint=lambda band: band_footprint(
@@ -127,10 +112,10 @@ class RollPlanner:
             ),
             result_bytes=_PACKED_BYTES // 2,
         )
-        kept = journal.section(
+        kept = self._resources.section(
             f"Measuring{' with statistics' * bool(self._importances.statistics)}", self._importances.facts
         )
-        found = measuring.run(jobs, kept, self._threads)
+        found = measuring.run(jobs, kept, self._resources)
         measured = {band: Packed(*one) for band, one in zip(jobs, found, strict=True)}
         if thin := [
             band.tensor.name
@@ -183,18 +168,18 @@ class RollPlanner:
 
     def _decide(self, budget: Budget, measured: dict[Band, Packed]) -> Plan:
         scales = self._scales(measured)
-        menus = [one.options(scales[band.tensor]) for band, one in measured.items()]
-        fixed, limit = self._model.fixed_bytes, budget.limit(self._weights)
-        budget.check_room(fixed + sum(menu[0].bytes for menu in menus), self._weights)
-        room = sum(menu[-1].bytes for menu in menus) if limit is None else limit - fixed
-        chosen = solve(menus, room, slack=limit and limit // 100)
+        items = [one.options(scales[band.tensor]) for band, one in measured.items()]
+        fixed, limit = self._target.fixed_bytes, budget.limit(self._weights)
+        budget.check_room(fixed + sum(costs[0].bytes for costs in items), self._weights)
+        room = sum(costs[-1].bytes for costs in items) if limit is None else limit - fixed
+        chosen = solve(items, room, slack=limit and limit // 100)
 
         parts, guided = defaultdict[Tensor, dict[Slices | None, TensorPlan]](dict), set()
-        for (band, one), menu, index in zip(measured.items(), menus, chosen, strict=True):
+        for (band, one), costs, index in zip(measured.items(), items, chosen, strict=True):
             found = self._scans[band.tensor.name]
             why = (
                 band.search.why if band.search else why_exact(band.tensor, found) or "it was asked for"
-            ) or _next_best(one, menu, index)
+            ) or _next_best(one, costs, index)
             parts[band.tensor][band.slices] = _scaled(one.entry(index), scales[band.tensor]).model_copy(
                 update={"why": why}
             )
@@ -211,22 +196,22 @@ class RollPlanner:
             )
             entries |= {copy.name: merged.model_copy(update=facts).signed() for copy in copies}
 
-        total = fixed + sum(menu[index].bytes for menu, index in zip(menus, chosen, strict=True))
-        loss = float(f"{sum(menu[index].loss for menu, index in zip(menus, chosen, strict=True)):.3g}")
+        total = fixed + sum(costs[index].bytes for costs, index in zip(items, chosen, strict=True))
+        loss = float(f"{sum(costs[index].loss for costs, index in zip(items, chosen, strict=True)):.3g}")
         if limit is not None and total < 0.99 * limit:
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: nothing better fits")
         return Plan(
-            target="roll",
+            target=self._target.name,
             source=self._checkpoint.source,
-            target_options=self._options,
+            target_options=self._target.options,
             guide_files=self._importances.files,
             budget=str(budget),
             budget_bytes=limit,
             bytes=total,
             weights=self._weights,
-            dropped=self._checkpoint.scales,
+            dropped=self._checkpoint.dropped,
             estimated_kl=loss if self._importances.statistics else None,
-            curve=curve_of(menus, fixed),
+            curve=curve_of(items, fixed),
             tensors={name: entries[name] for name in self._checkpoint.tensors},
         ).signed()
 
@@ -243,12 +228,12 @@ def _scaled(entry: TensorPlan, scale: float) -> TensorPlan:
     return entry.model_copy(update={"loss": float(f"{(entry.loss or 0) * scale:.5g}"), "halves": parts})
 
 
-def _next_best(packed: Packed, menu: list[Cost], index: int) -> str:
-    if not (best := menu[index]).loss:
+def _next_best(packed: Packed, costs: list[Cost], index: int) -> str:
+    if not (best := costs[index]).loss:
         return "the smallest that loses nothing"
-    if index + 1 == len(menu):
+    if index + 1 == len(costs):
         return "the least loss on offer"
-    other = menu[index + 1]
+    other = costs[index + 1]
     more = show_size(other.bytes - best.bytes)
     decision = packed.entry(index + 1).decision
     return f"the next larger, {decision}, has {other.loss / best.loss:.3g}x the loss for {more} more"

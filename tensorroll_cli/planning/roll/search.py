@@ -11,7 +11,7 @@ from ...formats.kernels import RUN
 from ...formats.protocol import Format, RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
-from ...sources import Tensor
+from ...sources.tensor import Tensor
 from ..request import PlanOptions, parse_setting
 
 _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")

@@ -7,9 +7,8 @@ import numpy as np
 
 from ...formats.forms import Leaf, StorageForm
 from ...formats.forms.encoder import FormEncoder
-from ...sources import Tensor
 from ...sources.scan import Scan
-from ...sources.tensor import Values, widened
+from ...sources.tensor import Tensor, Values, widened
 
 _BUFFERS = re.compile(r"(^|\.)(attn\.(masked_)?bias|inv_freq|running_(mean|var)|(\w+_)?mask)$")
 BAND_WEIGHTS = 1 << 22

@@ -23,7 +23,7 @@ from ...formats.forms import (
 from ...formats.forms.encoder import FormEncoder
 from ...formats.hessian import Floats
 from ...formats.metric import ErrorMetric
-from ...sources import Tensor
+from ...sources.tensor import Tensor
 from ...sources.windows import Slices, band_axis, halves
 from ..document import CostParams, Group, TensorPlan
 from .candidates import Candidate, together, unbeaten

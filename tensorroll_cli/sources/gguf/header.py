@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...runtime import limits
 from ...runtime.errors import DamagedError, InputError
-from ..safetensors.file import no_model_at_all
+from ..file_type import file_type
 
 ALIGNMENT = 32
 
@@ -100,12 +100,11 @@ class _Reader:
 
 
 def read_header(path: Path) -> Header:
+    if fault := file_type(path).fault:
+        raise DamagedError(f"{path}: {fault}")
     try:
-        with path.open("rb") as file:
-            if (start := file.read(64))[8:9] != b"{" and (cause := no_model_at_all(start)):
-                raise DamagedError(f"{path}: {cause}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Reader(data), path)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _parse(_Reader(data), path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:

@@ -1,9 +1,9 @@
 """FP8 weights and their scales, read as the F32 values that they stand for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +11,11 @@ from pydantic import PositiveInt
 
 from ...runtime.documents import ExternalDocument, parse
 from ...runtime.errors import InputError
-from ..tensor import ARRAY_TYPES, Tensor, Values, as_matrix, widened
+from ..tensor import Decoded, Tensor, widened
 
 Block = tuple[int, int]
 """The rows and columns that share a scale."""
 _USUAL_BLOCK = (128, 128)
-_STEP_BYTES = 1 << 19
-"""Multiplied at once, so that reading takes little more memory than its result."""
 _SCALES = ("_scale_inv", "_scale")
 """Both multiply: `inv` is the inverse of what the weights were once multiplied by."""
 _OF_ACTIVATIONS = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -73,45 +71,19 @@ def e4m3_values() -> NDArray[np.float32]:
     return np.concatenate([positive, -positive]).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Multiplied(Tensor):
-    """Its dtype and bytes are those of the products, so a digest of it covers the scales too."""
-
-    codes: Tensor
-    scales: Tensor
-    block: Block
-    first: int = 0
-    """The place of its first value among the codes."""
-
-    def part(self, name: str, rows: range) -> Self:
-        whole = super().part(name, rows)
-        return replace(whole, offset=self.offset, first=self.first + rows.start * self.shape[-1])
-
-    def read(self, *windows: range) -> Values:
-        values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
-        row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8)
-        stride = 4 * self.codes.shape[-1]
-        for rows in windows:
-            end = 4 * self.first + rows.stop * row_bytes
-            for start in range(end - len(rows) * row_bytes, end, _STEP_BYTES):
-                count = min(_STEP_BYTES, end - start)
-                products = self._products(range(start // stride, -(-(start + count) // stride)))
-                rest[:count], rest = products.reshape(-1).view(np.uint8)[start % stride :][:count], rest[count:]
-        return values
-
-    def _products(self, rows: range) -> NDArray[np.float32]:
-        """Blocks start afresh in each matrix of a stack."""
-        height, columns = self.codes.shape[-2:]
-        matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
-        bands = matrix * -(-height // self.block[0]) + row // self.block[0]
-        scales = widened(self.scales.read(range(bands[0], bands[-1] + 1)))[bands - bands[0]]
-        values = e4m3_values().take(self.codes.read(rows))
-        with np.errstate(over="ignore", invalid="ignore"):  # The scan counts what is not finite.
-            values *= scales.repeat(min(self.block[1], columns), axis=1)[:, :columns]
-        return values
+def _products(codes: Tensor, scales: Tensor, block: Block, rows: range) -> NDArray[np.float32]:
+    """Blocks start afresh in each matrix of a stack."""
+    height, columns = codes.shape[-2:]
+    matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
+    bands = matrix * -(-height // block[0]) + row // block[0]
+    factors = widened(scales.read(range(bands[0], bands[-1] + 1)))[bands - bands[0]]
+    values = e4m3_values().take(codes.read(rows))
+    with np.errstate(over="ignore", invalid="ignore"):  # The scan counts what is not finite.
+        values *= factors.repeat(min(block[1], columns), axis=1)[:, :columns]
+    return values
 
 
-def _multiplied(codes: Tensor, scales: Tensor, scheme: Scheme) -> Multiplied:
+def _multiplied(codes: Tensor, scales: Tensor, scheme: Scheme) -> Decoded:
     if codes.dtype != "F8_E4M3" or len(codes.shape) < 2 or not codes.bytes or not scales.numeric:
         raise InputError(
             f"{codes.name}: it is {codes.dtype} {list(codes.shape)} with {scales.dtype} scales; "
@@ -122,8 +94,7 @@ def _multiplied(codes: Tensor, scales: Tensor, scheme: Scheme) -> Multiplied:
     for block, grid in grids.items():
         # Axes of length 1 may be left off the end.
         if (*scales.shape, *[1] * (len(grid) - len(scales.shape))) == grid:
-            facts = codes.name, "F32", codes.shape, codes.path, codes.offset, 4 * codes.bytes
-            return Multiplied(*facts, codes, replace(scales, shape=grid), block)
+            return Decoded.of(codes, codes.shape, partial(_products, codes, replace(scales, shape=grid), block))
     wanted = " or ".join(f"{list(grid)} for blocks of {block[0]}x{block[1]}" for block, grid in grids.items())
     raise InputError(
         f"{scales.name}: its shape is {list(scales.shape)}, but a weight of {list(codes.shape)} needs {wanted}; "

@@ -7,8 +7,9 @@ from ...runtime import limits
 from ...runtime.documents import ExternalDocument, parse, read_json, within
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
+from ..file_type import PICKLE_REMEDY, is_container
 from ..tensor import Tensor
-from .file import PICKLE_REMEDY, is_container, read_tensors
+from .file import read_tensors
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -2,81 +2,125 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from ...formats import FORMATS
-from ...formats.group import NAMES, ScaleDtype, group_format
+from ...formats import FORMATS, format_named
+from ...formats.group import NAMES, GroupFormat, ScaleDtype, group_format, group_format_name
 from ...formats.protocol import RowFormat
-from ...models.language import BUFFERS, language_parameters, unstacked
+from ...models import Model
+from ...models.language import BUFFERS
+from ...models.parameters import EMBEDDING, HEAD, Parameter
 from ...runtime.documents import is_present, read_bytes
 from ...runtime.errors import InputError
-from ...sources import Checkpoint, Source
+from ...runtime.sizes import show_size
 from ...sources.hub import COMPANION_FILES
+from ...sources.location import Source
 from ...sources.safetensors.shards import INDEX, SINGLE
-from ..model import Layout, Parameter, Role, Stored, TargetOptions
-from ..safetensors_header import compact
+from ..layout import Layout, Stored
+from ..safetensors_header import compact, seal
 from ..shards import Shard, divide, joined, most_shards
+from ..target import Candidates, FlatTarget, TargetOptions
 from . import weights_file
 from .config import quantization_config
+from .folder import Folder
 
-NAME = "compressed-tensors"
-_FUSED = {Role.QUERY: "qkv", Role.KEY: "qkv", Role.VALUE: "qkv", Role.GATE: "gate_up", Role.UP: "gate_up"}
-"""vLLM makes one matrix of each set, and demands one scheme for it."""
+_FLOATS = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
+_BY_BITS = {
+    4: ("INT4:128", "INT4:64", "INT4", "INT4:channel"),
+    8: ("INT8:128", "INT8:64", "INT8", "INT8:channel"),
+    16: ("BF16",),
+    32: ("F32",),
+}
 
 
-class CompressedModel:
-    def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
-        self._checkpoint, self._source, self._options = checkpoint, source, options
-        found = language_parameters(checkpoint, NAME)
-        if any(parameter.transposed for parameter in found.parameters):
+class CompressedTensorsTarget(FlatTarget):
+    name, noun, suffix, reader = "compressed-tensors", "compressed-tensors folder", "", Folder
+
+    def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
+        language = model.language(f"written as {self.name}")
+        super().__init__(model, source, options)
+        if any(one.transposed for one in language.parameters):
             raise InputError(
-                f"{source.model}: {NAME} quantizes Linear modules, and {found.architecture.name} has Conv1D "
+                f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has Conv1D "
                 "instead; write a .gguf or a roll container"
             )
-        self.layers, self.settings = found.architecture.layers, found.settings
-        self.constants: dict[str, tuple[float, ...]] = {}
-        known = {parameter.source.name: self._parameter(parameter) for parameter in found.parameters}
-        self.dropped = {name: "a buffer that the model computes" for name in checkpoint.tensors if BUFFERS.match(name)}
-        self.dropped |= checkpoint.scales
-        others = [one for name, one in unstacked(checkpoint).items() if name not in known and name not in self.dropped]
-        self.parameters: Sequence[Parameter] = [
-            *known.values(),
-            *(Parameter(one.name, one, Role.EXACT) for one in others),
-        ]
-        halves = all(parameter.source.dtype == "F16" for parameter in known.values() if parameter.role != Role.EXACT)
-        self._dtype = Counter(one.source.dtype for one in known.values() if one.role != Role.EXACT).most_common(1)[0][0]
-        self.scale_dtype: ScaleDtype = "F16" if halves else "BF16"
+        buffers = filter(BUFFERS.match, language.unused)
+        self.dropped = dict.fromkeys(buffers, "a buffer that the model computes") | self.dropped
+        others = [one for name, one in language.unused.items() if name not in self.dropped]
+        self.parameters = [*language.parameters, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
+        dtypes = Counter(one.source.dtype for one in language.parameters if one.role.matrix)
+        self._dtype = dtypes.most_common(1)[0][0]
+        self._scale_dtype: ScaleDtype = "F16" if list(dtypes) == ["F16"] else "BF16"
 
-    @staticmethod
-    def _parameter(parameter: Parameter) -> Parameter:
-        """vLLM wants one scheme for a layer's experts, and transformers decodes those of all layers by one."""
-        fused = f"{parameter.layer}.{_FUSED[parameter.role]}" if parameter.role in _FUSED else None
-        return replace(
-            parameter, name=parameter.source.name, order=(), added=0, together="experts" if parameter.expert else fused
-        )
+    @classmethod
+    def accepted(cls, options: TargetOptions) -> TargetOptions:
+        if options.pre_tokenizer:
+            raise InputError(f"--pre-tokenizer is for GGUF, and {cls.name} keeps the tokenizer's files; leave it out")
+        return options
+
+    @classmethod
+    def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
+        return seal(weights_file.CHECKSUMS, header, digests)
+
+    @classmethod
+    def format_name(cls, text: str) -> str:
+        return name if (name := format_named(text).name) in _FLOATS else group_format_name(text)
 
     def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
-        """Narrowest first, whether its rows allow them or not."""
-        floats = {name: FORMATS[name] for name in ("F16", "BF16", "F32")}
-        if parameter.role == Role.EMBEDDING:  # transformers loads none that is packed, but casts any float.
-            return {"FP8": group_format("FP8", parameter.shape[-1], "none")} | floats
-        names = () if parameter.role == Role.EXACT else NAMES
-        return {name: group_format(name, parameter.shape[-1], self.scale_dtype) for name in names} | floats
+        if parameter.role == EMBEDDING:  # transformers loads none that is packed, but casts any float.
+            return {"FP8": group_format("FP8", parameter.shape[-1], "none")} | _FLOATS
+        names = NAMES if parameter.role.matrix else ()
+        return {name: group_format(name, parameter.shape[-1], self._scale_dtype) for name in names} | _FLOATS
 
-    def padded(self, tensor_bytes: int) -> int:
-        return tensor_bytes
+    def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
+        """The longest groups that its rows allow."""
+        if bits not in _BY_BITS:
+            raise InputError(f"{self.name} has 4, 8, 16 and 32 bits, not {bits}")
+        formats, names = self.formats(parameter), _BY_BITS[bits]
+        fitting = (name for name in names if name in formats and not formats[name].refusal(parameter.shape[-1]))
+        return next(fitting, names[0]) if parameter.shape else names[0]
+
+    def together(self, parameter: Parameter) -> str | None:
+        """vLLM wants one scheme for the matrices that it fuses, and transformers one for the experts of all layers."""
+        return "experts" if parameter.expert else parameter.role.fused and f"{parameter.layer}.{parameter.role.fused}"
+
+    def caveat(self, parameter: Parameter, format: RowFormat) -> str | None:
+        if not (isinstance(format, GroupFormat) and format.bare):
+            return None
+        return (
+            f"{parameter.source.name} is FP8 in the file, but runtimes widen it as they load it, which adds "
+            f"{show_size(format.bytes_of(parameter.shape))} or more; --set 'embed_tokens=BF16' rules that out"
+        )
+
+    def candidates(
+        self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
+    ) -> Candidates:
+        if parameter.role == EMBEDDING:
+            if (wanted not in _FLOATS or refusal(wanted)) if wanted else (among and "FP8" not in among):
+                return Candidates([parameter.source.dtype], "it is no Linear module, so it stays as it is")
+            return super().candidates(parameter, refusal, wanted, ())
+
+        def avoided(name: str) -> str | None:
+            asked = name == wanted or (not wanted and name in among)
+            return refusal(name) or ("INT8:channel loses less in its bytes" if name == "FP8" and not asked else None)
+
+        found = super().candidates(parameter, avoided, wanted, () if wanted else among)
+        if found.instead_of:
+            return found._replace(formats=found.formats[:1])
+        packed = [name for name in found.formats if name not in _FLOATS]
+        # transformers cannot load experts that are floats.
+        return found._replace(formats=packed) if parameter.expert and packed and not among else found
 
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
         most = limit or sum(2 * parameter.source.bytes for parameter in parameters)
-        shards = most_shards(most, self._options.split_bytes, len(parameters))
-        entries = (weights_file.entry_bytes(one.name, one.shape, one.role != Role.EXACT, most) for one in parameters)
+        shards = most_shards(most, self.options.split_bytes, len(parameters))
+        entries = (weights_file.entry_bytes(one.source.name, one.shape, one.role.matrix, most) for one in parameters)
         return shards * self._empty_bytes + sum(entries)
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        paths = [self._checkpoint.folder / name for name in COMPANION_FILES]
+        paths = [self.model.checkpoint.folder / name for name in COMPANION_FILES]
         return {path.name: read_bytes(path) for path in paths if is_present(path)}
 
     @cached_property
@@ -86,12 +130,14 @@ class CompressedModel:
 
     @cached_property
     def _metadata(self) -> dict[str, str]:
-        source = self._source
+        source = self.source
         facts = {"name": source.name, "revision": source.revision, "license": source.license}
         ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
-        others = {one.name: one.source.dtype for one in self.parameters if one.source.dtype != self._dtype or one.twin}
+        others = {
+            one.source.name: one.source.dtype for one in self.parameters if one.source.dtype != self._dtype or one.twin
+        }
         ours[weights_file.SOURCE_DTYPES] = compact({"": self._dtype} | others)
-        if "format" in (given := dict(self._options.metadata or ())):
+        if "format" in (given := dict(self.options.metadata or ())):
             raise InputError("--metadata format: transformers reads this key, so it cannot be set")
         return {"format": "pt"} | ours | given
 
@@ -101,7 +147,7 @@ class CompressedModel:
         def adds(one: Stored) -> int:
             return weights_file.data_bytes(one) + weights_file.entry_bytes(one.name, one.shape, True, most)
 
-        parts = divide(tensors, self._options.split_bytes, adds, self._empty_bytes, self._empty_bytes)
+        parts = divide(tensors, self.options.split_bytes, adds, self._empty_bytes, self._empty_bytes)
         named = {f"model-{n + 1:05}-of-{len(parts):05}.safetensors": own for n, own in enumerate(parts)}
         companions = {"config.json": self._config(tensors)} | self._companions
         if len(parts) == 1:
@@ -115,18 +161,18 @@ class CompressedModel:
         return joined([*shards, *(Shard(name, Layout(data, (), len(data))) for name, data in companions.items())])
 
     def _config(self, tensors: Sequence[Stored]) -> bytes:
-        config, stored = self._checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
+        config, stored = self.model.checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
         sets = defaultdict(set)
         for parameter in self.parameters:
-            if parameter.together and parameter.name in stored:
-                sets[parameter.together].add(stored[parameter.name].format.name)
-                if len(sets[parameter.together]) > 1:
+            if (together := self.together(parameter)) and parameter.source.name in stored:
+                sets[together].add(stored[parameter.source.name].format.name)
+                if len(sets[together]) > 1:
                     rule = (
                         "transformers reads experts alike" if parameter.expert else "vLLM fuses it with its neighbours"
                     )
-                    raise InputError(f"{parameter.name}: {rule}; give them all one format")
+                    raise InputError(f"{parameter.source.name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
-        tied = not any(parameter.role == Role.HEAD and parameter.name in stored for parameter in self.parameters)
+        tied = not any(parameter.role == HEAD and parameter.source.name in stored for parameter in self.parameters)
         config = config | {
             "tie_word_embeddings": tied,
             "quantization_config": quantization_config(tensors, self.parameters),
@@ -138,7 +184,7 @@ class CompressedModel:
         ):
             del config["quantization_config"]  # transformers would look for the experts' scheme in it.
         if isinstance(nested := config.get("text_config"), dict):
-            nested.pop("quantization_config", None)
+            nested = {key: value for key, value in nested.items() if key != "quantization_config"}
             config["text_config"] = nested | {"tie_word_embeddings": tied}
         return _json({key: value for key, value in config.items() if key != "_name_or_path"})
 

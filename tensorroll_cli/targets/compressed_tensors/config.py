@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...formats.group import GroupFormat
-from ...models.language import bare_name
+from ...models.families.base import Family
+from ...models.parameters import EMBEDDING, ROUTER, Parameter
 from ...runtime.observer import warn
-from ..model import Parameter, Role, Stored
+from ..layout import Stored
 
 _EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
 """The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
@@ -15,11 +16,11 @@ _EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_mo
 
 def _target(name: str, parameter: Parameter | None) -> str:
     """A module's name, or a pattern where that depends on the class that loads it."""
-    module, bare = name.removesuffix(".weight"), bare_name(name).removesuffix(".weight")
+    module, bare = name.removesuffix(".weight"), Family.bare_name(name).removesuffix(".weight")
     if not (parameter and parameter.standard_name):
         # vLLM's vision tower fuses modules, and transformers' leaves out a level of their names.
         return "re:.*vision_tower.*" if bare.startswith("vision_tower.") else rf"re:(.*\.)?{re.escape(bare)}$"
-    if parameter.expert or bare.endswith(".mlp.gate"):
+    if parameter.expert or parameter.role == ROUTER:
         return _EXPERTS if parameter.expert else _ROUTERS
     if module in ("lm_head", f"model.{bare}"):
         return module
@@ -47,7 +48,7 @@ def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Paramete
     schemes, targets, by_name = (
         dict[str, GroupFormat](),
         defaultdict(list),
-        {parameter.name: parameter for parameter in parameters},
+        {parameter.source.name: parameter for parameter in parameters},
     )
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
@@ -58,7 +59,7 @@ def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Paramete
         elif (
             len(tensor.shape) == 2
             and tensor.name.endswith(".weight")
-            and not (parameter and parameter.role == Role.EMBEDDING)
+            and not (parameter and parameter.role == EMBEDDING)
         ):
             ignored.append(_target(tensor.name, parameter))
     if schemes and _EXPERTS in ignored:

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from ...formats.group import GroupFormat
 from ...runtime.errors import InputError
 from ...sources.tensor import DTYPE_BITS
-from ..model import Layout, Stored
-from ..plain import native_entry
-from ..safetensors_header import DIGITS, Entry, compact, header_of
+from .. import safetensors_header
+from ..layout import Layout, Stored
+from ..safetensors_header import DIGITS, Entry, blank_slots, compact, native_entry
 
 CHECKSUMS, COMPANIONS = "tensorroll.weights_sha256", "tensorroll.files"
 SOURCE_DTYPES = "tensorroll.source_dtypes"
@@ -64,15 +64,12 @@ def lay_out(tensors: Sequence[Stored], metadata: Mapping[str, str], companions: 
         *(entry for entry, _ in shapes),
         *(e for own in sorted(listed, key=lambda own: -_alignment(own)) for e in own),
     ]
-    starts, reached = {}, 0
-    for entry in in_file:
-        starts[entry.key], reached = reached, reached + entry.bytes
-    if len(starts) < len(in_file):
+    if len({entry.key for entry in in_file}) < len(in_file):
         raise InputError("two tensors have one name, counting `_packed`, `_scale` and `_shape`; rename one")
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in companions.items()}
-    ours = {CHECKSUMS: "0" * DIGITS * (len(tensors) + 1), COMPANIONS: compact(digests)}
-    header = header_of(
-        ours | dict(metadata), [*(entry for entry, _ in shapes), *(e for own in listed for e in own)], starts
-    )
-    offsets = tuple(len(header) + starts[own[0].key] for own in listed)
-    return Layout(header + b"".join(struct.pack("<2q", *shape) for _, shape in shapes), offsets, len(header) + reached)
+    ours = blank_slots(CHECKSUMS, len(tensors)) | {COMPANIONS: compact(digests)}
+    in_header = [*(entry for entry, _ in shapes), *(entry for own in listed for entry in own)]
+    whole = safetensors_header.lay_out(ours | dict(metadata), in_header, in_file)
+    starts = {entry.key: offset for entry, offset in zip(in_header, whole.offsets, strict=True)}
+    header = whole.header + b"".join(struct.pack("<2q", *shape) for _, shape in shapes)
+    return Layout(header, tuple(starts[own[0].key] for own in listed), whole.bytes)

@@ -4,99 +4,135 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from ...formats import F32
-from ...models.language import BUFFERS, language_parameters, unstacked
+from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
+from ...formats.block import BlockFormat
+from ...formats.protocol import RowFormat, rounded
+from ...models import Model
+from ...models.language import BUFFERS
+from ...models.parameters import Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
-from ...sources import Checkpoint, Source
-from ...sources.gguf.header import Scalar, Value, padded
-from ..model import Layout, Parameter, Role, Stored, TargetOptions
+from ...sources.gguf.header import ALIGNMENT, Value
+from ...sources.location import Source
+from ..layout import Layout, Place, Stored
 from ..shards import most_shards
+from ..target import FlatTarget, TargetOptions
 from . import container, origins, splits
 from .overrides import overridden
+from .reader import GgufFile
 from .vocabulary import loadable_name, vocabulary_metadata
 
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
-class BareGguf:
-    """Tensors alone, with none of a model's metadata."""
-
-    def __init__(self) -> None:
-        self.parameters: Sequence[Parameter] = ()
-        self.constants: dict[str, tuple[float, ...]] = {}
-        self.dropped: dict[str, str] = {}
-        self.settings: dict[str, Scalar] = {}
-        self.layers = 0
-
-    @cached_property
-    def _entries(self) -> list[bytes]:
-        return container.encode_metadata({"general.quantized_by": "tensorroll"})
-
-    def padded(self, tensor_bytes: int) -> int:
-        return padded(tensor_bytes)
-
-    def layout(self, tensors: Sequence[Stored]) -> Layout:
-        return container.lay_out(self._entries, tensors)
+def _is_bare(model: Model, source: Source | None) -> bool:
+    """Whether there are tensors alone, which get none of a model's metadata."""
+    return not (source or model.checkpoint.side_file("config.json"))
 
 
-class GgufModel(BareGguf):
-    def __init__(self, checkpoint: Checkpoint, source: Source, options: TargetOptions) -> None:
-        self._checkpoint, self._source, self._options = checkpoint, source, options
-        found = language_parameters(checkpoint, "GGUF")
-        self._architecture, self.layers = found.architecture, found.architecture.layers
-        self.parameters, self.constants, self.settings = found.parameters, found.constants, found.settings
-        used = {parameter.source.name for parameter in self.parameters}
-        unused = [name for name in unstacked(checkpoint) if name not in used]
-        self.dropped = {name: self._why_dropped(name) for name in unused} | checkpoint.scales
-        if vision := list(filter(_VISION.match, unused)):
+class GgufTarget(FlatTarget):
+    name, noun, suffix, reader = "gguf", "GGUF file", ".gguf", GgufFile
+    alignment, joins_parts, standard_spelling = ALIGNMENT, True, True
+    exact, why_exact = F32, "the runtime reads it only as F32"
+
+    def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
+        self._language = language = None if _is_bare(model, source) else model.language("written as GGUF")
+        super().__init__(model, source, options)
+        if language is None:
+            return
+        self.parameters, self.constants, family = language.parameters, language.constants, language.family.name
+        reasons = {
+            BUFFERS: "a buffer that llama.cpp computes for itself",
+            _VISION: "part of the vision model, which llama.cpp reads from a separate mmproj file",
+        }
+        known = {name: why for pattern, why in reasons.items() for name in filter(pattern.match, language.unused)}
+        unknown = f"llama.cpp's {family} has no place for it"
+        self.dropped = {name: known.get(name, unknown) for name in language.unused} | self.dropped
+        if vision := list(filter(_VISION.match, language.unused)):
             warn(f"only the text model is written; dropped, as parts of the vision model: {some(vision)}")
-        if unknown := [name for name in unused if not (BUFFERS.match(name) or _VISION.match(name))]:
-            warn(f"dropped, because llama.cpp's {self._architecture.name} has no place for them: {some(unknown)}")
+        if others := [name for name in language.unused if name not in known]:
+            warn(f"dropped, because llama.cpp's {family} has no place for them: {some(others)}")
 
-    def _why_dropped(self, name: str) -> str:
-        if BUFFERS.match(name):
-            return "a buffer that llama.cpp computes for itself"
-        if _VISION.match(name):
-            return "part of the vision model, which llama.cpp reads from a separate mmproj file"
-        return f"llama.cpp's {self._architecture.name} has no place for it"
+    @classmethod
+    def accepted(cls, options: TargetOptions) -> TargetOptions:
+        return options
+
+    @classmethod
+    def can_hold(cls, model: Model, source: Source | None, tensors: Sequence[Stored]) -> bool:
+        return bool(model.family or _is_bare(model, source)) and not any(map(container.refusal, tensors))
+
+    @classmethod
+    def plain_format(cls, bits: int, columns: int) -> RowFormat | None:
+        return for_bits(bits, columns) if bits in BY_BITS else None
+
+    @classmethod
+    def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
+        return container.seal(header, digests)
+
+    @classmethod
+    def format_name(cls, text: str) -> str:
+        if not isinstance(format := row_format_named(text), BlockFormat):
+            raise InputError(f"GGUF cannot hold {format.name}; write a roll container (.safetensors)")
+        return format.name
+
+    def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
+        return self._block_formats if parameter.role.matrix else {F32.name: F32}
+
+    @cached_property
+    def _block_formats(self) -> dict[str, RowFormat]:
+        blocks = sorted((one for one in FORMATS.values() if isinstance(one, BlockFormat)), key=lambda one: one.bits)
+        return {one.name: one for one in blocks}
+
+    def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
+        format = for_bits(bits, columns := parameter.shape[-1], largest)
+        if parameter.role.matrix and (refusal := FORMATS[BY_BITS[bits]].refusal(columns, largest)):
+            warn(f"{parameter.source.name}: {format.name} instead of {bits} bits: {refusal}")
+        return format.name
+
+    def why_not(self, parameter: Parameter, format: str) -> str:
+        return f"{self.why_exact}, not as {format}; say PRESERVE"
+
+    def place(self, parameter: Parameter) -> Place:
+        slices = container.place_in_stack(parameter.expert.number) if parameter.expert else None
+        return Place(tensor=parameter.standard_name, slices=slices)
+
+    def together(self, parameter: Parameter) -> str | None:
+        return parameter.standard_name if parameter.expert else None
 
     @cached_property
     def _entries(self) -> list[bytes]:
-        if cause := self._architecture.refusal():
+        if (language := self._language) is None:
+            return container.encode_metadata({"general.quantized_by": "tensorroll"})
+        if cause := language.family.refusal():
             remedy = "write compressed-tensors or a roll container instead"
-            raise InputError(f"{self._checkpoint.folder / 'config.json'}: {cause}; {remedy}")
-        name = self._architecture.name
-        rows = next(parameter.shape[0] for parameter in self.parameters if parameter.role == Role.EMBEDDING)
-        vocabulary = vocabulary_metadata(self._checkpoint, rows, self._options.pre_tokenizer)
+            raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
+        name, vocabulary = language.family.name, vocabulary_metadata(language, self.options.pre_tokenizer)
         general: dict[str, Value | None] = {
             "general.architecture": name,
             "general.type": "model",
-            "general.name": loadable_name(self._source.name, vocabulary),
-            "general.license": self._source.license,
+            "general.name": loadable_name(self.source.name, vocabulary),
+            "general.license": self.source.license,
             "general.quantized_by": "tensorroll",
             "general.quantization_version": 2,
-            "tensorroll.source_revision": self._source.revision,
+            "tensorroll.source_revision": self.source.revision,
             origins.KEY: origins.describe(self.parameters),
-            f"{name}.vocab_size": rows,
+            f"{name}.vocab_size": language.embedding.shape[0],
         }
         metadata = (
             {key: value for key, value in general.items() if value}
-            | {f"{name}.{key}": value for key, value in self._architecture.metadata().items()}
+            | {f"{name}.{key}": value for key, value in language.family.settings().items()}
             | vocabulary
         )
-        return container.encode_metadata(overridden(metadata, dict(self._options.metadata or ())))
+        return container.encode_metadata(overridden(metadata, dict(self.options.metadata or ())))
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
-        return splits.lay_out(self._entries, tensors, self._options.split_bytes)
+        return splits.lay_out(self._entries, tensors, self.options.split_bytes)
 
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
-        """The headers and the constants. Exact, unless it may be split, as a header does not depend on the formats."""
+        """Exact, unless it may be split, as a header does not depend on the formats."""
         constants = [Stored(name, F32, (len(values),)) for name, values in self.constants.items()]
-        tensors = [Stored(parameter.name, F32, parameter.shape, slices=parameter.slices) for parameter in parameters]
-        whole, split = container.lay_out(self._entries, [*tensors, *constants]), self._options.split_bytes
-        fixed = len(whole.header) + sum(self.padded(F32.bytes_of(one.shape)) for one in constants)
-        parts = (
-            most_shards(limit or whole.bytes, split, len({one.name for one in (*tensors, *constants)})) if split else 0
-        )
-        return fixed + parts * splits.PART_BYTES
+        tensors = [Stored(one.standard_name, F32, one.shape, slices=self.place(one).slices) for one in parameters]
+        whole, split = container.lay_out(self._entries, [*tensors, *constants]), self.options.split_bytes
+        fixed = len(whole.header) + sum(rounded(F32.bytes_of(one.shape), ALIGNMENT) for one in constants)
+        count = len({one.name for one in (*tensors, *constants)})
+        return fixed + (most_shards(limit or whole.bytes, split, count) * splits.PART_BYTES if split else 0)

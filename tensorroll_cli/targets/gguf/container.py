@@ -1,4 +1,4 @@
-"""The GGUF header, with checksum slots, written and read.
+"""Writing the GGUF header, with checksum slots.
 
 The `gguf` package handles a vocabulary one element at a time, which takes longer than encoding a small model,
 and its writer cannot say a header's size before writing it.
@@ -9,10 +9,11 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
-from ...formats.block import BLOCK_FORMATS
+from ...formats.block import BlockFormat
 from ...runtime.errors import InputError
 from ...sources.gguf.header import (
     ARRAY,
@@ -29,8 +30,8 @@ from ...sources.gguf.header import (
     Value,
     padded,
 )
-from ..model import Layout, Stored
-from .stacks import stacked
+from ...sources.windows import Slices
+from ..layout import Layout, Stored
 
 TENSOR_CHECKSUMS = "tensorroll.tensor_sha256"
 HEADER_CHECKSUM = "tensorroll.header_sha256"
@@ -61,26 +62,67 @@ def encode_metadata(metadata: Mapping[str, Value | np.integer]) -> list[bytes]:
         raise InputError(f"config.json: a number in it is too large for GGUF ({error})") from error
 
 
+def _ggml(tensor: Stored) -> BlockFormat:
+    if (cause := refusal(tensor)) or not isinstance(tensor.format, BlockFormat):
+        raise InputError(f"{tensor.name}: {cause}")
+    return tensor.format
+
+
+def refusal(tensor: Stored) -> str | None:
+    if (
+        tensor.form
+        or tensor.also
+        or (tensor.slices and not _is_expert(tensor))
+        or not isinstance(tensor.format, BlockFormat)
+    ):
+        return "GGUF holds a whole tensor in one of its own formats; write a .safetensors"
+    if not math.prod(tensor.shape):
+        return f"a tensor of shape {list(tensor.shape)} has no values to store"
+    if not 1 <= len(tensor.shape) <= 4 or len(tensor.name.encode(errors="replace")) > 63:
+        return "a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes"
+    return None
+
+
+def place_in_stack(number: int) -> Slices:
+    return (number, number + 1), None, None
+
+
+def _is_expert(tensor: Stored) -> bool:
+    return len(tensor.shape) == 2 and len(tensor.slices or ()) == 3
+
+
+def _stacked(tensors: Sequence[Stored]) -> list[tuple[Stored, int]]:
+    """The tensors of the file, each with the number of its parts: a layer's experts are one tensor."""
+    stacks = {}
+    for name, group in groupby(tensors, key=lambda tensor: tensor.name):
+        whole, *others = parts = list(group)
+        formats, places = list(map(_ggml, parts)), [part.slices for part in parts]
+        if name in stacks or places not in ([None], list(map(place_in_stack, range(len(parts))))):
+            raise InputError(f"{name}: EMIT its experts one after another, from the slices [[0, 1], null, null] on")
+        if odd := next((one for one in others if (one.format, one.shape) != (whole.format, whole.shape)), None):
+            raise InputError(
+                f"{name}: GGUF stacks a layer's experts, so they need one format and shape, but the first is "
+                f"{whole.format.name} {list(whole.shape)} and expert {parts.index(odd)} is {odd.format.name} "
+                f"{list(odd.shape)}; give them all the same"
+            )
+        stacks[name] = Stored(name, formats[0], (len(parts), *whole.shape)) if whole.slices else whole, len(parts)
+    return list(stacks.values())
+
+
 def file_type(tensors: Sequence[Stored]) -> int:
     """That of the format with the most weights."""
     weights: Counter[int] = Counter()
     for tensor in tensors:
-        weights[BLOCK_FORMATS[tensor.format.name].file_type] += math.prod(tensor.shape)
+        weights[_ggml(tensor).file_type] += math.prod(tensor.shape)
     return weights.most_common(1)[0][0] if weights else 0
 
 
 def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | None = None) -> Layout:
     """The checksum slots come first, where `seal` can find them without parsing."""
     infos, offsets, data_bytes = [], list[int](), 0
-    for tensor, parts in stacked(tensors):
+    for tensor, parts in _stacked(tensors):
         rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
-        if not size:
-            raise InputError(f"{tensor.name}: a tensor of shape {list(tensor.shape)} has no values to store")
-        if not 1 <= rank <= 4 or len(tensor.name.encode(errors="replace")) > 63:
-            raise InputError(f"{tensor.name}: a GGUF tensor has 1 to 4 axes and a name of at most 63 bytes")
-        fields = struct.pack(
-            f"<I{rank}QIQ", rank, *reversed(tensor.shape), BLOCK_FORMATS[tensor.format.name].ggml_type, data_bytes
-        )
+        fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _ggml(tensor).ggml_type, data_bytes)
         infos.append(_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)
         data_bytes += padded(size)

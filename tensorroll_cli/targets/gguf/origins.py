@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from ...models.parameters import Parameter
 from ...runtime.documents import Document, load_json, parse
 from ...runtime.errors import InputError
 from ...sources.gguf.header import Header
-from ..model import Parameter
 from ..safetensors_header import compact
 
 KEY = "tensorroll.origins"
@@ -44,31 +44,33 @@ class Origins(Document):
 
 def _source(parameter: Parameter) -> dict[str, object]:
     if parameter.within:
-        return {"source": parameter.within.tensor, "rows": parameter.within.slices and parameter.within.slices[1]}
+        return {"source": parameter.within.whole, "rows": parameter.within.slices and parameter.within.slices[1]}
     if parameter.expert:
         return {"source": parameter.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
     return {"source": parameter.source.name}
 
 
 def describe(parameters: Sequence[Parameter]) -> str:
-    names, tensors = {parameter.source.name: parameter.name for parameter in parameters}, dict[str, Origin]()
+    names, tensors = {parameter.source.name: parameter.standard_name for parameter in parameters}, dict[str, Origin]()
     dtypes = defaultdict(set)
     for parameter in parameters:
-        dtypes[parameter.name].add(parameter.source.dtype)
+        dtypes[parameter.standard_name].add(parameter.source.dtype)
     for parameter in (parameter for parameter in parameters if not (parameter.expert and parameter.expert.number)):
         facts = {
             "transposed": parameter.transposed or None,
             "order": parameter.order or None,
             "twin": names.get(parameter.twin or ""),
         }
-        dtype = parameter.source.dtype if len(dtypes[parameter.name]) == 1 else "F32"
+        dtype = parameter.source.dtype if len(dtypes[parameter.standard_name]) == 1 else "F32"
         origin = Origin.model_validate(
             {"dtype": dtype, "added": parameter.added or None, **facts, **_source(parameter)}
         )
-        name, source = (text.replace(f".{parameter.layer}.", ".*.", 1) for text in (parameter.name, origin.source))
+        name, source = (
+            text.replace(f".{parameter.layer}.", ".*.", 1) for text in (parameter.standard_name, origin.source)
+        )
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:
-            tensors[parameter.name] = origin
+            tensors[parameter.standard_name] = origin
     return compact(Origins(tensors=tensors).as_json())
 
 

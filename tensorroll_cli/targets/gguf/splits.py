@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...sources.gguf.header import ALIGNMENT, padded
-from ..model import Layout, Stored, place_in_stack
+from ..layout import Layout, Stored
 from ..shards import Shard, divide, joined
 from . import container
 
@@ -30,7 +30,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: in
         return whole
 
     def adds(tensor: Stored) -> int:
-        first = tensor.slices in (None, place_in_stack(0))
+        first = tensor.slices in (None, container.place_in_stack(0))
         return padded(tensor.format.bytes_of(tensor.shape)) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)

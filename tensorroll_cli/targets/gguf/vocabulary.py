@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from ...models.language import LanguageModel
 from ...runtime.errors import InputError
 from ...runtime.observer import warn
-from ...sources import Checkpoint
+from ...sources.checkpoint import Checkpoint
 from ...sources.gguf.header import Value
-from ...sources.special_tokens import chat_templates, special_tokens
-from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Tokenizer, TokenType, read_tokenizer
+from ...sources.special_tokens import chat_templates
+from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Tokenizer, TokenType
 
 _LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -44,20 +45,6 @@ def _pre_tokenizer(tokenizer: Tokenizer, override: str | None) -> str:
     )
 
 
-def tokenizer_for(checkpoint: Checkpoint, rows: int) -> Tokenizer:
-    """Gemma 3's text-only models share the tokenizer of the others, but have no row for its last token."""
-    tokenizer = read_tokenizer(checkpoint)
-    if tokenizer.tokens.get(rows) == "<image_soft_token>":
-        del tokenizer.tokens[rows]
-        tokenizer.kinds.pop(rows, None)
-    if (count := max(tokenizer.tokens, default=-1) + 1) > rows:
-        raise InputError(
-            f"{tokenizer.file} has {count} tokens, but the embedding has only {rows} rows; "
-            "use the tokenizer that belongs to these weights, or resize the embedding"
-        )
-    return tokenizer
-
-
 def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
     """llama.cpp looks up four tokens in any model whose name says Phi-3, and fails to load it if one is missing."""
     tokens = vocabulary["tokenizer.ggml.tokens"]
@@ -66,12 +53,12 @@ def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
     return re.sub(r"(?i)(phi)-?3", r"\1 3", name)
 
 
-def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | None) -> dict[str, Value]:
-    """`rows` is the embedding's; ids that name no token are padded."""
-    tokenizer = tokenizer_for(checkpoint, rows)
+def vocabulary_metadata(language: LanguageModel, pre_tokenizer: str | None) -> dict[str, Value]:
+    """Rows of the embedding that have no token are padded."""
+    tokenizer, rows = language.tokenizer, language.embedding.shape[0]
     tokens = [tokenizer.tokens.get(id) or f"[PAD{id}]" for id in range(rows)]
     kinds = [TokenType.NORMAL if id in tokenizer.tokens else TokenType.UNUSED for id in range(rows)]
-    for id, kind in tokenizer.kinds.items():
+    for id, kind in tokenizer.types.items():
         kinds[id] = kind
         if kind == TokenType.USER_DEFINED and not tokenizer.byte_level:
             tokens[id] = tokens[id].replace("\u2581", " ")  # These are matched against the raw text.
@@ -87,12 +74,12 @@ def vocabulary_metadata(checkpoint: Checkpoint, rows: int, pre_tokenizer: str | 
         scores = [tokenizer.scores.get(id, -1e9) for id in range(rows)]
         keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": tokenizer.space_prefix}
 
-    special = special_tokens(checkpoint, tokenizer)
+    special = language.special_tokens
     spelling = {"unk": "unknown", "pad": "padding"}
     ids = {**special.ids, **dict(zip(("eot", "eom"), special.other_stops, strict=False))}
     keys |= {f"{spelling.get(role, role)}_token_id": id for role, id in ids.items()}
     keys |= {"add_bos_token": special.add_bos, "add_eos_token": special.add_eos}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(checkpoint)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(language.checkpoint)
 
 
 def _template_keys(checkpoint: Checkpoint) -> dict[str, Value]:

@@ -6,17 +6,23 @@ from functools import cached_property
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.group import GroupFormat
 from ...runtime.errors import InputError
-from ...sources import Tensor
-from ...sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST
-from ...sources.tensor import ARRAY_TYPES
-from ...sources.windows import Slices, shape_of
-from ..model import Layout, Place, Stored
-from ..plain import PlainModel, native_entry
-from ..safetensors_header import DIGITS, Entry, compact, lay_out
-from .manifest import Described, Manifest, Part, check_tiling
+from ...sources.file_type import CONTAINER
+from ...sources.tensor import ARRAY_TYPES, Tensor
+from ...sources.windows import Slices, check_tiling, shape_of
+from ..layout import Layout, Place, Stored
+from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, native_entry, seal
+from ..target import TreeTarget
+from .container import MANIFEST, Container
+from .manifest import Described, Manifest, Part
 
 
-class RollModel(PlainModel):
+class RollTarget(TreeTarget):
+    name, noun, suffix, reader = "roll", "roll container", ".safetensors", Container
+
+    @classmethod
+    def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
+        return seal(CONTAINER, header, digests)
+
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
         entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
@@ -51,7 +57,7 @@ class RollModel(PlainModel):
     def _whole(self, place: Place, tensor: Stored, form: StorageForm) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape to restore: those of the source tensor whose name it takes, if it fits there."""
         dtype = form.dtype if isinstance(form, Raw) else (native_entry(tensor) or Entry("", "F32", (), 0)).dtype
-        source = self._checkpoint.tensors.get(place.tensor)
+        source = self.model.tensors.get(place.tensor)
         alike = source and (source.dtype == dtype if isinstance(form, Raw) else source.dtype in ARRAY_TYPES)
         if source and alike and shape_of(place.slices, source.shape) == tensor.shape:
             return source.dtype, source.shape
@@ -60,26 +66,24 @@ class RollModel(PlainModel):
         return dtype, tensor.shape
 
     def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
-        source = self._source
+        source = self.source
         manifest = Manifest(
             name=source.name or None, revision=source.revision, license=source.license, tensors=described
         )
-        ours = {ROLL_CHECKSUMS: "0" * DIGITS * (len(entries) + 1), ROLL_MANIFEST: compact(manifest.as_json())}
-        return lay_out(ours | self._metadata, entries)
+        ours = blank_slots(CONTAINER, len(entries)) | {MANIFEST: compact(manifest.as_json())}
+        return lay_out(ours | self.model.checkpoint.metadata | dict(self.options.metadata or ()), entries)
 
     @cached_property
     def fixed_bytes(self) -> int:
-        """With `index_bytes` for every part, no less than the header takes."""
         return self._lay_out({}, []).bytes + 7
 
     @cached_property
     def _most_bytes(self) -> int:
-        return 4 * sum(tensor.bytes + 4096 for tensor in self._checkpoint.tensors.values())
+        return 4 * sum(tensor.bytes + 4096 for tensor in self.model.tensors.values())
 
     def index_bytes(
         self, tensor: Tensor, slices: Slices | None, form: StorageForm | None, shares: Tensor | None = None
     ) -> int:
-        """What a part adds to the header. `form` is None for a tensor kept whole; `shares` is a merged one's twin."""
         key, offsets = f"{(shares or tensor).name}{'#0000' * bool(form)}", [self._most_bytes] * 2
         entry = {"dtype": "U8", "shape": offsets[:1]} if form else {"dtype": tensor.dtype, "shape": tensor.shape}
         size = 0 if shares else len(compact({key: entry | {"data_offsets": offsets}})) + DIGITS

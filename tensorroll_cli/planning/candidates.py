@@ -1,0 +1,48 @@
+"""Which formats each tensor may take, under --set, --type and --formats."""
+
+from collections.abc import Sequence
+
+from ..formats import F32, FORMATS
+from ..models.parameters import Parameter
+from ..runtime.errors import InputError, some
+from ..targets.target import Candidates, FlatTarget
+from .request import Budget, PlanOptions, parse_setting
+
+
+class Rules:
+    def __init__(self, options: PlanOptions, target: FlatTarget) -> None:
+        self._target, self._among = target, list(map(target.format_name, options.format_names))
+        self._settings = [parse_setting(text, target.format_name) for text in options.set]
+        matrices = [one.source.name for one in target.parameters if one.role.matrix]
+        for pattern, format in self._settings:
+            matched = [one.source.name for one in target.parameters if pattern.search(one.source.name)]
+            if not matched:
+                raise InputError(f"--set '{pattern.pattern}' matches no tensor; their names are like {some(matrices)}")
+            if format != "F32" and not set(matched) & set(matrices):
+                raise InputError(f"--set '{pattern.pattern}' matches only tensors that stay exact: {some(matched)}")
+
+    def candidates(
+        self, together: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
+    ) -> Candidates:
+        """For parameters that share a format. `names` are theirs, and those of the tensors merged into them."""
+        target, lead = self._target, together[0]
+        wanted = target.format_name(budget.type) if budget.type else None
+        if not lead.role.matrix:
+            return Candidates([(target.exact or FORMATS.get(lead.source.dtype, F32)).name], target.why_exact)
+        shapes = {one.shape[-1]: target.formats(one) for one in together}
+
+        def refusal(name: str) -> str | None:
+            if name not in shapes[lead.shape[-1]]:
+                return target.why_not(lead, name)
+            return next(filter(None, (own[name].refusal(columns, largest) for columns, own in shapes.items())), None)
+
+        for pattern, format in reversed(self._settings):
+            if any(map(pattern.search, names)):
+                if cause := refusal(format):
+                    fitting = ", ".join(name for name in target.formats(lead) if not refusal(name))
+                    raise InputError(
+                        f"{lead.source.name}: {cause}, so --set '{pattern.pattern}' cannot make it {format}; "
+                        f"these fit: {fitting}"
+                    )
+                return Candidates([format], f"--set '{pattern.pattern}' asks for it")
+        return target.candidates(lead, refusal, wanted, self._among)

@@ -1,0 +1,120 @@
+"""What every source of weights offers: its tensors, and the files beside them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..runtime.documents import is_present, read_json
+from ..runtime.errors import InputError
+from .file_type import is_container
+from .hub import SIDE_FILES
+from .location import Location, Source
+from .tensor import Tensor
+
+
+class Checkpoint(ABC):
+    """Weights are fetched and opened on first use, so that a bad config costs no download."""
+
+    suffix: ClassVar[str]
+    """Of its weight files."""
+
+    def __init__(self, location: Location) -> None:
+        self.location, self.source, self.folder = location, location.source, location.folder
+        self._side_files: dict[str, dict[str, Any]] = {}
+
+    @classmethod
+    def claims(cls, location: Location) -> bool:
+        return location.file.suffix == cls.suffix if location.file else any(location.folder.glob(f"*{cls.suffix}"))
+
+    @abstractmethod
+    def read_tensors(self) -> dict[str, Tensor]: ...
+
+    @cached_property
+    def stored(self) -> dict[str, Tensor]:
+        """As its files have them."""
+        return self.read_tensors()
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """As the weights that they stand for."""
+        return self.stored
+
+    @property
+    def dropped(self) -> dict[str, str]:
+        """The stored tensors that `tensors` leaves out, each with the reason."""
+        return {}
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {}
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        """A JSON file beside the weights, read once; empty where there is none."""
+        if name not in self._side_files:
+            self._side_files[name] = read_json(path) if is_present(path := self.folder / name) else {}
+        return self._side_files[name]
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The `quantization_config` of config.json; empty where there is none."""
+        config = self.side_file("config.json")
+        found = [one.get("quantization_config") for one in (config.get("text_config"), config) if isinstance(one, dict)]
+        return next((one for one in found if isinstance(one, dict) and one), {})
+
+    @property
+    def unread_quantization(self) -> dict[str, Any]:
+        """That config, unless `tensors` undoes what it describes."""
+        return self.quantization
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The top level, overridden by `text_config`; or nothing. Refuses what is not a full model in floats."""
+        model, config = self.source.model, self.side_file("config.json")
+        if not config and (adapter := self.side_file("adapter_config.json")):
+            raise InputError(
+                f"{model} is a LoRA adapter for {adapter.get('base_model_name_or_path')}, not a full model; "
+                "merge it into that model (peft's `merge_and_unload`) and give the result"
+            )
+        if quantization := self.unread_quantization:
+            method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "unnamed")
+            raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")
+        config = config | (nested if isinstance(nested := config.get("text_config"), dict) else {})
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+    def refuse_quantized(self) -> None:
+        """By its config and, as that may be missing, by the names of its tensors."""
+        _ = self.config
+        for name in self.tensors:
+            if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".weight.absmax")):
+                raise InputError(
+                    f"{self.source.model} is already quantized (it has {name}); give its F32, F16 or BF16 original"
+                )
+
+    def files(self) -> list[Path]:
+        """Every file that may be read, and so must never be overwritten."""
+        weights = [path for path in self.folder.glob(f"*{self.suffix}") if not is_container(path)]
+        return [*filter(None, [self.location.file]), *weights, *(self.folder / name for name in SIDE_FILES)]
+
+
+class GivenTensors(Checkpoint):
+    """With no files beside them: an artifact's stored bytes, or nothing, for an IR that brings its own data."""
+
+    def __init__(self, path: Path | None = None, tensors: Mapping[str, Tensor] = {}, metadata: Mapping[str, str] = {}):
+        source = Source(model=str(path.absolute()), name=path.name) if path else Source(model="", name="")
+        super().__init__(Location(source, Path()))
+        self._tensors, self._metadata = dict(tensors), dict(metadata)
+
+    def read_tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._metadata
+
+    def side_file(self, name: str) -> dict[str, Any]:
+        return {}
+
+    def files(self) -> list[Path]:
+        return []

@@ -1,0 +1,47 @@
+"""A safetensors checkpoint: one file, shards with an index, or a repository on the Hub."""
+
+from functools import cached_property
+from typing import Any
+
+from .. import hub
+from ..checkpoint import Checkpoint
+from ..tensor import Tensor
+from .file import own_metadata
+from .fp8 import Scheme, multiplied_out, scheme_of
+from .shards import find_tensors
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    suffix = ".safetensors"
+
+    def read_tensors(self) -> dict[str, Tensor]:
+        if revision := self.source.hub_revision:
+            hub.fetch_weights(self.source.model, revision, self.folder)
+        return find_tensors(self.folder, self.location.file)
+
+    @cached_property
+    def _fp8(self) -> Scheme | None:
+        return scheme_of(self.quantization, self.folder / "config.json")
+
+    @property
+    def unread_quantization(self) -> dict[str, Any]:
+        return {} if self._fp8 else self.quantization
+
+    @cached_property
+    def _multiplied_out(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        scaled = any(one.dtype.startswith("F8_") or "weight_scale" in one.name for one in self.stored.values())
+        return multiplied_out(self.stored, self._fp8) if scaled and not self.unread_quantization else (self.stored, {})
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self._multiplied_out[0]
+
+    @property
+    def dropped(self) -> dict[str, str]:
+        return self._multiplied_out[1]
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """Of its files; the first has the last word."""
+        paths = sorted({tensor.path for tensor in self.tensors.values()}, reverse=True)
+        return {key: text for path in paths for key, text in own_metadata(path).items()}

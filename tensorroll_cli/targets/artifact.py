@@ -1,0 +1,138 @@
+"""What every artifact tells its readers: its files, its checksums, and how its tensors come back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from ..formats.forms import StorageForm
+from ..formats.protocol import RowFormat
+from ..models.language import LanguageModel
+from ..runtime.documents import Document
+from ..runtime.errors import DamagedError
+from ..sources.file_type import file_type
+from ..sources.tensor import Tensor
+from ..sources.windows import Slices
+from .target import Target
+
+AGAINST = "give the checkpoint that it was made from with --against"
+
+
+class Encoding(NamedTuple):
+    """Stored bytes, and what they hold. With neither a format nor a form, they are the tensor as it is."""
+
+    data: Tensor
+    format: RowFormat | None = None
+    form: StorageForm | None = None
+    slices: Slices | None = None
+    """The box that it fills, if not all."""
+
+
+@dataclass(frozen=True)
+class Restorable:
+    """A source tensor, and what was done to it on its way in."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    """As stored."""
+    parts: tuple[Encoding, ...]
+    transposed: bool = False
+    order: tuple[int, ...] = ()
+    added: float = 0
+    slices: Slices | None = None
+    """Its place, naming every axis, where it is only one band of the tensor of that name."""
+
+
+class StoredTensor(Document):
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    offset: int | None = None
+    bytes: int
+    file: str | None = None
+
+
+class Checksums(NamedTuple):
+    spans: dict[str, range]
+    """Each stored tensor's bytes in the file."""
+    problems: Callable[[dict[str, bytes]], list[str]]
+    """From the SHA-256 of those spans."""
+
+
+class Files(NamedTuple):
+    path: Path
+    """The file or the folder that stands for the whole."""
+    written_as: Path
+    """The OUT that its record lies beside."""
+    weights: list[Path]
+    """Whether they are there or not."""
+
+
+class Artifact(ABC):
+    marks: ClassVar[tuple[str, ...]]
+    """The keys that our files of this kind start with."""
+    only_ours: ClassVar[bool] = False
+    """Whether no other tool writes or edits it, so that a wrong checksum always means damage."""
+
+    def __init__(self, target: type[Target], files: Files) -> None:
+        self.target, self.path, self.written_as = target, files.path, files.written_as
+        self.files = [path for path in files.weights if path.exists()]
+        self.missing = [path.name for path in files.weights if not path.exists()]
+
+    @classmethod
+    def marked(cls, path: Path) -> bool:
+        return not file_type(path).marks.isdisjoint(cls.marks)
+
+    @classmethod
+    def find(cls, path: Path) -> Files | None:
+        """None unless the path is such an artifact, or a part of one. No header is read yet."""
+        return Files(path, path, [path]) if cls.marked(path) else None
+
+    @cached_property
+    def ours(self) -> list[Path]:
+        return list(filter(self.marked, self.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    def check_whole(self) -> None:
+        if self.missing:
+            raise DamagedError(f"{self.written_as}: its part {self.missing[0]} is missing; keep the parts together")
+
+    @abstractmethod
+    def checksums(self, file: Path) -> Checksums:
+        """Of one of `ours`. Raises DamagedError for its header."""
+
+    @abstractmethod
+    def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
+        """With the model that it was made from, it may be anyone's, and comes back as its runtime would see it."""
+
+    def companions(self) -> dict[str, str]:
+        """The other files of its folder that were written with it, and their SHA-256."""
+        return {}
+
+    def restored_metadata(self) -> dict[str, str]:
+        return {"format": "pt"}
+
+    @property
+    def source_name(self) -> str | None:
+        return None
+
+    def differences(self, language: LanguageModel) -> list[str]:
+        """What, beside the weights, its runtime would take from it otherwise than the model has it."""
+        return []
+
+    def stored_tensors(self) -> list[StoredTensor]:
+        return [
+            StoredTensor(name=one.name, format=format.name if format else data.dtype, shape=one.shape, bytes=data.bytes)
+            for one in self.restorables()
+            for data, format, *_ in one.parts
+        ]
+
+    def listing(self) -> dict[str, Any]:
+        """What `inspect --json` adds to its kind and its size."""
+        return {"tensors": [one.as_json() for one in self.stored_tensors()]}

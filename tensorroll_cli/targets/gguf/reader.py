@@ -1,0 +1,155 @@
+"""Reading a GGUF file: ours, or anyone's."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...formats import FORMATS
+from ...formats.block import BlockFormat
+from ...models.language import LanguageModel
+from ...models.parameters import HEAD, Part
+from ...runtime.errors import DamagedError, InputError, some
+from ...sources.file_type import file_type
+from ...sources.gguf.header import Header, Scalar, TensorInfo, read_header
+from ...sources.gguf.parts import named_parts, read_whole, whole_path
+from ...sources.gguf.tensors import decoded, stored_rows, type_name
+from ...sources.tensor import as_matrix
+from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
+from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
+from .origins import Origin, read_origins
+
+
+class GgufFile(Artifact):
+    marks = HEADER_CHECKSUM, TENSOR_CHECKSUMS
+
+    @classmethod
+    def find(cls, path: Path) -> Files | None:
+        if path.is_dir() or not (path.suffix == ".gguf" or file_type(path).container == "gguf" or cls.marked(path)):
+            return None
+        return Files(path, whole_path(path) if (parts := named_parts(path))[1:] else path, parts)
+
+    @cached_property
+    def _header(self) -> Header:
+        return read_whole(self.path)
+
+    @cached_property
+    def _infos(self) -> dict[str, TensorInfo]:
+        return {info.name: info for info in self._header.tensors}
+
+    @cached_property
+    def _formats(self) -> dict[int, BlockFormat]:
+        return {one.ggml_type: one for one in FORMATS.values() if isinstance(one, BlockFormat)}
+
+    def checksums(self, file: Path) -> Checksums:
+        header = read_header(file)
+        own, slots = header.metadata.get(HEADER_CHECKSUM), header.metadata.get(TENSOR_CHECKSUMS)
+        if any(span.start >= header.file_bytes for span in header.spans().values()):
+            raise DamagedError("it is cut short")
+        if not isinstance(own, bytes) or not isinstance(slots, bytes):
+            raise DamagedError("its checksums are missing")
+        with file.open("rb") as opened:
+            blank = opened.read(min(header.bytes, header.file_bytes)).replace(own, bytes(len(own)), 1)
+        in_header = ["its header does not match its checksum"] * (hashlib.sha256(blank).digest() != own)
+        wanted = {one.name: slots[32 * i : 32 * i + 32] for i, one in enumerate(header.tensors)}
+
+        def problems(digests: dict[str, bytes]) -> list[str]:
+            wrong = [name for name, found in digests.items() if found != wanted[name]]
+            return in_header + [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
+
+        return Checksums(header.spans(), problems)
+
+    def _encoding(self, info: TensorInfo, expert: int | None = None) -> Encoding:
+        """The `gguf` package decodes the formats that we lack."""
+        if not math.prod(info.shape):
+            raise InputError(f"{self.path}: {info.name} is empty")
+        format = self._formats.get(info.ggml_type)
+        data = stored_rows(info, (format.block_size, format.block_bytes)) if format else decoded(info)
+        if expert is not None:
+            data = data.part(f"{info.name}#{expert}", range(expert * info.shape[1], (expert + 1) * info.shape[1]))
+        return Encoding(data, format)
+
+    def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
+        """A file that does not say where its tensors came from gives them in F32, under its own names."""
+        if language:
+            return list(self._of_model(language))
+        origins, infos = read_origins(self.path, self._header), self._infos
+        twins = {name: infos[one.twin] for name, one in origins.tensors.items() if one.twin in infos}
+        bands = defaultdict[str, list[Restorable]](list)
+        for name, info in (infos | {name: info for name, info in twins.items() if name not in infos}).items():
+            if origin := origins.of(name) if origins.tensors else Origin(source=name, dtype="F32"):
+                for band in self._of_origin(info, origin):
+                    bands[band.name].append(band)
+        return [band for own in bands.values() for band in sorted(own, key=lambda band: band.slices or ())]
+
+    def _of_origin(self, info: TensorInfo, origin: Origin) -> Iterator[Restorable]:
+        changes = bool(origin.transposed), origin.order or (), origin.added or 0
+        if not (origin.experts or origin.rows):
+            yield Restorable(origin.source, origin.dtype, info.shape, (self._encoding(info),), *changes)
+            return
+        if len(info.shape) != 3:
+            raise InputError(f"{info.path}: {info.name} is said to be a stack of experts, but is not; build it again")
+        for number in range(info.shape[0]):
+            name, part = origin.source.replace("#", str(number), 1), self._encoding(info, number)
+            slices = origin.rows and ((number, number + 1), origin.rows, (0, info.shape[2]))
+            yield Restorable(name, origin.dtype, info.shape[1:], (part,), *changes, slices)
+
+    def _of_model(self, language: LanguageModel) -> Iterator[Restorable]:
+        parts: list[Part] = [one for one in language.parameters if one.role != HEAD]
+        if (head := language.family.head()).standard_name in self._infos:
+            parts.append(replace(head, shape=language.embedding.shape))
+        for part in parts:
+            info = self._infos.get(part.standard_name)
+            shape = (part.expert.of, *part.shape) if part.expert else part.shape
+            if info is None or info.shape != shape:
+                found = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
+                raise InputError(f"{self.path}: {part.standard_name} {found}; {AGAINST}")
+            encoding = self._encoding(info, part.expert.number if part.expert else None)
+            yield Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, part.order, part.added)
+        known = {part.standard_name for part in parts}
+        if extra := [name for name in self._infos if name.startswith("blk.") and name not in known]:
+            raise InputError(f"{self.path}: the source has no {extra[0]}; {AGAINST}")
+
+    def differences(self, language: LanguageModel) -> list[str]:
+        def differs(found: object, wanted: object) -> bool:
+            if isinstance(found, float) and isinstance(wanted, float):
+                return not math.isclose(found, wanted, rel_tol=1e-5)
+            return found != wanted
+
+        own, tokens, settings = self._header.metadata, language.tokenizer.tokens, language.settings.items()
+        wrong = [key for key, one in settings if differs(own.get(key, None if ".scaling." in key else one), one)]
+        for name, values in language.constants.items():
+            info = self._infos.get(name)
+            found = decoded(info).read(range(as_matrix(info.shape)[0])) if info else np.empty(0)
+            wrong += [name] * (found.shape != (1, len(values)) or not np.allclose(found, values, rtol=1e-4))
+        known = dict(enumerate(listed)) if isinstance(listed := own.get("tokenizer.ggml.tokens"), list) else {}
+        # Converters spell a few added tokens each in their own way.
+        return wrong + ["the tokens"] * (sum(known.get(id) != text for id, text in tokens.items()) > len(tokens) / 20)
+
+    @property
+    def source_name(self) -> str:
+        return str(self._header.metadata.get("general.name", ""))
+
+    def stored_tensors(self) -> list[StoredTensor]:
+        spans = cache(lambda path: read_header(path).spans())
+
+        def stored(info: TensorInfo) -> StoredTensor:
+            format = type_name(info)
+            size = stored_rows(info).bytes if format else len(spans(info.path)[info.name])
+            format = format or f"type {info.ggml_type}"
+            return StoredTensor(name=info.name, format=format, shape=info.shape, offset=info.offset, bytes=size)
+
+        return list(map(stored, self._header.tensors))
+
+    def listing(self) -> dict[str, Any]:
+        metadata = self._header.metadata.items()
+        keys = {key: one if isinstance(one, Scalar) else f"[{len(one)} items]" for key, one in metadata}
+        # JSON has no NaN.
+        keys |= {key: str(one) for key, one in keys.items() if isinstance(one, float) and not math.isfinite(one)}
+        return {"metadata": keys} | super().listing()

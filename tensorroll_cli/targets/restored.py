@@ -1,0 +1,48 @@
+"""An ordinary safetensors file, as `restore` writes it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from ..models.language import LanguageModel
+from ..runtime.errors import InputError
+from ..sources.file_type import file_type
+from .artifact import Artifact
+from .layout import Layout, Stored
+from .safetensors_header import Entry, lay_out, native_entry
+from .target import Target
+
+
+class PlainFile(Artifact):
+    """Any file that no target knows. Only a record can vouch for it."""
+
+    marks = ()
+
+    def checksums(self, file: Path) -> NoReturn:
+        self.restorables()
+
+    def restorables(self, language: LanguageModel | None = None) -> NoReturn:
+        cause = file_type(self.path).fault or "it is no quantized model; give one that `quantize` or `run` wrote"
+        raise InputError(f"{self.path}: {cause}")
+
+
+class RestoredTarget(Target):
+    name, noun, suffix, reader = "restored", "safetensors file", ".safetensors", PlainFile
+    joins_parts, checksummed, activity = True, False, "Restoring"
+
+    @classmethod
+    def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
+        return header
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        """A tensor may come in bands, in the order of the file, whose `slices` name every axis."""
+        wholes, within = dict[str, Entry](), []
+        for tensor in tensors:
+            if entry := native_entry(tensor):
+                within.append(before := wholes[entry.key].bytes if entry.key in wholes else 0)
+                shape = tuple(pair[1] for pair in tensor.slices if pair) if tensor.slices else entry.shape
+                wholes[entry.key] = entry._replace(shape=shape, bytes=before + entry.bytes)
+        layout = lay_out(self.model.checkpoint.metadata, list(wholes.values()))
+        starts = dict(zip(wholes, layout.offsets, strict=True))
+        return replace(layout, offsets=tuple(starts[one.name] + at for one, at in zip(tensors, within, strict=True)))

@@ -1,0 +1,186 @@
+"""What every target does: it says what it can hold of a model, and lays that out in files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from pydantic import PositiveInt
+
+from ..formats import FORMATS
+from ..formats.forms import StorageForm
+from ..formats.protocol import RowFormat, no_narrower
+from ..models import Model
+from ..models.parameters import Parameter
+from ..runtime.documents import Document
+from ..runtime.errors import InputError
+from ..sources.location import Source
+from ..sources.tensor import Tensor
+from ..sources.windows import Slices
+from .layout import Layout, Place, Stored
+
+if TYPE_CHECKING:
+    from .artifact import Artifact
+
+
+class TargetOptions(Document):
+    pre_tokenizer: str | None = None
+    metadata: tuple[tuple[str, str], ...] | None = None
+    """Keys and values, as --metadata takes them."""
+    split_bytes: PositiveInt | None = None
+
+
+class Target(ABC):
+    """The class is a kind of artifact, and an instance is one model on its way into one."""
+
+    name: ClassVar[str]
+    noun: ClassVar[str]
+    """What one artifact is called."""
+    suffix: ClassVar[str]
+    """Empty for a folder."""
+    reader: ClassVar[type["Artifact"]]
+    holds_trees: ClassVar[bool] = False
+    """Whether it holds every decision, and splits."""
+    alignment: ClassVar[int] = 1
+    joins_parts: ClassVar[bool] = False
+    """Whether EMITs of one name are one tensor, with one checksum."""
+    checksummed: ClassVar[bool] = True
+    activity: ClassVar[str] = "Encoding"
+
+    def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
+        """`source` is the identity that a document gives the model."""
+        self.model, self.source, self.options = model, source or model.source, options or TargetOptions()
+
+    @classmethod
+    def accepted(cls, options: TargetOptions) -> TargetOptions:
+        """Refuses the options that it cannot obey."""
+        if options.split_bytes:
+            raise InputError(f"--split-size: a {cls.noun} is one file; leave it out")
+        return options.model_copy(update={"pre_tokenizer": None})
+
+    @classmethod
+    def can_hold(cls, model: Model, source: Source | None, tensors: Sequence[Stored]) -> bool:
+        """Whether an IR that names no target, and stores these, may be taken to mean this one."""
+        return cls.holds_trees
+
+    @classmethod
+    def plain_format(cls, bits: int, columns: int) -> RowFormat | None:
+        """What a QUANTIZE op means by `bits` here, if not what it means elsewhere."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
+        """The header, with the SHA-256 of each tensor and its padding in its slots."""
+
+    @abstractmethod
+    def layout(self, tensors: Sequence[Stored]) -> Layout: ...
+
+    def faults(self, tensors: Sequence[Stored], merged: Sequence[str]) -> list[str]:
+        """Why a runtime could not run a file of these tensors."""
+        return []
+
+
+class TreeTarget(Target):
+    """Holds any checkpoint, each tensor as a tree of storage forms."""
+
+    holds_trees = True
+
+    @property
+    @abstractmethod
+    def fixed_bytes(self) -> int:
+        """With `index_bytes` for every part, no less than the header takes."""
+
+    @abstractmethod
+    def index_bytes(
+        self, tensor: Tensor, slices: Slices | None, form: StorageForm | None, shares: Tensor | None = None
+    ) -> int:
+        """What a part adds to the header. `form` is None for a tensor kept whole; `shares` is a merged one's twin."""
+
+
+class Candidates(NamedTuple):
+    """The names of the formats that a tensor may take."""
+
+    formats: Sequence[str]
+    why: str | None = None
+    """Set where a rule has decided, and not the solver."""
+    instead_of: str | None = None
+    """What was asked for, where the tensor cannot have it."""
+
+
+class FlatTarget(Target):
+    """Holds a language model for a runtime, with one format a tensor."""
+
+    standard_spelling: ClassVar[bool] = False
+    """Whether rows are reordered and norms raised as their parts say. Matrices are [outputs, inputs] either way."""
+    exact: ClassVar[RowFormat | None] = None
+    """For the parameters that are not matrices; by default, their source's."""
+    why_exact: ClassVar[str] = "it is no Linear module's matrix"
+
+    def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
+        super().__init__(model, source, options)
+        self.parameters: Sequence[Parameter] = ()
+        self.constants: dict[str, tuple[float, ...]] = {}
+        """F32 tensors that come from the config."""
+        self.dropped = dict(model.checkpoint.dropped) if model.source.model else {}
+        """Source tensor to reason."""
+
+    @classmethod
+    @abstractmethod
+    def format_name(cls, text: str) -> str:
+        """As `formats` spells it. Refuses one that no tensor here can have."""
+
+    @abstractmethod
+    def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
+        """Those that its runtime reads for it, narrowest first, whether its rows and values allow them or not."""
+
+    @abstractmethod
+    def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
+        """What a short plan means by `bits`."""
+
+    @abstractmethod
+    def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
+        """No less than the headers and the constants take, in a file of at most `limit` bytes."""
+
+    def place(self, parameter: Parameter) -> Place:
+        return Place(tensor=parameter.source.name)
+
+    def together(self, parameter: Parameter) -> str | None:
+        """Parameters with the same word here must have the same format."""
+        return None
+
+    def why_not(self, parameter: Parameter, format: str) -> str:
+        """For a format that `formats` lacks."""
+        return f"in a {self.noun} it can be {', '.join(self.formats(parameter))}, but not {format}"
+
+    def caveat(self, parameter: Parameter, format: RowFormat) -> str | None:
+        """What a user should know about this choice."""
+        return None
+
+    def candidates(
+        self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
+    ) -> Candidates:
+        """For a matrix, under --type `wanted` and --formats `among`. `refusal` says why it cannot have a format."""
+        if wanted and not refusal(wanted):
+            return Candidates([wanted], "--type asks for it")
+        formats, source = self.formats(parameter), FORMATS[parameter.source.dtype]
+        legal = [format for name, format in formats.items() if not refusal(name)]
+        if not wanted and (chosen := [format for format in legal if not among or format.name in among]):
+            # Nothing as wide as the source can beat the source itself.
+            useful = (one for one in chosen if source not in chosen or one.bits < source.bits or one == source)
+            return Candidates([one.name for one in useful])
+        refused = wanted or next(name for name in formats if name in among)
+        return Candidates([one.name for one in no_narrower(formats[refused], legal, among)], refusal(refused), refused)
+
+    def faults(self, tensors: Sequence[Stored], merged: Sequence[str]) -> list[str]:
+        by_place = {(tensor.name, tensor.slices): tensor for tensor in tensors}
+        faults = [f"{name} is missing" for name in self.constants if not by_place.pop((name, None), None)]
+        for parameter in self.parameters:
+            name = (place := self.place(parameter)).tensor
+            if (tensor := by_place.pop((name, place.slices), None)) is None:
+                expert = f"expert {parameter.expert.number} of " if parameter.expert else ""
+                faults += [f"{expert}{name} is missing"] * (parameter.source.name not in merged)
+            elif tensor.shape != parameter.shape:
+                faults.append(f"{name} must have the shape {list(parameter.shape)}")
+            elif self.exact and not parameter.role.matrix and tensor.format != self.exact:
+                faults.append(f"{name} must be {self.exact.name}")
+        return faults + [f"{name} has no place in it" for name, _ in by_place if self.parameters]
