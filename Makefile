@@ -27,6 +27,7 @@ lint: .venv/dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 bench: .venv/dev llama-cpp
 	"$(BIN)/python" benchmarks/encoders.py

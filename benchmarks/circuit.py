@@ -15,12 +15,12 @@ import qdk
 from qdk import qsharp
 
 import cudaq
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.backends import open_backend
 from tensorroll_cli.backends.protocol import SOURCES, Settings
 from tensorroll_cli.formats.forms import Leaf
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.kernels import Gates
-from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.tensor import widened
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -28,7 +28,7 @@ parser.add_argument("model", nargs="?", default="openai-community/gpt2")
 parser.add_argument("--tensor", default="h.5.mlp.c_proj.weight")
 arguments = parser.parse_args()
 
-tensor = Checkpoint(arguments.model).tensor(arguments.tensor)
+tensor = open_model(arguments.model).tensor(arguments.tensor)
 BLOCKS = np.ascontiguousarray(widened(tensor.read(range(tensor.shape[0])))).reshape(-1, 256)
 FORWARD, INVERSE = (Gates(8, (np.pi / 2,) * 8, True, inverse) for inverse in (False, True))
 CPU = open_backend("cpu", Settings())

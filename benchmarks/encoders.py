@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from peer import ggml
 
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.protocol import RowFormat
-from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.tensor import widened
-from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.target import TargetOptions
 
 Floats = NDArray[np.float32]
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -24,13 +22,12 @@ MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 def matrices(model: str) -> list[Floats]:
     """Up to 512 rows of the embedding and of each matrix in the middle layer, where rows suit every format."""
-    checkpoint = Checkpoint(model)
-    opened = open_model("gguf", checkpoint, checkpoint.source, TargetOptions())
+    opened = open_model(model).language("measured")
     found = []
-    for slot in opened.parameters:
-        if slot.role.matrix and slot.layer in (None, opened.layers // 2) and slot.shape[1] % 256 == 0:
-            values = widened(slot.source.read(range(slot.source.shape[0])))
-            found.append(np.ascontiguousarray((values.T if slot.transposed else values)[:512]))
+    for one in opened.parameters:
+        if one.role.matrix and one.layer in (None, opened.family.layers // 2) and one.shape[1] % 256 == 0:
+            values = widened(one.source.read(range(one.source.shape[0])))
+            found.append(np.ascontiguousarray((values.T if one.transposed else values)[:512]))
     return found
 
 

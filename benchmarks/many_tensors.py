@@ -12,11 +12,11 @@ from pathlib import Path
 import generated
 
 import tensorroll_cli as tensorroll
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.protocol import legal
 from tensorroll_cli.planning.document import Candidate, Plan, TensorPlan
 from tensorroll_cli.planning.solver import solve
-from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.sources.scan import Chunks, Scan, window_rows
 
 argparse.ArgumentParser(description=__doc__).parse_args()
@@ -65,7 +65,7 @@ with tempfile.TemporaryDirectory() as name:
     started = time.perf_counter()
     chosen = solve(menus, int(BITS * weights / 8))
     tensors = dict(zip(shapes, map(entry, shapes.values(), menus, chosen), strict=True))
-    Plan(target="roll", source=Checkpoint(model).source, tensors=tensors).write(Path(name, "plan.json"))
+    Plan(target="roll", source=open_model(model).source, tensors=tensors).write(Path(name, "plan.json"))
     del menus, tensors
     done("solve, and write the plan")
     tensorroll.build_ir(Path(name, "plan.json")).write(Path(name, "ir.json"))

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorroll_cli.sources.checkpoint import Checkpoint
+from tensorroll_cli.api.inputs import open_model
 
 TOOLS = Path(__file__).parents[1] / ".tools"
 TENSORROLL = Path(sys.executable).with_name("tensorroll")
@@ -39,7 +39,7 @@ def converter() -> Path:
 
 
 def local_folder(model: str) -> Path:
-    checkpoint = Checkpoint(model)
+    checkpoint = open_model(model)
     return next(iter(checkpoint.tensors.values())).path.parent
 
 
@@ -47,7 +47,7 @@ def convertible(folder: Path, scratch: Path) -> Path:
     """The converter refuses GPT-2's attention masks, so it gets a copy without them."""
     from safetensors.numpy import load_file, save_file
 
-    masks = [name for name in Checkpoint(folder).tensors if name.endswith((".attn.bias", ".attn.masked_bias"))]
+    masks = [name for name in open_model(folder).tensors if name.endswith((".attn.bias", ".attn.masked_bias"))]
     if not masks:
         return folder
     copy = shutil.copytree(

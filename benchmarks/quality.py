@@ -11,7 +11,7 @@ from pathlib import Path
 
 from peer import TENSORROLL, converter, convertible, local_folder, program, standard_library_code, timed
 
-from tensorroll_cli.sources.checkpoint import Checkpoint
+from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MODES = ["calibrated", "imatrix", "plain"]
@@ -98,7 +98,7 @@ for mode in arguments.modes:
         seconds = timed(TENSORROLL, "quantize", FOLDER, "--size", size, *given, "-o", ours).seconds
         found = divergence(ours)
         row = {
-            "model": Checkpoint(FOLDER).source.name,
+            "model": open_model(FOLDER).source.name,
             "mode": mode,
             "preset": preset,
             "bytes": size,

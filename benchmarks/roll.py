@@ -16,10 +16,10 @@ from peer import TENSORROLL, local_folder, timed
 from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.planning.roll.planner import RollPlanner
-from tensorroll_cli.sources.checkpoint import Checkpoint
 from tensorroll_cli.targets.roll.container import Container
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]
@@ -84,7 +84,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
 
     def error(without: str) -> float:
         planner = RollPlanner(
-            Checkpoint(folder), tensorroll.PlanOptions(), CpuBackend, None, lambda *_: None, frozenset(without.split())
+            open_model(folder), tensorroll.PlanOptions(), CpuBackend, None, lambda *_: None, frozenset(without.split())
         )
         tensorroll.run(planner.plans([tensorroll.Budget(size=size)])[0], ROLL)
         return weight_error(restored(ROLL), source)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from peer import local_folder
 
-from tensorroll_cli.sources.checkpoint import Checkpoint
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.sources.tensor import widened
 
 MODEL, TENSOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers.15.mlp.down_proj.weight"
@@ -21,7 +21,7 @@ def fetched() -> Path:
         FOLDER.mkdir(parents=True, exist_ok=True)
         for name in SIDE_FILES:
             shutil.copyfile(local_folder(MODEL) / name, FOLDER / name)
-        tensor = Checkpoint(MODEL).tensor(TENSOR)
+        tensor = open_model(MODEL).tensor(TENSOR)
         np.save(FOLDER / "weights.npy", widened(tensor.read(range(tensor.shape[0]))).astype(np.float16))
     return FOLDER
 

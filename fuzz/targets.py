@@ -11,17 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from tensorroll_cli.api.build_ir import build_ir
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.api.lower import lower
 from tensorroll_cli.api.verify import verify
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.commands.listings import listing_of
 from tensorroll_cli.commands.subjects import open_subject
 from tensorroll_cli.execution.options import RunOptions
+from tensorroll_cli.execution.reading import restored_values
 from tensorroll_cli.formats import F32, format_named
-from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.ir import restoring
-from tensorroll_cli.ir.lowering import check_program, lower_ir
+from tensorroll_cli.ir.lowering import check_program, lower_ir, target_of_ir
 from tensorroll_cli.ir.program import Program
 from tensorroll_cli.planning.imatrix import Imatrix
 from tensorroll_cli.planning.request import Budget, PlanOptions, parse_setting
@@ -29,25 +30,24 @@ from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
-from tensorroll_cli.sources.checkpoint import Checkpoint
-from tensorroll_cli.sources.gguf.parts import read_whole
-from tensorroll_cli.sources.safetensors.file import ROLL_CHECKSUMS, ROLL_MANIFEST, read_metadata
+from tensorroll_cli.sources.file_type import CONTAINER
+from tensorroll_cli.sources.gguf.header import Header, encode_metadata, read_header
+from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
 from tensorroll_cli.sources.tensor import ARRAY_TYPES
 from tensorroll_cli.sources.windows import shape_of
-from tensorroll_cli.targets import open_model, target_named
+from tensorroll_cli.targets import open_artifact, target_named
 from tensorroll_cli.targets.compressed_tensors import weights_file
-from tensorroll_cli.targets.compressed_tensors.folder import weights_in
+from tensorroll_cli.targets.compressed_tensors.modules import modules_of
 from tensorroll_cli.targets.gguf import container as gguf
 from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
 from tensorroll_cli.targets.gguf.overrides import overridden
 from tensorroll_cli.targets.layout import Stored
-from tensorroll_cli.targets.roll.container import Container
+from tensorroll_cli.targets.roll.container import MANIFEST
 from tensorroll_cli.targets.roll.manifest import Manifest
 from tensorroll_cli.targets.safetensors_header import DIGITS, Entry, lay_out
-from tensorroll_cli.targets.target import TargetOptions
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/0.1"
-MODEL = Checkpoint(FIXTURES / "model")
+MODEL = open_model(FIXTURES / "model")
 STATISTICS = "tensorroll.statistics"
 _SMALL = 1 << 16
 Target = Callable[[bytes], object]
@@ -81,6 +81,16 @@ def inspected(path: Path) -> None:
     json.dumps(listing_of(path, open_subject(str(path))))
 
 
+def restored(artifact) -> None:
+    """Its ops are lowered, and those of small tensors are run."""
+    ir, tensors = restoring.restoring_ir(artifact.path, restorables := artifact.restorables())
+    lower_ir(ir, target_of_ir(ir, tensors), "cpu")
+    for one in restorables:
+        if one.dtype in ARRAY_TYPES and 0 < math.prod(one.shape) <= _SMALL:
+            with np.errstate(all="ignore"):
+                restored_values(artifact.path, one, CpuBackend())
+
+
 def _chain(*steps: tuple[str, dict[str, object]]) -> object:
     steps = (("LOAD", {"data": list(range(64)), "shape": [2, 32]}), *steps, ("EMIT", {"tensor": "w"}))
     twice = {"LOAD": 0, "GEMM": 2, "RESIDUAL": 2}
@@ -93,7 +103,7 @@ def _chain(*steps: tuple[str, dict[str, object]]) -> object:
 
 _HEADER = lay_out({"format": "pt"}, [Entry("w", "F32", (2, 3), 24), Entry("b", "BOOL", (), 1)]).header
 _SUMS = gguf.lay_out(
-    gguf.encode_metadata({"general.alignment": 32, "texts": ["a", "b"], "numbers": [1.5], "flag": True}),
+    encode_metadata({"general.alignment": 32, "texts": ["a", "b"], "numbers": [1.5], "flag": True}),
     [Stored("w.in_sum2", F32, (1, 8))],
 )
 _SMALL_GGUF = _SUMS.header.ljust(_SUMS.bytes, b"\0")
@@ -110,16 +120,17 @@ def safetensors(data: bytes) -> None:
 def gguf_header(data: bytes) -> None:
     inspected(path := written("m.gguf", data))
     verify(path, RunOptions(threads=1))
-    lower_ir(*restoring.from_gguf(path, read_whole(path)), "cpu")
+    restored(open_artifact(path))
 
 
-_REAL = gguf.read_header(FIXTURES / "gguf.gguf")
+_REAL = read_header(FIXTURES / "gguf.gguf")
 
 
 @target(str(_REAL.metadata[ORIGINS]).encode())
 def origins(data: bytes) -> None:
-    header = gguf.Header({ORIGINS: data.decode(errors="replace")}, _REAL.tensors, _REAL.bytes, _REAL.file_bytes)
-    lower_ir(*restoring.from_gguf(FIXTURES / "gguf.gguf", header), "cpu")
+    artifact = open_artifact(FIXTURES / "gguf.gguf")
+    artifact._header = Header({ORIGINS: data.decode(errors="replace")}, _REAL.tensors, _REAL.bytes, _REAL.file_bytes)
+    restored(artifact)
 
 
 @target(_SMALL_GGUF, np.uint32([1, 1]).tobytes() + b"w" + np.uint32([1, 8, *range(8)]).tobytes())
@@ -139,7 +150,7 @@ def statistics(data: bytes) -> None:
     *(
         {"roll_version": 1, "tensors": {name: described}}
         for file in ("forms.safetensors", "roll.safetensors")
-        for name, described in json.loads(read_metadata(FIXTURES / file)[ROLL_MANIFEST])["tensors"].items()
+        for name, described in json.loads(read_metadata(FIXTURES / file)[MANIFEST])["tensors"].items()
     )
 )
 def container(data: bytes) -> None:
@@ -150,15 +161,11 @@ def container(data: bytes) -> None:
             sizes |= {p.data: min(p.form.bytes_of(shape_of(p.slices, one.shape)), _SMALL) for p in one.parts}
     except (InputError, ValueError):
         sizes = {}
-    keys = {ROLL_CHECKSUMS: "0" * DIGITS * (len(sizes) + 1), ROLL_MANIFEST: data.decode(errors="replace")}
+    keys = {CONTAINER: "0" * DIGITS * (len(sizes) + 1), MANIFEST: data.decode(errors="replace")}
     header = lay_out(keys, [Entry(key, "U8", (size,), size) for key, size in sizes.items()]).header
     noise = random.Random(data).randbytes(sum(sizes.values()))
     inspected(path := written("m.safetensors", target_named("roll").seal(header, []) + noise))
-    lower_ir(*restoring.from_container(opened := Container(path)), "cpu")
-    for name, one in opened.tensors.items():
-        if one.dtype in ARRAY_TYPES and math.prod(one.shape) <= _SMALL:
-            with np.errstate(all="ignore"):
-                opened.read(name, FormEncoder(CpuBackend()))
+    restored(open_artifact(path))
 
 
 _PARAMS = {"bits": 4, "rank": 2, "depth": 1, "keep": 5, "n_qubits": 2, "angles": [1, 2], "shots": 9, "seed": 1}
@@ -206,8 +213,8 @@ def record(data: bytes) -> None:
 
 
 def _with_side_file(name: str, data: bytes) -> None:
-    checkpoint = Checkpoint(written(f"{copied('model')}/{name}", data).parent)
-    open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).layout([])
+    model = open_model(written(f"{copied('model')}/{name}", data).parent)
+    target_named("gguf")(model, model.source).layout([])
 
 
 _CONFIG = json.loads(stored("model/config.json")[0])
@@ -250,7 +257,7 @@ def flags(data: bytes) -> None:
 @target(b"llama.block_count=7", b"my.key=float:1.5e3", b"tokenizer.ggml.add_bos_token=bool:true")
 def metadata(data: bytes) -> None:
     given = PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target("gguf").metadata
-    gguf.encode_metadata(overridden({"general.architecture": "llama", "llama.block_count": 2}, dict(given or ())))
+    encode_metadata(overridden({"general.architecture": "llama", "llama.block_count": 2}, dict(given or ())))
 
 
 _MODULES = [("a.weight", "INT4", "BF16"), ("b.weight", "FP8", "F16"), ("embed_tokens.weight", "FP8", "none")]
@@ -266,9 +273,10 @@ def folder(data: bytes) -> None:
     Path("folder").mkdir(exist_ok=True)
     files = [written("folder/model.safetensors", data)]
     verify("folder", RunOptions(threads=1))
-    for weight in weights_in(files[0]).values():
-        weight.read()
-    lower_ir(*restoring.from_folder(Path("folder"), files), "cpu")
+    for module in modules_of(read_tensors(files[0])).values():
+        if module.quantized:
+            module.decoded().read(range(module.shape[0]))
+    restored(open_artifact(Path("folder")))
     inspected(Path("folder"))
 
 

@@ -48,7 +48,7 @@ class Calibration:
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
         folder, kept.data = journal.folder / "activations", partial_of(output)
-        shapes = {parameter.source.name: parameter.shape for parameter in parameters}
+        shapes = {one.source.name: one.shape for one in parameters}
         with torch_session(self._resources.threads), writing(output, manifest, shapes, resumable=True) as writer:
             progress = Progress(folder, kept, journal.commit)
             check_space(output, writer.bytes + self._sizes.on_disk(not self._text), folder.iterdir())
@@ -70,28 +70,18 @@ class Calibration:
     def _survey(self) -> tuple[Manifest, list[Parameter]]:
         """The matrices to measure are those that are not copies."""
         language = self._language
-        scans = scan([parameter.source for parameter in language.parameters], self._resources)
+        scans = scan([one.source for one in language.parameters], self._resources)
         for name, found in scans.items():
             refuse_non_finite(name, found.non_finite)
-        parameters = [
-            parameter
-            for parameter in language.parameters
-            if parameter.role.matrix and not is_copy_of_twin(parameter, scans)
-        ]
+        parameters = [one for one in language.parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
         digests = {name: weights_digest(found.chunks) for name, found in scans.items()}
         manifest = Manifest(
             model=language.checkpoint.source.name,
             revision=language.checkpoint.source.revision,
             text=self._text.name if self._text else "written by the model",
             tokens=self._tokens.numel(),
-            matrices={
-                parameter.source.name: MatrixEntry(weights=digests[parameter.source.name]) for parameter in parameters
-            },
-            others={
-                parameter.source.name: digests[parameter.source.name]
-                for parameter in language.parameters
-                if not parameter.role.matrix
-            },
+            matrices={one.source.name: MatrixEntry(weights=digests[one.source.name]) for one in parameters},
+            others={one.source.name: digests[one.source.name] for one in language.parameters if not one.role.matrix},
             settings=language.settings,
         )
         return manifest, parameters

@@ -55,7 +55,7 @@ def compare_all(
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
         labels = tokens[:, half + 1 :]
         claim(resources.memory, Sizes(network, tokens.numel()).evaluating(length))
-        for name, found in scan([parameter.source for parameter in language.parameters], resources).items():
+        for name, found in scan([one.source for one in language.parameters], resources).items():
             refuse_non_finite(name, found.non_finite)
         source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
         for weights in restored:

@@ -14,11 +14,9 @@ class Experts(nn.Module):
         super().__init__()
         self._activation = activation
         self._matrices = {
-            (parameter.expert.number, parameter.role): nn.Linear(
-                parameter.shape[1], parameter.shape[0], bias=False, device="meta"
-            )
-            for parameter in parameters
-            if parameter.expert
+            (one.expert.number, one.role): nn.Linear(one.shape[1], one.shape[0], bias=False, device="meta")
+            for one in parameters
+            if one.expert
         }
 
     def matrix(self, number: int, role: Role) -> nn.Module:

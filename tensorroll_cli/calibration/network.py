@@ -57,17 +57,14 @@ class Network:
 
     def __init__(self, language: LanguageModel, device: torch.device) -> None:
         self.parameters, self.family, self.device = language.parameters, language.family, device
-        self.embedding, self.head, config = (
-            language.embedding,
-            language.head,
-            (checkpoint := language.checkpoint).config,
-        )
+        self.embedding, self.head = language.embedding, language.head
+        config, folder = language.checkpoint.config, language.checkpoint.folder
         settings = {key: value for key, value in config.items() if key not in ("model_type", "text_config")}
         settings |= {"vocab_size": self.embedding.shape[0], "pad_token_id": None}
         try:
             self.config = transformers.AutoConfig.for_model(model_type(config), **settings)
         except Exception as error:  # Its validators raise many kinds.
-            raise InputError(f"{checkpoint.folder / 'config.json'}: transformers refuses it: {error}") from error
+            raise InputError(f"{folder / 'config.json'}: transformers refuses it: {error}") from error
         with no_init_weights(), register_module_parameter_registration_hook(_absent):  # type: ignore[arg-type]
             self.body: Any = transformers.AutoModel.from_config(self.config, dtype=torch.float32)
         for module in self.body.eval().modules():
@@ -98,7 +95,7 @@ class Network:
     def use(self, weights: Callable[[Parameter], Floats]) -> None:
         """`weights` gives a parameter's values in the order of the checkpoint."""
         self._weights = weights
-        self.load([parameter for parameter in self.parameters if parameter.layer is None and not parameter.role.matrix])
+        self.load([one for one in self.parameters if one.layer is None and not one.role.matrix])
 
     def read(self, parameter: Parameter) -> Tensor:
         return torch.from_numpy(self._weights(parameter)).reshape(parameter.source.shape).to(self.device)
@@ -106,11 +103,8 @@ class Network:
     def load(self, parameters: Sequence[Parameter], present: bool = True) -> None:
         for parameter in parameters:
             values = self.read(parameter) if present else torch.empty(parameter.source.shape, device="meta")
-            setattr(
-                self.module(parameter),
-                parameter.source.name.rpartition(".")[2],
-                nn.Parameter(values, requires_grad=False),
-            )
+            name = parameter.source.name.rpartition(".")[2]
+            setattr(self.module(parameter), name, nn.Parameter(values, requires_grad=False))
 
     @contextmanager
     def holding(self, parameters: Sequence[Parameter]) -> Iterator[None]:

@@ -81,10 +81,8 @@ def _bring(network: Network, staying: int, held: ExitStack) -> Tensor:
     if streamed := len(network.blocks) - staying:
         warn(f"{streamed} blocks do not fit in memory, and are read again for each token; --text avoids that")
     held.enter_context(network.holding([network.embedding, *(s for own in network.layers[:staying] for s in own)]))
-    for block, parameters in list(zip(network.blocks, network.layers, strict=True))[staying:]:
-        held.enter_context(block.register_forward_pre_hook(lambda *_, parameters=parameters: network.load(parameters)))
-        held.enter_context(
-            block.register_forward_hook(lambda *_, parameters=parameters: network.load(parameters, present=False))
-        )
+    for block, own in list(zip(network.blocks, network.layers, strict=True))[staying:]:
+        held.enter_context(block.register_forward_pre_hook(lambda *_, own=own: network.load(own)))
+        held.enter_context(block.register_forward_hook(lambda *_, own=own: network.load(own, present=False)))
     embedding: Tensor = network.body.get_input_embeddings().weight
     return network.read(network.head) if network.head else embedding

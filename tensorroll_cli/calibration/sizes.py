@@ -20,21 +20,17 @@ def claim(memory: Memory, footprint: Footprint) -> int:
 class Sizes:
     def __init__(self, network: Network, tokens: int) -> None:
         parameters, config = network.layers[0], network.config
-        shapes = [parameter.shape for parameter in parameters if parameter.role.matrix]
+        shapes = [one.shape for one in parameters if one.role.matrix]
         self._vocabulary, self._width = network.embedding.shape
         self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
         self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head)
         self._hessians = [4 * shape[-1] ** 2 for shape in shapes]
         # A token passes through only some of the experts.
-        reached = [
-            parameter
-            for parameter in parameters
-            if not parameter.expert or parameter.expert.number < network.family.experts_used
-        ]
-        self._widths = sum(sum(parameter.shape) for parameter in reached if parameter.role.matrix)
+        reached = [one for one in parameters if not one.expert or one.expert.number < network.family.experts_used]
+        self._widths = sum(sum(one.shape) for one in reached if one.role.matrix)
         self._largest = 4 * max(map(math.prod, shapes))
         self._flow = 4 * tokens * self._width
-        self.block = 4 * sum(math.prod(parameter.shape) for parameter in parameters)
+        self.block = 4 * sum(math.prod(one.shape) for one in parameters)
         head_size = getattr(config, "head_dim", None) or self._width // self._heads
         self.cache = 8 * tokens * head_size * getattr(config, "num_key_value_heads", self._heads)
         """One block's keys and values."""

@@ -65,14 +65,10 @@ class Sweep:
         """Where `slots` has no head, the embedding is measured in both its uses."""
         network, outer, layers = self._network, self._outer, len(self._network.blocks)
         self._forward()
-        yield from self._turn(next((parameter for parameter in parameters if parameter.role == HEAD), None))
+        yield from self._turn(next((one for one in parameters if one.role == HEAD), None))
         for step in self._progress.steps("Sweeping", layers, "blocks", self._state):
             layer = layers - 1 - step
-            sums = {
-                parameter: _Sums(parameter.shape, network.device)
-                for parameter in parameters
-                if parameter.layer == layer
-            }
+            sums = {one: _Sums(one.shape, network.device) for one in parameters if one.layer == layer}
             self._backward(layer, sums)
             for parameter in list(sums):
                 yield parameter, sums.pop(parameter).statistics(self._count)

@@ -13,7 +13,6 @@ from ..runtime.documents import read_text
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
 from ..sources.special_tokens import chat_templates
-from ..sources.tokenizer import TokenType
 
 _MOST_CHARACTERS_A_TOKEN = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
@@ -66,11 +65,7 @@ class Text:
     def openings(self, count: int) -> list[list[int]]:
         """A quarter open a chat, where there is a template; the rest start with a few fixed tokens or a random one."""
         chat, chance = self._chat_opening(), random.Random(0)
-        plain = [
-            id
-            for id in sorted(self.vocabulary.tokens)
-            if self.vocabulary.types.get(id, TokenType.NORMAL) == TokenType.NORMAL
-        ]
+        plain = sorted(self.vocabulary.tokens.keys() - self.vocabulary.types.keys())
         found = [chat] * (count // 4) if chat else []
         found += [self.start + self.encode(text.rstrip(" ")) for text in _OPENINGS[: count * 3 // 8]]
         # Squaring favours early tokens, which are the common ones in a BPE vocabulary.

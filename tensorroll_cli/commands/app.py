@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import sys
+from inspect import Signature, signature
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +13,8 @@ from typer.core import TyperCommand
 
 from .. import __version__
 from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, restore, run, verify
-from .options import PANELS
+from .flags import EVERYWHERE, PANELS, Given
+from .terminal import terminal
 
 app = typer.Typer(
     name="tensorroll",
@@ -44,20 +47,36 @@ class _InPanels(TyperCommand):
     """Typer's own panels need rich, which is slow to import and draws boxes around what people copy."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        panels: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *PANELS, "Options")}
+        panels: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *PANELS)}
         for param in self.get_params(ctx):
-            usual = "Arguments" if param.param_type_name == "argument" else "Options"
-            panels[getattr(param, "rich_help_panel", None) or usual] += filter(None, [param.get_help_record(ctx)])
+            if param.param_type_name == "argument":
+                panels["Arguments"].append((str(param.metavar), getattr(param, "help", "")))
+            elif record := param.get_help_record(ctx):
+                panels[getattr(param, "rich_help_panel", None) or "Options"].append(record)
         for name, rows in panels.items():
             if rows:
                 with formatter.section(name):
                     formatter.write_dl(rows)
 
 
+def _register(module: ModuleType) -> None:
+    """Its function gets the terminal, and whichever it names of its flags' values and of `given`, which has all."""
+    function = getattr(module, name := module.__name__.rpartition(".")[2])
+
+    def command(**given: Any) -> None:
+        with terminal(given["json"], given["quiet"]) as shown:
+            values = given | {"shown": shown, "given": Given(given)}
+            function(*map(values.__getitem__, signature(function).parameters))
+
+    flags, examples = (*module.FLAGS, *EVERYWHERE), "".join(f"\n  {line}" for line in module.EXAMPLES)
+    command.__signature__ = Signature(flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    epilog = f"\b\nExamples:{examples}"
+    app.command(name.replace("_", "-"), cls=_InPanels, help=function.__doc__, epilog=epilog)(command)
+
+
 for module in (quantize, calibrate, eval, plan, build_ir, lower, run, restore, inspect, verify, doctor):
-    name = module.__name__.rpartition(".")[2]
-    examples = "".join(f"\n  {line}" for line in module.EXAMPLES)
-    app.command(name.replace("_", "-"), cls=_InPanels, epilog=f"\b\nExamples:{examples}")(getattr(module, name))
+    _register(module)
 
 
 def main() -> None:

@@ -137,17 +137,11 @@ def _program(path: Path, program: Program) -> Listing:
 
 
 def _record(path: Path, record: Record) -> Listing:
+    def ms(time: float | None) -> str:
+        return "" if time is None else f"{time:.1f}"
+
     rows = [
-        (
-            op.seq,
-            op.op,
-            " ".join(op.outputs),
-            op.backend,
-            op.state,
-            "" if op.ms is None else f"{op.ms:.1f}",
-            op.reason or "",
-        )
-        for op in record.ops
+        (op.seq, op.op, " ".join(op.outputs), op.backend, op.state, ms(op.ms), op.reason or "") for op in record.ops
     ]
     executed = sum(op.state == "EXECUTED" for op in record.ops)
     lines = [

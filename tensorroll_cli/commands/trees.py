@@ -64,16 +64,8 @@ def plan_nodes(plan: Plan) -> list[Node]:
             ]
         how = f"axis {entry.axis or 0}" if children else entry.twin or _recipe(entry)
         why = "edited since it was planned" if entry is top and top.edited else entry.why or ""
-        return Node(
-            label,
-            shape,
-            entry.decision,
-            how,
-            entry.bytes if known else None,
-            _source_bytes(shape, top.dtype),
-            why,
-            children,
-        )
+        took = entry.bytes if known else None
+        return Node(label, shape, entry.decision, how, took, _source_bytes(shape, top.dtype), why, children)
 
     return [node(name, entry, entry, None) for name, entry in plan.tensors.items()]
 

@@ -32,6 +32,5 @@ def _digest(span: Span) -> str:
 
 def checksums(spans: Sequence[Span], resources: Resources, kept: Section | None = None) -> list[bytes]:
     jobs = Jobs[Span]("Checksumming", _digest, key=lambda one: f"{one[0].name} {one[1]}", size=lambda one: len(one[1]))
-    return list(
-        map(bytes.fromhex, jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), resources))
-    )
+    digests = jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), resources)
+    return list(map(bytes.fromhex, digests))

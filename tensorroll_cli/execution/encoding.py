@@ -15,7 +15,7 @@ from ..runtime.jobs import Cluster, Resources
 from ..runtime.journal import Section
 from ..runtime.memory import Footprint
 from ..runtime.observer import stage, warn
-from ..runtime.parallel import largest, run_jobs
+from ..runtime.parallel import largest
 from .checksums import digest_of
 from .footprints import footprint_of
 from .piece_writer import PieceWriter
@@ -32,9 +32,8 @@ class Encoding:
         for piece in pieces:
             by_family[id(writer.families[piece.seq])].append(piece)
         self._families = list(by_family.values())
-        self._footprints = {
-            piece.seq: footprint for own in self._families if (footprint := self._footprint(own)) for piece in own
-        }
+        needed = list(map(self._footprint, self._families))
+        self._footprints = {piece.seq: one for own, one in zip(self._families, needed, strict=True) for piece in own}
         self._later = bookkeeping_bytes(len(writer.placement) // 2, len(pieces))
 
     def _footprint(self, pieces: Sequence[Piece]) -> Footprint:
@@ -67,14 +66,7 @@ class Encoding:
             found = digest_of(self._writer.files[piece.file], *piece.spans, kind=xxhash.xxh3_128)
             return found == traces[piece].steps[-1].digest
 
-        found = run_jobs(
-            "Rechecking",
-            holds,
-            list(traces),
-            lambda piece: piece.bytes,
-            self._resources.threads,
-            self._resources.memory,
-        )
+        found = self._resources.run_here("Rechecking", holds, list(traces), lambda piece: piece.bytes)
         return {piece for piece, held in zip(traces, found, strict=True) if held}
 
     def finish(self, label: str, kept: Section) -> None:
@@ -104,15 +96,8 @@ class Encoding:
             kept.add(piece.key, trace.as_json())
 
         todo = [(family, piece) for family, own in enumerate(self._families) for piece in own]
-        run_jobs(
-            label,
-            make,
-            todo,
-            lambda job: job[1].bytes,
-            self._resources.threads,
-            self._resources.memory,
-            lambda job: self._footprints[job[1].seq],
-            self._later,
+        self._resources.run_here(
+            label, make, todo, lambda job: job[1].bytes, lambda job: self._footprints[job[1].seq], self._later
         )
 
     def _on_cluster(self, workers: Cluster, label: str, kept: Section) -> None:

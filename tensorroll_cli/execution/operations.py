@@ -18,7 +18,6 @@ from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
-from ..ir.windowing import by_rows
 from ..models import Model
 from ..planning.importance import Importances
 from ..runtime.errors import InputError
@@ -69,18 +68,11 @@ class Operations:
             case Emit():
                 kept = inputs[0] if result == kinds[0] else _unpacked(inputs[0], kinds[0], backend)
                 return np.ascontiguousarray(kept), None
-            case Reconstruct(params=params) if by_rows(op, self._types):
-                values = _unpacked(inputs[0], kinds[0], backend)
-                return FormEncoder(backend).narrowed(widened(values), params.dtype) if kinds[
-                    0
-                ] != result else values, None
             case Reconstruct(params=params):
-                return _assembled(inputs, kinds, params, result, backend), None
+                return inputs[0] if kinds == [result] else _assembled(inputs, kinds, params, backend), None
             case Residual():
-                first = _reconstructed(inputs[1], kinds[1], backend)
-                residual = (
-                    _checked(op.inputs[0], _reconstructed(inputs[0], kinds[0], backend), kinds[0], backend) - first
-                )
+                whole, first = (_reconstructed(*given, backend) for given in zip(inputs, kinds, strict=True))
+                residual = _checked(op.inputs[0], whole, kinds[0], backend) - first
                 return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None], None
         return self._refined(op, inputs[0], kinds[0], result, backend), None
 
@@ -129,9 +121,8 @@ class Operations:
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
-                self._prepared[name] = self._importances.prepare(
-                    op.params.guide, result.shape, result.format.ordered_in
-                ).importance
+                prepared = self._importances.prepare(op.params.guide, result.shape, result.format.ordered_in)
+                self._prepared[name] = prepared.importance
             self._left[name] -= 1
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
 
@@ -152,9 +143,8 @@ def _unpacked(values: Values, kind: ValueType, backend: Backend) -> Values:
         return kind.format.decode(backend, _as_bytes(values))
     blocks = np.moveaxis(values.reshape(kind.items), kind.axis, -1)
     decoded = kind.format.decode(backend, _as_bytes(blocks.reshape(as_matrix(blocks.shape))))
-    return np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis).reshape(
-        as_matrix(kind.shape)
-    )
+    decoded = np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis)
+    return decoded.reshape(as_matrix(kind.shape))
 
 
 def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Floats:
@@ -168,29 +158,25 @@ def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Fl
 
 
 def _reconstructed(values: Values, kind: ValueType, backend: Backend) -> Values:
-    return (
-        FormEncoder(backend).decode(kind.form, kind.shape, values[0]).reshape(as_matrix(kind.shape))
-        if kind.form
-        else values
-    )
+    return _restored(values, kind, "F32", backend) if kind.form else values
+
+
+def _restored(values: Values, kind: ValueType, dtype: str, backend: Backend) -> Values:
+    """As a matrix. Only a value in a form need be whole."""
+    if kind.form:
+        return FormEncoder(backend).restore(kind.form, kind.shape, values[0], dtype).reshape(as_matrix(kind.shape))
+    return FormEncoder(backend).narrowed(widened(_unpacked(values, kind, backend)), dtype)
 
 
 def _assembled(
-    inputs: Sequence[Values], kinds: Sequence[ValueType], params: ReconstructParams, result: ValueType, backend: Backend
+    inputs: Sequence[Values], kinds: Sequence[ValueType], params: ReconstructParams, backend: Backend
 ) -> Values:
-    encoder, dtype = FormEncoder(backend), result.format.name
-
-    def restored(values: Values, kind: ValueType) -> Values:
-        if kind.form:
-            return encoder.restore(kind.form, kind.shape, values[0], dtype)
-        return encoder.narrowed(widened(_unpacked(values, kind, backend)), dtype).reshape(kind.shape)
-
     if len(inputs) == 1:
-        return restored(inputs[0], kinds[0]).reshape(as_matrix(result.shape))
-    whole = np.empty(result.shape, ARRAY_TYPES[dtype])
+        return _restored(inputs[0], kinds[0], params.dtype, backend)
+    whole = np.empty(params.shape or kinds[0].shape, ARRAY_TYPES[params.dtype])
     for values, kind, slices in zip(inputs, kinds, params.slices or (), strict=True):
-        whole[spans_of(slices, result.shape)] = restored(values, kind)
-    return whole.reshape(as_matrix(result.shape))
+        whole[spans_of(slices, whole.shape)] = _restored(values, kind, params.dtype, backend).reshape(kind.shape)
+    return whole.reshape(as_matrix(whole.shape))
 
 
 def _laid_out(values: Values, kind: ValueType, steps: Sequence[LayoutStep], backend: Backend) -> Values:

@@ -41,11 +41,7 @@ class PieceWriter:
         op, placed = self.families[seq][seq], self.placement[seq]
         if (best := self.backends.get("auto")) and not isinstance(op, Gemm):  # Its operands are padded for its place.
             name = best.opened.name
-            return (
-                best.opened
-                if backend_of(op, self.types, backend_spec(name), name) == name
-                else self.backends[placed].opened
-            )
+            placed = "auto" if backend_of(op, self.types, backend_spec(name), name) == name else placed
         return self.backends[placed].opened
 
     def maker(

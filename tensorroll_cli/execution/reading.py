@@ -1,6 +1,7 @@
 """An artifact's weights in memory, as the ops of `restore` give them."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -25,7 +26,8 @@ from .pieces import Piece, Trace, make_schedule
 class RestoredWeights:
     def __init__(self, artifact: Artifact, language: LanguageModel, backend: Backend) -> None:
         """Fails at once unless the artifact holds this model, whole."""
-        self.artifact, self._language, self._backend = artifact, language, backend
+        self.artifact, self._language = artifact, language
+        self._values = partial(restored_values, artifact.path, backend=backend)
         self._found = {language.family.bare_name(one.name): one for one in artifact.restorables(language)}
         self._stack = lru_cache(maxsize=1)(self._values)
         for parameter in language.parameters:
@@ -55,21 +57,19 @@ class RestoredWeights:
         head = self._found.get(self._language.family.head().name)
         return self._values(head) if head else self.of(self._language.embedding)
 
-    def _values(self, tensor: Restorable) -> Floats:
-        ir, stored = restoring_ir(self.artifact.path, [tensor])
-        ops, types = dict(enumerate(ir.ops)), value_types(ir.ops, stored)
-        emitted = {seq: types[op.outputs[0]] for seq, op in ops.items() if isinstance(op, Emit)}
-        pieces = [
-            Piece(seq, rows, 0, ())
-            for seq, one in emitted.items()
-            for rows in windows(one.rows, window_rows(one.shape))
-        ]
-        schedule = make_schedule(ops, types, pieces)
-        operations = Operations(types, stored, Importances(stored, GuideFiles()), schedule)
-        evaluator = Evaluator(ops, lambda seq: self._backend, types, schedule, operations)
-        values = np.empty(tensor.shape[:: -1 if tensor.transposed else 1], np.float32)
-        rest = values.reshape(-1)
-        for piece in pieces:
-            made = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, Trace())
-            rest[: made.size], rest = widened(made).reshape(-1), rest[made.size :]
-        return values
+
+def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:
+    ir, stored = restoring_ir(path, [tensor])
+    ops, types = dict(enumerate(ir.ops)), value_types(ir.ops, stored)
+    emitted = {seq: types[op.outputs[0]] for seq, op in ops.items() if isinstance(op, Emit)}
+    bands = {seq: windows(one.rows, window_rows(one.shape)) for seq, one in emitted.items()}
+    pieces = [Piece(seq, rows, 0, ()) for seq, own in bands.items() for rows in own]
+    schedule = make_schedule(ops, types, pieces)
+    operations = Operations(types, stored, Importances(stored, GuideFiles()), schedule)
+    evaluator = Evaluator(ops, lambda seq: backend, types, schedule, operations)
+    values = np.empty(tensor.shape[:: -1 if tensor.transposed else 1], np.float32)
+    rest = values.reshape(-1)
+    for piece in pieces:
+        made = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, Trace())
+        rest[: made.size], rest = widened(made).reshape(-1), rest[made.size :]
+    return values

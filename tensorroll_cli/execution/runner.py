@@ -30,7 +30,6 @@ from ..runtime.files import check_space, replacing, sync, write_at
 from ..runtime.jobs import Jobs, Resources
 from ..runtime.journal import Section, stamp
 from ..runtime.observer import note
-from ..runtime.parallel import run_jobs
 from ..sources.scan import Chunks, check_unchanged
 from ..sources.tensor import Tensor
 from ..targets import target_named
@@ -79,9 +78,8 @@ class Run:
 
     def execute(self, planned: Planned | None = None) -> Record:
         program = xxhash.xxh3_128_hexdigest(self._manifest.as_bytes())
-        kept = self._resources.section(
-            self._target.activity, {"the plan": program, "the back end": self._manifest.backend}
-        )
+        facts = {"the plan": program, "the back end": self._manifest.backend}
+        kept = self._resources.section(self._target.activity, facts)
         outputs = *self._destination.finished, record_path(self._output)
         if kept.done.get("finished") == list(map(stamp, outputs)):
             return Record.read(outputs[-1])
@@ -132,14 +130,7 @@ class Run:
                 return "present, not run" if as_written else "present, but not what this release writes"
 
             names = list(manifest.sources)
-            states = run_jobs(
-                "Compiling",
-                state,
-                names,
-                lambda name: len(present.get(name, "")),
-                self._resources.threads,
-                self._resources.memory,
-            )
+            states = self._resources.run_here("Compiling", state, names, lambda name: len(present.get(name, "")))
             self._log.source_states = dict(zip(names, states, strict=True))
             raise
         except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.

@@ -10,6 +10,7 @@ from ..runtime.errors import DamagedError, InputError
 from ..runtime.jobs import Resources
 from ..runtime.journal import Section
 from ..runtime.memory import Footprint
+from ..sources.file_type import file_type
 from ..targets import artifact as targets
 from ..targets.artifact import Checksums
 from .checksums import Span, checksums
@@ -55,7 +56,8 @@ def _checked(
 def refuse_damaged(artifact: targets.Artifact, resources: Resources, header_only: bool = False) -> None:
     """By the checksums inside it."""
     if len(artifact.ours) < len(artifact.files):
-        raise InputError(f"{artifact.path}: it holds none of our checksums; give an artifact that tensorroll wrote")
+        cause = "it holds none of our checksums; give an artifact that tensorroll wrote"
+        raise InputError(f"{artifact.path}: {file_type(artifact.path).fault or cause}")
     contents = {file: _contents(artifact, file) for file in artifact.files}
     contents = {file: own._replace(spans={}) if header_only else own for file, own in contents.items()}
     if problems := _checked(contents, [], resources, resources.section("Checking"))[0]:
@@ -71,7 +73,8 @@ def verify_artifact(artifact: targets.Artifact, resources: Resources) -> Verific
         except InputError as error:
             problems.append(f"its record is damaged ({error}); remove the record to check the file on its own")
     if not (ours or record):
-        raise InputError(f"{path}: it holds no checksums and has no record beside it; tensorroll did not write it")
+        cause = "it holds no checksums and has no record beside it; tensorroll did not write it"
+        raise InputError(f"{path}: {file_type(path).fault or cause}")
     problems += [f"{file.name}: its checksums are missing" for file in files if ours and file not in ours]
     companions = {}
     with suppress(DamagedError):  # The file's own check will say so.

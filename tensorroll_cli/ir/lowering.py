@@ -108,14 +108,16 @@ def backend_of(op: AnyOp, types: Types, spec: BackendSpec, backend: str) -> str:
     """NumPy does Haar blocks, formats without kernels, and the readout of a state that no gate waits for."""
     if spec.simulators:
         return backend if types[op.outputs[0]].wires.waiting or gates_run(op, types) else "cpu"
-    hosted = (isinstance(op, Rotate) and op.params.haar) or (
-        isinstance(op, Measure) and not types[op.inputs[0]].wires.waiting
-    )
-    if isinstance(op, Quantize):
-        hosted = "encode" not in types[op.outputs[0]].format.native
-    if isinstance(op, Reconstruct):
-        hosted = "decode" not in types[op.inputs[0]].format.native
-    return backend if op.op in spec.ops and not hosted else "cpu"
+    match op:
+        case Quantize():
+            placed = "encode" in types[op.outputs[0]].format.native
+        case Reconstruct():
+            placed = "decode" in types[op.inputs[0]].format.native
+        case Measure():
+            placed = types[op.inputs[0]].wires.waiting
+        case _:
+            placed = not (isinstance(op, Rotate) and op.params.haar)
+    return backend if op.op in spec.ops and placed else "cpu"
 
 
 def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
@@ -130,9 +132,8 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
     if isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
     fed = isinstance(op, Quantize) and op.params.guide and (op.params.guide.statistics or forms)
-    kernels += [
-        (name, one) for one in made if isinstance(one, RowFormat) for name in ("encode", "feedback")[: 1 + bool(fed)]
-    ]
+    names = ("encode", "feedback") if fed else ("encode",)
+    kernels += [(name, one) for one in made if isinstance(one, RowFormat) for name in names]
     kernels += [("decode", value.format) for value in inputs if value.packed]
     kernels += [("runs", None)] * bool(forms or isinstance(op, GateOp))
     return [(name, format) for name, format in kernels if format is None or name in format.native]

@@ -29,7 +29,7 @@ class LanguageModel:
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
         tensors |= {name: view.tensor for name, view in views.items()}
         self.parameters = self._fill(self._by_bare_name(tensors))
-        used = {parameter.source.name for parameter in self.parameters}
+        used = {one.source.name for one in self.parameters}
         self.unused = {name: tensor for name, tensor in tensors.items() if name not in used}
         self.embedding = self.parameters[0]
         self.head = self.parameters[-1] if self.parameters[-1].role == HEAD else None
@@ -105,10 +105,8 @@ class LanguageModel:
                 f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {list(expected)}; "
                 "use the config that belongs to these weights"
             )
-        twin = embedding.name if part.role == HEAD else None
-        return Parameter(
-            **vars(replace(part, shape=shape)), source=tensor, within=self._views.get(tensor.name), twin=twin
-        )
+        twin, within = embedding.name if part.role == HEAD else None, self._views.get(tensor.name)
+        return Parameter(**vars(replace(part, shape=shape)), source=tensor, within=within, twin=twin)
 
 
 def _refuse_contradictions(model: str, family: Family, unused: set[str], parts: list[Part]) -> None:

@@ -1,7 +1,7 @@
 """The plan: what each tensor becomes, and why."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import xxhash
 from pydantic import (
@@ -94,6 +94,10 @@ class TensorPlan(Document):
     scan: Scan | None = None
     signature: str | None = None
     """Of a tree as it was planned."""
+
+    @classmethod
+    def merged_into(cls, twin: str | None, **facts: Any) -> Self:
+        return cls(decision="MERGED", twin=twin, bytes=0, why=f"identical to {twin}, and stored once", **facts)
 
     def signed(self) -> Self:
         deciding = self.model_dump_json(exclude={"why", "scan", "signature"}, exclude_none=True)

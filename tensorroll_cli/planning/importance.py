@@ -13,6 +13,8 @@ from ..models import Model
 from ..models.parameters import Parameter
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
+from ..runtime.jobs import Resources
+from ..runtime.journal import Section
 from ..sources.tensor import as_matrix, widened
 from ..sources.windows import Slices, shape_of, spans_of
 from .imatrix import Imatrix
@@ -67,6 +69,9 @@ class MatrixImportance:
     """What was thin about the calibration."""
 
 
+_UNREACHED = MatrixImportance(None, note="no token reached it")
+
+
 def damping(found: MatrixStatistics) -> float:
     """Correlations from one text carry over to another only in part, and less when few tokens back them."""
     return min(0.12 + 0.1 * len(found.hessian) / max(found.samples, 1), 10)
@@ -85,17 +90,15 @@ class Importances:
         """A cluster's worker reads the files for itself."""
         return Importances, (self._model, self.files)
 
-    @property
-    def facts(self) -> dict[str, str]:
-        return {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
+    def measuring_section(self, resources: Resources) -> Section:
+        digests = {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
+        return resources.section(f"Measuring{' with statistics' * bool(self.statistics)}", digests)
 
     def best_for(self, parameter: Parameter) -> GuideRef | None:
         if self.statistics:
             return GuideRef(statistics=parameter.source.name)
         if self.imatrix and parameter.standard_name in self.imatrix:
-            return GuideRef(
-                imatrix=parameter.standard_name, expert=parameter.expert.number if parameter.expert else None
-            )
+            return GuideRef(imatrix=parameter.standard_name, expert=parameter.expert and parameter.expert.number)
         return GuideRef(gain=norm.source.name, added=norm.added or None) if (norm := parameter.gain) else None
 
     def prepare(self, ref: GuideRef | None, shape: tuple[int, ...], group: int | None = None) -> MatrixImportance:
@@ -107,9 +110,7 @@ class Importances:
             return MatrixImportance(self._from_gain(ref.gain, ref.added or 0, columns))
         if ref.imatrix and self.imatrix:
             importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
-            return (
-                MatrixImportance(importance) if importance.any() else MatrixImportance(None, note="no token reached it")
-            )
+            return MatrixImportance(importance) if importance.any() else _UNREACHED
         if ref.statistics and self.statistics:
             return _from_statistics(self.statistics.read(ref.statistics, (rows, columns)), group)
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
@@ -131,10 +132,8 @@ class Importances:
             diagonal = np.abs(hessian.diagonal().astype(np.float64))
             np.fill_diagonal(hessian, diagonal + added_damping(diagonal, damping(found)))
         elif isinstance(importance := self.prepare(ref, (rows, columns)).importance, np.ndarray):
-            hessian, shares = (
-                np.diag(importance + added_damping(importance.astype(np.float64), 0)).astype(np.float32),
-                np.ones(rows),
-            )
+            damped = importance + added_damping(importance.astype(np.float64), 0)
+            hessian, shares = np.diag(damped).astype(np.float32), np.ones(rows)
         else:
             return None
         level = hessian.diagonal().mean()

@@ -44,7 +44,7 @@ def weigh(
     resources: Resources,
 ) -> list[Losses]:
     """With statistics a loss estimates KL divergence; without, it is relative error times a prior."""
-    tied = all(parameter.role != HEAD for parameter in parameters)
+    tied = all(one.role != HEAD for one in parameters)
     refs = [importances.best_for(one) if one.role.matrix else None for one in parameters]
 
     measuring = Jobs[_Job](
@@ -59,11 +59,9 @@ def weigh(
         [format for format in own if format.name not in ("F32", one.source.dtype) and one.role.matrix]
         for one, own in zip(parameters, formats, strict=True)
     ]
-    kept = resources.section(f"Measuring{' with statistics' * bool(importances.statistics)}", importances.facts)
-    found = [
-        Measurement(*one) for one in measuring.run(list(zip(parameters, lossy, refs, strict=True)), kept, resources)
-    ]
-    priors = [sensitivity(parameter, layers, tied) for parameter in parameters]
+    jobs, kept = list(zip(parameters, lossy, refs, strict=True)), importances.measuring_section(resources)
+    found = [Measurement(*one) for one in measuring.run(jobs, kept, resources)]
+    priors = [sensitivity(one, layers, tied) for one in parameters]
     # A tensor whose statistics are too thin is taken to be like the typical one.
     typical = statistics.median(
         [one.whole / prior for one, prior in zip(found, priors, strict=True) if one.whole] or [1]

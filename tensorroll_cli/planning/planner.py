@@ -58,9 +58,8 @@ class FlatPlanner:
         """All budgets share one scan and one measurement."""
         ladder = list(map(self._allowed, budgets))
         formats = [{format for allowed in ladder for format in self._formats(one, allowed)} for one in self._kept]
-        found = weigh(
-            self._kept, formats, self._language.family.layers, self._importances, self._measure, self._resources
-        )
+        layers = self._language.family.layers
+        found = weigh(self._kept, formats, layers, self._importances, self._measure, self._resources)
         losses = {one.source.name: own for one, own in zip(self._kept, found, strict=True)}
         return [self._decide(budget, allowed, losses) for budget, allowed in zip(budgets, ladder, strict=True)]
 
@@ -120,10 +119,8 @@ class FlatPlanner:
         fixed = target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
         room = sum(max(costs).bytes for costs in items) if limit is None else limit - fixed
         picks = solve(items, room, slack=limit and limit // 100)
-        price, total = (
-            marginal_value(items, picks),
-            fixed + sum(c[pick].bytes for c, pick in zip(items, picks, strict=True)),
-        )
+        price = marginal_value(items, picks)
+        total = fixed + sum(costs[pick].bytes for costs, pick in zip(items, picks, strict=True))
         chosen = {one.source.name: pick for together, pick in zip(self._sets, picks, strict=True) for one in together}
 
         tensors = {}
@@ -131,10 +128,8 @@ class FlatPlanner:
             name = one.source.name
             tensors[name] = self._entry(one, allowed[name].why, losses[name], measured[name], chosen[name], price)
         for one in self._merged:
-            why, found = f"identical to {one.twin}, and stored once", self._scans[one.source.name]
-            tensors[one.source.name] = TensorPlan(
-                decision="MERGED", why=why, twin=one.twin, shape=one.source.shape, bytes=0, scan=found
-            )
+            name = one.source.name
+            tensors[name] = TensorPlan.merged_into(one.twin, shape=one.source.shape, scan=self._scans[name])
         self._warn_of_choices(allowed, chosen)
         if limit is not None and total < 0.99 * limit:
             cause = "no larger format fits in the rest" if price else "no format on offer would lose less"

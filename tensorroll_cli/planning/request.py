@@ -120,9 +120,8 @@ class PlanOptions:
         if split_bytes is not None and split_bytes < _LEAST_SPLIT_BYTES:
             raise InputError(f"--split-size {self.split_size}: give a unit, as in 2GB")
         metadata = tuple(dict(map(_key_and_value, self.metadata)).items()) or None
-        return kind.accepted(
-            TargetOptions(pre_tokenizer=self.pre_tokenizer, metadata=metadata, split_bytes=split_bytes)
-        )
+        asked = TargetOptions(pre_tokenizer=self.pre_tokenizer, metadata=metadata, split_bytes=split_bytes)
+        return kind.accepted(asked)
 
     @property
     def format_names(self) -> list[str]:

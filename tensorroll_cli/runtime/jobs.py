@@ -39,6 +39,9 @@ class Resources:
     cluster: Cluster | None = None
     journal: Journal | None = None
 
+    def run_here(self, label: str, work: Callable[[Job], Result], jobs: Sequence[Job], *sizes: Any) -> list[Result]:
+        return run_jobs(self.threads, self.memory, label, work, jobs, *sizes)
+
     def section(self, name: str, own: Facts | None = None, as_asked: bool = True) -> Section:
         return self.journal.section(name, own or {}, as_asked) if self.journal else Section()
 
@@ -63,8 +66,7 @@ class Jobs(Generic[Job]):
             def kept(job: Job) -> None:
                 section.add(self.key(job), self.work(job))
 
-            later = self.result_bytes * len(left)
-            run_jobs(self.label, kept, left, self.size, resources.threads, resources.memory, self.footprint, later)
+            resources.run_here(self.label, kept, left, self.size, self.footprint, self.result_bytes * len(left))
         return [section.done[self.key(job)] for job in jobs]
 
     def _send(self, workers: Cluster, jobs: Sequence[Job], section: Section) -> None:

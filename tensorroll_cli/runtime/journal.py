@@ -191,18 +191,19 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
         journal, ended, stopped = Journal(output, os.dup(descriptor), inputs, asked), Event(), Event()
         journal.mark.unlink(missing_ok=True)
         Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
-        keep = False
+        keep, patience = False, None
         try:
             yield journal
         except InputError as error:
             keep = journal.resumed or (isinstance(error, CapError) and journal.committed)
             keep = keep or any(journal.folder.glob("*.stats"))
             raise
-        except BaseException:
-            keep = journal.worth_keeping
+        except BaseException as error:
+            # After an interrupt on a slow disk, the last results are given up rather than the user kept waiting.
+            keep, patience = journal.worth_keeping, None if isinstance(error, Exception) else 1
             raise
         finally:
             if not keep:
                 journal.discard()
             ended.set()
-            stopped.wait(1)  # On a slow disk the last results are given up, rather than the user kept waiting.
+            stopped.wait(patience)

@@ -37,12 +37,12 @@ def largest(footprints: Sequence[Footprint]) -> Footprint:
 
 
 def run_jobs(
+    threads: int,
+    memory: Memory,
     label: str,
     work: Callable[[Job], Result],
     jobs: Sequence[Job],
     size: Callable[[Job], int],
-    threads: int,
-    memory: Memory,
     footprint: Callable[[Job], Footprint] = light,
     later: int = 0,
 ) -> list[Result]:

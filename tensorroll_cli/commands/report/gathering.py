@@ -50,20 +50,11 @@ def gather(path: Path, subject: Subject) -> Facts:
             return _plan(title, subject)
         case Ir():
             items, notes = ir_items(subject)
-            return Facts(
-                title,
-                "IR",
-                _name(subject.source),
-                None,
-                items,
-                subject.target is not None and holds_trees(subject.target),
-                notes=notes,
-            )
+            trees = bool(subject.target) and holds_trees(subject.target)
+            return Facts(title, "IR", _name(subject.source), None, items, trees, notes=notes)
         case Program(manifest=made):
-            source = _name(made.ir.source)
-            return Facts(
-                title, "program", source, made.bytes, output_items(made.outputs), holds_trees(made.target), program=made
-            )
+            source, items = _name(made.ir.source), output_items(made.outputs)
+            return Facts(title, "program", source, made.bytes, items, holds_trees(made.target), program=made)
         case Checkpoint():
             tensors = subject.tensors.values()
             items = [whole_item(one.name, one.dtype, one.shape, one.bytes) for one in tensors]
@@ -113,10 +104,9 @@ def _with_record(facts: Facts, found: Artifact) -> Facts:
 
 
 def _record(title: str, path: Path, record: Record) -> Facts:
+    trees = holds_trees(record.target)
     lacking = "The run wrote no artifact." if record.error else "Only the artifact can tell, and it is not beside this."
-    facts = Facts(
-        title, "record", None, record.weight_bytes or None, trees=holds_trees(record.target), no_tensors=lacking
-    )
+    facts = Facts(title, "record", None, record.weight_bytes or None, (), trees, no_tensors=lacking)
     if record.artifacts:
         first = path.parent / record.artifacts[0].path
         artifact = first.parent if "/" in record.artifacts[0].path else first

@@ -13,13 +13,8 @@ _ROWS = 12
 
 def share_section(facts: Facts) -> list[Element]:
     if not bytes_of(facts.tensors):
-        return _from_record(facts) or [
-            unknown(
-                "It gives no sizes: inspect the program that `lower` makes of it."
-                if facts.tensors
-                else facts.no_tensors
-            )
-        ]
+        sizeless = "It gives no sizes: inspect the program that `lower` makes of it."
+        return _from_record(facts) or [unknown(sizeless if facts.tensors else facts.no_tensors)]
     tables = _table(facts, "tensors", lambda one: one.place.kind), _table(facts, "format", lambda one: one.format)
     rest = (facts.bytes or 0) - bytes_of(facts.tensors)
     headers = f"Headers and padding take another {show_size(rest)}. " * (rest > 0)

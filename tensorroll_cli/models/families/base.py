@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from pydantic import PositiveInt
+
 from ...runtime.documents import ExternalDocument
 from ...sources.tensor import Tensor
 from ..parameters import EMBEDDING, HEAD, Part, Role, View
@@ -28,6 +30,8 @@ class Family(ExternalDocument):
     layers_source: ClassVar[str]
     experts_module: ClassVar[str] = ""
     """Within a layer of a mixture, in torch."""
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
     tie_word_embeddings: bool = False
 
     @classmethod
@@ -41,12 +45,8 @@ class Family(ExternalDocument):
         return {}
 
     @property
-    @abstractmethod
-    def layers(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def width(self) -> int: ...
+    def layers(self) -> int:
+        return self.num_hidden_layers
 
     @property
     def experts(self) -> int:
@@ -78,10 +78,10 @@ class Family(ExternalDocument):
 
     def embedding(self) -> Part:
         """Its shape, and the head's, leave out the rows, which the checkpoint decides."""
-        return Part(self.embedding_source, "token_embd.weight", (self.width,), EMBEDDING)
+        return Part(self.embedding_source, "token_embd.weight", (self.hidden_size,), EMBEDDING)
 
     def head(self) -> Part:
-        return Part("lm_head.weight", "output.weight", (self.width,), HEAD)
+        return Part("lm_head.weight", "output.weight", (self.hidden_size,), HEAD)
 
     def body(self) -> Iterator[Part]:
         for layer in range(self.layers):

@@ -15,8 +15,8 @@ class Gpt2(Family):
     embedding_source: ClassVar[str] = "wte.weight"
     layers_source: ClassVar[str] = "h"
 
-    n_embd: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
-    n_layer: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
+    hidden_size: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
+    num_hidden_layers: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
     n_head: PositiveInt = Field(12, validation_alias=AliasChoices("n_head", "num_attention_heads"))
     n_positions: PositiveInt = Field(1024, validation_alias=AliasChoices("n_positions", "max_position_embeddings"))
     n_inner: PositiveInt | None = None
@@ -28,33 +28,25 @@ class Gpt2(Family):
     scale_attn_by_inverse_layer_idx: Literal[False] = False
 
     @property
-    def layers(self) -> int:
-        return self.n_layer
-
-    @property
-    def width(self) -> int:
-        return self.n_embd
-
-    @property
     def inner(self) -> int:
-        return self.n_inner or 4 * self.n_embd
+        return self.n_inner or 4 * self.hidden_size
 
     def settings(self) -> Settings:
         return {
-            "block_count": self.n_layer,
+            "block_count": self.layers,
             "context_length": self.n_positions,
-            "embedding_length": self.n_embd,
+            "embedding_length": self.hidden_size,
             "feed_forward_length": self.inner,
             "attention.head_count": self.n_head,
             "attention.layer_norm_epsilon": self.layer_norm_epsilon,
         }
 
     def _norm(self, source: str, name: str) -> Iterator[Part]:
-        yield Part(f"{source}.weight", f"{name}.weight", (self.n_embd,))
-        yield Part(f"{source}.bias", f"{name}.bias", (self.n_embd,))
+        yield Part(f"{source}.weight", f"{name}.weight", (self.hidden_size,))
+        yield Part(f"{source}.bias", f"{name}.bias", (self.hidden_size,))
 
     def layer_parts(self) -> Iterator[Part]:
-        width = self.n_embd
+        width = self.hidden_size
         for part in (
             *self._norm("ln_1", "attn_norm"),
             *linear("attn.c_attn", "attn_qkv", (3 * width, width), QKV, bias=True),
@@ -66,5 +58,5 @@ class Gpt2(Family):
             yield replace(part, transposed=len(part.shape) == 2)
 
     def outer_parts(self) -> Iterator[Part]:
-        yield Part("wpe.weight", "position_embd.weight", (self.n_positions, self.n_embd))
+        yield Part("wpe.weight", "position_embd.weight", (self.n_positions, self.hidden_size))
         yield from self._norm("ln_f", "output_norm")

@@ -35,14 +35,6 @@ class Llama(Family, RopeConfig):
         return self
 
     @property
-    def layers(self) -> int:
-        return self.num_hidden_layers
-
-    @property
-    def width(self) -> int:
-        return self.hidden_size
-
-    @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 

@@ -72,9 +72,9 @@ class _Mixture(Llama):
         return super().settings() | {"expert_count": self.experts, "expert_used_count": self.num_experts_per_tok}
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        yield Part("mlp.gate.weight", "ffn_gate_inp.weight", (self.experts, self.width), ROUTER)
+        yield Part("mlp.gate.weight", "ffn_gate_inp.weight", (self.experts, self.hidden_size), ROUTER)
         for matrix, role in zip(self.matrices, (GATE, UP, DOWN), strict=True):
-            shape = (self.width, self.expert_size) if role == DOWN else (self.expert_size, self.width)
+            shape = (self.hidden_size, self.expert_size) if role == DOWN else (self.expert_size, self.hidden_size)
             for number in range(self.experts):
                 source, name = f"mlp.experts.{number}.{matrix}.weight", f"ffn_{role.name}_exps.weight"
                 yield Part(source, name, shape, role, expert=Expert(number, self.experts))

@@ -46,12 +46,8 @@ class RopeConfig(ExternalDocument):
 
     @property
     def theta(self) -> float:
-        return (
-            self.rope.rope_theta
-            or self.rope_theta
-            or (self.rope_parameters or self.rope).rope_theta
-            or self.usual_theta
-        )
+        older = self.rope_theta or (self.rope_parameters or self.rope).rope_theta
+        return self.rope.rope_theta or older or self.usual_theta
 
     @property
     def rotary_share(self) -> float:

@@ -32,7 +32,7 @@ from .tree import of_bands
 
 _EVEN_SHARE = 0.25
 """Of the loss without statistics, this much counts each tensor alike: a small one can matter as much as a large one."""
-_CALIBRATED = "quantized with statistics or an importance matrix"
+_ASKED, _CALIBRATED = "it was asked for", "quantized with statistics or an importance matrix"
 _OPS_A_BAND, _PACKED_BYTES = 12, 48_000
 _MANY_BANDS = 16
 """With more, the convex candidates alone fill any budget closely."""
@@ -112,10 +112,7 @@ class RollPlanner:
             ),
             result_bytes=_PACKED_BYTES // 2,
         )
-        kept = self._resources.section(
-            f"Measuring{' with statistics' * bool(self._importances.statistics)}", self._importances.facts
-        )
-        found = measuring.run(jobs, kept, self._resources)
+        found = measuring.run(jobs, self._importances.measuring_section(self._resources), self._resources)
         measured = {band: Packed(*one) for band, one in zip(jobs, found, strict=True)}
         if thin := [
             band.tensor.name
@@ -141,11 +138,8 @@ class RollPlanner:
         if search.formats == (FORMATS[tensor.dtype],):
             return [Band(tensor, None, None)]
         if found.non_finite or found.largest > LARGEST:
-            fault = (
-                f"{found.non_finite:,} of its values are NaN or infinite"
-                if found.non_finite
-                else "its values are too large"
-            )
+            count = found.non_finite
+            fault = f"{count:,} of its values are NaN or infinite" if count else "its values are too large"
             setting_for_it = shlex.quote(f"^{re.escape(tensor.name)}$={tensor.dtype}")
             raise InputError(f"{tensor.name}: {fault}; repair it, or keep it as it is with --set {setting_for_it}")
         most = _most_weights(tensor, self._refs.get(tensor.name))
@@ -176,13 +170,9 @@ class RollPlanner:
 
         parts, guided = defaultdict[Tensor, dict[Slices | None, TensorPlan]](dict), set()
         for (band, one), costs, index in zip(measured.items(), items, chosen, strict=True):
-            found = self._scans[band.tensor.name]
-            why = (
-                band.search.why if band.search else why_exact(band.tensor, found) or "it was asked for"
-            ) or _next_best(one, costs, index)
-            parts[band.tensor][band.slices] = _scaled(one.entry(index), scales[band.tensor]).model_copy(
-                update={"why": why}
-            )
+            rule = band.search.why if band.search else why_exact(band.tensor, self._scans[band.tensor.name]) or _ASKED
+            entry = _scaled(one.entry(index), scales[band.tensor])
+            parts[band.tensor][band.slices] = entry.model_copy(update={"why": rule or _next_best(one, costs, index)})
             guided |= {band.tensor} if one.guided else set()
         entries = {}
         for tensor, copies in self._copies.items():
@@ -191,10 +181,7 @@ class RollPlanner:
             entries[tensor.name] = (
                 of_bands(tensor.shape, parts[tensor]).model_copy(update=facts | {"guide": guide}).signed()
             )
-            merged = TensorPlan(
-                decision="MERGED", twin=tensor.name, bytes=0, why=f"identical to {tensor.name}, and stored once"
-            )
-            entries |= {copy.name: merged.model_copy(update=facts).signed() for copy in copies}
+            entries |= {copy.name: TensorPlan.merged_into(tensor.name, **facts).signed() for copy in copies}
 
         total = fixed + sum(costs[index].bytes for costs, index in zip(items, chosen, strict=True))
         loss = float(f"{sum(costs[index].loss for costs, index in zip(items, chosen, strict=True)):.3g}")

@@ -37,7 +37,7 @@ class Search:
 
     @classmethod
     def of(cls, options: PlanOptions, without: frozenset[str]) -> Self:
-        names = [name.strip() for text in options.formats for name in text.split(",") if name.strip()]
+        names = [name.strip() for name in options.format_names]
         formats = [
             format
             for name in names or ("TCQ", *_USUAL)
@@ -46,17 +46,8 @@ class Search:
         depth, policy = 1 if options.depth is None else options.depth, options.quantum_policy or "auto"
         if policy == "force":
             without |= {"PRESERVE", "FACTORIZE", "PRUNED", "ROUTED", "RECONSTRUCTED", "haar"}
-        return cls(
-            tuple(formats),
-            not names,
-            depth,
-            options.axis,
-            options.rank,
-            policy,
-            options.shots,
-            options.seed or 0,
-            without,
-        )
+        asked = options.axis, options.rank, policy, options.shots, options.seed or 0
+        return cls(tuple(formats), not names, depth, *asked, without)
 
     def only(self, format: Format, why: str) -> Self:
         return replace(

@@ -1,10 +1,12 @@
-"""A GGUF file's header. The `gguf` package reads a vocabulary one element at a time, which is far slower."""
+"""A GGUF file's header and its values. The `gguf` package takes a vocabulary an element at a time, far more slowly."""
 
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from ...runtime import limits
 from ...runtime.errors import DamagedError, InputError
@@ -128,3 +130,27 @@ def _parse(reader: _Reader, path: Path) -> Header:
     size = padded(reader.at, alignment)
     tensors = tuple(TensorInfo(name, shape, kind, size + offset, path) for name, shape, kind, offset in infos)
     return Header(metadata, tensors, size, len(reader.data))
+
+
+def encode_strings(texts: Sequence[object]) -> bytes:
+    return b"".join([LENGTH.pack(len(data)) + data for data in [str(text).encode(errors="replace") for text in texts]])
+
+
+def _value(value: Value | np.integer) -> bytes:
+    """A lone integer is written unsigned and one in an array signed, as llama.cpp expects of its keys."""
+    if isinstance(value, np.integer):
+        return struct.pack("<I", UINT16 if value.dtype == np.uint16 else INT32) + value.tobytes()
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", ARRAY, BYTE, len(value)) + value
+    items = [value] if isinstance(value, Scalar) else value
+    integer = UINT32 if isinstance(value, Scalar) else INT32
+    kind = {str: STRING, bool: BOOL, float: FLOAT32}.get(type(items[0]), integer)
+    start = struct.pack("<I", kind) if isinstance(value, Scalar) else struct.pack("<IIQ", ARRAY, kind, len(items))
+    return start + (encode_strings(items) if kind == STRING else struct.pack(f"<{len(items)}{NUMBERS[kind]}", *items))
+
+
+def encode_metadata(metadata: Mapping[str, Value | np.integer]) -> list[bytes]:
+    try:
+        return [encode_strings([key]) + _value(value) for key, value in metadata.items()]
+    except (struct.error, OverflowError) as error:
+        raise InputError(f"config.json: a number in it is too large for GGUF ({error})") from error

@@ -113,7 +113,7 @@ class CompressedTensorsTarget(FlatTarget):
         return found._replace(formats=packed) if parameter.expert and packed and not among else found
 
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
-        most = limit or sum(2 * parameter.source.bytes for parameter in parameters)
+        most = limit or sum(2 * one.source.bytes for one in parameters)
         shards = most_shards(most, self.options.split_bytes, len(parameters))
         entries = (weights_file.entry_bytes(one.source.name, one.shape, one.role.matrix, most) for one in parameters)
         return shards * self._empty_bytes + sum(entries)
@@ -163,25 +163,19 @@ class CompressedTensorsTarget(FlatTarget):
     def _config(self, tensors: Sequence[Stored]) -> bytes:
         config, stored = self.model.checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
         sets = defaultdict(set)
-        for parameter in self.parameters:
-            if (together := self.together(parameter)) and parameter.source.name in stored:
-                sets[together].add(stored[parameter.source.name].format.name)
+        for one in self.parameters:
+            if (together := self.together(one)) and (name := one.source.name) in stored:
+                sets[together].add(stored[name].format.name)
                 if len(sets[together]) > 1:
-                    rule = (
-                        "transformers reads experts alike" if parameter.expert else "vLLM fuses it with its neighbours"
-                    )
-                    raise InputError(f"{parameter.source.name}: {rule}; give them all one format")
+                    rule = "transformers reads experts alike" if one.expert else "vLLM fuses it with its neighbours"
+                    raise InputError(f"{name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
-        tied = not any(parameter.role == HEAD and parameter.source.name in stored for parameter in self.parameters)
-        config = config | {
-            "tie_word_embeddings": tied,
-            "quantization_config": quantization_config(tensors, self.parameters),
-        }
+        tied = not any(one.role == HEAD and one.source.name in stored for one in self.parameters)
+        schemes = quantization_config(tensors, self.parameters)
+        config = config | {"tie_word_embeddings": tied, "quantization_config": schemes}
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self._dtype, "float32")
-        if not config["quantization_config"]["config_groups"] and any(
-            parameter.expert for parameter in self.parameters
-        ):
+        if not config["quantization_config"]["config_groups"] and any(one.expert for one in self.parameters):
             del config["quantization_config"]  # transformers would look for the experts' scheme in it.
         if isinstance(nested := config.get("text_config"), dict):
             nested = {key: value for key, value in nested.items() if key != "quantization_config"}

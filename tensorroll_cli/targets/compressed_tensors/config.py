@@ -45,11 +45,8 @@ def _weights(format: GroupFormat) -> dict[str, object]:
 
 def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter]) -> dict[str, object]:
     """vLLM wants every Linear module to be a target or ignored."""
-    schemes, targets, by_name = (
-        dict[str, GroupFormat](),
-        defaultdict(list),
-        {parameter.source.name: parameter for parameter in parameters},
-    )
+    schemes, targets = dict[str, GroupFormat](), defaultdict(list)
+    by_name = {one.source.name: one for one in parameters}
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         parameter = by_name.get(tensor.name)

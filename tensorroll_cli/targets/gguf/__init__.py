@@ -12,7 +12,7 @@ from ...models.language import BUFFERS
 from ...models.parameters import Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
-from ...sources.gguf.header import ALIGNMENT, Value
+from ...sources.gguf.header import ALIGNMENT, Value, encode_metadata
 from ...sources.location import Source
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
@@ -102,7 +102,7 @@ class GgufTarget(FlatTarget):
     @cached_property
     def _entries(self) -> list[bytes]:
         if (language := self._language) is None:
-            return container.encode_metadata({"general.quantized_by": "tensorroll"})
+            return encode_metadata({"general.quantized_by": "tensorroll"})
         if cause := language.family.refusal():
             remedy = "write compressed-tensors or a roll container instead"
             raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
@@ -123,7 +123,7 @@ class GgufTarget(FlatTarget):
             | {f"{name}.{key}": value for key, value in language.family.settings().items()}
             | vocabulary
         )
-        return container.encode_metadata(overridden(metadata, dict(self.options.metadata or ())))
+        return encode_metadata(overridden(metadata, dict(self.options.metadata or ())))
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         return splits.lay_out(self._entries, tensors, self.options.split_bytes)

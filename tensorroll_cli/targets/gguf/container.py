@@ -1,65 +1,21 @@
-"""Writing the GGUF header, with checksum slots.
-
-The `gguf` package handles a vocabulary one element at a time, which takes longer than encoding a small model,
-and its writer cannot say a header's size before writing it.
-"""
+"""Laying a GGUF file out, with checksum slots. The `gguf` package cannot say a header's size before writing it."""
 
 import hashlib
 import math
 import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-
-import numpy as np
 
 from ...formats.block import BlockFormat
 from ...runtime.errors import InputError
-from ...sources.gguf.header import (
-    ARRAY,
-    BOOL,
-    BYTE,
-    FLOAT32,
-    INT32,
-    LENGTH,
-    NUMBERS,
-    STRING,
-    UINT16,
-    UINT32,
-    Scalar,
-    Value,
-    padded,
-)
+from ...sources.gguf.header import encode_metadata, encode_strings, padded
 from ...sources.windows import Slices
 from ..layout import Layout, Stored
 
 TENSOR_CHECKSUMS = "tensorroll.tensor_sha256"
 HEADER_CHECKSUM = "tensorroll.header_sha256"
 _DIGEST_BYTES = 32
-
-
-def _strings(texts: Sequence[object]) -> bytes:
-    return b"".join([LENGTH.pack(len(data)) + data for data in [str(text).encode(errors="replace") for text in texts]])
-
-
-def _value(value: Value | np.integer) -> bytes:
-    """A lone integer is written unsigned and one in an array signed, as llama.cpp expects of its keys."""
-    if isinstance(value, np.integer):
-        return struct.pack("<I", UINT16 if value.dtype == np.uint16 else INT32) + value.tobytes()
-    if isinstance(value, bytes):
-        return struct.pack("<IIQ", ARRAY, BYTE, len(value)) + value
-    items = [value] if isinstance(value, Scalar) else value
-    integer = UINT32 if isinstance(value, Scalar) else INT32
-    kind = {str: STRING, bool: BOOL, float: FLOAT32}.get(type(items[0]), integer)
-    start = struct.pack("<I", kind) if isinstance(value, Scalar) else struct.pack("<IIQ", ARRAY, kind, len(items))
-    return start + (_strings(items) if kind == STRING else struct.pack(f"<{len(items)}{NUMBERS[kind]}", *items))
-
-
-def encode_metadata(metadata: Mapping[str, Value | np.integer]) -> list[bytes]:
-    try:
-        return [_strings([key]) + _value(value) for key, value in metadata.items()]
-    except (struct.error, OverflowError) as error:
-        raise InputError(f"config.json: a number in it is too large for GGUF ({error})") from error
 
 
 def _ggml(tensor: Stored) -> BlockFormat:
@@ -123,7 +79,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | N
     for tensor, parts in _stacked(tensors):
         rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _ggml(tensor).ggml_type, data_bytes)
-        infos.append(_strings([tensor.name]) + fields)
+        infos.append(encode_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)
         data_bytes += padded(size)
     entries = [*_slots(bytes(_DIGEST_BYTES), bytes(_DIGEST_BYTES * len(infos))), *entries]

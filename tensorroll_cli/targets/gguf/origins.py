@@ -42,35 +42,27 @@ class Origins(Document):
         return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
 
 
-def _source(parameter: Parameter) -> dict[str, object]:
-    if parameter.within:
-        return {"source": parameter.within.whole, "rows": parameter.within.slices and parameter.within.slices[1]}
-    if parameter.expert:
-        return {"source": parameter.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
-    return {"source": parameter.source.name}
+def _source(one: Parameter) -> dict[str, object]:
+    if one.within:
+        return {"source": one.within.whole, "rows": one.within.slices and one.within.slices[1]}
+    if one.expert:
+        return {"source": one.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
+    return {"source": one.source.name}
 
 
 def describe(parameters: Sequence[Parameter]) -> str:
-    names, tensors = {parameter.source.name: parameter.standard_name for parameter in parameters}, dict[str, Origin]()
+    names, tensors = {one.source.name: one.standard_name for one in parameters}, dict[str, Origin]()
     dtypes = defaultdict(set)
-    for parameter in parameters:
-        dtypes[parameter.standard_name].add(parameter.source.dtype)
-    for parameter in (parameter for parameter in parameters if not (parameter.expert and parameter.expert.number)):
-        facts = {
-            "transposed": parameter.transposed or None,
-            "order": parameter.order or None,
-            "twin": names.get(parameter.twin or ""),
-        }
-        dtype = parameter.source.dtype if len(dtypes[parameter.standard_name]) == 1 else "F32"
-        origin = Origin.model_validate(
-            {"dtype": dtype, "added": parameter.added or None, **facts, **_source(parameter)}
-        )
-        name, source = (
-            text.replace(f".{parameter.layer}.", ".*.", 1) for text in (parameter.standard_name, origin.source)
-        )
+    for one in parameters:
+        dtypes[one.standard_name].add(one.source.dtype)
+    for one in (one for one in parameters if not (one.expert and one.expert.number)):
+        facts = {"transposed": one.transposed or None, "order": one.order or None, "twin": names.get(one.twin or "")}
+        dtype = one.source.dtype if len(dtypes[one.standard_name]) == 1 else "F32"
+        origin = Origin.model_validate({"dtype": dtype, "added": one.added or None, **facts, **_source(one)})
+        name, source = (text.replace(f".{one.layer}.", ".*.", 1) for text in (one.standard_name, origin.source))
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:
-            tensors[parameter.standard_name] = origin
+            tensors[one.standard_name] = origin
     return compact(Origins(tensors=tensors).as_json())
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...sources.gguf.header import ALIGNMENT, padded
+from ...sources.gguf.header import ALIGNMENT, encode_metadata, padded
 from ..layout import Layout, Stored
 from ..shards import Shard, divide, joined
 from . import container
@@ -14,7 +14,7 @@ _ENTRY_BYTES = 160
 
 
 def _keys(index: int, count: int, tensors: int) -> list[bytes]:
-    return container.encode_metadata(
+    return encode_metadata(
         {"split.no": np.uint16(index), "split.count": np.uint16(count), "split.tensors.count": np.int32(tensors)}
     )
 

@@ -1,0 +1,104 @@
+"""The arguments and flags that commands share, and the options that they make up."""
+
+from dataclasses import fields
+from functools import partial
+from inspect import Parameter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ..runtime.sizes import TIME_LIMIT_SECONDS
+from . import completions
+
+if TYPE_CHECKING:
+    from ..execution.options import RunOptions
+    from ..planning.request import Budget, PlanOptions
+
+PANELS = "Budget", "Quality", "Output", "Host", "Roll container and simulators", "Options"
+Many = list[str]
+
+
+def argument(name: str, help: str, kind: Any = Path) -> Parameter:
+    annotation = Annotated[kind, Argument(metavar=name, help=help)]
+    return Parameter(name.lower(), Parameter.KEYWORD_ONLY, annotation=annotation)
+
+
+def _flag(panel: str, usage: str, help: str, kind: Any = str, default: Any = None, values: Any = None) -> Parameter:
+    """`usage` is its spellings, then what stands for its value if it has one. `values` is for a shell to offer."""
+    names = usage.split()
+    metavar, kind, default = (None, bool, False) if names[-1].startswith("-") else (names.pop(), kind, default)
+    option = Option(*names, metavar=metavar, help=help, autocompletion=values, rich_help_panel=panel)
+    kind = kind | None if default is None else kind
+    annotation = Annotated[kind, option]
+    return Parameter(names[0][2:].replace("-", "_"), Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+budget, quality, output, host, roll, other = (partial(_flag, panel) for panel in PANELS)
+REQUIRED: Any = Parameter.empty
+
+MODEL = argument("MODEL", "A .safetensors file, a folder or a Hugging Face id.", str)
+ARTIFACT = argument("ARTIFACT", "A file or folder that `quantize` or `run` wrote.")
+OUT = output("--output -o OUT", "The file or folder to write. Its record goes to OUT.run.json.", str, REQUIRED)
+MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
+REVISION = other("--revision REV", "A Hub branch, tag or commit.")
+TEXT = quality("--text FILE", "Calibrate on this UTF-8 text.", Path)
+PLANNING = (
+    budget("--size SIZE", "The most the file may take, as 90MB or 1.5GiB.", Many),
+    budget("--bits BITS", "The file's bits for each weight.", Many),
+    budget("--type FORMAT", "One format for every matrix.", Many, values=completions.formats),
+    quality("--stats STATS", "Statistics from `calibrate`: a better mix, and error feedback.", Path),
+    quality("--imatrix FILE", "An importance matrix from llama-imatrix.", Path),
+    quality("--formats A,B", "Choose only among these formats.", Many, values=completions.format_lists),
+    quality("--set REGEX=FORMAT", "Fix the format of matching source tensors. The last match wins.", Many),
+    output("--target TARGET", "The kind of artifact: gguf, roll or compressed-tensors.", values=completions.targets),
+    output("--pre-tokenizer NAME", "llama.cpp's name for how the tokenizer splits text."),
+    output("--metadata KEY=VALUE", "Set a key in the header. For GGUF, int:5 or bool:true is typed.", Many),
+    output("--split-size SIZE", "Write shards of at most this size, as 2GB."),
+    REVISION,
+    roll("--axis N", "Halve tensors along this axis; by default the first.", int),
+    roll("--depth N", "Try halving up to this many times; by default 1.", int),
+    roll("--rank N", "The rank of factors; by default the best up to 32.", int),
+    roll("--quantum-policy POLICY", "The circuit: off, force, or auto where it helps.", values=completions.policies),
+    roll("--shots N", "Read the circuit out from this many samples.", int),
+    roll("--seed N", "For signs, rotations and shots; by default 0.", int),
+)
+_BACKENDS = "auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works."
+_SIMULATORS = "For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse."
+BACKEND = host("--backend BACKEND", _BACKENDS, str, "auto", completions.backends)
+DEVICE = host("--device N", "Which GPU to use, from 0.", int)
+SIMULATOR = roll("--simulator NAME", _SIMULATORS, values=completions.simulators)
+THREADS = host("--threads N", "How many threads; by default, one a core.", int)
+MEMORY = host("--memory SIZE", "The most memory to use, as 2GB; by default half of what is available.")
+CLUSTER = host("--cluster ADDRESS", "A Dask scheduler to work on, as tcp://host:8786, or local.")
+TIME_LIMIT = roll("--time-limit SECONDS", "Refuse a simulation that would take longer.", float, TIME_LIMIT_SECONDS)
+RUNNING = BACKEND, DEVICE, THREADS, MEMORY, CLUSTER, SIMULATOR, TIME_LIMIT
+EVERYWHERE = (
+    output("--json", "Print one JSON document on standard output."),
+    output("--quiet -q", "Print no progress, warnings or summary."),
+)
+
+
+class Given(dict[str, Any]):
+    """The values of a command's flags, which bear the names of the options' fields."""
+
+    def _for(self, options: type) -> dict[str, Any]:
+        return {field.name: self[field.name] for field in fields(options) if self.get(field.name) is not None}
+
+    @property
+    def budgets(self) -> "list[Budget]":
+        from ..planning.request import Budget
+
+        return [Budget(**{field.name: text}) for field in fields(Budget) for text in self[field.name] or ()]
+
+    @property
+    def planning(self) -> "PlanOptions":
+        from ..planning.request import PlanOptions
+
+        return PlanOptions(**self._for(PlanOptions))
+
+    @property
+    def running(self) -> "RunOptions":
+        from ..execution.options import RunOptions
+
+        return RunOptions(**self._for(RunOptions), own_process=True)
