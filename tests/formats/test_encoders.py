@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from outside import ggml_blocks
 
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
@@ -17,6 +18,42 @@ WEIGHTS = (RANDOM.standard_t(6, (37, 768)) * 0.05).astype(np.float32)
 IMPORTANCE = RANDOM.lognormal(0, 1.5, 768).astype(np.float32)
 BLOCK_FORMATS = [name for name, format in FORMATS.items() if format.block_size > 1]
 PLAIN = CpuBackend("plain")
+
+# Both tables hold what is measured on WEIGHTS, without and with IMPORTANCE. Our bytes are the same on every processor;
+# the margin is for the tables' rounding, and for ggml's search, which varies a little with its compiler.
+MARGIN = 1.005
+RELATIVE_ERRORS = {
+    "Q2_K": (8.076e-2, 3.754e-2),
+    "Q3_K": (2.698e-2, 1.650e-2),
+    "IQ4_XS": (7.115e-3, 4.107e-3),
+    "Q4_K": (6.429e-3, 3.475e-3),
+    "IQ4_NL": (6.998e-3, 4.008e-3),
+    "Q4_0": (9.891e-3, 6.544e-3),
+    "Q4_1": (6.269e-3, 3.334e-3),
+    "Q5_K": (1.601e-3, 9.308e-4),
+    "Q5_0": (2.445e-3, 1.674e-3),
+    "Q5_1": (1.472e-3, 7.867e-4),
+    "Q6_K": (3.970e-4, 2.468e-4),
+    "Q8_0": (3.798e-5, 2.596e-5),
+    "F16": (4.289e-8, 4.568e-8),
+    "BF16": (2.775e-6, 2.743e-6),
+    "F32": (0, 0),
+}
+SHARES_OF_GGMLS_ERROR = {
+    "Q2_K": (0.737, 0.904),
+    "Q3_K": (0.902, 0.976),
+    "IQ4_XS": (0.924, 0.872),
+    "Q4_K": (0.959, 0.958),
+    "IQ4_NL": (0.922, 0.887),
+    "Q4_0": (0.907, 0.952),
+    "Q4_1": (0.791, 0.989),
+    "Q5_K": (0.934, 0.895),
+    "Q5_0": (0.908, 0.954),
+    "Q5_1": (0.798, 0.986),
+    "Q6_K": (0.901, 0.916),
+    "Q8_0": (0.877, 0.645),
+}
+with_and_without_importance = pytest.mark.parametrize("importance", [None, IMPORTANCE], ids=["plain", "weighted"])
 
 
 @pytest.fixture(params=_native.instruction_sets())
@@ -37,6 +74,11 @@ def error(values, format, importance=None):
     return (judged(CpuBackend().encode(values, format, importance).blocks, format).astype(np.float64) - values) ** 2
 
 
+def weighted_squares(values, importance):
+    """Of each row."""
+    return (values.astype(np.float64) ** 2 * (1 if importance is None else importance)).sum(axis=1)
+
+
 def as_bf16(values):
     return torch.from_numpy(values).bfloat16().view(torch.uint16).numpy()
 
@@ -55,25 +97,41 @@ def test_q4_0_bytes_by_hand(backend):
     )
 
 
-@pytest.mark.parametrize("importance", [None, IMPORTANCE])
-def test_the_reported_loss_is_the_real_one_and_suits_the_width(backend, format, importance):
+@with_and_without_importance
+def test_the_reported_loss_is_the_real_one_and_no_more_than_measured(backend, format, importance):
     encoded = backend.encode(WEIGHTS, format, importance)
-    squares = (judged(encoded.blocks, format) - WEIGHTS) ** 2
-    assert_allclose(encoded.losses, (squares * (1 if importance is None else importance)).sum(axis=1), rtol=1e-4)
-    if importance is None:
-        assert squares.sum() / (WEIGHTS**2).sum() <= max(8 * 4**-format.bits, 4e-6 * (format.name != "F32"))
+    losses = weighted_squares(judged(encoded.blocks, format) - WEIGHTS, importance)
+    assert_allclose(encoded.losses, losses, rtol=1e-4)
+    relative = losses.sum() / weighted_squares(WEIGHTS, importance).sum()
+    assert relative <= MARGIN * RELATIVE_ERRORS[format.name][importance is not None]
+
+
+@with_and_without_importance
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
+def test_the_error_is_below_ggmls(name, importance):
+    format = FORMATS[name]
+    ours, theirs = (
+        weighted_squares(judged(blocks, format) - WEIGHTS, importance).sum()
+        for blocks in (
+            CpuBackend().encode(WEIGHTS, format, importance).blocks,
+            ggml_blocks(WEIGHTS, format, importance),
+        )
+    )
+    assert ours / theirs < MARGIN * SHARES_OF_GGMLS_ERROR[name][importance is not None] < 1
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"])
 def test_the_search_beats_plain_rounding(name):
     plain = judged(gguf.quantize(WEIGHTS, gguf.GGMLQuantizationType[name]), FORMATS[name])
-    assert error(WEIGHTS, FORMATS[name]).sum() < 0.93 * ((plain - WEIGHTS) ** 2).sum()
+    assert (
+        error(WEIGHTS, FORMATS[name]).sum() < MARGIN * SHARES_OF_GGMLS_ERROR[name][0] * ((plain - WEIGHTS) ** 2).sum()
+    )
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
 def test_importance_moves_error_to_where_it_matters_less(name):
     weighted, unweighted = error(WEIGHTS, FORMATS[name], IMPORTANCE), error(WEIGHTS, FORMATS[name])
-    assert (weighted * IMPORTANCE).sum() < 0.92 * (unweighted * IMPORTANCE).sum()
+    assert (weighted * IMPORTANCE).sum() < 0.75 * (unweighted * IMPORTANCE).sum()
 
 
 @given(
@@ -110,7 +168,7 @@ def test_values_up_to_a_formats_limit_keep_its_accuracy(name):
     format = FORMATS[name]
     large = WEIGHTS / np.abs(WEIGHTS).max(axis=1, keepdims=True) * np.float32(format.largest)
     relative = error(WEIGHTS, format).sum() / (WEIGHTS**2).sum()
-    assert error(large, format).sum() / (large.astype(np.float64) ** 2).sum() < 1.1 * relative
+    assert error(large, format).sum() / (large.astype(np.float64) ** 2).sum() < relative
 
 
 def test_half_precisions_round_as_numpy_and_torch_do(backend):

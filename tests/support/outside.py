@@ -1,5 +1,6 @@
 """The outside judges: llama.cpp, the gguf package, and real models."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -41,13 +42,28 @@ def real_model(name):
         missing(name)
 
 
+def ggml_blocks(values, format, importance):
+    """What llama-quantize would store for these rows."""
+    folder = Path(tool("llama-quantize")).resolve().parent
+    library = next((path for near in (folder.parent / "lib", folder) for path in near.glob("libggml-base.*")), None)
+    quantize = ctypes.CDLL(str(library or missing("libggml-base"))).ggml_quantize_chunk
+    quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    quantize.restype = ctypes.c_size_t
+    blocks = np.empty((len(values), values.shape[1] // format.block_size * format.block_bytes), np.uint8)
+    by_column = None if importance is None else importance.ctypes.data
+    assert (
+        quantize(format.ggml_type, values.ctypes.data, blocks.ctypes.data, 0, *values.shape, by_column) == blocks.size
+    )
+    return blocks
+
+
 def llama_ids(model, text):
     return json.loads(call("llama-tokenize", "-m", model, "--ids", "--log-disable", "--no-escape", "-p", text))
 
 
 def llama_logits(model, text):
     """After the last token, with attention in single precision."""
-    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "--no-warmup", "--no-escape")
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "--no-warmup", "--no-escape", "-t", 1)
     call("llama-debug", "-m", model, "-p", text, *exact, "--save-logits", "--logits-output-dir", model.parent)
     return np.fromfile(model.with_name(f"llamacpp-{model.stem}.bin"), np.float32)
 
