@@ -12,7 +12,7 @@ import torch
 import transformers
 from outside import weights
 from safetensors.torch import save_file
-from targets.test_llama_cpp import assert_faithful
+from targets.test_llama_cpp import GELU_TABLE, SINGLE_PRECISION, assert_faithful
 
 from tensorroll_cli.calibration import calibrate, sampling
 from tensorroll_cli.calibration.network import Network, torch_session
@@ -47,8 +47,7 @@ def written(tmp_path, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, tmp_path, cli, built, out):
     built(folder := written(tmp_path, name), "--type", "F32")
-    # llama.cpp takes GELU from a half-precision table.
-    assert_faithful(folder, out, 2e-3 if "gemma" in name else 1e-4)
+    assert_faithful(folder, out, GELU_TABLE.get(name, SINGLE_PRECISION))
     text = {key: one for key, one in families.source(folder).items() if "vision" not in key and "modal" not in key}
     torch.testing.assert_close(families.restored(cli, out), text, rtol=0, atol=0)
 

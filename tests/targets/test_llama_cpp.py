@@ -28,6 +28,17 @@ MODELS = {
     "gpt2": {"n_inner": 96},
     "gpt2-untied": {"tie_word_embeddings": False},
 }
+# Bounds on the relative error of the logits. In single precision only the order of sums differs, which goes by the
+# processor: tiny models measure 0.5e-6 to 1.1e-6, and SmolLM2 1.9e-6.
+SINGLE_PRECISION = 4e-6
+# llama.cpp takes GELU from a half-precision table. These measure 3.9e-4, 3.6e-4, 8.2e-4 and 2.9e-3.
+GELU_TABLE = {"gpt2": 6e-4, "gemma3_text": 6e-4, "gemma3": 1.3e-3, GPT2: 4.4e-3}
+
+
+def activation_rounding(format):
+    """llama.cpp rounds activations to suit the weights. Each bound is a quarter above the most that was measured."""
+    floats = {"F32": SINGLE_PRECISION, "F16": 7.3e-4, "BF16": 5.8e-3}
+    return floats[format.name] if format.block_size == 1 else {32: 0.023, 256: 0.03}[format.block_size]
 
 
 def relative_miss(folder, artifact, text=tiny.PROBES[0]):
@@ -49,20 +60,21 @@ def test_a_tiny_model_gives_its_ids_and_logits(name, tmp_path, built, out):
     built(folder, "--type", "F32")
     rule = MODELS[name].get("tokenizer", "gpt-2")
     assert metadata(out)["tokenizer.ggml.pre"] == ("default" if "piece" in rule else rule)
-    # llama.cpp takes GELU from a half-precision table.
-    assert_faithful(folder, out, 2e-3 if "gpt2" in name else 1e-4)
+    assert_faithful(folder, out, GELU_TABLE.get(name.split("-")[0], SINGLE_PRECISION))
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_a_real_model_gives_its_ids_and_logits(name, built, out):
     folder = real_model(name)
     built(name, "--type", "F32")
-    assert_faithful(folder, out, 5e-3 if name == GPT2 else 1e-4)
+    assert_faithful(folder, out, GELU_TABLE.get(name, 2 * SINGLE_PRECISION))
     out.unlink()
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_runs_as_it_decodes(name, model, built, out):
+    # With smaller weights the attention is not so sharp that it magnifies each rounding.
+    tiny.edit_weights(model, lambda tensors: [weight.div_(4) for weight in tensors.values() if weight.dim() == 2])
     built(model, "--type", name)
     assert set(formats(out).values()) == {name, "F32"}
     checkpoint, decoded = Checkpoint(model), {}
@@ -71,8 +83,9 @@ def test_every_format_runs_as_it_decodes(name, model, built, out):
         runs = stored[slot.name].reshape(-1, len(slot.order) or 1, slot.shape[-1])
         decoded[slot.source.name] = torch.tensor(runs[:, np.argsort(slot.order or [0])].reshape(slot.shape))
     tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
-    # What is left is llama.cpp's rounding of activations to 8 bits.
-    assert relative_miss(model, out) < 0.1
+    assert relative_miss(model, out) < activation_rounding(FORMATS[name])
+    call("llama-quantize", "--allow-requantize", out, widened := out.with_stem("widened"), "F32", 1)
+    assert relative_miss(model, widened) < SINGLE_PRECISION
 
 
 def test_the_readme_command(cli, out):
