@@ -133,23 +133,31 @@ def test_every_command_refuses_a_broken_checkpoint(cli, made, model, tmp_path, t
 @pytest.mark.parametrize(("change", "message"), [(become_an_adapter, "LoRA adapter"), (become_gptq, "(gptq)")])
 def test_every_command_names_what_is_not_a_full_model(cli, made, model, target, change, message):
     change(model)
-    for name, words in commands(made, model, target).items():
-        assert name == "inspect" or message in cli(*words, status=2).stderr, name
+    refusing = commands(made, model, target)
+    assert message in cli(*refusing.pop("inspect")).stdout
+    for name, words in refusing.items():
+        assert message in cli(*words, status=2).stderr, name
 
 
 @every_target
 def test_our_own_output_is_no_checkpoint(cli, made, target):
-    for name, words in commands(made, made / f"{target}{SUFFIXES[target]}", target).items():
-        assert name == "inspect" or "already" in cli(*words, status=2).stderr, name
+    refusing = commands(made, made / f"{target}{SUFFIXES[target]}", target)
+    assert cli.json(*refusing.pop("inspect"))["kind"] == target
+    for name, words in refusing.items():
+        assert "already" in cli(*words, status=2).stderr, name
 
 
 @single_files
 @pytest.mark.parametrize(("data", "message"), [(LFS, "git lfs pull"), (b"", "empty"), (b"PK\3\4" * 9, "pickle")])
 def test_an_artifact_that_is_not_one(cli, made, tmp_path, target, data, message):
     (path := tmp_path / f"fake{SUFFIXES[target]}").write_bytes(data)
-    for words in (("inspect",), ("eval", "--against", made / "model"), ("restore", "-o", "o.safetensors"), ("verify",)):
-        said = cli(*words, path, status=2).stderr
-        assert path.name in said and (message in said or "checksums" in said), words[0]
+    for words, expected in (
+        (("inspect",), message),
+        (("eval", "--against", made / "model"), message),
+        (("restore", "-o", "o.safetensors"), "none of our checksums"),
+        (("verify",), "no checksums and has no record"),
+    ):
+        assert expected in (said := cli(*words, path, status=2).stderr) and path.name in said, words[0]
 
 
 @every_target
@@ -244,8 +252,12 @@ def test_a_weight_that_is_not_a_number(cli, made, model, tmp_path, target):
     assert UP in cli(*words).stderr and restored(cli, out)[UP][3, 3].isnan()
 
 
-@pytest.mark.parametrize("factor", [0, np.arange(32) % 2, np.nan], ids=["unreached", "dead columns", "not a number"])
-def test_thin_calibration_of_a_container(cli, made, tmp_path, factor):
+@pytest.mark.parametrize(
+    ("factor", "too_thin"),
+    [(0, True), (np.arange(32) % 2, False), (np.nan, True)],
+    ids=["unreached", "dead columns", "not a number"],
+)
+def test_thin_calibration_of_a_container(cli, made, tmp_path, factor, too_thin):
     whole, source = Statistics(made / "m.stats"), load_file(made / "model" / WEIGHTS)
     shapes = {name: tuple(source[name].shape) for name in whole.manifest.matrices}
     with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
@@ -254,7 +266,7 @@ def test_thin_calibration_of_a_container(cli, made, tmp_path, factor):
             writer.add(name, replace(found, hessian=(found.hessian * factor).T * factor) if name == UP else found)
     back, said = staged(cli, made, made / "model", "roll", "--stats", "thin.stats")
     assert torch.allclose(back[UP], source[UP], atol=0.05)
-    assert np.any(np.greater(factor, 0)) or f"{UP}: the calibration is too thin" in said
+    assert (f"{UP}: the calibration is too thin" in said) == too_thin
 
 
 @pytest.mark.parametrize(

@@ -157,18 +157,22 @@ def test_a_shard_stands_for_its_folder_and_a_missing_one_is_named(cli, folder, o
             assert f"{second.name} is missing" in cli(*command, status=2).stderr
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
-def test_verify_notices_any_file(cli, folder, original, name):
+@pytest.mark.parametrize(
+    ("name", "blamed"),
+    [("model.safetensors", "model.norm.weight"), ("config.json", "config.json"), ("tokenizer.json", "tokenizer.json")],
+)
+def test_verify_notices_any_file(cli, folder, original, name, blamed):
     folder(original)
     Path("out.run.json").unlink()
     assert tensorroll.verify(OUT).ok
     (OUT / name).write_bytes((data := (OUT / name).read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
-    assert name in cli("verify", OUT, status=1).output or name == "model.safetensors"
+    assert blamed in cli("verify", OUT, status=1).stderr
 
 
 def test_folders_and_models_that_are_refused(cli, folder, model, tmp_path):
     before = contents(model)
-    assert "input" in folder(model, out=model, status=2).stderr + folder(model, out=tmp_path, status=2).stderr
+    for holding_it in (model, tmp_path):
+        assert "input" in folder(model, out=holding_it, status=2).stderr
     folder(model)
     assert "quantized" in cli("quantize", OUT, "--bits", 6, "-o", "m.gguf", status=2).stderr
     shutil.copy(model / "config.json", OUT / "notes.json")
