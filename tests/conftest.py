@@ -1,20 +1,32 @@
 import errno
 import json
+import os
 import shutil
+import threading
 from functools import cache
 
 import pytest
 import tiny
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from outside import ROOT, SIMULATORS, missing
 from typer.testing import CliRunner
+from waiting import HANG_SECONDS
 
 from tensorroll_cli.backends import open_backend
 from tensorroll_cli.backends.protocol import Settings
 from tensorroll_cli.commands.app import app
+from tensorroll_cli.runtime.journal import Journal
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
+os.environ["TENSORROLL_PROBE_SECONDS"] = str(HANG_SECONDS)
 
 
 @pytest.fixture(scope="session")
@@ -34,9 +46,17 @@ def out(tmp_path):
     return tmp_path / "out.gguf"
 
 
+def wait_for_journals():
+    """A command does not wait long for its journal's last commit, which holds the output's lock until it is done."""
+    for thread in threading.enumerate():
+        if Journal.keep_committing.__name__ in thread.name:
+            thread.join(HANG_SECONDS)
+
+
 class Cli:
     def __call__(self, *arguments, status=0):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        wait_for_journals()
         assert result.exit_code == status, result.output
         return result
 

@@ -9,18 +9,33 @@ import zlib
 from concurrent.futures import CancelledError
 from pathlib import Path
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
+from waiting import HANG_SECONDS, wait_until
 
 from tensorroll_cli.execution import cluster as clusters
 from tensorroll_cli.execution import worker
 from tensorroll_cli.execution.piece_writer import PieceWriter
 
 
+@pytest.fixture(scope="module", autouse=True)
+def patience():
+    """A worker or a scheduler that is slow to start or to answer is not taken for lost."""
+    limits = ("comm.timeouts.connect", "comm.timeouts.tcp", "scheduler.worker-ttl")
+    with (
+        dask.config.set({f"distributed.{limit}": f"{HANG_SECONDS}s" for limit in limits}),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(clusters, "_CONNECT_SECONDS", HANG_SECONDS)
+        patch.setattr(clusters, "_DESERTED_SECONDS", HANG_SECONDS)
+        yield
+
+
 @pytest.fixture(scope="module")
-def local():
+def local(patience):
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **loopback) as made:
+    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit=0, silence_logs=50, **loopback) as made:
         yield made
 
 
@@ -106,6 +121,7 @@ def test_a_lost_workers_pieces_are_redone(cli, original, local, built, out, tmp_
     with Client(local, set_as_default=False) as client:
         client.run(mined, tmp_path / "died")
     assert built(original, "--bits", 5, "--cluster", local.scheduler_address) == clean and (tmp_path / "died").exists()
+    wait_until(lambda: len(local.scheduler.workers) == 2)  # So that the cluster is not closed while a worker starts.
 
 
 def test_a_local_cluster(original, built, out):

@@ -123,8 +123,8 @@ def test_a_run_resumes_within_a_stack(mixture, cli, built, out, monkeypatch):
 def test_calibration_resumes(mixture, stats, cli, monkeypatch, tmp_path):
     backward, command = Sweep._backward, ("calibrate", mixture, "--text", mixture / "text.txt", "--threads", 1)
     with monkeypatch.context() as patched:
-        patched.setattr("tensorroll_cli.calibration.progress._SECONDS", 0)
-        patched.setattr("tensorroll_cli.calibration.progress._SHARE", 1e9)
+        patched.setattr("tensorroll_cli.calibration.progress._SECONDS", -1)
+        patched.setattr("tensorroll_cli.calibration.progress._SHARE", float("-inf"))
 
         def interrupted(self, layer, sums):
             if not layer:

@@ -3,7 +3,7 @@
 import json
 import shutil
 import struct
-import time
+import sys
 
 import pytest
 import tiny
@@ -173,13 +173,28 @@ def test_a_record_of_an_op_without_outputs(cli, tmp_path):
     assert "1 of 1 ops executed" in cli("inspect", "record.json").stdout
 
 
-def test_thousands_of_parts_are_checked_at_once():
-    boxes, started = [((i, i + 1), (j, j + 1)) for i in range(64) for j in range(64)], time.process_time()
-    check_tiling((64, 64, 8), boxes)
+def lines_run_by(function, *arguments):
+    lines, before = 0, sys.gettrace()
+
+    def count(*_):
+        nonlocal lines
+        lines += 1
+        return count
+
+    sys.settrace(count)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(before)
+    return lines
+
+
+def test_thousands_of_parts_are_checked_in_linear_work():
+    boxes = [((i, i + 1), (j, j + 1)) for i in range(64) for j in range(64)]
+    assert lines_run_by(check_tiling, (64, 64, 8), boxes) < 4.1 * lines_run_by(check_tiling, (16, 64, 8), boxes[:1024])
     for wrong, message in ((boxes[1:], "do not fill"), ([*boxes[1:], boxes[1]], "overlap")):
         with pytest.raises(InputError, match=message):
             check_tiling((64, 64, 8), wrong)
-    assert time.process_time() - started < 3
 
 
 def test_a_preserved_tensor_with_no_name_is_restored(cli, tmp_path):

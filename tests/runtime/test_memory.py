@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tiny
 from safetensors.numpy import load_file, save_file
+from waiting import HANG_SECONDS
 
 from tensorroll_cli.ir import windowing
 from tensorroll_cli.runtime import memory
@@ -20,8 +21,8 @@ from tensorroll_cli.sources import scan
 
 WATCHED = """
 import atexit, sys
-from tensorroll_cli import memory
 from tensorroll_cli.commands.app import main
+from tensorroll_cli.runtime import memory
 atexit.register(lambda: print(memory._peak()))
 main()
 """
@@ -93,12 +94,16 @@ def test_jobs_wait_for_room(monkeypatch):
     monkeypatch.setattr(memory.Memory, "room", lambda *_: 100)
     needs = [Footprint(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
     running, seen, lock = [], [], threading.Lock()
+    # These two fit side by side, once the jobs before them have given their room back.
+    pair, meeting = needs[24:26], threading.Barrier(2, timeout=HANG_SECONDS)
 
     def work(need):
         with lock:
             running.append(need)
             seen.append((len(running), sum(one.own for one in running) + 30 * len({one.group for one in running})))
-        time.sleep(0.005)
+        if any(need is one for one in pair):
+            meeting.wait()
+        time.sleep(0.005)  # Gives a gate that admits too many the chance to show it.
         with lock:
             running.remove(need)
 

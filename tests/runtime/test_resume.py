@@ -6,10 +6,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import tiny
+from waiting import HANG_SECONDS, wait_until
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate, progress
@@ -123,13 +123,17 @@ def test_free_space_is_checked_before_anything_is_measured(cli, original, out, m
     assert "the disk has 9,000 free" in cli("calibrate", original, "-o", "m.stats", status=1).stderr
 
 
+def pieces_in(kept):
+    return kept.read_bytes().count(b":[null,[[") if kept.exists() else 0
+
+
 STUCK = """
-import sys, time
+import sys, threading
 from tensorroll_cli.commands.app import main
 from tensorroll_cli.execution import piece_writer
 real, calls = piece_writer.write_at, []
 def stuck(*arguments):
-    calls.append(real(*arguments) if len(calls) < 8 else time.sleep(600))
+    calls.append(real(*arguments) if len(calls) < 8 else threading.Event().wait())
 piece_writer.write_at = stuck
 main()
 """
@@ -140,13 +144,10 @@ def test_a_run_holds_its_output_until_it_is_killed(cli, original, built, out, en
     before, command = built(original), ["quantize", str(original), "--bits", "5", "-o", str(out), "--threads", "1"]
     with subprocess.Popen([sys.executable, "-c", STUCK, *command]) as child:
         try:
-            kept = journal.journal_path(out)
-            while not kept.exists() or kept.read_bytes().count(b":[null,[[") < 8:
-                assert child.poll() is None
-                time.sleep(0.05)
+            wait_until(lambda: child.poll() is not None or pieces_in(journal.journal_path(out)) >= 8)
             assert "another run" in cli(*command, status=2).stderr
             child.send_signal(ending)
-            assert child.wait(60) == status, "it waits for no job"
+            assert child.wait(HANG_SECONDS) == status, "it waits for no job"
         finally:
             child.kill()
     assert out.read_bytes() == before and tensorroll.verify(out).ok
