@@ -5,10 +5,12 @@ import json
 import signal
 import subprocess
 import sys
-import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,10 +21,12 @@ from outside import ROOT, SIMULATORS
 from programs import op, write_ir
 from rolls import normal, relative_error, restored, save
 from safetensors.numpy import load_file
+from waiting import HANG_SECONDS, wait_until
 
 from tensorroll_cli import TensorRollError
 from tensorroll_cli.backends.circuits import backend as simulator_module
 from tensorroll_cli.backends.circuits.trace import largest_difference
+from tensorroll_cli.backends.circuits.workers import Workers
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats.kernels import Gates
 
@@ -63,6 +67,25 @@ def lowered(cli, work, name, tmp_path):
     return lower
 
 
+@pytest.fixture(scope="module")
+def kept_workers():
+    return cache(Workers)
+
+
+@pytest.fixture
+def warm(installed, kept_workers, monkeypatch):
+    """Commands share their workers, which are slow to start. Their clock counts 10 ms for a call, and 10 for a shot."""
+    clock, call = SimpleNamespace(seconds=0, perf_counter=lambda: clock.seconds), Workers.call
+
+    def timed(self, method, calls):
+        clock.seconds += sum(0.01 + (0.01 * arguments[2] if method == "counts" else 0) for arguments in calls)
+        return call(self, method, calls)
+
+    monkeypatch.setattr(Workers, "call", timed)
+    monkeypatch.setattr(simulator_module, "time", clock)
+    monkeypatch.setattr(simulator_module, "Workers", kept_workers)
+
+
 @pytest.fixture
 def absent(monkeypatch):
     """Only the repository's own folders have the toolchains' names."""
@@ -71,11 +94,17 @@ def absent(monkeypatch):
         pytest.skip("a toolchain is installed beside tensorroll")
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def read(path, suffix=""):
     return json.loads(Path(f"{path}{suffix}").read_text())
 
 
-def test_the_circuits_ops_run_there_and_the_rest_on_cpu(cli, work, out, name, installed):
+def test_the_circuits_ops_run_there_and_the_rest_on_cpu(cli, work, out, name, warm):
     said = cli("run", *work(), "--backend", name.replace("cudaq", "CUDA-Q"), "-o", out)
     assert "9 blocks will take about" in said.stderr and "7 blocks on" in said.stdout
     for one in read(out, ".run.json")["ops"]:
@@ -90,7 +119,7 @@ def test_the_circuits_ops_run_there_and_the_rest_on_cpu(cli, work, out, name, in
     assert_allclose(load_file("back.safetensors")["w"], W, atol=2e-6)
 
 
-def test_unfused_gates_and_shots_alone(cli, work, out, name, installed, tmp_path):
+def test_unfused_gates_and_shots_alone(cli, work, out, name, warm, tmp_path):
     ops = [
         op("LOAD", [], "a", tensor="w"),
         op("ROLL", ["a"], "halves"),
@@ -108,7 +137,7 @@ def test_unfused_gates_and_shots_alone(cli, work, out, name, installed, tmp_path
     assert 0.01 < relative_error(found["noisy"], W) < 1
 
 
-def test_a_seed_repeats_on_any_number_of_processes(cli, work, out, name, installed):
+def test_a_seed_repeats_on_any_number_of_processes(cli, work, out, name, warm):
     def values(seed, threads):
         cli("run", *work(shots=60, seed=seed), "--backend", name, "--threads", threads, "-o", out)
         return roll_reader.read(out)["w"]
@@ -167,7 +196,7 @@ def test_the_trace_is_these_gates(cli, lowered, name, absent):
     assert "checksum" in cli("inspect", path, status=2).stderr
 
 
-def test_the_lowered_program_runs_on_its_own(cli, lowered, out, name, installed):
+def test_the_lowered_program_runs_on_its_own(cli, lowered, out, name, warm):
     program = lowered(shots=50)
     qir = (program / "circuit-0.ll").read_text()
     assert qir.count("call void @__quantum__qis__ry") == 3 and "double 2.1" in qir and "entry_point" in qir
@@ -182,9 +211,12 @@ def test_the_lowered_program_runs_on_its_own(cli, lowered, out, name, installed)
     assert "run `lower` again" in cli("run", program, "-o", out, status=3).stderr
 
 
-def test_a_long_simulation_is_refused(cli, work, out, name, installed):
-    said = cli("run", *work(shots=2**31), "--backend", name, "--time-limit", 5, "-o", out, status=2).stderr
-    assert all(way in said for way in ("9 blocks will take about", "--time-limit", "fewer shots", "--backend cpu"))
+def test_a_long_simulation_is_refused(cli, work, out, name, warm):
+    said = cli("run", *work(shots=2**31), "--backend", name, "--threads", 1, "-o", out, status=2).stderr
+    assert f"9 blocks will take about {9 * 2**31 * 0.01 / 86400:,.1f} days" in said
+    assert all(way in said for way in ("--time-limit is 3600 s", "fewer shots", "--backend cpu"))
+    said = cli("run", *work(shots=99), "--backend", name, "--threads", 1, "--time-limit", 8, "-o", out, status=2).stderr
+    assert "9 blocks will take about 9.0 s" in said and "--time-limit is 8 s" in said
     assert {one["state"] for one in read(out, ".failed.json")["ops"]} == {"NOT EXECUTED"} and not out.exists()
 
 
@@ -193,15 +225,18 @@ def test_an_interrupt_ends_the_workers(cli, work, out, name, installed):
     command = [sys.executable, "-m", "tensorroll_cli", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
         assert "will take about" in run.stderr.readline()
-        time.sleep(0.5)
-        workers = psutil.Process(run.pid).children(recursive=True)
+        parent = psutil.Process(run.pid)
+        first = min(parent.children(), key=psutil.Process.create_time)
+        idle = first.cpu_times().user
+        wait_until(lambda: first.cpu_times().user > idle + 0.1)
+        workers = parent.children(recursive=True)
         run.send_signal(signal.SIGINT)
-        assert run.wait(60) == 130
-    assert workers and {one.status() for one in psutil.wait_procs(workers, 10)[1]} <= {psutil.STATUS_ZOMBIE}
+        assert run.wait(HANG_SECONDS) == 130
+    wait_until(lambda: all(map(has_ended, workers)))
     assert "FAILED" not in {one["state"] for one in read(out, ".failed.json")["ops"]}
 
 
-def test_verify_replays_what_the_butterfly_encoded(cli, work, out, name, installed, monkeypatch):
+def test_verify_replays_what_the_butterfly_encoded(cli, work, out, name, warm, monkeypatch):
     cli("run", *work(bits=4, depth=1), "--backend", "cpu", "-o", out)
     found = cli.json("verify", out, "--backend", name, "--blocks", 99)["replay"]
     assert (found["backend"], found["blocks"]) == (name, 7) and found["largest_difference"] < 1e-6
@@ -217,7 +252,7 @@ def test_verify_replays_what_the_butterfly_encoded(cli, work, out, name, install
         assert "do not replay" in cli.json("verify", out, "--backend", backend, "--blocks", 9, status=1)["problems"][0]
 
 
-def test_a_container_without_circuits(cli, work, out, name, installed):
+def test_a_container_without_circuits(cli, work, out, name, warm):
     said = cli("quantize", work()[2], "--size", 5000, "--quantum-policy", "off", "--backend", name, "-o", out)
     assert "nothing to do" in said.stderr and "on cpu." in said.stdout
     assert "no circuit to replay" in cli("verify", out, "--backend", name, status=2).stderr
@@ -252,7 +287,7 @@ def test_a_thousand_states_in_one_process_with_failures_between(name, simulators
     backend, random = simulators(name, threads=1), np.random.default_rng(3)
     (worker,), resident = backend.workers.idle.queue, []
     for number in range(1000):
-        qubits = int(random.integers(1, 9))
+        qubits = int(random.integers(1, 9 if number % 11 == 0 else 5))  # The cost doubles with each qubit.
         gates = Gates(qubits, tuple(random.uniform(-4, 4, qubits).tolist()), True, inverse=bool(number % 2))
         block = (random.normal(size=(1, 2**qubits)) * (random.random(2**qubits) < random.random())).astype("f4")
         assert largest_difference(backend.apply_gates(block, gates), CpuBackend().apply_gates(block, gates)) < 1e-6
@@ -261,7 +296,7 @@ def test_a_thousand_states_in_one_process_with_failures_between(name, simulators
             with pytest.raises(TensorRollError, match=r"do not suit|must be 1"):
                 backend.workers.call("amplitudes", [(np.array(state, float), Gates(1, angles, True))])
             resident.append(int(Path(f"/proc/{worker.process.pid}/statm").read_text().split()[1]) * 4096)
-    assert backend.workers.idle.queue == [worker] and resident[-1] - resident[10] < 8e6
+    assert backend.workers.idle.queue == [worker] and resident[-1] - resident[10] < 2e6
 
 
 def test_a_worker_that_dies_or_fails_is_replaced(name, simulators):
