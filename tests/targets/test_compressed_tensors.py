@@ -159,7 +159,7 @@ def test_a_shard_stands_for_its_folder_and_a_missing_one_is_named(cli, folder, o
 
 @pytest.mark.parametrize(
     ("name", "blamed"),
-    [("model.safetensors", "model.norm.weight"), ("config.json", "config.json"), ("tokenizer.json", "tokenizer.json")],
+    [("model.safetensors", "embed_tokens"), ("config.json", "config.json"), ("tokenizer.json", "tokenizer.json")],
 )
 def test_verify_notices_any_file(cli, folder, original, name, blamed):
     folder(original)
