@@ -38,7 +38,7 @@ LANE_FN Words widen_bytes(const uint8_t* at) {
 }
 
 // Writes unit * count for every group, a group a lane.
-template <class Format, bool Offsets> LANE_FN void scale_counts(const uint8_t* block, float unit, float* scaled) {
+template <class Format, bool Offsets> LANE_FN void scale_counts(const uint8_t* block, float unit, float* scales) {
     // The sixteen bytes that are read lie within the block, and hold the counts from byte `skip` on.
     constexpr int from = Format::counts_at + 16 <= Format::bytes ? Format::counts_at : Format::bytes - 16;
     constexpr int skip = Format::counts_at - from;
@@ -57,7 +57,7 @@ template <class Format, bool Offsets> LANE_FN void scale_counts(const uint8_t* b
         };
         const Words high = part(&Field::high_at, &Field::high_bits) << by_lane([&](int i) { return field(i).low_bits; });
         const Floats values = Format::Counts::level(part(&Field::low_at, &Field::low_bits) | high) * unit;
-        memcpy(scaled + first, &values, sizeof values);
+        memcpy(scales + first, &values, sizeof values);
     }
 }
 
@@ -153,6 +153,6 @@ bool tensorroll::MULTIPLY(TENSORROLL_SET)(const char* format, const Product& pro
     static const Halves half;
 #define TRY(Format) \
     if (!strcmp(format, #Format)) return multiply_blocks<Format>(product, half), true;
-    TENSORROLL_BLOCK_FORMATS(TRY)
+    TENSORROLL_GEMM_FORMATS(TRY)
     return false;
 }

@@ -1,14 +1,14 @@
 // The loops around the block arithmetic. Compiled once an instruction set, named by TENSORROLL_SET.
 #include "tiles.h"
 
-#include "../kernels/scaled.h"
+#include "../kernels/block_feedback.h"
+#include "../kernels/group_formats.h"
 
 namespace {
 
-using tensorroll::Codec;
-using tensorroll::Feedback;
+using tensorroll::FormatKernels;
+using tensorroll::Job;
 using tensorroll::Scan;
-using tensorroll::Scheme;
 
 constexpr int kTileColumns = 256;
 
@@ -32,11 +32,6 @@ void encode_rows(const Matrix& matrix, Weights importance, uint8_t* blocks, floa
     }
 }
 
-template <class Format> void encode_blocks(const Matrix& matrix, const float* importance, uint8_t* blocks, float* losses) {
-    if (importance) encode_rows<Format>(matrix, importance, blocks, losses);
-    else encode_rows<Format>(matrix, Unweighted{}, blocks, losses);
-}
-
 template <class Item> struct Scratch {
     Item* items;
     explicit Scratch(int64_t count) : items(new Item[count]) {}
@@ -44,43 +39,33 @@ template <class Item> struct Scratch {
     ~Scratch() { delete[] items; }
 };
 
-template <class Format>
-void encode_with_feedback(const Matrix& matrix, const Feedback& feedback, uint8_t* blocks, float* losses) {
-    const int columns = int(matrix.columns), row_blocks = columns / Format::size;
-    const Factor factor{columns, feedback.order, feedback.panels, feedback.pivots, feedback.importance};
-    const Scratch<Floats> values(columns), errors(columns);
+template <class Format> void encode_in_order(const Job& job) {
+    const Matrix& matrix = job.values;
+    const int columns = int(matrix.columns), row_blocks = columns / job.block_size;
+    const Scratch<Floats> values(columns), errors(columns), spare(job.block_size);
     const Scratch<Words> codes(columns);
     const Scratch<Scales<Format, Floats>> scales(row_blocks);
-    const RowState<Format, Floats> state{values.items, errors.items, codes.items, scales.items};
-    for (int64_t row = 0; row < matrix.rows; row += kLanes) {
-        const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
-        const Band<uint8_t> target(blocks, int64_t(row_blocks) * Format::bytes, row, matrix.rows);
+    const Row<Format, Floats> row{job.block_size, job.order,   job.pivots,  job.importance, values.items,
+                                  errors.items,   spare.items, codes.items, scales.items};
+    for (int64_t first = 0; first < matrix.rows; first += kLanes) {
+        const Band<const uint8_t> source(matrix.data, matrix.row_stride, first, matrix.rows);
+        const Band<uint8_t> target(job.blocks, int64_t(row_blocks) * job.block_bytes, first, matrix.rows);
         load_tile(matrix, source, 0, columns, values.items);
         Floats loss{};
-        for (int b = 0; b < row_blocks; ++b) begin_block(state, factor, b);
-        round_positions(state, factor, columns, loss);
+        for (int b = 0; b < row_blocks; ++b) row.begin_block(b);
+        row.round_strip(job.panels, columns, 0, columns, loss);
         for (int b = 0; b < row_blocks; ++b) {
-            BandSink sink{target, int64_t(b) * Format::bytes};
-            pack_block(state, b, sink);
+            BandSink sink{target, int64_t(b) * job.block_bytes};
+            pack_block(row, b, sink);
         }
-        memcpy(losses + row, &loss, sizeof(float) * source.count);
+        memcpy(job.losses + first, &loss, sizeof(float) * source.count);
     }
 }
 
-void encode_scaled_rows(const Matrix& matrix, const Scheme& scheme, const Feedback& feedback, uint8_t* blocks, float* losses) {
-    const int columns = int(matrix.columns);
-    const Factor factor{columns, feedback.order, feedback.panels, feedback.pivots, nullptr};
-    const Scratch<Floats> values(columns), carried(columns), errors(columns);
-    const Scratch<Words> codes(columns);
-    const ScaledRow<Floats> state{values.items, carried.items, errors.items, codes.items};
-    for (int64_t row = 0; row < matrix.rows; row += kLanes) {
-        const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
-        const Band<uint8_t> target(blocks, scheme.row_bytes, row, matrix.rows);
-        BandSink sink{target, 0};
-        load_tile(matrix, source, 0, columns, values.items);
-        const Floats loss = encode_scaled<Floats>(scheme.levels, state, factor, scheme.group, scheme.half, sink);
-        memcpy(losses + row, &loss, sizeof(float) * source.count);
-    }
+template <class Format> void encode_blocks(const Job& job) {
+    if (job.order) encode_in_order<Format>(job);
+    else if (job.importance) encode_rows<Format>(job.values, job.importance, job.blocks, job.losses);
+    else encode_rows<Format>(job.values, Unweighted{}, job.blocks, job.losses);
 }
 
 template <class Format> void decode_blocks(const uint8_t* blocks, int64_t count, float* values) {
@@ -105,16 +90,18 @@ LANE_FN float cast_row(const uint8_t* __restrict__ row, int64_t stride, int64_t 
     return loss;
 }
 
-template <class Format> void encode_floats(const Matrix& matrix, const float* importance, uint8_t* out, float* losses) {
+template <class Format> void encode_floats(const Job& job) {
+    const Matrix& matrix = job.values;
     with_dtype(matrix.dtype, [&](auto source) {
         using Source = decltype(source);
         constexpr int64_t width = sizeof(typename Source::Stored);
         const int64_t count = matrix.columns, stride = matrix.column_stride;
-        for (int64_t r = 0; r < matrix.rows; ++r, out += count * sizeof(typename Format::Stored)) {
+        for (int64_t r = 0; r < matrix.rows; ++r) {
             const uint8_t* row = matrix.data + r * matrix.row_stride;
-            losses[r] = importance        ? cast_row<Format, Source>(row, stride, count, importance, out)
-                        : stride == width ? cast_row<Format, Source>(row, width, count, Unweighted{}, out)
-                                          : cast_row<Format, Source>(row, stride, count, Unweighted{}, out);
+            uint8_t* out = job.blocks + r * count * sizeof(typename Format::Stored);
+            job.losses[r] = job.importance    ? cast_row<Format, Source>(row, stride, count, job.importance, out)
+                            : stride == width ? cast_row<Format, Source>(row, width, count, Unweighted{}, out)
+                                              : cast_row<Format, Source>(row, stride, count, Unweighted{}, out);
         }
     });
 }
@@ -151,14 +138,13 @@ Scan scan(const uint8_t* data, Dtype dtype, int64_t count) {
     return with_dtype(dtype, [&](auto source) { return scan_values<decltype(source)>(data, count); });
 }
 
-#define BLOCK_CODEC(Format) \
-    {#Format, Format::size, Format::bytes, encode_blocks<Format>, encode_with_feedback<Format>, decode_blocks<Format>},
-#define FLOAT_CODEC(Format) {#Format, 1, sizeof(Format::Stored), encode_floats<Format>, nullptr, decode_floats<Format>},
-const Codec codecs[] = {TENSORROLL_BLOCK_FORMATS(BLOCK_CODEC) TENSORROLL_FLOAT_FORMATS(FLOAT_CODEC)};
+#define BLOCK(Format) {#Format, Format::size, Format::bytes, 0, encode_blocks<Format>, decode_blocks<Format>},
+#define FLOAT(Format) {#Format, 1, sizeof(Format::Stored), 0, encode_floats<Format>, decode_floats<Format>},
+#define GROUP(Format) {#Format, 0, Format::bytes, Format::bits, encode_in_order<Format>, nullptr},
+const FormatKernels formats[] = {TENSORROLL_BLOCK_FORMATS(BLOCK) TENSORROLL_FLOAT_FORMATS(FLOAT) TENSORROLL_GROUP_FORMATS(GROUP)};
 
 }  // namespace
 
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
-const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), codecs, sizeof codecs / sizeof *codecs, scan,
-                                                     encode_scaled_rows};
+const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), formats, sizeof formats / sizeof *formats, scan};

@@ -14,10 +14,16 @@ struct Matrix {
     int64_t rows, columns, row_stride, column_stride;
 };
 
-// See Factor in kernels/feedback.h.
-struct Feedback {
+// `importance` is null or one positive number a column; `losses` gets each row's weighted squared error.
+// With an order, a lane owns a row and the loss is e H e': see Row and DenseFactor in kernels/feedback.h.
+struct Job {
+    Matrix values;
+    int block_size, block_bytes;
+    const float* importance;
     const int32_t* order;
-    const float *panels, *pivots, *importance;
+    const float *pivots, *panels;
+    uint8_t* blocks;
+    float* losses;
 };
 
 struct Scan {
@@ -25,30 +31,19 @@ struct Scan {
     int64_t non_finite, zeros;
 };
 
-struct Codec {
+// A group format has no block size of its own and no `decode`, and its codes come on top of its `block_bytes`.
+struct FormatKernels {
     const char* name;
-    int block_size, block_bytes;
-    // `importance` is null or one positive number a column; `losses` gets each row's weighted squared error.
-    void (*encode)(const Matrix& values, const float* importance, uint8_t* blocks, float* losses);
-    // Null for the formats without blocks. `losses` gets each row's e H e'.
-    void (*encode_with_feedback)(const Matrix& values, const Feedback& feedback, uint8_t* blocks, float* losses);
+    int block_size, block_bytes, code_bits;
+    void (*encode)(const Job& job);
     void (*decode)(const uint8_t* blocks, int64_t block_count, float* values);
-};
-
-// See kernels/scaled.h.
-struct Scheme {
-    int levels, group;
-    bool half;
-    int64_t row_bytes;
 };
 
 struct Kernels {
     const char* instruction_set;
-    const Codec* codecs;
-    int codec_count;
+    const FormatKernels* formats;
+    int format_count;
     Scan (*scan)(const uint8_t* data, Dtype dtype, int64_t count);
-    // The feedback's panels may be null.
-    void (*encode_scaled)(const Matrix& values, const Scheme& scheme, const Feedback& feedback, uint8_t* blocks, float* losses);
 };
 
 extern const Kernels plain, avx2, avx512, neon;
@@ -61,7 +56,7 @@ struct Product {
     int64_t m, n, k;
 };
 
-// False for a format without blocks.
+// False for a format without a packed GEMM.
 using Multiply = bool(const char* format, const Product& product);
 Multiply multiply_plain, multiply_avx2, multiply_avx512, multiply_neon;
 

@@ -56,12 +56,19 @@ Build find_build(const std::string& instruction_set) {
     throw std::invalid_argument("this processor does not run " + instruction_set);
 }
 
-const Codec& find_codec(const std::string& instruction_set, const std::string& format) {
+// `group` is the block size that a group format is to have.
+FormatKernels find_format(const std::string& instruction_set, const std::string& name, int group = 0) {
     const Kernels& kernels = find_build(instruction_set).kernels;
-    for (int i = 0; i < kernels.codec_count; ++i) {
-        if (format == kernels.codecs[i].name) return kernels.codecs[i];
+    for (int i = 0; i < kernels.format_count; ++i) {
+        FormatKernels format = kernels.formats[i];
+        if (name != format.name) continue;
+        if (format.code_bits) {
+            require(group > 0 && group % 8 == 0 && group < 1 << 30, "a group format only encodes, in groups of whole words");
+            format.block_size = group, format.block_bytes += group / 8 * format.code_bits;
+        }
+        return format;
     }
-    throw std::invalid_argument("no kernel for " + format);
+    throw std::invalid_argument("no kernel for " + name);
 }
 
 Dtype find_dtype(const std::string& name, size_t item_bytes) {
@@ -76,21 +83,9 @@ Matrix as_matrix(const AnyMatrix& values, const std::string& dtype) {
             int64_t(values.shape(1)), values.stride(0) * width, values.stride(1) * width};
 }
 
-void check_blocks(const Codec& codec, size_t rows, size_t columns, size_t block_bytes) {
-    require(columns % codec.block_size == 0, "rows must be whole blocks");
-    require(block_bytes == rows * (columns / codec.block_size) * codec.block_bytes, "blocks and values differ in size");
-}
-
-void encode(const std::string& instruction_set, const std::string& format, const AnyMatrix& values,
-            const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
-            const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
-    const Codec& codec = find_codec(instruction_set, format);
-    check_blocks(codec, values.shape(0), values.shape(1), blocks.size());
-    require(losses.size() == values.shape(0), "losses must have one item a row");
-    require(!importance || importance->size() == values.shape(1), "importance must have one item a column");
-    const Matrix matrix = as_matrix(values, dtype);
-    nb::gil_scoped_release released;
-    codec.encode(matrix, importance ? importance->data() : nullptr, blocks.data(), losses.data());
+void check_blocks(const FormatKernels& format, size_t rows, size_t columns, size_t block_bytes) {
+    require(columns % format.block_size == 0, "rows must be whole blocks");
+    require(block_bytes == rows * (columns / format.block_size) * format.block_bytes, "blocks and values differ in size");
 }
 
 void check_order(const Dense<const int32_t, 1>& order, int group) {
@@ -103,61 +98,49 @@ void check_order(const Dense<const int32_t, 1>& order, int group) {
     }
 }
 
-void encode_with_feedback(const std::string& instruction_set, const std::string& format, const AnyMatrix& values,
-                          const std::string& dtype, const Dense<const int32_t, 1>& order,
-                          const Dense<const float, 3>& panels, const Dense<const float, 1>& pivots,
-                          const Dense<const float, 1>& importance, const Dense<uint8_t, 2>& blocks,
-                          const Dense<float, 1>& losses) {
-    const Codec& codec = find_codec(instruction_set, format);
+template <class Array> auto data_or_null(const std::optional<Array>& array, size_t size) {
+    require(!array || array->size() == size, "the importance and the factor must have one item a column");
+    return array ? array->data() : nullptr;
+}
+
+void encode(const std::string& instruction_set, const std::string& name, int block_size, const AnyMatrix& values,
+            const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
+            const std::optional<Dense<const int32_t, 1>>& order, const std::optional<Dense<const float, 2>>& pivots,
+            const std::optional<Dense<const float, 3>>& panels, const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
+    const FormatKernels format = find_format(instruction_set, name, block_size);
     const size_t columns = values.shape(1);
-    require(codec.encode_with_feedback, "error feedback needs a format with blocks");
-    check_blocks(codec, values.shape(0), columns, blocks.size());
+    check_blocks(format, values.shape(0), columns, blocks.size());
     require(losses.size() == values.shape(0), "losses must have one item a row");
-    require(order.size() == columns && pivots.size() == columns && importance.size() == columns &&
-                panels.size() == columns * columns,
-            "the factor must have one item a column");
-    check_order(order, 16), check_order(order, 32);
-    const Matrix matrix = as_matrix(values, dtype);
+    const Job job{as_matrix(values, dtype), format.block_size, format.block_bytes, data_or_null(importance, columns),
+                  data_or_null(order, columns), data_or_null(pivots, columns), data_or_null(panels, columns * columns),
+                  blocks.data(), losses.data()};
+    if (format.code_bits) {
+        require(order && pivots && columns < 1 << 30, "a group format needs an order and pivots");
+        check_order(*order, block_size);
+    } else if (order) {
+        require(format.block_size > 1 && importance && pivots && panels, "error feedback needs blocks and a whole factor");
+        check_order(*order, 16), check_order(*order, 32);
+    }
     nb::gil_scoped_release released;
-    codec.encode_with_feedback(matrix, {order.data(), panels.data(), pivots.data(), importance.data()}, blocks.data(),
-                               losses.data());
+    format.encode(job);
 }
 
-void encode_scaled(const std::string& instruction_set, int levels, int group, bool half, const AnyMatrix& values,
-                   const std::string& dtype, const Dense<const int32_t, 1>& order, const Dense<const float, 1>& pivots,
-                   const std::optional<Dense<const float, 3>>& panels, const Dense<uint8_t, 2>& blocks,
-                   const Dense<float, 1>& losses) {
-    const size_t rows = values.shape(0), columns = values.shape(1);
-    require(levels >= 0 && levels <= 3 && group > 0 && group % 8 == 0 && columns % group == 0 && columns < 1 << 30,
-            "rows must be whole groups");
-    const int64_t row_bytes = columns / group * (group / (levels ? 1 : 2) + (levels == 3 ? 0 : 2));
-    require(blocks.size() == rows * row_bytes && losses.size() == rows, "the results and the values differ in size");
-    require(order.size() == columns && pivots.size() == columns && (!panels || panels->size() == columns * columns),
-            "the factor must have one item a column");
-    check_order(order, group);
-    const Matrix matrix = as_matrix(values, dtype);
-    const Feedback feedback{order.data(), panels ? panels->data() : nullptr, pivots.data(), nullptr};
-    const Kernels& kernels = find_build(instruction_set).kernels;
-    nb::gil_scoped_release released;
-    kernels.encode_scaled(matrix, {levels, group, half, row_bytes}, feedback, blocks.data(), losses.data());
-}
-
-void decode(const std::string& instruction_set, const std::string& format, const Dense<const uint8_t, 2>& blocks,
+void decode(const std::string& instruction_set, const std::string& name, const Dense<const uint8_t, 2>& blocks,
             const Dense<float, 2>& values) {
-    const Codec& codec = find_codec(instruction_set, format);
-    check_blocks(codec, values.shape(0), values.shape(1), blocks.size());
+    const FormatKernels format = find_format(instruction_set, name);
+    check_blocks(format, values.shape(0), values.shape(1), blocks.size());
     nb::gil_scoped_release released;
-    codec.decode(blocks.data(), values.size() / codec.block_size, values.data());
+    format.decode(blocks.data(), values.size() / format.block_size, values.data());
 }
 
 void multiply(const std::string& instruction_set, const std::string& format, const Dense<const float, 2>& activations,
               const Dense<const uint8_t, 2>& blocks, const Dense<float, 2>& out) {
     const size_t m = activations.shape(0), n = blocks.shape(0), k = activations.shape(1);
-    check_blocks(find_codec(instruction_set, format), n, k, blocks.size());
+    check_blocks(find_format(instruction_set, format), n, k, blocks.size());
     require(out.shape(0) == m && out.shape(1) == n, "the result must have a row an activation and a column a weight row");
     const Product product{activations.data(), blocks.data(), out.data(), int64_t(m), int64_t(n), int64_t(k)};
     nb::gil_scoped_release released;
-    require(find_build(instruction_set).multiply(format.c_str(), product), "a packed product needs a format with blocks");
+    require(find_build(instruction_set).multiply(format.c_str(), product), "this format has no packed GEMM");
 }
 
 Levels as_levels(const Dense<const float, 1>& levels, bool trellis, size_t runs, size_t run_values, size_t stored_runs, size_t run_bytes) {
@@ -204,12 +187,8 @@ std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig,
 NB_MODULE(_native, module) {
     using namespace nb::literals;
     module.def("instruction_sets", instruction_sets);
-    module.def("encode", encode, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a, "importance"_a.none(),
-               "blocks"_a.noconvert(), "losses"_a.noconvert());
-    module.def("encode_with_feedback", encode_with_feedback, "instruction_set"_a, "format"_a, "values"_a, "dtype"_a,
-               "order"_a, "panels"_a, "pivots"_a, "importance"_a, "blocks"_a.noconvert(), "losses"_a.noconvert());
-    module.def("encode_scaled", encode_scaled, "instruction_set"_a, "levels"_a, "group"_a, "half"_a, "values"_a, "dtype"_a,
-               "order"_a, "pivots"_a, "panels"_a.none(), "blocks"_a.noconvert(), "losses"_a.noconvert());
+    module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "values"_a, "dtype"_a, "importance"_a.none(),
+               "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());

@@ -1,37 +1,40 @@
-// Error feedback, over strips of positions so that only a strip of the factor is on the device at a time.
-// The host calls begin, then carry and round_strip for each strip, then pack.
+// Encoding with a thread a row, over strips of positions so that only a strip of the factor is on the device at a time.
+// The host calls widen and begin, then carry and round_strip for each strip, then pack.
 #include "memory.cuh"
 
-#include "../kernels/feedback.h"
+#include "../kernels/block_feedback.h"
+#include "../kernels/group_formats.h"
 
 struct Rows {
     Matrix source;
+    int64_t block_size, block_bytes;
+    const float* importance;
     const int32_t* order;
-    const float *pivots, *importance;
-    float *values, *errors;  // like `codes`, [columns][rows], so that a warp's reads are neighbours
+    const float* pivots;
+    float *values, *errors;  // like `codes` and `spare`, [columns][rows], so that a warp's reads are neighbours
     uint32_t* codes;
+    float* spare;
     Scales<FORMAT, float>* scales;  // [rows][blocks]
     uint8_t* blocks;                // null to measure only
     float* losses;
 };
 
-// The host sets aside this much for each block's scales.
-static_assert(sizeof(Scales<FORMAT, float>) <= FORMAT::size);
+// The host sets aside a byte a value for each block's scales, and no group is shorter than a panel.
+static_assert(sizeof(Scales<FORMAT, float>) <= (FORMAT::size ? FORMAT::size : kPanel));
 
 namespace {
 
-// A thread has one row and one item of it: a block or a panel.
+// A thread has one row and one item of it: a value, a block or a panel.
 struct Share {
-    int64_t row;
-    int item;
-    Factor factor;
-    RowState<FORMAT, float, Strided> state;
+    int64_t rows, index;
+    int item, columns, blocks;
+    Row<FORMAT, float, Strided> row;
 
-    DEVICE_FN Share(const Rows& all, const float* panels = nullptr, int64_t first = 0)
-        : row(thread_index() % all.source.rows), item(int(thread_index() / all.source.rows)),
-          factor{int(all.source.columns), all.order, panels, all.pivots, all.importance, int(first)},
-          state{{all.values + row, all.source.rows}, {all.errors + row, all.source.rows}, {all.codes + row, all.source.rows},
-                all.scales + row * (all.source.columns / FORMAT::size)} {}
+    DEVICE_FN Share(const Rows& all)
+        : rows(all.source.rows), index(thread_index() % rows), item(int(thread_index() / rows)),
+          columns(int(all.source.columns)), blocks(columns / int(all.block_size)),
+          row{int(all.block_size), all.order, all.pivots, all.importance, {all.values + index, rows},
+              {all.errors + index, rows}, {all.spare + index, rows}, {all.codes + index, rows}, all.scales + index * blocks} {}
 };
 
 }  // namespace
@@ -39,34 +42,34 @@ struct Share {
 // A thread a value.
 KERNEL widen(const Rows* all) {
     const Share own(*all);
-    if (own.item < own.factor.columns) own.state.values[own.item] = all->source.at(own.row, own.item);
-    if (own.item == 0) all->losses[own.row] = 0;
+    if (own.item < own.columns) own.row.values[own.item] = all->source.at(own.index, own.item);
+    if (own.item == 0) all->losses[own.index] = 0;
 }
 
 // A thread a block.
 KERNEL begin(const Rows* all) {
     const Share own(*all);
-    if (own.item < own.factor.columns / FORMAT::size) begin_block(own.state, own.factor, own.item);
+    if (own.item < own.blocks) own.row.begin_block(own.item);
 }
 
 // A thread for each panel of the strip in each row. This is nearly all of the work that grows with columns squared.
 KERNEL carry(const Rows* all, const float* panels, int64_t first, int64_t end) {
-    const Share own(*all, panels, first);
-    const int at = int(first) + own.item * kPanel;
-    if (at < end) carry_errors<float>(own.state.errors, own.factor, 0, int(first), at);
+    const Share own(*all);
+    const DenseFactor factor{panels, own.columns};
+    const int at = own.item * kPanel;
+    if (first + at < end) carry_to<float>(own.row.errors + int(first + at), factor, own.row.errors, int(first), at);
 }
 
 // A thread a row.
 KERNEL round_strip(const Rows* all, const float* panels, int64_t first, int64_t end) {
-    const Share own(*all, panels, first);
-    if (own.item == 0) round_positions(own.state, own.factor, int(end), all->losses[own.row]);
+    const Share own(*all);
+    if (own.item == 0) own.row.round_strip(panels, own.columns, int(first), int(end), all->losses[own.index]);
 }
 
 // A thread a block.
 KERNEL pack(const Rows* all) {
     const Share own(*all);
-    const int blocks = own.factor.columns / FORMAT::size;
-    if (own.item >= blocks) return;
-    BlockSink<FORMAT> sink{all->blocks + (own.row * blocks + own.item) * FORMAT::bytes};
-    pack_block(own.state, own.item, sink);
+    if (own.item >= own.blocks) return;
+    BlockSink<FORMAT> sink{all->blocks + (own.index * own.blocks + own.item) * all->block_bytes};
+    pack_block(own.row, own.item, sink);
 }

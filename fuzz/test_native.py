@@ -69,7 +69,7 @@ def test_gates(cpu, qubits):
 
 
 @pytest.mark.parametrize(("name", "scales"), [*((name, "F16") for name in NAMES), ("FP8", "BF16"), ("FP8", "none")])
-def test_scaled_formats(cpu, name, scales):
+def test_group_formats(cpu, name, scales):
     chance = np.random.default_rng(len(name))
     for dtype in list(ARRAY_TYPES) * 4:
         columns = (8 if "channel" in name or name == "FP8" else 128) * chance.integers(1, 4)
@@ -78,6 +78,6 @@ def test_scaled_formats(cpu, name, scales):
             group_format(name, columns, scales),
         )
         hessian = np.cov(chance.normal(size=(columns, 8))).astype(np.float32)
-        guide = [None, factorize(hessian, 0.01, group=format.ordered_in)][chance.integers(2)]
+        factor = [None, factorize(hessian, 0.01, group=format.ordered_in)][chance.integers(2)]
         with np.errstate(all="ignore"):
-            assert cpu.decode(cpu.encode(values, format, guide).blocks, format).shape == values.shape
+            assert format.decode(cpu, cpu.encode(values, format, factor).blocks).shape == values.shape

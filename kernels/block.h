@@ -12,6 +12,7 @@ template <class Values> struct BlockAt {
 
 // Rounds values to one group's step and offset.
 template <class Format, class Lane> struct Rounder {
+    static constexpr int width = 1;
     Lane step, offset, per_step;
 
     LANE_FN Rounder(Lane step, Lane offset) : step(step), offset(offset), per_step(inverse_or_zero(step)) {}
@@ -21,6 +22,7 @@ template <class Format, class Lane> struct Rounder {
         const Rounded<Lane> rounded = Format::Grid::round((Format::affine ? x - offset : x) * per_step);
         return {Format::affine ? rounded.level * step + offset : rounded.level * step, rounded.code};
     }
+    LANE_FN void operator()(const Lane* x, const float*, Rounded<Lane>* rounded) const { *rounded = (*this)(*x); }
 };
 
 // Writes one block a lane to the sink and returns its weighted squared error.

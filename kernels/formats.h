@@ -161,6 +161,8 @@ template <class Format> constexpr int kGroups = Format::size / Format::group;
 
 }  // namespace
 
-#define TENSORROLL_BLOCK_FORMATS(X) \
+// A format goes in the first list if it has a packed GEMM, and otherwise in the second.
+#define TENSORROLL_GEMM_FORMATS(X) \
     X(Q8_0) X(Q5_1) X(Q5_0) X(Q4_1) X(Q4_0) X(IQ4_NL) X(IQ4_XS) X(Q6_K) X(Q5_K) X(Q4_K) X(Q3_K) X(Q2_K)
+#define TENSORROLL_BLOCK_FORMATS(X) TENSORROLL_GEMM_FORMATS(X)
 #define TENSORROLL_FLOAT_FORMATS(X) X(F32) X(F16) X(BF16)

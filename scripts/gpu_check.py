@@ -11,8 +11,10 @@ from pathlib import Path
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.backends.cuda.backend import CudaBackend
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.group import NAMES, group_format
 
 ROOT = Path(__file__).parents[1]
+GROUP_FORMATS = [group_format(name, 128, dtype) for name in NAMES for dtype in ("F16", "BF16")]
 DOCTOR = ("-P", "-m", "tensorroll_cli", "doctor", "--require", "cuda")
 SUITE = (
     "-P",
@@ -45,8 +47,8 @@ def fill_cache() -> None:
     """On every core, since the suite would compile its kernels one after another."""
     gpu = CudaBackend().gpu
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for kernel in sources.every_kernel(FORMATS.values()):
-            pool.submit(gpu.compile, *sources.source(*kernel))  # The suite reports any that fails.
+        for name, text in sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS]).items():
+            pool.submit(gpu.compile, name, text)  # The suite reports any that fails.
 
 
 if __name__ == "__main__":

@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from .. import _native
 from ..formats.codebook import CodebookFormat
 from ..formats.forms.transforms import sampled
-from ..formats.group import GroupFormat
-from ..formats.hessian import Factor, Floats, Importance
+from ..formats.hessian import Floats, Importance
 from ..formats.kernels import RUN, Gates
 from ..formats.protocol import RowFormat
 from ..runtime.errors import UnavailableError
 from ..sources.tensor import Values, dtype_of
-from .protocol import Blocks, Encoded, Settings, column_weights, group_importance
+from .protocol import Blocks, Encoded, Settings, kernel_importance
 
 
 class CpuBackend:
@@ -33,25 +32,9 @@ class CpuBackend:
     def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
-        if isinstance(format, GroupFormat):
-            order, pivots, panels, scale = group_importance(importance, columns)
-            scheme = self.instruction_set, format.levels, format.block_size, format.scale_dtype == "F16"
-            _native.encode_scaled(*scheme, values, dtype_of(values), order, pivots, panels, blocks, losses)
-            return Encoded(blocks, losses * np.float64(scale))
-        what = (self.instruction_set, format.name, values, dtype_of(values))
-        if isinstance(importance, Factor) and format.block_size > 1:
-            _native.encode_with_feedback(
-                *what,
-                importance.order,
-                importance.panels,
-                importance.pivots,
-                importance.pivots_by_column,
-                blocks,
-                losses,
-            )
-            return Encoded(blocks, losses * np.float64(importance.scale))
-        by_column, scale = column_weights(importance)
-        _native.encode(*what, by_column, blocks, losses)
+        weights, scale = kernel_importance(importance, format, columns)
+        what = self.instruction_set, format.kernel, format.block_size, values, dtype_of(values)
+        _native.encode(*what, *weights, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
     def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
@@ -59,7 +42,7 @@ class CpuBackend:
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
-        _native.decode(self.instruction_set, format.name, blocks, values)
+        _native.decode(self.instruction_set, format.kernel, blocks, values)
         return values
 
     def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
@@ -88,7 +71,7 @@ class CpuBackend:
 
     def multiply_packed(self, activations: Floats, blocks: Blocks, format: RowFormat) -> Floats:
         product = np.empty((len(activations), len(blocks)), np.float32)
-        _native.multiply(self.instruction_set, format.name, activations, blocks, product)
+        _native.multiply(self.instruction_set, format.kernel, activations, blocks, product)
         return product
 
 

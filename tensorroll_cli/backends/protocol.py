@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from ..formats.kernels import Blocks, Encoded, Kernels
 from ..formats.protocol import RowFormat
 from ..runtime.sizes import TIME_LIMIT_SECONDS
 
-__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "Settings", "column_weights", "group_importance"]
+__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "KernelImportance", "Settings", "kernel_importance"]
 
 SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""
@@ -43,19 +43,24 @@ class Backend(Kernels, Protocol):
         """[m, k] times the transpose of n rows of k packed values. k is a multiple of the back end's `gemm_tile`."""
 
 
-def column_weights(importance: Importance) -> tuple[Floats | None, float]:
+class KernelImportance(NamedTuple):
+    """As `Job` in cpu/kernels.h has it. With an order, a lane owns a row."""
+
+    by_column: Floats | None
+    order: NDArray[np.int32] | None = None
+    pivots: Floats | None = None
+    panels: Floats | None = None
+
+
+def kernel_importance(importance: Importance, format: RowFormat, columns: int) -> tuple[KernelImportance, float]:
     """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
-    by_column = importance.diagonal if isinstance(importance, Factor) else importance
-    if by_column is None:
-        return None, 1.0
-    scale = math.ldexp(1, math.frexp(by_column.max(initial=0))[1] - 1)
-    return np.maximum(by_column / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32), scale
-
-
-def group_importance(importance: Importance, columns: int) -> tuple[NDArray[np.int32], Floats, Floats | None, float]:
-    """The order, pivots and panels that kernels/scaled.h takes, and what its losses are short by."""
-    if isinstance(importance, Factor):
-        return importance.order, importance.pivots, importance.panels, importance.scale
-    by_column, scale = column_weights(importance)
-    pivots = np.ones(columns, np.float32) if by_column is None else by_column
-    return np.arange(columns, dtype=np.int32), pivots, None, scale
+    if isinstance(factor := importance, Factor) and "feedback" in format.native:
+        return KernelImportance(factor.pivots_by_column, factor.order, factor.pivots, factor.panels), factor.scale
+    by_column, scale = importance.diagonal if isinstance(importance, Factor) else importance, 1.0
+    if by_column is not None:
+        scale = math.ldexp(1, math.frexp(by_column.max(initial=0))[1] - 1)
+        by_column = np.maximum(by_column / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32)
+    if not format.by_rows:
+        return KernelImportance(by_column), scale
+    by_column = np.ones(columns, np.float32) if by_column is None else by_column
+    return KernelImportance(by_column, np.arange(columns, dtype=np.int32), by_column[:, None]), scale

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sources.tensor import ARRAY_TYPES, widened
-from .hessian import Floats
+from .hessian import Floats, Hessian
 from .kernels import Blocks, Kernels
-from .metric import Hessian
 from .protocol import RowFormat, Shape
 
 _HALF = 65504.0
@@ -21,7 +20,7 @@ class BlockFormat(RowFormat):
     file_type: int
     """What llama.cpp calls a file that is mostly of this format."""
     packed_gemm: bool = True
-    """Without one, a GEMM decodes it first."""
+    """Whether kernels/formats.h lists it as having one. If not, a GEMM decodes it first."""
 
     @property
     def native(self) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The group formats: a block is a group's codes, then its 16-bit scale. kernels/scaled.h encodes."""
+"""The group formats: a block is a group's codes, then its 16-bit scale. kernels/group_formats.h encodes."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -20,7 +20,6 @@ ScaleDtype = Literal["F16", "BF16", "none"]
 """Only FP8 can do without scales."""
 NAMES = ("INT4:channel", "INT4:128", "INT4:64", "INT4", "FP8", "INT8:channel", "INT8:128", "INT8:64", "INT8")
 """Narrowest first. As in the roll container, INT4 and INT8 alone have groups of 32, and FP8 has a scale a row."""
-_LEVELS = ("INT4", "INT8", "FP8")
 _LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
 
 
@@ -39,9 +38,12 @@ class GroupFormat(RowFormat):
         return self.scale_dtype == "none"
 
     @property
-    def levels(self) -> int:
-        """As the kernel numbers them."""
-        return _LEVELS.index(self.name.partition(":")[0]) + self.bare
+    def kernel(self) -> str:
+        return f"{self.name.partition(':')[0]}_{self.scale_dtype}"
+
+    @property
+    def by_rows(self) -> bool:
+        return True
 
     @property
     def native(self) -> frozenset[str]:

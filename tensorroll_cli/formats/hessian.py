@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,80 +11,124 @@ from ..runtime.parallel import check_wanted
 
 Floats = NDArray[np.float32]
 
-_PANEL, _STRIP = 8, 512
+PANEL = 8
+"""kPanel in kernels/feedback.h, and the widest rounding step."""
+_SPAN, _SHORT_SPAN = 512, 64
+"""Columns factored at a time, which decides the last bits. The shorter suits the container's many small factors."""
 _FLOOR = 0.05
 _RETRIES = (1, 10, 100, 1e4)
 
 
 @dataclass(frozen=True)
 class Factor:
-    """H = scale * U D U', with the columns taken in `order`."""
+    """H = scale * U D U', with the columns taken in `order`. D has a block for each rounding step."""
 
     order: NDArray[np.int32]
     panels: Floats
     """U, as [columns / 8, columns, 8]."""
     pivots: Floats
-    """D, by position."""
+    """D, as [positions, a step's width]: what weighs that step's errors."""
     scale: float
     diagonal: Floats
     """Of H, by column."""
     extra_damping: float
     """How many times the damping asked for it took to make H positive definite."""
 
-    @property
+    @cached_property
     def pivots_by_column(self) -> Floats:
-        return self.pivots[np.argsort(self.order)]
+        positions = np.argsort(self.order)
+        return np.asarray(self.pivots[positions, positions % self.pivots.shape[1]])
+
+    @cached_property
+    def mean_pivot(self) -> float:
+        """What a unit of rounding error costs, on average."""
+        return self.scale * float(self.pivots_by_column.mean(dtype=np.float64))
+
+    @cached_property
+    def growth(self) -> float:
+        """How much variance the values gain from each unit of rounding error."""
+        return max(float(np.vdot(self.panels, self.panels)) / len(self.order) - 1, 0)
+
+
+class Hessian:
+    """Damped already."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self.matrix, self.level = matrix, float(matrix.diagonal().mean(dtype=np.float64))
+
+    @cached_property
+    def factor(self) -> Factor | None:
+        return factorize(self.matrix, 0, floor=0)
+
+    @cached_property
+    def strip_factor(self) -> Factor | None:
+        """For the codebook formats, which round a strip of columns at once, in the order in which they are stored."""
+        return None if len(self.matrix) % PANEL else factorize(self.matrix, 0, floor=0, width=PANEL, reorder=False)
 
 
 Importance = Floats | Factor | None
 """What tells an encoder which errors matter: nothing, an importance for each column, or a whole Hessian."""
 
 
-def rounding_order(importance: NDArray[np.float64], group: int | None = None) -> NDArray[np.int32]:
-    """The most important first, as they have the most columns left to make up for them.
+def rounding_order(importance: NDArray[np.float64], group: int | None, width: int) -> NDArray[np.int32]:
+    """The most important steps first, as they have the most columns left to make up for them.
 
     Each `group` stays together. By default runs of 32 do, and their halves too, which suits all of GGUF's formats.
     """
-    runs = np.arange(len(importance), dtype=np.int32).reshape((-1, 1, group) if group else (-1, 2, 16))
-    runs = np.take_along_axis(runs, np.argsort(-importance[runs], axis=2, kind="stable"), 2)
-    runs = np.take_along_axis(runs, np.argsort(-importance[runs].sum(2), axis=1, kind="stable")[..., None], 1)
-    return runs[np.argsort(-importance[runs].sum((1, 2)), kind="stable")].reshape(-1)
+    shape = (-1, 1, group // width, width) if group else (-1, 2, 16 // width, width)
+    runs = np.arange(len(importance), dtype=np.int32).reshape(shape)
+    for axis in (2, 1, 0):
+        totals = importance[runs].sum(tuple(range(axis + 1, 4)), keepdims=True)
+        runs = np.take_along_axis(runs, np.argsort(-totals, axis, kind="stable"), axis)
+    return runs.reshape(-1)
 
 
 def added_damping(diagonal: NDArray[np.float64], damping: float, floor: float = _FLOOR) -> NDArray[np.float64]:
     """`damping` of each entry, and `floor` of their median."""
-    return damping * diagonal + floor * float(np.median(diagonal[diagonal > 0]))
+    return damping * diagonal + (floor and floor * float(np.median(diagonal[diagonal > 0])))
 
 
-def factorize(hessian: Floats, damping: float, floor: float = _FLOOR, group: int | None = None) -> Factor | None:
-    """None if damping cannot mend H."""
+def factorize(
+    hessian: Floats,
+    damping: float,
+    floor: float = _FLOOR,
+    group: int | None = None,
+    width: int = 1,
+    reorder: bool = True,
+) -> Factor | None:
+    """For a step that rounds `width` neighbouring columns at once: 1, 4 or 8. None if damping cannot mend H."""
     columns, diagonal = len(hessian), hessian.diagonal().astype(np.float64)
-    order = rounding_order(diagonal, group)
-    # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
-    backwards = order[::-1]
-    for extra in _RETRIES:
+    order = rounding_order(diagonal, group, width) if reorder else np.arange(columns, dtype=np.int32)
+    for extra in _RETRIES if damping or floor else _RETRIES[:1]:
         damped = diagonal + extra * added_damping(diagonal, damping, floor)
         try:
-            lower, squares = _unit_lower(hessian, backwards, damped)
+            panels, squares = _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN)
         except np.linalg.LinAlgError:
             continue
-        panels = np.empty((columns // _PANEL, columns, _PANEL), np.float32)
-        for index, first in enumerate(range(0, columns, _PANEL)):
-            panels[index] = lower[::-1, ::-1][:, first : first + _PANEL]
         scale = math.ldexp(1, math.frexp(squares.max())[1])
-        pivots = np.maximum(squares[::-1] / scale, 1e-9).astype(np.float32)
+        pivots = (squares[:, None] / scale).astype(np.float32)
+        panels, pivots = _widen_steps(panels, pivots, width) if width > 1 else (panels, np.maximum(pivots, 1e-9))
         return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra)
     return None
 
 
-def _unit_lower(
-    hessian: Floats, order: NDArray[np.int32], diagonal: NDArray[np.float64]
+def _widen_steps(panels: Floats, pivots: Floats, width: int) -> tuple[Floats, Floats]:
+    """U / B and B D B', where B is the diagonal blocks of U."""
+    each, step = np.arange(len(panels)), np.arange(PANEL) // width
+    blocks = panels.reshape(len(panels), -1, PANEL, PANEL)[each, each] * (same_step := step == step[:, None])
+    wide = (blocks * pivots.reshape(-1, 1, PANEL)) @ blocks.swapaxes(1, 2)
+    return panels @ np.linalg.inv(blocks), wide[:, same_step].reshape(-1, width)
+
+
+def _unit_upper(
+    hessian: Floats, order: NDArray[np.int32], diagonal: NDArray[np.float64], span: int
 ) -> tuple[Floats, NDArray[np.float64]]:
-    """L and D of L D L', a strip of columns at a time, so that only a strip is ever in double precision."""
+    """U's panels and D, a span of columns at a time, so that only that strip is ever in double precision."""
+    order = order[::-1]  # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
     lower, squares = np.zeros(hessian.shape, np.float32), np.empty(len(hessian))
-    for first in range(0, len(hessian), _STRIP):
+    for first in range(0, len(hessian), span):
         check_wanted()
-        width = len(own := order[first : (end := first + _STRIP)])
+        width = len(own := order[first : (end := first + span)])
         strip = hessian.take(own, 0).take(order[first:], 1).T.astype(np.float64)
         strip[range(width), range(width)] = diagonal[own]
         level = squares[:first].max(initial=1e-300)  # Taken out, as D may be beyond single precision.
@@ -93,4 +138,5 @@ def _unit_lower(
         lower[first:end, first:end] = top / roots
         if end < len(hessian):
             lower[end:, first:end] = strip[width:] @ (np.linalg.inv(top).T / roots)
-    return lower, squares
+    del strip, top, roots
+    return lower[::-1, ::-1].reshape(len(lower), -1, PANEL).swapaxes(0, 1).copy(), squares[::-1]

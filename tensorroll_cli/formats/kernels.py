@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sources.tensor import Values
-from .hessian import Floats, Importance
+from .hessian import PANEL, Floats, Importance
 
 if TYPE_CHECKING:
     from .codebook import CodebookFormat
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 RUN = 256
 """kRunValues in kernels/codebook.h."""
-STRIP = 8
+STRIP = PANEL
 """Stored by columns, this many of them make whole runs."""
 
 Blocks = NDArray[np.uint8]

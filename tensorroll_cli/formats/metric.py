@@ -1,53 +1,14 @@
 """What errors cost inside a form: a row's error e costs its share times e H e'."""
 
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .hessian import Factor, Floats, factorize
-from .kernels import STRIP
+from .hessian import Floats, Hessian
 
 Doubles = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Strips:
-    """H = U D U' in blocks: a strip of columns is rounded at once, and its errors are fed to the later ones."""
-
-    carry: Floats | None
-    """U', without its diagonal blocks. None where H does not allow it."""
-    pivot: float
-    """What a unit of rounding error then costs, on average."""
-    growth: float
-    """How much variance the values gain from each unit of it."""
-
-
-class Hessian:
-    """Damped already."""
-
-    def __init__(self, matrix: Floats) -> None:
-        self.matrix, self.level = matrix, float(matrix.diagonal().mean(dtype=np.float64))
-
-    @cached_property
-    def factor(self) -> Factor | None:
-        return factorize(self.matrix, 0, floor=0)
-
-    @cached_property
-    def strips(self) -> Strips:
-        if (columns := len(self.matrix)) % STRIP == 0:
-            with suppress(np.linalg.LinAlgError):
-                # Of the reversed matrix, Cholesky's lower factor is the upper one reversed.
-                root = np.linalg.cholesky(self.matrix[::-1, ::-1])[::-1, ::-1].T.reshape(-1, STRIP, columns)
-                strip = np.arange(len(root))
-                diagonal = root.reshape(len(root), STRIP, -1, STRIP)[strip, :, strip]
-                carry = (np.linalg.inv(diagonal) @ root).reshape(columns, columns)
-                growth = float(np.vdot(carry, carry)) / columns - 1
-                return Strips(carry, float(np.vdot(diagonal, diagonal)) / columns, max(growth, 0))
-        return Strips(None, self.level, 0)
 
 
 @dataclass(frozen=True)

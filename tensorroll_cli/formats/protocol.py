@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from ..runtime.errors import InputError
 from ..sources.scan import extent
 from ..sources.tensor import Values
-from .hessian import Floats, Importance
+from .hessian import Floats, Hessian, Importance
 from .kernels import Blocks, Encoded, Kernels
-from .metric import Hessian
 
 Shape = tuple[int, ...]
 
@@ -83,6 +82,16 @@ class RowFormat(Format):
     def native(self) -> frozenset[str]:
         """The kernels that it has, of `encode`, `feedback`, `decode` and `gemm`."""
         return frozenset()
+
+    @property
+    def kernel(self) -> str:
+        """Its name in kernels/."""
+        return self.name
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether its kernel takes whole rows, as error feedback does, even without a factor."""
+        return False
 
     @property
     def ordered_in(self) -> int | None:

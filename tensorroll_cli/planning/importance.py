@@ -7,8 +7,8 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
-from ..formats.hessian import Floats, Importance, added_damping, factorize
-from ..formats.metric import ErrorMetric, Hessian
+from ..formats.hessian import Floats, Hessian, Importance, added_damping, factorize
+from ..formats.metric import ErrorMetric
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..sources import Checkpoint

@@ -66,11 +66,11 @@ def judged(blocks, format):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.name])
 
 
-def assert_as_plain(backend, values, format, guide=None):
-    expected, found = PLAIN.encode(values, format, guide), backend.encode(values, format, guide)
+def assert_as_plain(backend, values, format, importance=None):
+    expected, found = PLAIN.encode(values, format, importance), backend.encode(values, format, importance)
     assert_array_equal(found.blocks, expected.blocks)
     assert_array_equal(found.losses, expected.losses)
-    assert_array_equal(backend.losses(values, format, guide), expected.losses)
+    assert_array_equal(backend.losses(values, format, importance), expected.losses)
 
 
 def assert_product(found, activations, weights):
@@ -82,7 +82,7 @@ def assert_product(found, activations, weights):
     ("name", "dtype"),
     [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")],
 )
-def test_scaled_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
+def test_group_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
     values, format = WEIGHTS[:, :256], group_format(name, 256, dtype)
     assert_as_plain(backend, np.asfortranarray(values.astype(np.float16)), format)
     assert_as_plain(backend, values[:3], format, IMPORTANCE[:256])
@@ -146,6 +146,13 @@ def test_cuda_in_windows_smaller_than_a_row(cuda, monkeypatch):
     assert_array_equal(cuda.decode(expected.blocks, Q4_K), decoded)
     assert_product(cuda.multiply_packed(ACTIVATIONS, expected.blocks, Q4_K), ACTIVATIONS, decoded.T)
     assert_product(cuda.multiply(ACTIVATIONS, WEIGHTS.T), ACTIVATIONS, WEIGHTS.T)
+
+
+@pytest.mark.parametrize("name", ["INT4:64", "INT4:channel"])
+def test_cuda_strips_hold_whole_groups(cuda, monkeypatch, name):
+    monkeypatch.setattr(device, "WINDOW", 512)
+    format, hessian = group_format(name, 192, "BF16"), (ACTIVATIONS.T @ ACTIVATIONS)[:192, :192]
+    assert_as_plain(cuda, WEIGHTS[:5, :192], format, factorize(hessian, 0.1, group=format.ordered_in))
 
 
 def test_cuda_memory_does_not_grow_with_the_tensor(cuda, counters, monkeypatch):

@@ -3,13 +3,16 @@
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from outside import tool
 
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.group import NAMES, group_format
 
 FAMILIES = (75, 80, 90, 120)
+GROUP_FORMATS = [group_format(name, 128, dtype) for name in NAMES for dtype in ("F16", "BF16")]
 
 
 def complaints(folder, name, text, architectures=FAMILIES):
@@ -23,10 +26,15 @@ def complaints(folder, name, text, architectures=FAMILIES):
 
 
 def test_every_kernel_compiles_without_a_spill(tmp_path):
-    texts = dict(sources.source(*kernel) for kernel in sources.every_kernel(FORMATS.values()))
+    texts = sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         said = dict(zip(texts, pool.map(lambda name: complaints(tmp_path, name, texts[name]), texts), strict=True))
     assert {name: words for name, words in said.items() if words} == {}
+
+
+def test_a_format_without_a_packed_gemm_has_no_source_for_one():
+    names = sources.every_kernel([replace(FORMATS["Q4_0"], packed_gemm=False)])
+    assert sorted(names) == ["dense.cu", "encode-Q4_0.cu", "feedback-Q4_0.cu", "runs.cu"]
 
 
 def test_a_spill_is_noticed(tmp_path):

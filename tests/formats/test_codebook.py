@@ -16,17 +16,18 @@ from tensorroll_cli.formats.codebook.levels import e4m3
 from tensorroll_cli.formats.codebook.scales import ScaleLayout
 from tensorroll_cli.formats.forms import Leaf, seeded
 from tensorroll_cli.formats.forms.encoder import FormEncoder
-from tensorroll_cli.formats.metric import ErrorMetric, Hessian
+from tensorroll_cli.formats.hessian import Hessian
+from tensorroll_cli.formats.metric import ErrorMetric
 from tensorroll_cli.runtime.errors import InputError
 
-CODEC, RANDOM = FormEncoder(CpuBackend()), np.random.default_rng(0)
+ENCODER, RANDOM = FormEncoder(CpuBackend()), np.random.default_rng(0)
 GAUSSIAN = RANDOM.normal(size=(256, 512)).astype(np.float32)
 NAMES = [*(f"INT{bits}" for bits in range(2, 9)), "CB2", "CB5", "FP8", "TCQ2", "TCQ3.375", "TCQ6", "TCQ8"]
 
 
 def round_trip(values, name, metric=None):
     leaf = Leaf(format=name, by_columns=True if metric else None)
-    return CODEC.decode(leaf, values.shape, CODEC.encode(leaf, values, metric or ErrorMetric()))
+    return ENCODER.decode(leaf, values.shape, ENCODER.encode(leaf, values, metric or ErrorMetric()))
 
 
 def error(values, name):
@@ -47,7 +48,7 @@ def test_each_bit_of_an_integer_quarters_its_error():
 
 
 def test_bytes_by_hand():
-    data = CODEC.encode(Leaf(format="INT3:tensor"), np.array([-4, 3, 0, 1], np.float32) / 4)
+    data = ENCODER.encode(Leaf(format="INT3:tensor"), np.array([-4, 3, 0, 1], np.float32) / 4)
     assert data[:11].tobytes() == np.float32(0.5).tobytes() + bytes(
         [8, 0, 0, 0, 0b00_111_000, 0b0_100_101_1, 0b100_100_10]
     )
@@ -69,8 +70,8 @@ def test_fp8_is_torchs_e4m3():
 def test_any_shape_and_layout_is_as_specified(shape, name, layout, by_columns, size):
     leaf, values = Leaf(format=name + layout, by_columns=by_columns), np.resize(GAUSSIAN, shape) * np.float32(size)
     values = np.asarray(values)
-    data = CODEC.encode(leaf, values)
-    found = CODEC.decode(leaf, values.shape, data)
+    data = ENCODER.encode(leaf, values)
+    found = ENCODER.decode(leaf, values.shape, data)
     assert len(data) == leaf.bytes_of(values.shape) and np.isfinite(found).all()
     assert_allclose(found, Stream(data).read(leaf.as_json(), shape), rtol=1e-6, atol=1e-44)
     if size >= 1 and values.size > 50:
@@ -93,8 +94,8 @@ def test_feedback_between_strips_gains_what_the_pivots_promise(name):
     inputs = RANDOM.normal(size=(512, 40)) @ RANDOM.normal(size=(40, 900)) + RANDOM.normal(size=(512, 900))
     metric = ErrorMetric(1.0, hessian := Hessian(np.cov(inputs).astype(np.float32)))
     plain, fed = (metric.row_losses(round_trip(GAUSSIAN, name, one) - GAUSSIAN).sum() for one in (None, metric))
-    assert hessian.strips.pivot < 0.2 * hessian.level
-    assert fed / plain == pytest.approx(hessian.strips.pivot / hessian.level, rel=0.25)
+    assert hessian.strip_factor.mean_pivot < 0.2 * hessian.level
+    assert fed / plain == pytest.approx(hessian.strip_factor.mean_pivot / hessian.level, rel=0.25)
 
 
 def test_a_seed_means_the_same_for_good():

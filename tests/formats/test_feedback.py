@@ -1,11 +1,14 @@
+import subprocess
+
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from outside import ROOT, call
 from test_encoders import BLOCK_FORMATS, judged
 
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.hessian import factorize
+from tensorroll_cli.formats.hessian import Hessian, factorize
 
 RANDOM = np.random.default_rng(11)
 WEIGHTS = RANDOM.normal(0, 0.05, (19, 512)).astype(np.float32)
@@ -40,3 +43,55 @@ def test_a_hessian_that_is_not_positive_gets_more_damping():
     assert factorize(np.ones((64, 64), np.float32), 0.01).extra_damping == 1
     assert factorize(1.2 - 0.2 * np.eye(64, dtype=np.float32), 0.01).extra_damping == 10
     assert factorize(1e6 - (1e6 - 1) * np.eye(64, dtype=np.float32), 0.01) is None
+
+
+@pytest.mark.parametrize("width", [1, 4, 8])
+@pytest.mark.parametrize("reorder", [False, True])
+def test_the_factor_multiplies_back_to_the_hessian(width, reorder):
+    factor = factorize(HESSIAN, 0.01, width=width, reorder=reorder)
+    steps = np.kron(np.eye(512 // width), np.ones((width, width))) > 0
+    upper, pivots = np.hstack(factor.panels).astype(np.float64), np.zeros((512, 512))
+    pivots[steps] = factor.pivots.ravel() * factor.scale
+    assert_allclose(upper[steps | np.tri(512, dtype=bool)], np.eye(512)[steps | np.tri(512, dtype=bool)], atol=1e-6)
+    assert_allclose(upper @ pivots @ upper.T, DAMPED[np.ix_(factor.order, factor.order)], atol=1e-5 * DAMPED.max())
+    assert_allclose(factor.pivots_by_column[factor.order] * factor.scale, pivots.diagonal())
+    assert_array_equal(factor.order % width, np.arange(512) % width)
+    assert (np.diff(factor.order.reshape(-1, width)) == 1).all() and (np.diff(factor.order) < 0).any() == reorder
+
+
+@pytest.mark.parametrize("matrix", [np.eye(12), np.zeros((16, 16)), np.ones((16, 16))])
+def test_ragged_or_singular_hessians_have_no_strip_factor(matrix):
+    assert Hessian(matrix.astype(np.float32)).strip_factor is None
+
+
+def kalman_gains(diagonal, v, width):
+    """For H = diagonal + V V', from the last step to the first."""
+    gains, covariance = np.empty_like(v), np.eye(v.shape[1])
+    for step in np.arange(len(v)).reshape(-1, width)[::-1]:
+        seen = v[step] @ covariance
+        gains[step] = np.linalg.solve(np.diag(diagonal[step]) + seen @ v[step].T, seen)
+        covariance -= seen.T @ gains[step]
+    return gains
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_the_loop_takes_a_vector_step_and_a_low_rank_factor(tmp_path, width):
+    random = np.random.default_rng(width)
+    diagonal, v, values = random.uniform(0.1, 0.3, 96), random.normal(size=(96, 3)), random.normal(0, 4, (6, 96))
+    hessian = np.diag(diagonal) + v @ v.T
+    factor = factorize(hessian.astype(np.float32), 0, floor=0, width=width)
+    order = factor.order
+    arrays = factor.pivots, factor.panels, v[order], kalman_gains(diagonal[order], v[order], width), values
+    given = order.tobytes() + b"".join(array.astype(np.float32).tobytes() for array in arrays)
+
+    call(
+        "g++", "-std=c++17", f"-DWIDTH={width}", ROOT / "tests/backends/native/vector_steps.cpp", "-o", tmp_path / "run"
+    )
+    output = subprocess.run(tmp_path / "run", input=given, capture_output=True, check=True).stdout
+    dense, low_rank = np.frombuffer(output, np.float32).reshape(2, 6, 97)
+    errors, losses = dense[:, np.argsort(order)], dense[:, -1] * factor.scale
+    assert_allclose(np.cos(np.pi * (values - errors).reshape(-1, width).sum(1)), 1)  # Each step's sum is even.
+    assert_allclose(losses, ((errors @ hessian) * errors).sum(1), rtol=1e-3)
+    assert losses.mean() < 0.25 * np.trace(hessian) / 12  # A quarter of what rounding to any whole number would lose.
+    assert_array_equal(low_rank[:, :-1], dense[:, :-1])
+    assert_allclose(low_rank[:, -1], dense[:, -1], rtol=1e-4)

@@ -75,7 +75,7 @@ def test_feedback_beats_importance_and_reports_its_real_loss(format):
 @pytest.mark.parametrize("fed", [False, True])
 def test_degenerate_rows_stay_finite(format, fed):
     rows = np.array([np.zeros(512), np.full(512, 0.37), np.full(512, -1e-30), np.eye(512)[300]], np.float32)
-    guide = factorize(HESSIAN, 0.01, group=format.ordered_in) if fed else None
-    decoded = judged(CpuBackend().encode(rows, format, guide).blocks, format)
+    factor = factorize(HESSIAN, 0.01, group=format.ordered_in) if fed else None
+    decoded = judged(CpuBackend().encode(rows, format, factor).blocks, format)
     assert_allclose(decoded, rows, atol=0.07)
     assert not decoded[0].any()

@@ -8,16 +8,15 @@ from numpy.typing import NDArray
 from ...formats import FORMATS
 from ...formats.codebook import CodebookFormat
 from ...formats.forms.transforms import sampled
-from ...formats.group import GroupFormat
-from ...formats.hessian import Factor, Floats, Importance
+from ...formats.hessian import Floats, Importance
 from ...formats.kernels import RUN, Gates
 from ...formats.protocol import RowFormat
 from ...runtime.errors import InputError
 from ...sources.scan import windows
 from ...sources.tensor import Values
 from ..probe import check_bytes
-from ..protocol import Blocks, Encoded, Settings, column_weights
-from . import device, feedback, gemm, group
+from ..protocol import Blocks, Encoded, Settings, kernel_importance
+from . import device, feedback, gemm
 from .encoding import Encoder, Job
 from .sources import GEMM_TILE
 
@@ -30,15 +29,10 @@ class CudaBackend:
         self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
 
     def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
-        if isinstance(format, GroupFormat):
-            with self.gpu.lane() as lane:
-                return group.encode_rows(lane, values, format, importance)
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
         return Encoded(blocks, self._encode(values, format, importance, blocks))
 
     def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
-        if isinstance(format, GroupFormat):
-            return self.encode(values, format, importance).losses
         return self._encode(values, format, importance, None)
 
     def _encode(
@@ -46,26 +40,25 @@ class CudaBackend:
     ) -> NDArray[np.float64]:
         rows, columns = values.shape
         format.check("values", columns)
-        factor = importance if isinstance(importance, Factor) and format.block_size > 1 else None
-        (by_column, scale), losses = column_weights(importance), np.zeros(rows)
+        (weights, scale), losses = kernel_importance(importance, format, columns), np.zeros(rows)
         # A row of floats takes 32 partial sums however short it is.
         for window in windows(rows if columns else 0, max(device.WINDOW // max(columns, 32), 1)):
             band = slice(window.start, window.stop)
-            if factor:
+            if weights.order is not None:
                 with self.gpu.lane() as lane:
                     out = None if blocks is None else blocks[band]
-                    losses[band] = feedback.encode_rows(lane, values[band], format, factor, out)
+                    losses[band] = feedback.encode_rows(lane, values[band], format, weights, out)
                 continue
             for run in windows(columns, device.WINDOW):
                 job = Job(
                     values[band, run.start : run.stop],
-                    None if by_column is None else by_column[run.start : run.stop],
+                    None if weights.by_column is None else weights.by_column[run.start : run.stop],
                     None
                     if blocks is None
                     else blocks[band, format.bytes_of((run.start,)) : format.bytes_of((run.stop,))],
                 )
                 losses[band] += self._encoder.run(job, format)
-        return losses * (factor.scale if factor else scale)
+        return losses * scale
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)

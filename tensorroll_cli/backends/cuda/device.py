@@ -104,7 +104,7 @@ class Device:
         return self._functions[kernel, format]
 
     def _module(self, kernel: str, format: RowFormat | None) -> Any:
-        name, text = sources.source(kernel, format.name if format else None)
+        name, text = sources.source_for(kernel, format)
         with self._compiling[name]:
             if name not in self._modules:
                 try:

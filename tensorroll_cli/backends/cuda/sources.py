@@ -3,12 +3,11 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ...formats.group import GroupFormat
 from ...formats.protocol import RowFormat
 from ..protocol import SOURCES
 
@@ -38,19 +37,15 @@ def source(kernel: str, format: str | None) -> tuple[str, str]:
 
 def source_for(kernel: str, format: RowFormat | None) -> tuple[str, str]:
     """`kernel` is one of the format's `native` ones, or `dense` or `runs`."""
-    if isinstance(format, GroupFormat):
-        return source("scaled", None)
-    return source("encode" if kernel == "decode" else kernel, format.name if format else None)
+    if format and format.by_rows:
+        kernel = "feedback"
+    return source("encode" if kernel == "decode" else kernel, format.kernel if format else None)
 
 
-def every_kernel(formats: Iterable[RowFormat]) -> Iterator[tuple[str, str | None]]:
-    """The arguments of `source`."""
-    yield "dense", None
-    yield "runs", None
-    yield "scaled", None
-    for format in formats:
-        for kernel in ("encode", "feedback", "gemm") if format.block_size > 1 else ("encode",):
-            yield kernel, format.name
+def every_kernel(formats: Iterable[RowFormat]) -> dict[str, str]:
+    """The text of each source, by its name."""
+    own = (source_for(kernel, format) for format in formats for kernel in sorted(format.native))
+    return dict([source("dense", None), source("runs", None), *own])
 
 
 def check(text: str) -> str:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ...runtime.errors import InputError
-from ..hessian import Floats
+from ..hessian import Floats, Hessian
 from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..metric import Hessian
 from ..protocol import Format, Shape, matrix_of, rounded
 from . import encoding
 from .scales import ScaleLayout, scale_bytes
@@ -80,7 +79,8 @@ class CodebookFormat(Format):
         return matrix_of(shape)[0] >= RUN // STRIP
 
     def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
-        return encoding.encode(values, self, by_columns, hessian.strips if hessian and by_columns else None, kernels)
+        factor = hessian.strip_factor if hessian and by_columns else None
+        return encoding.encode(values, self, by_columns, factor, kernels)
 
     def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
         return encoding.decode(data, self, by_columns, shape, kernels)

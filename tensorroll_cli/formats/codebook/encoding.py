@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..hessian import Floats
+from ..hessian import Factor, Floats
 from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..metric import Strips
 from ..protocol import Shape, in_rows, matrix_of, rounded
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
@@ -19,22 +18,22 @@ if TYPE_CHECKING:
 
 _SHRINKS = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """Steps of scale to try below the one that clips nothing."""
-_PANEL = 16 * STRIP
+_SPAN = 16 * STRIP
 
 
-def encode(values: Floats, format: CodebookFormat, by_columns: bool, strips: Strips | None, kernels: Kernels) -> Blocks:
+def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
     layout, matrix = format.layout(values.shape), matrix_of(values.shape)
     values = values.reshape(layout.shape)
     if format.trellis:
-        levels, growth = trellis_levels(format.level_count), strips.growth if strips and by_columns else 0
+        levels, growth = trellis_levels(format.level_count), factor.growth if factor else 0
         top, steps = rounded_up(_deviations(values, layout, 1 + growth * gaussian_error(len(levels))))
     else:
         levels, top, steps = _search(values, format, layout, kernels)
     scales = layout.spread(scales_of(top, steps))
 
-    if by_columns and strips and strips.carry is not None:
+    if factor:
         spread = np.broadcast_to(scales, layout.shape).reshape(matrix)
-        stored = _fed_back(_turned(values.reshape(matrix)), _turned(spread, 1), strips.carry, levels, format, kernels)
+        stored = _fed_back(_turned(values.reshape(matrix)), _turned(spread, 1), factor.panels, levels, format, kernels)
     else:
         scaled = (values / scales).reshape(matrix)
         stored = kernels.encode_runs(in_rows(_turned(scaled) if by_columns else scaled, RUN), levels, format)
@@ -110,15 +109,19 @@ def _search(
 
 
 def _fed_back(
-    columns: Floats, scales: Floats, carry: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels
+    columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels
 ) -> Blocks:
-    """Takes a row for each column. Errors reach far strips a panel at a time, which suits the matrix product."""
+    """Takes a row for each column. A run spans rows, so the step of kernels/feedback.h, within a row, cannot round it.
+
+    Errors reach far strips a span at a time, through BLAS, which is faster at that than the native carry.
+    """
     errors, stored = np.empty_like(columns), []
-    for first in range(0, len(columns), _PANEL):
-        panel = columns[first : first + _PANEL] + carry[first : first + _PANEL, :first] @ errors[:first]
-        for at in range(first, first + len(panel), STRIP):
+    for first in range(0, len(columns), _SPAN):
+        own = panels[first // STRIP : (first + _SPAN) // STRIP].swapaxes(1, 2)  # [strips, STRIP, columns]
+        span = columns[first : first + _SPAN] + own[..., :first].reshape(len(own) * STRIP, first) @ errors[:first]
+        for at, carry in zip(range(first, first + len(span), STRIP), own, strict=True):
             strip = slice(at, at + STRIP)
-            wanted = panel[at - first : at - first + STRIP] + carry[strip, first:at] @ errors[first:at]
+            wanted = span[at - first : at - first + STRIP] + carry[:, first:at] @ errors[first:at]
             runs, found = _round_trip(wanted / scales[strip], levels, format, kernels)
             errors[strip] = columns[strip] - found * scales[strip]
             stored.append(runs)

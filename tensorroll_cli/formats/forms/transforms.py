@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from ...runtime.errors import InputError
 from ..codebook.scales import HALF_STEP, pack_scales, rounded_up, unpack_scales
-from ..hessian import Floats
+from ..hessian import Floats, Hessian
 from ..kernels import Blocks, Gates, Kernels
-from ..metric import ErrorMetric, Hessian
+from ..metric import ErrorMetric
 from ..protocol import Shape, in_rows, matrix_of
 from . import Balanced, Circuit, Haar, Product, Routed, Sparse, Split, StorageForm, Sum, first_half
 from .lowrank import factors

@@ -119,8 +119,8 @@ class Stage:
         """What each loses for a unit of row weight. Between the two measured rates it is interpolated."""
         hessian, (low, high) = self.metric.facing(False).hessian, self._excess
         pivot, growth = hessian.level if hessian else 1, 0.0
-        if hessian and self.guided and len(self.matrix) >= RUN // STRIP:
-            pivot, growth = hessian.strips.pivot, hessian.strips.growth
+        if hessian and self.guided and len(self.matrix) >= RUN // STRIP and (factor := hessian.strip_factor):
+            pivot, growth = factor.mean_pivot, factor.growth
         costs = []
         for format in formats:
             along = max((format.bits - _ANCHORS[0].bits) / (_ANCHORS[1].bits - _ANCHORS[0].bits), 0)

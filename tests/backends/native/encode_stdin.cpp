@@ -1,4 +1,4 @@
-// Encodes a matrix from standard input in every format, with the kernels named by TENSORROLL_SET.
+// Encodes a matrix from standard input in every block and float format, with the kernels named by TENSORROLL_SET.
 // Input: 21 x 512 F32 values, then 512 importances. Output: for each format, and for each of four ways
 // of reading that input, the blocks and the losses.
 #include <stdio.h>
@@ -17,12 +17,14 @@ int main() {
                            {data, Dtype::F32, rows, columns, 4, 4 * rows},
                            {data, Dtype::BF16, rows, columns, 2 * columns, 2},
                            {data, Dtype::F16, rows, columns, 2, 2 * rows}};
-    for (int i = 0; i < TENSORROLL_SET.codec_count; ++i) {
-        const Codec& codec = TENSORROLL_SET.codecs[i];
-        printf("%s\n", codec.name);
+    for (int i = 0; i < TENSORROLL_SET.format_count; ++i) {
+        const FormatKernels& format = TENSORROLL_SET.formats[i];
+        if (format.code_bits) continue;
+        printf("%s\n", format.name);
         for (int way = 0; way < 4; ++way) {
-            codec.encode(ways[way], way % 2 ? input[rows] : nullptr, blocks, losses);
-            fwrite(blocks, codec.block_bytes, rows * columns / codec.block_size, stdout);
+            const float* importance = way % 2 ? input[rows] : nullptr;
+            format.encode({ways[way], format.block_size, format.block_bytes, importance, nullptr, nullptr, nullptr, blocks, losses});
+            fwrite(blocks, format.block_bytes, rows * columns / format.block_size, stdout);
             fwrite(losses, sizeof losses, 1, stdout);
         }
     }

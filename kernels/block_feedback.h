@@ -1,0 +1,113 @@
+// The block formats under error feedback. A group's scales are chosen by trying each candidate with the feedback
+// inside the group, and keeping the least loss.
+#pragma once
+
+#include "feedback.h"
+
+namespace {
+
+// A step and an offset, as values.
+template <class Lane> struct Placement {
+    Lane step, offset;
+};
+
+// Four times as many trials lower the loss by a further 1 to 3 per cent.
+constexpr int kWideTrials = 20, kNearTrials = 8;
+
+// Puts the group's extremes near the ends of the grid, over a wider span than the plain search tries.
+template <class Format, class Lane> LANE_FN Placement<Lane> wide_trial(Range<Lane> range, Square point) {
+    using Grid = typename Format::Grid;
+    constexpr Search search = Format::search();
+    constexpr float least = 2.5f * search.least, span = 2 * search.most - least;
+    const float under = least + span * point.u;
+    if constexpr (Format::affine) {
+        if (kGroups<Format> > 1) range.low = lesser(range.low, Lane{});
+        const Lane step = (range.high - range.low) * (1.0f / (Grid::highest + under + least + span * point.v));
+        return {step, range.low + step * under};
+    } else {
+        const float reach = search.mirrored && point.v > 0.55f ? Grid::highest + under : Grid::lowest - under;
+        return {(range.high > -range.low ? range.high : range.low) * (1.0f / reach), Lane{}};
+    }
+}
+
+// Moves the best so far by a fraction of a level at the ends of the grid, or by a whole unit if that is more.
+template <class Format, class Lane> LANE_FN Placement<Lane> near_trial(Placement<Lane> best, Units<Lane> units, Square point) {
+    constexpr float levels = float(1 << (Format::Low::bits + Format::High::bits));
+    constexpr float counted = kGroups<Format> > 1 ? 1.4f : 0.0f;
+    const Lane size = magnitude(best.step);
+    const Lane step_move = greater(size * (0.8f / levels), magnitude(units.step) * counted) * (2 * point.u - 1);
+    if constexpr (!Format::affine) return {best.step + step_move, Lane{}};
+    const Lane offset_move = greater(size * 0.2f, magnitude(units.offset) * counted) * (2 * point.v - 1);
+    return {best.step + step_move, best.offset - step_move * (levels / 2) + offset_move};
+}
+
+// The nearest placement that the block can store.
+template <class Format, class Lane> LANE_FN Placement<Lane> snap(Placement<Lane> wanted, Units<Lane> units, Units<Lane> per) {
+    if constexpr (kGroups<Format> == 1) {
+        return {storable(wanted.step), storable(wanted.offset)};
+    } else {
+        return {units.step * Format::Counts::round(wanted.step * per.step).level,
+                units.offset * Format::Counts::round(wanted.offset * per.offset).level};
+    }
+}
+
+// Chooses the scales of the group at `start`, leaves its codes and errors in the row, and returns its loss.
+template <class Format, class Lane, template <class> class Items, class Factor>
+LANE_FN Lane round_group(const Row<Format, Lane, Items>& row, Factor factor, int start) {
+    const int32_t* order = row.order + start;
+    const float* pivots = row.pivots + start;
+    Lane ideal[Format::group], misses[Format::group];  // `ideal` is what it would best hold if it were not rounded
+    Rounded<Lane> rounded[Format::group];
+    walk<Lane>(factor, pivots, Format::group, Unrounded{}, row.errors + start, +misses,
+               [&](int i, Rounded<Lane> found) { return row.values[order[i]] - (ideal[i] = found.level); });
+
+    Scales<Format, Lane>& scales = row.scales[order[0] / Format::size];
+    const Units<Lane> units = scales.units, per{inverse_or_zero(units.step), inverse_or_zero(units.offset)};
+    const Range<Lane> range = range_of<Format::group, Lane>(ideal);
+    const GroupFit<Lane> fit = fit_group<Format, Lane>(ideal, pivots);
+    Placement<Lane> best = snap<Format, Lane>({fit.step, fit.offset}, units, per);
+    Lane best_loss = splat<Lane>(3e38f);
+    Square point;
+    // The first trial is the plain fit; the last repeats the winner, to leave its codes in `rounded`.
+    for (int i = 0, last = kWideTrials + kNearTrials + 1; i <= last; ++i, point.advance()) {
+        Placement<Lane> trial = best;
+        if (i > 0 && i < last) {
+            trial = i <= kWideTrials ? wide_trial<Format>(range, point) : near_trial<Format>(best, units, point);
+            trial = snap<Format>(trial, units, per);
+        }
+        const Lane loss = walk<Lane>(factor, pivots, Format::group, Rounder<Format, Lane>(trial.step, trial.offset), +ideal, +misses,
+                                     [&](int j, Rounded<Lane> found) { return rounded[j] = found, ideal[j] - found.level; });
+        const auto better = loss < best_loss;
+        best_loss = better ? loss : best_loss;
+        best = {better ? trial.step : best.step, better ? trial.offset : best.offset};
+    }
+
+    if constexpr (kGroups<Format> == 1) {
+        scales = Scales<Format, Lane>{{best.step, best.offset}, {{splat<Lane>(1.0f), splat<Lane>(1.0f)}}};
+    } else {
+        const int g = order[0] % Format::size / Format::group;
+        scales.counts[g] = {round_nearest(best.step * per.step), round_nearest(best.offset * per.offset)};
+    }
+    for (int i = 0; i < Format::group; ++i) {
+        row.errors[start + i] = row.values[order[i]] - rounded[i].level;
+        row.codes[order[i]] = rounded[i].code;
+    }
+    return best_loss;
+}
+
+// A block's units come from its values as they are, so that its groups can be taken in any order.
+template <class Format, class Lane, template <class> class Items> LANE_FN void fit_block(const Row<Format, Lane, Items>& row, int b) {
+    const int first = b * Format::size;
+    if constexpr (kGroups<Format> == 1) row.scales[b].units = Units<Lane>{Lane{}, Lane{}};
+    else row.scales[b] = fit_scales<Format, Lane>(BlockAt<Items<Lane>>{row.values + first}, row.importance + first);
+}
+
+template <class Format, class Lane, template <class> class Items, class Sink>
+LANE_FN void pack_block(const Row<Format, Lane, Items>& row, int b, Sink& sink) {
+    Codes<Format, Lane> codes;
+    for (int i = 0; i < Format::size; i += 4) codes.put(i, row.codes + (b * Format::size + i));
+    store_scales(row.scales[b], sink);
+    codes.store(sink);
+}
+
+}  // namespace
