@@ -43,11 +43,11 @@ def candidates(shape: tuple[int, ...]) -> list[Candidate]:
     ]
 
 
-def entry(shape: tuple[int, ...], menu: list[Candidate], index: int) -> TensorPlan:
+def entry(shape: tuple[int, ...], measured: list[Candidate], index: int) -> TensorPlan:
     count = -(-math.prod(shape[:-1]) // window_rows(shape))
     chunks = Chunks(rows=window_rows(shape), digests=tuple(chance.randbytes(16).hex() for _ in range(count)))
     scan = Scan(largest=1, non_finite=0, zeros=0, chunks=chunks)
-    return TensorPlan(decision="QUANTIZE", format=menu[index].format, candidates=tuple(menu), scan=scan)
+    return TensorPlan(decision="QUANTIZE", format=measured[index].format, candidates=tuple(measured), scan=scan)
 
 
 def done(stage: str) -> None:
@@ -59,14 +59,14 @@ def done(stage: str) -> None:
 
 with tempfile.TemporaryDirectory() as name:
     generated.write_weights(model := Path(name, "model.safetensors"), shapes, holes=True)
-    menus = [candidates(shape) for shape in shapes.values()]
+    items = [candidates(shape) for shape in shapes.values()]
     print(f"{len(shapes):,} tensors, {weights / 1e9:.1f} billion weights\n")
     print("| Stage | Seconds | Peak MB so far |\n|---|---|---|")
     started = time.perf_counter()
-    chosen = solve(menus, int(BITS * weights / 8))
-    tensors = dict(zip(shapes, map(entry, shapes.values(), menus, chosen), strict=True))
+    chosen = solve(items, int(BITS * weights / 8))
+    tensors = dict(zip(shapes, map(entry, shapes.values(), items, chosen), strict=True))
     Plan(target="roll", source=open_model(model).source, tensors=tensors).write(Path(name, "plan.json"))
-    del menus, tensors
+    del items, tensors
     done("solve, and write the plan")
     tensorroll.build_ir(Path(name, "plan.json")).write(Path(name, "ir.json"))
     done("build-ir, file to file")

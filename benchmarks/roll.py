@@ -17,10 +17,12 @@ from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
+from tensorroll_cli.api.plan import open_target
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats.forms.encoder import FormEncoder
+from tensorroll_cli.execution.reading import restored_values
 from tensorroll_cli.planning.roll.planner import RollPlanner
-from tensorroll_cli.targets.roll.container import Container
+from tensorroll_cli.runtime.jobs import Resources
+from tensorroll_cli.targets import open_artifact
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]
 RIVALS = [["Q3_K"], ["Q4_K", "IQ4_NL", "IQ4_XS", "Q4_0"], ["Q5_K", "Q5_0", "Q4_1"]]
@@ -40,9 +42,9 @@ def restored(container: Path) -> dict[str, np.ndarray]:
 
 
 def decode_in_memory() -> None:
-    container, encoder = Container(ROLL), FormEncoder(CpuBackend())
+    tensors, backend = open_artifact(ROLL).restorables(), CpuBackend()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        sum(pool.map(lambda name: container.read(name, encoder).size, container.manifest.tensors))
+        sum(pool.map(lambda one: restored_values(ROLL, one, backend).size, tensors))
 
 
 def weight_error(found: dict[str, np.ndarray], source: dict[str, np.ndarray]) -> float:
@@ -83,9 +85,9 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
     size = tensorroll.quantize(folder, ROLL, tensorroll.Budget(type="Q4_K"))[0].artifacts[0].bytes
 
     def error(without: str) -> float:
-        planner = RollPlanner(
-            open_model(folder), tensorroll.PlanOptions(), CpuBackend, None, lambda *_: None, frozenset(without.split())
-        )
+        options = tensorroll.PlanOptions(target="roll")
+        target = open_target(open_model(folder), options)
+        planner = RollPlanner(target, options, CpuBackend, Resources(), lambda *_: None, frozenset(without.split()))
         tensorroll.run(planner.plans([tensorroll.Budget(size=size)])[0], ROLL)
         return weight_error(restored(ROLL), source)
 

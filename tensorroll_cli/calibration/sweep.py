@@ -1,7 +1,7 @@
-"""Measures each matrix's curvature, a transformer block at a time: forward, then back.
+"""Measures each matrix's Hessian, a transformer block at a time: forward, then back.
 
 Labels are drawn from the model's own output, so squared gradients estimate the Fisher information, which is the
-curvature of KL divergence. For a matrix with input x and gradient g at its output, H is the mean of |g|^2 x x' / 2.
+Hessian of KL divergence. For a matrix with input x and gradient g at its output, H is the mean of |g|^2 x x' / 2.
 """
 
 from collections.abc import Iterator, Sequence
@@ -62,7 +62,7 @@ class Sweep:
         self._state = [tokens, flow, self._uses, *self._outer.tensors]
 
     def statistics(self, parameters: Sequence[Parameter]) -> Iterator[tuple[Parameter, MatrixStatistics]]:
-        """Where `slots` has no head, the embedding is measured in both its uses."""
+        """Where `parameters` has no head, the embedding is measured in both its uses."""
         network, outer, layers = self._network, self._outer, len(self._network.blocks)
         self._forward()
         yield from self._turn(next((one for one in parameters if one.role == HEAD), None))

@@ -133,8 +133,8 @@ class Plan(Document):
     dropped: dict[str, str] = {}
 
     def signed(self) -> Self:
-        guided = [bool(file) for file in (self.guide_files.statistics, self.guide_files.imatrix)]
-        digest = xxhash.xxh64(ascii([self.target, self.bytes, self.curve, guided]).encode())
+        calibrated = [bool(file) for file in (self.guide_files.statistics, self.guide_files.imatrix)]
+        digest = xxhash.xxh64(ascii([self.target, self.bytes, self.curve, calibrated]).encode())
         for name, entry in sorted(self.tensors.items()):
             deciding = entry.model_dump_json(exclude={"why", "note", "scan", "candidates"}, exclude_none=True)
             digest.update(f"{name!a}{deciding}".encode())

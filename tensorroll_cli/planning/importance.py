@@ -56,7 +56,7 @@ class GuideRef(Document):
     @model_validator(mode="after")
     def _only_one(self) -> Self:
         if [self.statistics, self.imatrix, self.gain].count(None) != 2:
-            raise ValueError("a guide is exactly one of `statistics`, `imatrix` and `gain`")
+            raise ValueError("`guide` is exactly one of `statistics`, `imatrix` and `gain`")
         return self
 
 
@@ -122,7 +122,7 @@ class Importances:
         whole = self._model.tensor(ref.tensor).shape if ref.tensor else shape
         spans = spans_of(ref.slices, whole)
         if len(whole) != 2 or shape_of(ref.slices, whole) != shape:
-            raise InputError(f"its guide is not for a matrix of the shape {list(shape)}")
+            raise InputError(f"its `guide` is not for a matrix of the shape {list(shape)}")
         rows, columns = whole[::-1] if ref.transposed else whole
         if ref.statistics and self.statistics:
             found = self.statistics.read(ref.statistics, (rows, columns))
@@ -143,7 +143,7 @@ class Importances:
     def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
         tensor = self._model.tensor(name)
         if tensor.shape != (columns,):
-            raise InputError(f"{name}: as a guide it must have the shape [{columns}], not {list(tensor.shape)}")
+            raise InputError(f"{name}: as a `gain` it must have the shape [{columns}], not {list(tensor.shape)}")
         squares = np.square(widened(tensor.read(range(1)))[0] + np.float32(added), dtype=np.float64)
         if not 0 < squares.max() < np.inf:
             return None

@@ -95,9 +95,9 @@ def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) ->
         before, pick = saved.copy(), np.full(cells, chosen[item], np.int16)
         for index in frontiers[item][1:]:
             if (used := cost(item, index)) < cells:
-                offered = before[: cells - used] + (floors[item].loss - items[item][index].loss)
-                np.copyto(pick[used:], index, where=offered > saved[used:])
-                np.maximum(saved[used:], offered, out=saved[used:])
+                candidate = before[: cells - used] + (floors[item].loss - items[item][index].loss)
+                np.copyto(pick[used:], index, where=candidate > saved[used:])
+                np.maximum(saved[used:], candidate, out=saved[used:])
         picks.append(pick)
 
     cell = int(saved.argmax())
@@ -152,10 +152,10 @@ def curve_of(items: Sequence[Candidates], fixed_bytes: int) -> tuple[tuple[int, 
 
 def marginal_value(items: Sequence[Candidates], chosen: Sequence[int]) -> float:
     """About what one more byte would save: the price at which the runners-up lost."""
-    offers = [
+    values = [
         _value(own[now], option)
         for own, now in zip(items, chosen, strict=True)
         for option in own
         if option.bytes > own[now].bytes
     ]
-    return max([0.0, *offers])
+    return max([0.0, *values])

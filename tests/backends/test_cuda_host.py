@@ -81,6 +81,14 @@ def test_a_padded_program_on_the_stand_in(host, cli, gemm_ir, tmp_path, out):
     assert "run `lower` again" in stand_in.run(host, *TENSORROLL, "run", "program", "-o", out, status=3).stderr
 
 
+def test_a_program_from_another_release_runs_on_this_ones_kernels(host, cli, gemm_ir, tmp_path, out):
+    cli("lower", gemm_ir, "--backend", "cuda", "-o", "program")
+    for source in (tmp_path / "program").glob("*.cu"):
+        source.write_text("// Written by tensorroll, which compiles it with: nvcc -cubin\nnot this release's kernels")
+    assert "another release's" in stand_in.run(host, *TENSORROLL, "run", "program", "-o", out).stderr
+    assert_allclose(weights(out)["result"], EXPECTED, atol=1e-4)
+
+
 @pytest.mark.parametrize(("flipped_bits", "backend"), [(0, "cuda"), (1, "cpu")])
 def test_auto_picks_cuda_only_where_its_bytes_are_right(host, gemm_ir, out, flipped_bits, backend):
     done = stand_in.run(host, *TENSORROLL, "run", gemm_ir, "-o", out, "--json", flipped_bits=flipped_bits)

@@ -18,6 +18,18 @@ def test_help_loads_nothing_heavy():
     assert "quantize" in done.stdout and not any(name in done.stderr for name in ("numpy", "pydantic", "rich."))
 
 
+def test_help_groups_the_flags(cli):
+    text = cli("quantize", "--help").stdout
+    flags = {"Budget": "--size", "Quality": "--calibrate", "Output": "--output", "Host": "--threads", "Roll": "--shots"}
+    panels = {panel.split()[0]: panel for panel in text.split("╭─")[1:]}
+    assert all(flag in panels[title] for title, flag in flags.items())
+
+
+def test_inspect_starts_with_its_summary(cli, built, model, out):
+    size = len(built(model))
+    assert f"({size:,} bytes)" in cli("inspect", out.name).stdout.splitlines()[0]
+
+
 def test_version(cli):
     assert cli("--version").stdout == f"tensorroll {__version__}\n"
 

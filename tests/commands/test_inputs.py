@@ -151,13 +151,18 @@ def test_our_own_output_is_no_checkpoint(cli, made, target):
 @pytest.mark.parametrize(("data", "message"), [(LFS, "git lfs pull"), (b"", "empty"), (b"PK\3\4" * 9, "pickle")])
 def test_an_artifact_that_is_not_one(cli, made, tmp_path, target, data, message):
     (path := tmp_path / f"fake{SUFFIXES[target]}").write_bytes(data)
-    for words, expected in (
-        (("inspect",), message),
-        (("eval", "--against", made / "model"), message),
-        (("restore", "-o", "o.safetensors"), "none of our checksums"),
-        (("verify",), "no checksums and has no record"),
+    for words in (("inspect",), ("eval", "--against", made / "model"), ("restore", "-o", "o.safetensors"), ("verify",)):
+        assert message in (said := cli(*words, path, status=2).stderr) and path.name in said, words[0]
+
+
+def test_what_is_no_language_model_is_not_refused_in_the_name_of_gguf(cli, model):
+    tiny.edit_json(model / "config.json", model_type="bert", architectures=["BertModel"])
+    cli("quantize", model, "--type", "Q8_0", "-o", "bert.safetensors")
+    for words, purpose in (
+        (("eval", "bert.safetensors", "--against", model), "evaluated"),
+        (("calibrate", model, "-o", "bert.stats"), "calibrated"),
     ):
-        assert expected in (said := cli(*words, path, status=2).stderr) and path.name in said, words[0]
+        assert f"'bert' cannot be {purpose}" in (said := cli(*words, status=2).stderr) and "GGUF" not in said
 
 
 @every_target

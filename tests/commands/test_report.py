@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 from tensorroll_cli.planning.solver import Cost, curve_of
 
 OLD = ROOT / "tests/fixtures/0.1"
-SECTIONS = ("map", "shares", "curve", "tree", "run")
+SECTIONS = ("map", "shares", "curve", "run")
 NAMES = ['<script>alert(1)</script>.0.a" onclick="x', "</style><img src=x>'&amp;", "bell\a\n\u202e.1.b"]
 
 
@@ -34,7 +34,7 @@ def report(cli):
 def lacking(page):
     """The sections that say what the input cannot tell, and their words."""
     sections = dict(re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL))
-    assert tuple(sections) == SECTIONS
+    assert tuple(name for name in sections if name != "tree") == SECTIONS
     found = {name: re.search(r'<p class="unknown">(.*?)</p>', text) for name, text in sections.items()}
     return {name: html.unescape(said[1]) for name, said in found.items() if said}
 
@@ -57,6 +57,7 @@ def test_quantize_alone_fills_every_section(cli, report, original, output, optio
     page = report(output)
     assert not lacking(page) and 'id="chosen"' in page and page == report(output, "again.html")
     assert str(original) not in page
+    assert ('id="tree"' in page) == output.endswith(".safetensors")
     assert not lacking(report(f"{output}.run.json"))
     stored = cli.json("inspect", output)["tensors"]
     names = set(stored) if isinstance(stored, dict) else {one["name"] for one in stored}
@@ -67,7 +68,7 @@ def test_quantize_alone_fills_every_section(cli, report, original, output, optio
     ("path", "unknown"),
     [
         ("model", "shares curve run"),
-        ("model.stats", "map shares curve tree run"),
+        ("model.stats", "map shares curve run"),
         ("gguf-plan.json", "curve run"),
         ("roll-plan.json", "curve run"),
         ("gguf-ir.json", "shares curve run"),
@@ -84,8 +85,8 @@ def test_each_input_says_what_it_cannot_tell(report, path, unknown):
 
 
 def test_the_curve_is_the_hull_of_every_mix():
-    menus = [[Cost(10, 8.0), Cost(20, 2.0), Cost(40, 0.0)], [Cost(5, 3.0), Cost(6, 2.99), Cost(15, 1.0)]]
-    assert curve_of(menus, 100) == ((115, 11), (125, 5), (135, 3), (155, 1))
+    items = [[Cost(10, 8.0), Cost(20, 2.0), Cost(40, 0.0)], [Cost(5, 3.0), Cost(6, 2.99), Cost(15, 1.0)]]
+    assert curve_of(items, 100) == ((115, 11), (125, 5), (135, 3), (155, 1))
     assert curve_of([[Cost(10, 1.0)]], 5) == ((15, 1),)
     assert len(curve_of([[Cost(100, 1.0 + n), Cost(400, 0.0)] for n in range(5000)], 0)) < 60
 

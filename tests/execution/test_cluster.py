@@ -85,14 +85,14 @@ def test_clusters_that_cannot_be_used(cli, original, refused, out, monkeypatch):
 
 
 def test_a_worker_writes_nothing_once_its_run_has_ended(cli, original, local, out, monkeypatch):
-    def outlived(self, work, tasks, needs):
-        if isinstance(work, PieceWriter):
-            tasks, seen["work"] = tasks[:1], work
-            seen["task"] = pickle.dumps((tasks[0], needs[0]))
+    def outlived(self, work, tasks, footprints):
+        if isinstance(writer := getattr(getattr(work, "func", None), "__self__", None), PieceWriter):
+            tasks, seen["work"] = tasks[:1], writer
+            seen["task"] = pickle.dumps((tasks[0], footprints[0]))
             seen["packed"] = zlib.compress(pickle.dumps((self._terms, work)))
-            client.submit(worker.serve, "old", seen["packed"], pickle.dumps(([], needs[0])), workers=one).result()
+            client.submit(worker.serve, "old", seen["packed"], pickle.dumps(([], footprints[0])), workers=one).result()
             raise KeyboardInterrupt
-        return real(self, work, tasks, needs)
+        return real(self, work, tasks, footprints)
 
     real, seen, one = clusters.DaskCluster.run, {}, list(local.scheduler.workers)[:1]
     monkeypatch.setattr(clusters.DaskCluster, "run", outlived)

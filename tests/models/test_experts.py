@@ -77,8 +77,8 @@ def test_statistics_lower_the_divergence_of_the_experts(mixture, stats, cli):
     cli("quantize", mixture, *only_experts, "-o", "plain.gguf")
     cli("quantize", mixture, *only_experts, "--stats", stats, "--memory", "2GB", "-o", "guided.gguf")
     judged = ("--against", mixture, "--text", mixture / "text.txt", "--threads", 1)
-    plain, guided = (one["kl"] for one in cli.json("eval", "plain.gguf", "guided.gguf", *judged)["artifacts"])
-    assert 0 < guided < 0.5 * plain
+    plain, with_feedback = (one["kl"] for one in cli.json("eval", "plain.gguf", "guided.gguf", *judged)["artifacts"])
+    assert 0 < with_feedback < 0.5 * plain
 
 
 def test_each_expert_gets_its_own_part_of_an_importance_matrix(mixture, cli, built, out):

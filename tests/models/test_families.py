@@ -14,11 +14,9 @@ from outside import weights
 from safetensors.torch import save_file
 from targets.test_llama_cpp import GELU_TABLE, SINGLE_PRECISION, assert_faithful
 
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, sampling
 from tensorroll_cli.calibration.network import Network, torch_session
-from tensorroll_cli.sources.checkpoint import Checkpoint
-from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.target import TargetOptions
 
 LONG = {"rope_type": "longrope", "long_factor": [1.5, 2.0, 3.0, 5.0], "short_factor": [1.1, 1.3, 1.0, 2.0]}
 LONG |= {"partial_rotary_factor": 0.5, "rope_theta": 100.0}
@@ -54,13 +52,13 @@ def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, tmp_pa
 
 @pytest.mark.parametrize("name", ["gemma3", "phi3 long", "mixtral", "qwen3_moe-stacked"])
 def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
-    checkpoint = Checkpoint(folder := written(tmp_path, name))
+    folder = written(tmp_path, name)
     ids = tiny.token_ids(folder, tiny.PROBES[0])
     with torch_session(1):
-        network = Network(checkpoint, open_model("gguf", checkpoint, checkpoint.source, TargetOptions()), "cpu")
+        network = Network(open_model(folder).language("tested"), "cpu")
         network.embed([torch.tensor([ids])], [states := torch.empty(1, len(ids), 64)])
-        for layer, slots in enumerate(network.layers):
-            with network.holding(slots):
+        for layer, parameters in enumerate(network.layers):
+            with network.holding(parameters):
                 states = network.through(layer, states)
         found = network.final_norm(states)[0] @ network.read(network.head or network.embedding).T
     torch.testing.assert_close(found, families.logits(folder, ids), rtol=1e-3, atol=1e-4)

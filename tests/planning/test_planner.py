@@ -19,19 +19,19 @@ def total(options):
 
 
 @given(st.lists(st.lists(OPTIONS, min_size=1, max_size=4), min_size=1, max_size=5), st.integers(0, 5000))
-def test_the_solver_finds_what_brute_force_finds(menus, spare):
-    budget = sum(min(menu).bytes for menu in menus) + spare
-    found = total([menu[index] for menu, index in zip(menus, solve(menus, budget), strict=True)])
+def test_the_solver_finds_what_brute_force_finds(items, spare):
+    budget = sum(min(costs).bytes for costs in items) + spare
+    found = total([costs[index] for costs, index in zip(items, solve(items, budget), strict=True)])
     assert found.bytes <= budget
-    assert found.loss == min(one.loss for one in map(total, itertools.product(*menus)) if one.bytes <= budget)
+    assert found.loss == min(one.loss for one in map(total, itertools.product(*items)) if one.bytes <= budget)
 
 
 def test_the_solver_gives_up_many_small_gains_for_one_large_one():
-    menus = [[Cost(0, 2.0), Cost(1000, 0.0)]] * 500 + [[Cost(0, 900.0), Cost(480_000, 0.0)]]
-    chosen = solve(menus, 500_000)
+    items = [[Cost(0, 2.0), Cost(1000, 0.0)]] * 500 + [[Cost(0, 900.0), Cost(480_000, 0.0)]]
+    chosen = solve(items, 500_000)
     assert (chosen[-1], sum(chosen[:-1])) == (0, 500)
-    menus[-1] = [Cost(0, 950.0), Cost(480_000, 0.0)]
-    chosen = solve([*menus[100:]], 500_000)
+    items[-1] = [Cost(0, 950.0), Cost(480_000, 0.0)]
+    chosen = solve([*items[100:]], 500_000)
     assert (chosen[-1], sum(chosen[:-1])) == (1, 20)
 
 

@@ -13,6 +13,7 @@ import tiny
 from safetensors.numpy import load_file, save_file
 from waiting import HANG_SECONDS
 
+import tensorroll_cli as tensorroll
 from tensorroll_cli.ir import windowing
 from tensorroll_cli.runtime import memory
 from tensorroll_cli.runtime.memory import Footprint
@@ -90,24 +91,33 @@ def test_a_huge_transposed_matrix_goes_by_columns(cli, tmp_path, built, out, mon
     assert "has changed since it was planned" in cli("run", "plan.json", "-o", out, status=2).stderr
 
 
+@pytest.mark.parametrize("own_process", [False, True])
+def test_a_library_users_allocator_is_tuned_only_on_request(own_process, original, out, monkeypatch):
+    called = set()
+    monkeypatch.setattr(memory, "_glibc", lambda name, *_: called.add(name))
+    running = tensorroll.RunOptions(own_process=True) if own_process else None
+    tensorroll.quantize(original, out, tensorroll.Budget(bits=5), running=running)
+    assert ("mallopt" in called) == own_process
+
+
 def test_jobs_wait_for_room(monkeypatch):
     monkeypatch.setattr(memory.Memory, "room", lambda *_: 100)
-    needs = [Footprint(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
+    footprints = [Footprint(10 + index % 5 * 7, shared=30, group=index // 6) for index in range(48)]
     running, seen, lock = [], [], threading.Lock()
     # These two fit side by side, once the jobs before them have given their room back.
-    pair, meeting = needs[24:26], threading.Barrier(2, timeout=HANG_SECONDS)
+    pair, meeting = footprints[24:26], threading.Barrier(2, timeout=HANG_SECONDS)
 
-    def work(need):
+    def work(footprint):
         with lock:
-            running.append(need)
+            running.append(footprint)
             seen.append((len(running), sum(one.own for one in running) + 30 * len({one.group for one in running})))
-        if any(need is one for one in pair):
+        if any(footprint is one for one in pair):
             meeting.wait()
         time.sleep(0.005)  # Gives a gate that admits too many the chance to show it.
         with lock:
-            running.remove(need)
+            running.remove(footprint)
 
-    run_jobs("", work, needs, lambda need: 1, 8, lambda need: need)
+    run_jobs(8, memory.Memory(), "", work, footprints, lambda footprint: 1, lambda footprint: footprint)
     assert max(size for _, size in seen) <= 100 and max(count for count, _ in seen[24:]) > 1
 
 

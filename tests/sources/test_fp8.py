@@ -12,7 +12,7 @@ import transformers
 from outside import weights
 from safetensors.torch import save_file
 
-from tensorroll_cli.sources.checkpoint import Checkpoint
+from tensorroll_cli.sources import open_checkpoint
 from tensorroll_cli.sources.scan import read_columns, read_run
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -53,12 +53,12 @@ def pair(llama, tmp_path):
 
 
 def test_values_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorroll_cli.sources.safetensors.fp8._STEP_BYTES", 1000)
+    monkeypatch.setattr("tensorroll_cli.sources.tensor._STEP_BYTES", 1000)
     codes = torch.full((130, 129), 0x38, dtype=torch.uint8)
     codes[0, :4] = torch.tensor([0x01, 0x7E, 0xC4, 0x80])
     scales = torch.tensor([[2, 3], [5, 0.25]], dtype=torch.bfloat16)
     save_file({"w.weight": codes.view(torch.float8_e4m3fn), "w.weight_scale_inv": scales}, tmp_path / "m.safetensors")
-    (tensor,) = Checkpoint(tmp_path / "m.safetensors").tensors.values()
+    (tensor,) = open_checkpoint(tmp_path / "m.safetensors").tensors.values()
     assert tensor.read(range(1))[0, :5].tolist() == [2**-8, 896, -6, 0, 2]
     assert tensor.read(range(127, 129), range(129, 130))[:, 127:].tolist() == [[2, 3], [5, 0.25], [5, 0.25]]
     assert read_run(tensor, range(128 * 129 - 2, 128 * 129 + 1), None).ravel().tolist() == [2, 3, 5]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tensorroll_cli import TensorRollError
-from tensorroll_cli.sources.checkpoint import Checkpoint
+from tensorroll_cli.sources import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -37,7 +37,7 @@ def call(name, *arguments):
 
 def real_model(name):
     try:
-        return next(iter(Checkpoint(name).tensors.values())).path.parent
+        return next(iter(open_checkpoint(name).tensors.values())).path.parent
     except TensorRollError:
         missing(name)
 

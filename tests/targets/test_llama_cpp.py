@@ -7,10 +7,8 @@ import torch
 import transformers
 from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata, real_model, weights
 
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.sources.checkpoint import Checkpoint
-from tensorroll_cli.targets import open_model
-from tensorroll_cli.targets.target import TargetOptions
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
@@ -77,11 +75,12 @@ def test_every_format_runs_as_it_decodes(name, model, built, out):
     tiny.edit_weights(model, lambda tensors: [weight.div_(4) for weight in tensors.values() if weight.dim() == 2])
     built(model, "--type", name)
     assert set(formats(out).values()) == {name, "F32"}
-    checkpoint, decoded = Checkpoint(model), {}
-    stored = weights(out)
-    for slot in open_model("gguf", checkpoint, checkpoint.source, TargetOptions()).parameters:
-        runs = stored[slot.name].reshape(-1, len(slot.order) or 1, slot.shape[-1])
-        decoded[slot.source.name] = torch.tensor(runs[:, np.argsort(slot.order or [0])].reshape(slot.shape))
+    stored, decoded = weights(out), {}
+    for parameter in open_model(model).language("tested").parameters:
+        runs = stored[parameter.standard_name].reshape(-1, len(parameter.order) or 1, parameter.shape[-1])
+        decoded[parameter.source.name] = torch.tensor(
+            runs[:, np.argsort(parameter.order or [0])].reshape(parameter.shape)
+        )
     tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
     assert relative_miss(model, out) < activation_rounding(FORMATS[name])
     call("llama-quantize", "--allow-requantize", out, widened := out.with_stem("widened"), "F32", 1)

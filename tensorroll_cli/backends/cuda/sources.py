@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import xxhash
+
 from ...formats.protocol import RowFormat
 from ..protocol import SOURCES
 
@@ -26,10 +28,16 @@ def _inlined(path: Path, seen: set[Path]) -> str:
 
 
 @cache
+def _digest() -> str:
+    """Tells a program that another release lowered from one whose sources were edited."""
+    return xxhash.xxh32_hexdigest("".join(_inlined(path, set()) for path in sorted(SOURCES.glob("cuda/*.cu"))).encode())
+
+
+@cache
 def source(kernel: str, format: str | None) -> tuple[str, str]:
     """The name and the text of cuda/KERNEL.cu for one format."""
     text = _inlined(SOURCES / "cuda" / f"{kernel}.cu", set())
-    top = f"// Written by tensorroll, which compiles it with: nvcc -cubin {' '.join(OPTIONS)} -arch=sm_NN\n"
+    top = f"// Written by tensorroll (kernels {_digest()}) for: nvcc -cubin {' '.join(OPTIONS)} -arch=sm_NN\n"
     if format is None:
         return f"{kernel}.cu", top + text
     return f"{kernel}-{format}.cu", f"{top}#define FORMAT {format}\n{text}"

@@ -75,8 +75,10 @@ class Leaf(BaseForm):
     """The order that error feedback needs."""
 
     @classmethod
-    def of(cls, format: Format, shape: Shape, guided: bool) -> Self:
-        return cls(format=format.name, by_columns=True if guided and format.feeds_back_by_columns(shape) else None)
+    def of(cls, format: Format, shape: Shape, with_feedback: bool) -> Self:
+        return cls(
+            format=format.name, by_columns=True if with_feedback and format.feeds_back_by_columns(shape) else None
+        )
 
     def own_bytes(self, shape: Shape) -> int:
         if 0 in shape:

@@ -140,7 +140,7 @@ class Quantize(BaseOp):
         turns = count()
 
         def leaf(shape: Shape) -> Leaf:
-            return Leaf.of(formats[next(turns) % len(formats)], shape, guided=bool(self.params.guide))
+            return Leaf.of(formats[next(turns) % len(formats)], shape, with_feedback=bool(self.params.guide))
 
         result = value.grown(leaf)
         if (leaves := next(turns)) % len(formats):

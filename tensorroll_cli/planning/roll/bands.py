@@ -66,7 +66,7 @@ def band_footprint(tensor: Tensor, weights: int, ref: GuideRef | None, shots: in
 class Measured(NamedTuple):
     candidates: list[Candidate[TensorPlan]]
     energy: float = 0
-    guided: bool = False
+    calibrated: bool = False
 
 
 class Packed(NamedTuple):
@@ -74,7 +74,7 @@ class Packed(NamedTuple):
     entries: str
     energy: float
     """The loss of leaving it out."""
-    guided: bool
+    calibrated: bool
 
     def options(self, scale: float) -> list[Cost]:
         return [
@@ -101,7 +101,7 @@ class Measurer:
         entries = zlib.compress(
             "\n".join(candidate.make().model_dump_json(exclude_none=True) for candidate in candidates).encode(), 3
         )
-        return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.guided)
+        return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.calibrated)
 
     def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: StorageForm, shared: bool) -> int:
         target = self._target

@@ -70,7 +70,7 @@ class Leaves:
         if search.free and allowed("PRESERVE"):
             found.append(candidate(Leaf(format=self._dtype), 0))
         if 0 < kept < (1 - _LEAST_ZEROS) * values.size and allowed("PRUNED"):
-            survivors = stage.through(Sparse(keep=kept, parts=(OPEN,)), guided=False)
+            survivors = stage.through(Sparse(keep=kept, parts=(OPEN,)), with_feedback=False)
             found += [candidate(*_in_format(survivors, format)) for format in self._plain]
             found += self._in_trellis(survivors, index_bytes)
             found += [candidate(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
@@ -139,7 +139,7 @@ class Leaves:
         if not (codes := self._trellis):
             return
         stage = self._best_rotated(stage)
-        costs, (rows, columns), guided = stage.trellis_costs(codes), stage.matrix.shape, stage.guided
+        costs, (rows, columns), with_feedback = stage.trellis_costs(codes), stage.matrix.shape, stage.with_feedback
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
             groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
@@ -147,18 +147,18 @@ class Leaves:
         efficient = convex(rates)
         for groups in groupings:
             counts = tuple(count for count, _ in groups)
-            whole = partial(_grouped, stage.template, stage.shape, counts, columns, guided)
+            whole = partial(_grouped, stage.template, stage.shape, counts, columns, with_feedback)
             example = whole([_LONGEST_NAME] * len(groups))
             items, fixed = [], example.bytes_of(stage.shape) + index_bytes(example)
             for count, weight in groups:
-                by_columns, noise = guided and count >= RUN // STRIP, stage.noise / len(groups)
+                by_columns, noise = with_feedback and count >= RUN // STRIP, stage.noise / len(groups)
                 runs = _LONGEST_NAME.runs((count, columns), by_columns)
                 fixed -= _LONGEST_NAME.table_bytes + runs * _LONGEST_NAME.run_bytes
-                offered = efficient if len(groups) > 1 else rates
+                candidates = efficient if len(groups) > 1 else rates
                 items.append(
                     [
                         Candidate(make().table_bytes + runs * size, noise + weight * cost, make)
-                        for size, cost, make in offered
+                        for size, cost, make in candidates
                     ]
                 )
             if len(groups) > 1:
@@ -172,13 +172,13 @@ def _grouped(
     shape: Shape,
     counts: tuple[int, ...],
     columns: int,
-    guided: bool,
+    with_feedback: bool,
     codes: list[CodebookFormat],
 ) -> StorageForm:
-    leaves = tuple(Leaf.of(code, (count, columns), guided) for code, count in zip(codes, counts, strict=True))
+    leaves = tuple(Leaf.of(code, (count, columns), with_feedback) for code, count in zip(codes, counts, strict=True))
     return grown(template, shape, lambda _: Routed(counts=counts, parts=leaves) if len(counts) > 1 else leaves[0])
 
 
 def _in_format(stage: Stage, format: Format) -> tuple[StorageForm, float]:
-    leaf = Leaf.of(format, stage.values.shape, stage.guided)
+    leaf = Leaf.of(format, stage.values.shape, stage.with_feedback)
     return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, CodebookFormat) and "x" in format.scales)

@@ -117,7 +117,7 @@ class RollPlanner:
         if thin := [
             band.tensor.name
             for band, one in measured.items()
-            if one.energy and band.tensor.name in self._refs and not one.guided
+            if one.energy and band.tensor.name in self._refs and not one.calibrated
         ]:
             warn(f"{some(dict.fromkeys(thin))}: the calibration is too thin there, so they are encoded without it")
         return [
@@ -148,17 +148,17 @@ class RollPlanner:
 
     def _scales(self, measured: dict[Band, Packed]) -> dict[Tensor, float]:
         """From a tensor's own losses to the plan's: estimates of KL divergence, or a mean of relative errors."""
-        energies, guided = defaultdict[Tensor, float](float), set()
+        energies, calibrated = defaultdict[Tensor, float](float), set()
         for band, one in measured.items():
             energies[band.tensor] += one.energy
-            guided |= {band.tensor} if one.guided else set()
-        if not (self._importances.statistics and guided):
+            calibrated |= {band.tensor} if one.calibrated else set()
+        if not (self._importances.statistics and calibrated):
             even = _EVEN_SHARE / max(sum(map(bool, energies.values())), 1)
             shares = {one: even + (1 - _EVEN_SHARE) * math.prod(one.shape) / self._weights for one in energies}
             return {one: shares[one] / (energy or 1) for one, energy in energies.items()}
         # What the statistics say nothing of is taken to matter as much as anything that they do.
-        most = max(energies[tensor] for tensor in guided)
-        return {tensor: 1 if tensor in guided else most / (energy or 1) for tensor, energy in energies.items()}
+        most = max(energies[tensor] for tensor in calibrated)
+        return {tensor: 1 if tensor in calibrated else most / (energy or 1) for tensor, energy in energies.items()}
 
     def _decide(self, budget: Budget, measured: dict[Band, Packed]) -> Plan:
         scales = self._scales(measured)
@@ -168,16 +168,16 @@ class RollPlanner:
         room = sum(costs[-1].bytes for costs in items) if limit is None else limit - fixed
         chosen = solve(items, room, slack=limit and limit // 100)
 
-        parts, guided = defaultdict[Tensor, dict[Slices | None, TensorPlan]](dict), set()
+        parts, calibrated = defaultdict[Tensor, dict[Slices | None, TensorPlan]](dict), set()
         for (band, one), costs, index in zip(measured.items(), items, chosen, strict=True):
             rule = band.search.why if band.search else why_exact(band.tensor, self._scans[band.tensor.name]) or _ASKED
             entry = _scaled(one.entry(index), scales[band.tensor])
             parts[band.tensor][band.slices] = entry.model_copy(update={"why": rule or _next_best(one, costs, index)})
-            guided |= {band.tensor} if one.guided else set()
+            calibrated |= {band.tensor} if one.calibrated else set()
         entries = {}
         for tensor, copies in self._copies.items():
             facts = {"shape": tensor.shape, "dtype": tensor.dtype, "scan": self._scans[tensor.name]}
-            guide = self._refs[tensor.name] if tensor in guided else None
+            guide = self._refs[tensor.name] if tensor in calibrated else None
             entries[tensor.name] = (
                 of_bands(tensor.shape, parts[tensor]).model_copy(update=facts | {"guide": guide}).signed()
             )

@@ -98,7 +98,7 @@ class Tree:
             corner = tuple((length, length) for length in self._tensor.shape)
             return self._index_bytes(slices, form, False) + (copies and copies * self._index_bytes(corner, form, True))
 
-        stage = Stage(self._encoder, values.shape, OPEN, values, metric, guided=metric.hessian is not None)
+        stage = Stage(self._encoder, values.shape, OPEN, values, metric, with_feedback=metric.hessian is not None)
         whole = unbeaten(self._leaves.candidates(stage, index_bytes))
         found = [leaf_candidate(candidate, self._tensor.dtype) for candidate in whole]
         axis = self._axis(values.shape)

@@ -30,7 +30,7 @@ class Stage:
     template: StorageForm
     values: Floats
     metric: ErrorMetric
-    guided: bool
+    with_feedback: bool
     noise: float = 0
     """The loss that it has already taken."""
     known: tuple[Doubles, Floats, ErrorMetric] | None = None
@@ -39,17 +39,19 @@ class Stage:
     def around(self, inner: StorageForm) -> StorageForm:
         return grown(self.template, self.shape, lambda shape: inner)
 
-    def through(self, form: StorageForm, guided: bool = True) -> "Stage":
+    def through(self, form: StorageForm, with_feedback: bool = True) -> "Stage":
         """One step further. `form` has one open part."""
         exact = form.model_copy(update={"shots": None}) if isinstance(form, Circuit) else form
         own, (inner,) = transforms.split(exact, self.values, self.metric, self.encoder.kernels)
         (metric,) = transforms.part_metrics(form, own, self.values.shape, self.metric, self.encoder.kernels)
-        stage = Stage(self.encoder, self.shape, self.around(form), inner, metric, self.guided and guided, self.noise)
+        stage = Stage(
+            self.encoder, self.shape, self.around(form), inner, metric, self.with_feedback and with_feedback, self.noise
+        )
         if not (isinstance(form, Circuit) and form.shots):
             return stage
         shots, size = form.shots, 1 << form.n_qubits
         noise = stage.estimate(lambda rows, _: transforms.sampled(rows.reshape(-1, size), shots, 0).reshape(rows.shape))
-        return Stage(self.encoder, self.shape, stage.template, inner, metric, stage.guided, noise)
+        return Stage(self.encoder, self.shape, stage.template, inner, metric, stage.with_feedback, noise)
 
     def turned(self, form: Circuit | Haar) -> "Stage":
         """`through`, for measuring only. A rotation within rows keeps their weights, so only the sample is rotated."""
@@ -65,7 +67,7 @@ class Stage:
     def after(self, template: StorageForm, first: StorageForm) -> "Stage":
         """What a first stage leaves."""
         residual = self.values - self.encoder.decode(first, self.shape, self.encoder.encode(first, self.values))
-        return Stage(self.encoder, self.shape, template, residual, self.metric, self.guided)
+        return Stage(self.encoder, self.shape, template, residual, self.metric, self.with_feedback)
 
     @property
     def matrix(self) -> Floats:
@@ -119,7 +121,7 @@ class Stage:
         """What each loses for a unit of row weight. Between the two measured rates it is interpolated."""
         hessian, (low, high) = self.metric.facing(False).hessian, self._excess
         pivot, growth = hessian.level if hessian else 1, 0.0
-        if hessian and self.guided and len(self.matrix) >= RUN // STRIP and (factor := hessian.strip_factor):
+        if hessian and self.with_feedback and len(self.matrix) >= RUN // STRIP and (factor := hessian.strip_factor):
             pivot, growth = factor.mean_pivot, factor.growth
         costs = []
         for format in formats:
