@@ -33,11 +33,9 @@ def run(
     if isinstance(work, str | Path):
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
     document, named = (work.manifest.ir, work.manifest.target) if isinstance(work, Program) else (work, work.target)
-    model, importance_files = open_model(model, document.source), document.guide_files.paths
-    output = claimed(
-        output, [*read, *model.checkpoint.files(), *importance_files], target_named(named) if named else None
-    )
-    with working(running, files_of(model, *importance_files), [output], resources=resources) as (resources,):
+    model, importances = open_model(model, document.source), document.guide_files.paths
+    output = claimed(output, [*read, *model.checkpoint.files(), *importances], target_named(named) if named else None)
+    with working(running, files_of(model, *importances), [output], resources=resources) as (resources,):
         if isinstance(work, Program):
             return Run(_suited(work, model, output, running), model, output, running.settings, resources).execute()
         implied = target_for(output, named) if named else implied_target(output)

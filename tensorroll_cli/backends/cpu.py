@@ -10,11 +10,11 @@ from .. import _native
 from ..formats.codebook import CodebookFormat
 from ..formats.forms.transforms import sampled
 from ..formats.hessian import Floats, Importance
-from ..formats.kernels import RUN, Gates
+from ..formats.kernels import RUN, Blocks, Encoded, Gates
 from ..formats.protocol import RowFormat
 from ..runtime.errors import UnavailableError
 from ..sources.tensor import Values, dtype_of
-from .protocol import Blocks, Encoded, Settings, kernel_importance
+from .protocol import Settings, kernel_importance
 
 
 class CpuBackend:

@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from .. import _native
 from ..formats.hessian import Factor, Floats, Importance
-from ..formats.kernels import Blocks, Encoded, Kernels
+from ..formats.kernels import Blocks, Kernels
 from ..formats.protocol import RowFormat
 from ..runtime.sizes import TIME_LIMIT_SECONDS
-
-__all__ = ["SOURCES", "Backend", "Blocks", "Encoded", "KernelImportance", "Settings", "kernel_importance"]
 
 SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""

@@ -61,9 +61,8 @@ class Calibration:
         kept.add("finished", stamp(output))
         journal.commit()
         shutil.rmtree(folder)
-        if idle := [
-            s.source.name for s in parameters if s.expert and not writer.manifest.matrices[s.source.name].samples
-        ]:
+        measured = writer.manifest.matrices
+        if idle := [one.source.name for one in parameters if one.expert and not measured[one.source.name].samples]:
             warn(f"no token reached {some(idle)}, so they have no statistics; a more varied --text may reach them")
         return writer.manifest
 

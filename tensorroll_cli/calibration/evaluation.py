@@ -25,7 +25,7 @@ from .text import Text
 SEQUENCES, LENGTH = 16, 512
 
 
-def default_text(characters: int) -> str:
+def default_text(characters: int = 5 * SEQUENCES * LENGTH) -> str:
     """Prose and code that come with Python, in equal parts. Calibration's own text is written by the model."""
     topics = import_module("pydoc_data.topics").topics
     prose = "".join(topics[name] for name in ("objects", "execmodel", "types"))
@@ -47,9 +47,7 @@ def compare_all(
         if text:
             tokens = words.file_windows(text, length, SEQUENCES, spread=False)
         else:
-            tokens = words.windows(
-                default_text(5 * SEQUENCES * LENGTH), "the default text", length, SEQUENCES, spread=True
-            )
+            tokens = words.windows(default_text(), "the default text", length, SEQUENCES, spread=True)
         tokens, half = tokens.to(device), tokens.shape[1] // 2
         if tokens.numel() < length:
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")

@@ -79,9 +79,7 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
 def plan_shares(plan: Plan) -> dict[str, FormatShare]:
     if holds_trees(plan.target):
         found = totals(plan_nodes(plan)).items()
-        return {
-            name: FormatShare(tensors=one["leaves"], weights=one["weights"], bytes=one["bytes"]) for name, one in found
-        }
+        return {key: FormatShare(tensors=it["leaves"], weights=it["weights"], bytes=it["bytes"]) for key, it in found}
     return format_shares(
         (entry.format or entry.dtype or entry.decision, math.prod(entry.shape or ()), entry.bytes)
         for entry in plan.tensors.values()
@@ -95,12 +93,10 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
     if plan.edited:
         return [f"{path}: edited since it was planned at {plan.bytes:,} bytes; `lower` gives its new size"]
     dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
-    estimate = [f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"] * bool(
-        plan.estimated_kl
-    )
+    estimate = f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"
     title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
     shares = total_lines(plan_nodes(plan)) if holds_trees(plan.target) else share_lines(plan_shares(plan))
-    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *estimate]
+    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *[estimate] * bool(plan.estimated_kl)]
 
 
 def _artifact(target: str | None) -> str:
@@ -124,6 +120,5 @@ def program_line(path: Path, manifest: Manifest) -> str:
     return (
         f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {counted(len(manifest.outputs), 'output')} in "
         f"{counted(pieces, 'piece')}, for {_artifact(manifest.target)} of {manifest.bytes:,} bytes"
-        + f", with {len(manifest.sources)} source files"
-        * bool(manifest.sources)
+        + (f", with {len(manifest.sources)} source files" if manifest.sources else "")
     )

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..formats.forms import Leaf, Raw, Split, StorageForm, decision_of
-from ..formats.protocol import rounded
 from ..planning.document import Plan, TensorPlan
-from ..runtime.sizes import show_size
+from ..runtime.sizes import rounded, show_size
 from ..sources.tensor import DTYPE_BITS
 from ..sources.windows import Slices, halves, shape_of
 from ..targets.artifact import Artifact, Restorable
@@ -133,9 +132,8 @@ def tree_lines(nodes: Sequence[Node]) -> list[str]:
     rows = [("tensor", "shape", "decision", "took", "saved", "how")]
     for lead, one in (found for node in nodes for found in walk(node)):
         sizes = ("", "") if one.bytes is None else (show_size(one.bytes), _signed(one.source_bytes - one.bytes))
-        rows.append(
-            (lead + one.label, show_shape(one.shape), one.decision, *sizes, "; ".join(filter(None, (one.how, one.why))))
-        )
+        how = "; ".join(filter(None, (one.how, one.why)))
+        rows.append((lead + one.label, show_shape(one.shape), one.decision, *sizes, how))
     return table(rows, "<><>><")
 
 

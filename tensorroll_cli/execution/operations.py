@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Backend, Blocks
+from ..backends.protocol import Backend
 from ..formats.codebook import LARGEST
 from ..formats.forms.encoder import SQUARED_ERROR, FormEncoder, joined
 from ..formats.hessian import Floats, Importance
+from ..formats.kernels import Blocks
 from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, RefiningOp
 from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize

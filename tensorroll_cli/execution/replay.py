@@ -10,12 +10,12 @@ import numpy as np
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_difference, replayed, spelt_out
 from ..backends.cpu import CpuBackend
-from ..backends.protocol import Backend, Blocks
+from ..backends.protocol import Backend
 from ..formats.forms import Circuit, StorageForm, circuits_in
 from ..formats.forms.encoder import FormEncoder, sections
 from ..formats.forms.transforms import gates_of
 from ..formats.hessian import Floats
-from ..formats.kernels import Gates
+from ..formats.kernels import Blocks, Gates
 from ..formats.protocol import Shape
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError

@@ -18,7 +18,6 @@ from ..backends import backend_spec
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
-from ..formats.protocol import rounded
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.program import Program
@@ -30,6 +29,7 @@ from ..runtime.files import check_space, replacing, sync, write_at
 from ..runtime.jobs import Jobs, Resources
 from ..runtime.journal import Section, stamp
 from ..runtime.observer import note
+from ..runtime.sizes import rounded
 from ..sources.scan import Chunks, check_unchanged
 from ..sources.tensor import Tensor
 from ..targets import target_named

@@ -37,7 +37,7 @@ def _contents(artifact: targets.Artifact, file: Path) -> Checksums:
         return artifact.checksums(file)
     except DamagedError as error:
         cause = str(error).removeprefix(f"{file}: ").removeprefix("it is damaged: ").partition("; ")[0]
-        return Checksums({}, lambda digests: [cause])
+        return Checksums({}, {}, (cause,))
 
 
 def _checked(

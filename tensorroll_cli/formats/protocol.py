@@ -25,10 +25,6 @@ def matrix_of(shape: Shape) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
-def rounded(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
 def in_rows(values: Floats, length: int) -> Floats:
     """Flattened, and padded with zeros."""
     flat = values.reshape(-1)
@@ -134,9 +130,8 @@ class RowFormat(Format):
         self.check("a leaf", self.block_size, extent(values).largest)
         if hessian and len(hessian.matrix) % self.block_size == 0:
             return self.encode(kernels, values.reshape(-1, len(hessian.matrix)), hessian.factor).blocks.ravel()
-        return self.encode(
-            kernels, in_rows(values, self.block_size if self.block_size > 1 else values.size)
-        ).blocks.ravel()
+        rows = in_rows(values, self.block_size if self.block_size > 1 else values.size)
+        return self.encode(kernels, rows).blocks.ravel()
 
     def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
         return self.decode(kernels, data.reshape(1, -1))[0, : math.prod(shape)].reshape(shape)
@@ -147,9 +142,8 @@ class RowFormat(Format):
         return (self.block_bytes,)
 
     def planes(self, blocks: Blocks) -> list[Blocks]:
-        parts = np.split(
-            blocks.reshape(len(blocks), -1, self.block_bytes), np.cumsum(self.plane_widths[:-1], 0, int), 2
-        )
+        ends = np.cumsum(self.plane_widths[:-1], 0, int)
+        parts = np.split(blocks.reshape(len(blocks), -1, self.block_bytes), ends, 2)
         return [np.ascontiguousarray(part).reshape(len(blocks), -1) for part in parts]
 
     def joined(self, planes: Sequence[Blocks], rows: int) -> Blocks:

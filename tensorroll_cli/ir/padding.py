@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ..runtime.sizes import rounded
 from .ops import AnyOp
 from .ops.data import Gemm
 from .ops.layout import LayoutStep, Pad, PadParams, Reshape, Transpose
@@ -37,7 +38,7 @@ def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], tile
         if isinstance(op, Gemm):
             packed, k = op.packed_operand([types[name] for name in op.inputs]), types[op.inputs[1]].shape[0]
             if packed is not None and k % tile:
-                length = -(-k // tile) * tile
+                length = rounded(k, tile)
                 inputs = pad(op.inputs[0], -1, length, packed == 0), pad(op.inputs[1], 0, length, packed == 1)
                 op = op.model_copy(update={"inputs": inputs})
         rewritten.append(op)

@@ -4,13 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ..formats.protocol import RowFormat, rounded
+from ..formats.protocol import RowFormat
 from ..models.parameters import EMBEDDING, Parameter
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
-from ..runtime.sizes import show_size
+from ..runtime.sizes import rounded, show_size
 from ..sources.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..targets.target import Candidates, FlatTarget
 from .candidates import Rules

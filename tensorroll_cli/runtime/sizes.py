@@ -34,3 +34,7 @@ def show_duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.{1 if seconds >= 0.1 else 3}f} s"
+
+
+def rounded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,7 +1,6 @@
 """What every artifact tells its readers: its files, its checksums, and how its tensors come back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from ..formats.forms import StorageForm
 from ..formats.protocol import RowFormat
 from ..models.language import LanguageModel
 from ..runtime.documents import Document
-from ..runtime.errors import DamagedError
+from ..runtime.errors import DamagedError, some
 from ..sources.file_type import file_type
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
@@ -58,8 +57,13 @@ class StoredTensor(Document):
 class Checksums(NamedTuple):
     spans: dict[str, range]
     """Each stored tensor's bytes in the file."""
-    problems: Callable[[dict[str, bytes]], list[str]]
-    """From the SHA-256 of those spans."""
+    wanted: dict[str, bytes]
+    """Their SHA-256, in hexadecimal."""
+    of_header: tuple[str, ...] = ()
+
+    def problems(self, digests: dict[str, bytes]) -> list[str]:
+        wrong = [name for name, found in digests.items() if found.hex().encode() != self.wanted[name]]
+        return [*self.of_header, *[f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)]
 
 
 class Files(NamedTuple):

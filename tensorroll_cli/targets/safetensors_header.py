@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..formats.forms import Raw
 from ..runtime import limits
-from ..runtime.errors import DamagedError, some
+from ..runtime.errors import DamagedError
 from ..sources.tensor import DTYPE_BITS, Tensor
 from .artifact import Checksums
 from .layout import Layout, Stored
@@ -87,8 +87,5 @@ def sealed_checksums(key: str, path: Path, tensors: Sequence[Tensor]) -> Checksu
     if size != len(header) + sum(one.bytes for one in tensors):
         raise damaged(path, "it has bytes that belong to no tensor")
 
-    def problems(digests: dict[str, bytes]) -> list[str]:
-        wrong = [name for index, name in enumerate(digests, 1) if digests[name].hex().encode() != slot(index)]
-        return [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
-
-    return Checksums({one.name: range(one.offset, one.offset + one.bytes) for one in tensors}, problems)
+    spans = {one.name: range(one.offset, one.offset + one.bytes) for one in tensors}
+    return Checksums(spans, {name: slot(index) for index, name in enumerate(spans, 1)})

@@ -80,11 +80,9 @@ def test_any_shape_and_layout_is_as_specified(shape, name, layout, by_columns, s
 
 def test_a_layout_with_ragged_edges():
     layout = ScaleLayout((2, 6, 3, 4), (1, 4, 3, 3))
-    elements = list(np.ndindex(layout.shape))
-    scales = np.reshape([layout.scale_of(element) for element in elements], layout.shape)
+    scales = np.broadcast_to(layout.spread(np.arange(8.0)), layout.shape)
     assert layout.grid == (2, 2, 1, 2) and scales[1, 5, 2, 3] == 7 and scales[0, 4, 0, 2] == 2
-    assert [layout.scale_of(one) for one in elements if layout.starts_block(one)] == list(range(8))
-    assert_array_equal(np.broadcast_to(layout.spread(np.arange(8.0)), layout.shape), scales)
+    assert_array_equal(scales[:, ::4, ::3, ::3].ravel(), range(8))
     assert_array_equal(layout.reduce(np.add, np.ones(layout.shape)).ravel(), [36, 12, 18, 6] * 2)
     assert_array_equal(layout.sizes().ravel(), [36, 12, 18, 6] * 2)
 

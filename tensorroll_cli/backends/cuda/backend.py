@@ -9,13 +9,13 @@ from ...formats import FORMATS
 from ...formats.codebook import CodebookFormat
 from ...formats.forms.transforms import sampled
 from ...formats.hessian import Floats, Importance
-from ...formats.kernels import RUN, Gates
+from ...formats.kernels import RUN, Blocks, Encoded, Gates
 from ...formats.protocol import RowFormat
 from ...runtime.errors import InputError
 from ...sources.scan import windows
 from ...sources.tensor import Values
 from ..probe import check_bytes
-from ..protocol import Blocks, Encoded, Settings, kernel_importance
+from ..protocol import Settings, kernel_importance
 from . import device, feedback, gemm
 from .encoding import Encoder, Job
 from .sources import GEMM_TILE

@@ -9,9 +9,9 @@ from threading import Lock
 import numpy as np
 
 from ...formats.hessian import Floats
+from ...formats.kernels import Blocks
 from ...formats.protocol import RowFormat
 from ...sources.tensor import Values, dtype_of
-from ..protocol import Blocks
 from . import device
 from .device import Device, Lane
 

@@ -3,9 +3,11 @@
 import numpy as np
 
 from ...formats.hessian import PANEL, Floats
-from ...formats.protocol import RowFormat, rounded
+from ...formats.kernels import Blocks
+from ...formats.protocol import RowFormat
+from ...runtime.sizes import rounded
 from ...sources.tensor import Values
-from ..protocol import Blocks, KernelImportance
+from ..protocol import KernelImportance
 from . import device
 from .device import Lane
 from .encoding import as_sent

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ...runtime.errors import InputError
+from ...runtime.sizes import rounded
 from ..hessian import Floats, Hessian
 from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..protocol import Format, Shape, matrix_of, rounded
+from ..protocol import Format, Shape, matrix_of
 from . import encoding
 from .scales import ScaleLayout, scale_bytes
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...runtime.sizes import rounded
 from ..hessian import Factor, Floats
 from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..protocol import Shape, in_rows, matrix_of, rounded
+from ..protocol import Shape, in_rows, matrix_of
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
 

@@ -1,7 +1,6 @@
 """Which scale each element of a tensor has, and how scales are stored: a byte each."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,12 +27,6 @@ class ScaleLayout:
     @property
     def count(self) -> int:
         return math.prod(self.grid)
-
-    def scale_of(self, element: Sequence[int]) -> int:
-        return int(np.ravel_multi_index([at // side for at, side in zip(element, self.block, strict=True)], self.grid))
-
-    def starts_block(self, element: Sequence[int]) -> bool:
-        return all(at % side == 0 for at, side in zip(element, self.block, strict=True))
 
     def reduce(self, operation: np.ufunc, values: Floats) -> Floats:
         """One result for each block, in the shape of the grid."""

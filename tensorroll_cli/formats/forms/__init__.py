@@ -9,13 +9,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
 from ...runtime.limits import MOST_DEPTH
+from ...runtime.sizes import rounded
 from ...sources.tensor import DTYPE_BITS
 from .. import FormatName, format_named
 from ..codebook import CodebookFormat as CodebookFormat
 from ..codebook.scales import scale_bytes
 from ..kernels import RUN as RUN
 from ..kernels import STRIP as STRIP
-from ..protocol import Format, Shape, matrix_of, rounded
+from ..protocol import Format, Shape, matrix_of
 from ..protocol import RowFormat as RowFormat
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
@@ -76,9 +77,7 @@ class Leaf(BaseForm):
 
     @classmethod
     def of(cls, format: Format, shape: Shape, with_feedback: bool) -> Self:
-        return cls(
-            format=format.name, by_columns=True if with_feedback and format.feeds_back_by_columns(shape) else None
-        )
+        return cls(format=format.name, by_columns=(with_feedback and format.feeds_back_by_columns(shape)) or None)
 
     def own_bytes(self, shape: Shape) -> int:
         if 0 in shape:

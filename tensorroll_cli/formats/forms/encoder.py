@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...runtime.sizes import rounded
 from ...sources.tensor import ARRAY_TYPES, Values
 from .. import FORMATS, format_named
 from ..hessian import Floats
 from ..kernels import Blocks, Kernels
 from ..metric import ErrorMetric
-from ..protocol import Shape, matrix_of, rounded
+from ..protocol import Shape, matrix_of
 from . import Leaf, StorageForm, Sum, transforms
 
 SQUARED_ERROR = ErrorMetric()

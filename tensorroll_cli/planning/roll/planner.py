@@ -177,10 +177,8 @@ class RollPlanner:
         entries = {}
         for tensor, copies in self._copies.items():
             facts = {"shape": tensor.shape, "dtype": tensor.dtype, "scan": self._scans[tensor.name]}
-            guide = self._refs[tensor.name] if tensor in calibrated else None
-            entries[tensor.name] = (
-                of_bands(tensor.shape, parts[tensor]).model_copy(update=facts | {"guide": guide}).signed()
-            )
+            guide = {"guide": self._refs[tensor.name] if tensor in calibrated else None}
+            entries[tensor.name] = of_bands(tensor.shape, parts[tensor]).model_copy(update=facts | guide).signed()
             entries |= {copy.name: TensorPlan.merged_into(tensor.name, **facts).signed() for copy in copies}
 
         total = fixed + sum(costs[index].bytes for costs, index in zip(items, chosen, strict=True))

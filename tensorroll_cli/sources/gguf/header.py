@@ -10,23 +10,16 @@ import numpy as np
 
 from ...runtime import limits
 from ...runtime.errors import DamagedError, InputError
+from ...runtime.sizes import rounded
 from ..file_type import file_type
 
 ALIGNMENT = 32
-
 BYTE, UINT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
-
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-
 LENGTH = struct.Struct("<Q")
 
 Scalar = str | bool | int | float
-
 Value = Scalar | bytes | Sequence[Scalar]
-
-
-def padded(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
 
 
 @dataclass(frozen=True)
@@ -127,7 +120,7 @@ def _parse(reader: _Reader, path: Path) -> Header:
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
-    size = padded(reader.at, alignment)
+    size = rounded(reader.at, alignment)
     tensors = tuple(TensorInfo(name, shape, kind, size + offset, path) for name, shape, kind, offset in infos)
     return Header(metadata, tensors, size, len(reader.data))
 

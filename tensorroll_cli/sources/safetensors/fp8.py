@@ -116,10 +116,8 @@ def multiplied_out(stored: Mapping[str, Tensor], scheme: Scheme | None) -> tuple
     for name, found in scales.items():
         if found is None:
             raise InputError(f"{name}: it is FP8, but has no {name}_scale_inv or {name}_scale; is a shard missing?")
-        tensors[name], used[found.name] = (
-            _multiplied(stored[name], found, scheme or Scheme()),
-            f"multiplied into {name}",
-        )
+        tensors[name] = _multiplied(stored[name], found, scheme or Scheme())
+        used[found.name] = f"multiplied into {name}"
     if stray := [name for name in stored if name.endswith((".weight_scale", ".weight_scale_inv")) and name not in used]:
         raise InputError(f"{stray[0]}: it scales no FP8 weight; remove it if that weight is already multiplied out")
     return {name: tensor for name, tensor in tensors.items() if name not in used}, used

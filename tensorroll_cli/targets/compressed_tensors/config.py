@@ -47,17 +47,14 @@ def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Paramete
     """vLLM wants every Linear module to be a target or ignored."""
     schemes, targets = dict[str, GroupFormat](), defaultdict(list)
     by_name = {one.source.name: one for one in parameters}
+    embeddings = {one.source.name for one in parameters if one.role == EMBEDDING}
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         parameter = by_name.get(tensor.name)
         if isinstance(tensor.format, GroupFormat) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
             targets[tensor.format.name].append(_target(tensor.name, parameter))
-        elif (
-            len(tensor.shape) == 2
-            and tensor.name.endswith(".weight")
-            and not (parameter and parameter.role == EMBEDDING)
-        ):
+        elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and tensor.name not in embeddings:
             ignored.append(_target(tensor.name, parameter))
     if schemes and _EXPERTS in ignored:
         warn("the experts stay floats, and transformers loads such a folder only if they are quantized; give them INT8")

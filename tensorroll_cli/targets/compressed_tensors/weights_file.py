@@ -60,15 +60,13 @@ def _alignment(own: Sequence[Entry]) -> int:
 def lay_out(tensors: Sequence[Stored], metadata: Mapping[str, str], companions: Mapping[str, bytes]) -> Layout:
     listed = [entries(tensor) for tensor in tensors]
     shapes = [(own.pop(0), tensor.shape) for own, tensor in zip(listed, tensors, strict=True) if len(own) == 3]
-    in_file = [
-        *(entry for entry, _ in shapes),
-        *(e for own in sorted(listed, key=lambda own: -_alignment(own)) for e in own),
-    ]
+    stated = [entry for entry, _ in shapes]
+    in_file = [*stated, *(entry for own in sorted(listed, key=lambda own: -_alignment(own)) for entry in own)]
     if len({entry.key for entry in in_file}) < len(in_file):
         raise InputError("two tensors have one name, counting `_packed`, `_scale` and `_shape`; rename one")
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in companions.items()}
     ours = blank_slots(CHECKSUMS, len(tensors)) | {COMPANIONS: compact(digests)}
-    in_header = [*(entry for entry, _ in shapes), *(entry for own in listed for entry in own)]
+    in_header = [*stated, *(entry for own in listed for entry in own)]
     whole = safetensors_header.lay_out(ours | dict(metadata), in_header, in_file)
     starts = {entry.key: offset for entry, offset in zip(in_header, whole.offsets, strict=True)}
     header = whole.header + b"".join(struct.pack("<2q", *shape) for _, shape in shapes)

@@ -6,12 +6,13 @@ from functools import cached_property
 
 from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ...formats.block import BlockFormat
-from ...formats.protocol import RowFormat, rounded
+from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS
 from ...models.parameters import Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
+from ...runtime.sizes import rounded
 from ...sources.gguf.header import ALIGNMENT, Value, encode_metadata
 from ...sources.location import Source
 from ..layout import Layout, Place, Stored

@@ -9,7 +9,8 @@ from itertools import groupby
 
 from ...formats.block import BlockFormat
 from ...runtime.errors import InputError
-from ...sources.gguf.header import encode_metadata, encode_strings, padded
+from ...runtime.sizes import rounded
+from ...sources.gguf.header import ALIGNMENT, encode_metadata, encode_strings
 from ...sources.windows import Slices
 from ..layout import Layout, Stored
 
@@ -25,12 +26,8 @@ def _ggml(tensor: Stored) -> BlockFormat:
 
 
 def refusal(tensor: Stored) -> str | None:
-    if (
-        tensor.form
-        or tensor.also
-        or (tensor.slices and not _is_expert(tensor))
-        or not isinstance(tensor.format, BlockFormat)
-    ):
+    in_part = tensor.also or (tensor.slices and not _is_expert(tensor))
+    if tensor.form or in_part or not isinstance(tensor.format, BlockFormat):
         return "GGUF holds a whole tensor in one of its own formats; write a .safetensors"
     if not math.prod(tensor.shape):
         return f"a tensor of shape {list(tensor.shape)} has no values to store"
@@ -81,11 +78,11 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | N
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _ggml(tensor).ggml_type, data_bytes)
         infos.append(encode_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)
-        data_bytes += padded(size)
+        data_bytes += rounded(size, ALIGNMENT)
     entries = [*_slots(bytes(_DIGEST_BYTES), bytes(_DIGEST_BYTES * len(infos))), *entries]
     entries += encode_metadata({"general.file_type": file_type(tensors) if mostly is None else mostly})
     header = b"".join([b"GGUF", struct.pack("<IQQ", 3, len(infos), len(entries)), *entries, *infos])
-    header = header.ljust(padded(len(header)), b"\0")
+    header = header.ljust(rounded(len(header), ALIGNMENT), b"\0")
     return Layout(header, tuple(len(header) + offset for offset in offsets), len(header) + data_bytes)
 
 

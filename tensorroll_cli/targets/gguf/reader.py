@@ -15,7 +15,7 @@ from ...formats import FORMATS
 from ...formats.block import BlockFormat
 from ...models.language import LanguageModel
 from ...models.parameters import HEAD, Part
-from ...runtime.errors import DamagedError, InputError, some
+from ...runtime.errors import DamagedError, InputError
 from ...sources.file_type import file_type
 from ...sources.gguf.header import Header, Scalar, TensorInfo, read_header
 from ...sources.gguf.parts import named_parts, read_whole, whole_path
@@ -56,14 +56,9 @@ class GgufFile(Artifact):
             raise DamagedError("its checksums are missing")
         with file.open("rb") as opened:
             blank = opened.read(min(header.bytes, header.file_bytes)).replace(own, bytes(len(own)), 1)
-        in_header = ["its header does not match its checksum"] * (hashlib.sha256(blank).digest() != own)
-        wanted = {one.name: slots[32 * i : 32 * i + 32] for i, one in enumerate(header.tensors)}
-
-        def problems(digests: dict[str, bytes]) -> list[str]:
-            wrong = [name for name, found in digests.items() if found != wanted[name]]
-            return in_header + [f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)
-
-        return Checksums(header.spans(), problems)
+        in_header = ("its header does not match its checksum",) * (hashlib.sha256(blank).digest() != own)
+        wanted = {one.name: slots[32 * i : 32 * i + 32].hex().encode() for i, one in enumerate(header.tensors)}
+        return Checksums(header.spans(), wanted, in_header)
 
     def _encoding(self, info: TensorInfo, expert: int | None = None) -> Encoding:
         """The `gguf` package decodes the formats that we lack."""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...sources.gguf.header import ALIGNMENT, encode_metadata, padded
+from ...runtime.sizes import rounded
+from ...sources.gguf.header import ALIGNMENT, encode_metadata
 from ..layout import Layout, Stored
 from ..shards import Shard, divide, joined
 from . import container
@@ -31,7 +32,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: in
 
     def adds(tensor: Stored) -> int:
         first = tensor.slices in (None, container.place_in_stack(0))
-        return padded(tensor.format.bytes_of(tensor.shape)) + first * _ENTRY_BYTES
+        return rounded(tensor.format.bytes_of(tensor.shape), ALIGNMENT) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)
     count, mostly = len({tensor.name for tensor in tensors}), container.file_type(tensors)
