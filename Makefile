@@ -20,8 +20,9 @@ demo: .venv/base llama-cpp
 	@if command -v llama-completion >/dev/null; then \
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
+# Threads that spin while they wait make torch several times slower when another process wants the same core.
 test: .venv/dev llama-cpp pycuda simulators
-	env -u PYTHONDONTWRITEBYTECODE "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
+	env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .

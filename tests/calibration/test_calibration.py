@@ -189,7 +189,7 @@ def test_statistics_are_bound_to_their_checkpoint_and_their_plan(cli, model, sta
 def test_thin_calibration_is_reported_and_survived(cli, original, stats, out, tmp_path, change, message):
     whole = Statistics(stats)
     shapes = {
-        parameter.source.name: parameter.shape for parameter in opened(original)[1].parameters if parameter.role.matrix
+        parameter.source.name: parameter.shape for parameter in opened(original).parameters if parameter.role.matrix
     }
     with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
         for name, shape in shapes.items():

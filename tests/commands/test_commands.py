@@ -21,7 +21,7 @@ def test_help_loads_nothing_heavy():
 def test_help_groups_the_flags(cli):
     text = cli("quantize", "--help").stdout
     flags = {"Budget": "--size", "Quality": "--calibrate", "Output": "--output", "Host": "--threads", "Roll": "--shots"}
-    panels = {panel.split()[0]: panel for panel in text.split("╭─")[1:]}
+    panels = {panel.split()[0].rstrip(":"): panel for panel in text.split("\n\n")}
     assert all(flag in panels[title] for title, flag in flags.items())
 
 

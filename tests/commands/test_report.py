@@ -187,7 +187,8 @@ def test_adapters_and_quantized_checkpoints_are_named(cli, report, model):
 def test_in_a_browser(cli, report, original, out, tmp_path):
     cli("quantize", original, "--bits", 5, "-o", out)
     report(out, "model.html")
-    save_file({name: np.ones((2, 32), np.float32) for name in NAMES}, "<b>odd.safetensors")
+    save_file({name: np.ones((2, 32), np.float32) for name in NAMES}, "source.safetensors")
+    cli("quantize", "source.safetensors", "--type", "F32", "-o", "<b>odd.safetensors")
     report("<b>odd.safetensors", "names.html")
     experts = product(range(48), range(132), ("gate", "up", "down"))
     plan = {
@@ -208,7 +209,7 @@ def test_in_a_browser(cli, report, original, out, tmp_path):
         assert not {"onclick", "src", "href"} & set(page["attributes"])
 
     stored, cells = formats(out), {cell["tip"].partition(":")[0]: cell for cell in wide["cells"]}
-    assert sorted(wide["names"]) == sorted(stored) and wide["chosen_on_line"]
+    assert not wide["names"] and wide["chosen_on_line"]
     assert cells.keys() == {name for name in stored if name.startswith("blk.")}
     colours = {}
     for name, cell in cells.items():

@@ -91,7 +91,7 @@ def test_a_hub_id_fetches_only_what_is_read(model, tmp_path, built, refused, mon
 
     monkeypatch.setattr(hub, "_fetch", fetch)
     tiny.edit_json(model / "config.json", model_type="bert")
-    assert "supported: llama, mistral, qwen2, qwen3, gpt2" in refused("some/tiny")
+    assert "families: llama, mistral, qwen2, qwen3, gpt2" in refused("some/tiny")
     assert not list(cache.glob("*.safetensors"))
     tiny.edit_json(model / "config.json", model_type="llama")
     built("some/tiny")

@@ -99,7 +99,7 @@ def test_an_fp8_embedding_is_announced_and_can_be_ruled_out(folder, original):
     assert load_file(OUT / "model.safetensors")["model.embed_tokens.weight"].dtype == torch.float8_e4m3fn
     assert "widen" not in folder(original, "--bits", 6, "--set", "embed_tokens=BF16").stderr
     assert "cannot be packed" in folder(original, "--bits", 4, status=2).stderr
-    assert "only as FP8" in folder(original, "--bits", 6, "--set", "embed_tokens=INT4", status=2).stderr
+    assert "it can be FP8, F16" in folder(original, "--bits", 6, "--set", "embed_tokens=INT4", status=2).stderr
 
 
 @pytest.mark.parametrize(("tied", "equal"), [(True, True), (False, True), (True, False)])

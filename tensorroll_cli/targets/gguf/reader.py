@@ -135,6 +135,8 @@ class GgufFile(Artifact):
         spans = cache(lambda path: read_header(path).spans())
 
         def stored(info: TensorInfo) -> StoredTensor:
+            if info.offset > info.path.stat().st_size:
+                raise DamagedError(f"{info.path}: it is cut short at {info.name}; download or build it again")
             format = type_name(info)
             size = stored_rows(info).bytes if format else len(spans(info.path)[info.name])
             format = format or f"type {info.ggml_type}"
