@@ -5,11 +5,13 @@ from functools import cached_property
 from ..runtime.documents import parse
 from ..runtime.errors import InputError, nearest
 from ..sources.checkpoint import Checkpoint
+from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.tensor import Tensor
+from .converted import parameters_of
 from .families import FAMILIES, model_type
-from .families.base import Family
+from .families.base import Family, Settings
 from .language import LanguageModel
-from .parameters import View
+from .parameters import Parameter, View
 
 
 class Model:
@@ -36,7 +38,14 @@ class Model:
         return bool(self.family) or "ForCausalLM" in classes or "LMHeadModel" in classes
 
     @cached_property
+    def converted(self) -> list[Parameter] | None:
+        """Its parameters, if it comes in the standard spelling already, and so needs no family."""
+        return parameters_of(self.checkpoint) if isinstance(self.checkpoint, GgufCheckpoint) else None
+
+    @cached_property
     def _views(self) -> dict[str, View]:
+        if self.converted:
+            return {one.source.name: one.within for one in self.converted if one.within}
         return self.family.views(self.tensors) if self.family else {}
 
     def tensor(self, name: str) -> Tensor:
@@ -50,10 +59,16 @@ class Model:
         _ = self.checkpoint.config  # That it is an adapter, or quantized, is the more useful thing to hear.
         raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
 
+    @property
+    def settings(self) -> Settings:
+        """What, beside the tensors, decides its outputs, as far as a family of ours can tell."""
+        return self.language("measured").settings if self.family else {}
+
     def language(self, purpose: str) -> LanguageModel:
         """`purpose` ends the refusal "the architecture cannot be ..."."""
         if self._language is None:
-            checkpoint = self.checkpoint
+            if isinstance(checkpoint := self.checkpoint, GgufCheckpoint):
+                raise InputError(f"{checkpoint.path}: a GGUF file cannot be {purpose}; give its safetensors checkpoint")
             if not (config := checkpoint.config):
                 _ = self.tensors  # A fault in the weights themselves is the more useful thing to hear.
                 raise InputError(

@@ -61,6 +61,8 @@ class Part:
     transposed: bool = False
     order: tuple[int, ...] = ()
     """A permutation of each run of that many rows; of values, in a vector."""
+    column_order: tuple[int, ...] = ()
+    """A permutation of each run of that many columns."""
     added: float = 0
     """To each of its values."""
     layer: int | None = None
@@ -77,3 +79,8 @@ class Parameter(Part):
     """The source tensor that a runtime uses instead when this one is left out."""
     gain: "Parameter | None" = None
     """The norm whose output this matrix reads."""
+
+    @property
+    def source_names(self) -> list[str]:
+        """Its own, and that of the tensor it lies in."""
+        return [self.source.name, *([self.within.whole] if self.within else [])]

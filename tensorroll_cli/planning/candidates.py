@@ -15,7 +15,7 @@ class Rules:
         self._settings = [parse_setting(text, target.format_name) for text in options.set]
         matrices = [one.source.name for one in target.parameters if one.role.matrix]
         for pattern, format in self._settings:
-            matched = [one.source.name for one in target.parameters if pattern.search(one.source.name)]
+            matched = [one.source.name for one in target.parameters if any(map(pattern.search, one.source_names))]
             if not matched:
                 raise InputError(f"--set '{pattern.pattern}' matches no tensor; their names are like {some(matrices)}")
             if format != "F32" and not set(matched) & set(matrices):

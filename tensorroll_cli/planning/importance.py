@@ -1,6 +1,8 @@
 """What tells the encoders which errors matter: statistics, an importance matrix, or a norm's gains."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,12 +14,15 @@ from ..formats.metric import ErrorMetric
 from ..models import Model
 from ..models.parameters import Parameter
 from ..runtime.documents import Document
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
 from ..runtime.journal import Section
+from ..runtime.observer import warn
+from ..sources.scan import Scan
 from ..sources.tensor import as_matrix, widened
-from ..sources.windows import Slices, shape_of, spans_of
+from ..sources.windows import Slices, in_runs, shape_of, spans_of
 from .imatrix import Imatrix
+from .matching import find, matched
 from .statistics import MatrixStatistics, Statistics
 
 _LEAST_SHARE = 0.1
@@ -42,6 +47,8 @@ class GuideRef(Document):
     """One of: a matrix of the statistics, an entry of the importance matrix, a norm's weight in the checkpoint."""
 
     statistics: str | None = None
+    matches: tuple[str, ...] | None = None
+    """With these, `statistics` names a source tensor, and its rows are found by content among these matrices."""
     imatrix: str | None = None
     expert: NonNegativeInt | None = None
     """Within the importance matrix's entry for a stack."""
@@ -52,6 +59,8 @@ class GuideRef(Document):
     """For forms: the source tensor that it speaks of, `transposed` or not, and the `slices` of it in use."""
     transposed: Literal[True] | None = None
     slices: Slices | None = None
+    column_order: tuple[NonNegativeInt, ...] | None = None
+    """How each run of that many columns has been permuted since the statistics were taken."""
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:
@@ -70,6 +79,7 @@ class MatrixImportance:
 
 
 _UNREACHED = MatrixImportance(None, note="no token reached it")
+_UNMATCHED = MatrixImportance(None, note="most of its rows are not in the statistics, so it is encoded without them")
 
 
 def damping(found: MatrixStatistics) -> float:
@@ -79,7 +89,7 @@ def damping(found: MatrixStatistics) -> float:
 
 class Importances:
     def __init__(self, model: Model, files: GuideFiles) -> None:
-        self._model = model
+        self._model, self._matches = model, dict[str, tuple[str, ...] | None]()
         self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
         self.imatrix = Imatrix(Path(files.imatrix.path)) if files.imatrix else None
         self.files = GuideFiles(
@@ -94,9 +104,46 @@ class Importances:
         digests = {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
         return resources.section(f"Measuring{' with statistics' * bool(self.statistics)}", digests)
 
+    def match(
+        self,
+        scans: Mapping[str, Scan],
+        parameters: Sequence[Parameter],
+        matrices: Sequence[Parameter],
+        resources: Resources,
+    ) -> None:
+        """Finds each matrix in the statistics: by its name, or else by its content. Refuses another model's."""
+        if not (statistics := self.statistics):
+            return
+        manifest, names = statistics.manifest, [one.source.name for one in matrices]
+        if manifest.statistics_version == 1:
+            if self._model.converted:
+                raise InputError(
+                    f"{statistics.path}: an older release wrote it, for its checkpoint alone; calibrate again"
+                )
+            exact = [
+                one.source.name for one in parameters if manifest.others and not one.role.matrix and one.standard_name
+            ]
+            statistics.check(self._model.settings, scans, [*names, *exact])
+        else:
+            statistics.check(self._model.settings, scans, ())
+        self._matches = {name: None for name in names if name in manifest.matrices and manifest.matrices[name].weights}
+        self._matches |= find(statistics, [one for one in matrices if one.source.name not in self._matches], resources)
+        if missed := [one for one in matrices if one.source.name not in self._matches]:
+            share = sum(math.prod(one.shape) for one in missed) / sum(math.prod(one.shape) for one in matrices)
+            if 2 * sum(one.layer is not None for one in missed) > sum(one.layer is not None for one in matrices):
+                raise statistics.of_another_model(
+                    f"and holds none of the rows of {missed[0].source.name} or most others"
+                )
+            listed = some(dict.fromkeys(one.source_names[-1] for one in missed))
+            warn(
+                f"{statistics.path} has nothing for {share:.1%} of the weights, which are encoded without it: {listed}"
+            )
+
     def best_for(self, parameter: Parameter) -> GuideRef | None:
-        if self.statistics:
-            return GuideRef(statistics=parameter.source.name)
+        if (name := parameter.source.name) in self._matches:
+            transposed = bool(self._matches[name] and parameter.transposed) or None
+            order = parameter.column_order or None
+            return GuideRef(statistics=name, matches=self._matches[name], transposed=transposed, column_order=order)
         if self.imatrix and parameter.standard_name in self.imatrix:
             return GuideRef(imatrix=parameter.standard_name, expert=parameter.expert and parameter.expert.number)
         return GuideRef(gain=norm.source.name, added=norm.added or None) if (norm := parameter.gain) else None
@@ -112,7 +159,8 @@ class Importances:
             importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
             return MatrixImportance(importance) if importance.any() else _UNREACHED
         if ref.statistics and self.statistics:
-            return _from_statistics(self.statistics.read(ref.statistics, (rows, columns)), group)
+            found = self._measured(self.statistics, ref, (rows, columns))
+            return _from_statistics(found, group) if found else _UNMATCHED
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
 
     def metric(self, ref: GuideRef | None, shape: tuple[int, ...]) -> ErrorMetric | None:
@@ -125,8 +173,8 @@ class Importances:
             raise InputError(f"its `guide` is not for a matrix of the shape {list(shape)}")
         rows, columns = whole[::-1] if ref.transposed else whole
         if ref.statistics and self.statistics:
-            found = self.statistics.read(ref.statistics, (rows, columns))
-            if _unusable(found):
+            found = self._measured(self.statistics, ref, (rows, columns))
+            if not found or _unusable(found):
                 return None
             hessian, shares = found.hessian, found.shares + np.float64(_LEAST_SHARE / rows)
             diagonal = np.abs(hessian.diagonal().astype(np.float64))
@@ -139,6 +187,19 @@ class Importances:
         level = hessian.diagonal().mean()
         metric = ErrorMetric(shares * level, Hessian(hessian / level), bool(ref.transposed))
         return metric.sliced(0, spans[0]).sliced(1, spans[1])
+
+    def _measured(self, statistics: Statistics, ref: GuideRef, shape: tuple[int, int]) -> MatrixStatistics | None:
+        name = ref.statistics or ""
+        if ref.matches:
+            if as_matrix((tensor := self._model.tensor(name)).shape) != shape[:: -1 if ref.transposed else 1]:
+                raise InputError(f"{name}: its `guide` is not for a matrix of the shape {list(shape)}")
+            found = matched(statistics, ref.matches, tensor, bool(ref.transposed))
+        else:
+            found = statistics.read(name, shape)
+        if not (found and ref.column_order):
+            return found
+        order = in_runs(ref.column_order, shape[1])
+        return replace(found, hessian=found.hessian[np.ix_(order, order)])
 
     def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
         tensor = self._model.tensor(name)

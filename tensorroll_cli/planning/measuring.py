@@ -13,6 +13,7 @@ from ..models.parameters import Parameter
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
+from ..sources.windows import in_runs
 from .footprints import factor_bytes
 from .importance import MatrixImportance
 
@@ -45,8 +46,10 @@ def sample_rows(shape: tuple[int, ...], shares: Floats | NDArray[np.float64] | N
 def read_rows(parameter: Parameter, rows: Sequence[int]) -> Values:
     if parameter.transposed:
         bands = windows(parameter.source.shape[0], window_rows(parameter.source.shape))
-        return np.concatenate([parameter.source.read(band).take(rows, axis=1) for band in bands]).T
-    return parameter.source.read(*(range(row, row + 1) for row in rows))
+        values = np.concatenate([parameter.source.read(band).take(rows, axis=1) for band in bands]).T
+    else:
+        values = parameter.source.read(*(range(row, row + 1) for row in rows))
+    return values[:, in_runs(order, values.shape[1])] if (order := parameter.column_order) else values
 
 
 def measure_parameter(

@@ -36,7 +36,8 @@ class FlatPlanner:
     ) -> None:
         self._target, self._measure, self._resources, parameters = target, measure, resources, target.parameters
         self._rules, self._importances = Rules(asked, target), Importances(target.model, asked.guide_files)
-        self._language = target.model.language("planned")
+        if not parameters:
+            target.model.language("planned")
         target.fixed_bytes(parameters, None)  # A header that cannot be written is refused before the weights are read.
         chunks = sum(math.prod(one.shape) // CHUNK_WEIGHTS + 1 for one in parameters)
         foresee(
@@ -58,15 +59,14 @@ class FlatPlanner:
         """All budgets share one scan and one measurement."""
         ladder = list(map(self._allowed, budgets))
         formats = [{format for allowed in ladder for format in self._formats(one, allowed)} for one in self._kept]
-        layers = self._language.family.layers
+        layers = max(one.layer or 0 for one in self._kept) + 1
         found = weigh(self._kept, formats, layers, self._importances, self._measure, self._resources)
         losses = {one.source.name: own for one, own in zip(self._kept, found, strict=True)}
         return [self._decide(budget, allowed, losses) for budget, allowed in zip(budgets, ladder, strict=True)]
 
     def _check_importances(self) -> None:
         matrices = [one for one in self._kept if one.role.matrix]
-        if statistics := self._importances.statistics:
-            statistics.check(self._language, self._scans, matrices)
+        self._importances.match(self._scans, self._kept, matrices, self._resources)
         if imatrix := self._importances.imatrix:
             inner = list(dict.fromkeys(one.standard_name for one in matrices if one.layer is not None))
             if (lacking := [name for name in inner if name not in imatrix]) == inner:
@@ -87,8 +87,9 @@ class FlatPlanner:
         for together in self._sets:
             names = [one.source.name for one in together]
             twins = [other.source.name for other in self._merged if other.twin in names]
+            known = [name for one in together for name in one.source_names]
             extreme = max(self._scans[name].largest for name in names)
-            allowed |= dict.fromkeys(names, self._rules.candidates(together, names + twins, extreme, budget))
+            allowed |= dict.fromkeys(names, self._rules.candidates(together, known + twins, extreme, budget))
         sizes = [self._bytes(one, self._formats(one, allowed)[0]) for one in self._kept]
         least = sum(sizes) + target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
         if limit is not None and limit < least:

@@ -1,6 +1,7 @@
 """The statistics file: for each matrix, what its errors cost in KL divergence. A safetensors file.
 
-A row's error e costs about share * e H e' nats a token.
+A row's error e costs about share * e H e' nats a token. A matrix is one vector: its rows' shares, the lower triangle of
+H and, since version 2, the bits of its fingerprints.
 """
 
 import math
@@ -13,18 +14,20 @@ from typing import Literal
 
 import numpy as np
 import xxhash
+from pydantic import PositiveInt
 
 from ..formats.hessian import Floats
-from ..models.language import LanguageModel
-from ..models.parameters import Parameter
+from ..models.families.base import Settings
 from ..runtime.documents import Document, load_json, parse
 from ..runtime.errors import InputError
 from ..runtime.files import replacing, write_at
 from ..sources.file_type import file_type
 from ..sources.safetensors.file import read_metadata, read_tensors
-from ..sources.scan import Chunks, Scan, digest
+from ..sources.scan import Chunks, Scan, digest, read_run
+from ..sources.tensor import Tensor
 from ..targets.layout import Layout
 from ..targets.safetensors_header import Entry, compact, lay_out
+from .fingerprints import ROUNDINGS, Fingerprints
 
 _KEY = "tensorroll.statistics"
 _SPARE_BYTES = 160
@@ -42,20 +45,22 @@ class MatrixStatistics:
 
 class MatrixEntry(Document):
     weights: str
-    """A digest of the tensor that it was measured on."""
+    """A digest of the tensor of that name in the checkpoint; empty where it is not simply one of those."""
+    shape: tuple[PositiveInt, PositiveInt] | None = None
+    """Outputs and inputs. Version 1 has neither this nor fingerprints."""
     digest: str = ""
     samples: float = 0
 
 
 class Manifest(Document):
-    statistics_version: Literal[1] = 1
+    statistics_version: Literal[1, 2] = 2
     model: str
     revision: str | None = None
     text: str
     tokens: int
     matrices: dict[str, MatrixEntry]
     others: dict[str, str] | None = None
-    """Digests of the norms, biases and position tables."""
+    """Digests of the checkpoint's other tensors."""
     settings: dict[str, str | bool | int | float] | None = None
 
 
@@ -65,6 +70,13 @@ def weights_digest(chunks: Chunks) -> str:
 
 def _lower_triangle(columns: int) -> np.ndarray:
     return np.tri(columns, dtype=bool)
+
+
+def _lengths(shape: tuple[int, ...], fingerprinted: bool) -> tuple[int, int]:
+    """In 32-bit words: of the statistics, and of all."""
+    rows, columns = shape
+    count = rows + columns * (columns + 1) // 2
+    return count, count + 2 * ROUNDINGS * (rows + columns) * fingerprinted
 
 
 def is_statistics(path: Path) -> bool:
@@ -84,48 +96,69 @@ class Statistics:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
         self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_fixed_bytes())
 
-    def check(self, language: LanguageModel, scans: Mapping[str, Scan], matrices: Iterable[Parameter]) -> None:
-        """Fails unless this is the model that was calibrated."""
+    def check(self, settings: Settings, scans: Mapping[str, Scan], needed: Iterable[str]) -> None:
+        """Fails if a setting or a tensor has changed since calibration, or a needed tensor was not there."""
         manifest = self.manifest
-        digests = {name: entry.weights for name, entry in manifest.matrices.items()} | (manifest.others or {})
-        exact = [one for one in language.parameters if manifest.others and not one.role.matrix]
-        names = [one.source.name for one in (*matrices, *exact)]
-        wrong = [name for name in names if digests.get(name) != weights_digest(scans[name].chunks)]
-        wrong += [key for key, value in (manifest.settings or {}).items() if language.settings.get(key, value) != value]
+        digests = {name: one.weights for name, one in manifest.matrices.items() if one.weights} | (
+            manifest.others or {}
+        )
+        wrong = [name for name in needed if name not in digests]
+        wrong += [name for name, one in scans.items() if digests.get(name) not in (None, weights_digest(one.chunks))]
+        wrong += [key for key, value in (manifest.settings or {}).items() if settings.get(key, value) != value]
         if wrong:
-            raise InputError(
-                f"{self.path}: it was measured on {manifest.model}, whose {wrong[0]} is not this checkpoint's; "
-                "run `tensorroll calibrate` on this one"
-            )
+            raise self.of_another_model(f"whose {wrong[0]} is not this checkpoint's")
+
+    def of_another_model(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.path}: it was measured on {self.manifest.model}, {cause}; run `tensorroll calibrate` on this one"
+        )
+
+    def shape(self, name: str) -> tuple[int, int]:
+        if not ((entry := self.manifest.matrices.get(name)) and entry.shape):
+            raise InputError(f"{self.path}: it has no fingerprints of {name}; run `plan` again")
+        return entry.shape
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        entry, tensor = self.manifest.matrices.get(name), self._tensors.get(name)
+        if not (entry and tensor and tensor.dtype == "F32") or tensor.shape != _lengths(shape, bool(entry.shape))[1:]:
+            raise InputError(f"{self.path}: it has no statistics for {name} as a {shape[0]}x{shape[1]} matrix")
+        return tensor
+
+    def fingerprints(self, name: str) -> Fingerprints:
+        """Unchecked: damaged ones match nothing."""
+        span = range(*_lengths(shape := self.shape(name), True))
+        rows, columns = np.split(
+            read_run(self._tensor(name, shape), span, None)[:, 0].view("<u8"), [ROUNDINGS * shape[0]]
+        )
+        return Fingerprints(rows.reshape(ROUNDINGS, -1), columns.reshape(ROUNDINGS, -1))
 
     def read(self, name: str, shape: tuple[int, ...]) -> MatrixStatistics:
-        entry, tensor, (rows, columns) = self.manifest.matrices.get(name), self._tensors.get(name), shape
-        if entry is None or tensor is None or tensor.shape != (rows + columns * (columns + 1) // 2,):
-            raise InputError(f"{self.path}: it has no statistics for {name} as a {rows}x{columns} matrix")
-        values = tensor.read(range(1))[0]
+        (rows, columns), values = shape, self._tensor(name, shape).read(range(1))[0]
+        entry = self.manifest.matrices[name]
         if digest(values) != entry.digest:
             raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
         hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
-        hessian[lower] = hessian.T[lower] = values[rows:]
+        hessian[lower] = hessian.T[lower] = values[rows : _lengths(shape, False)[0]]
         return MatrixStatistics(hessian, values[:rows].copy(), entry.samples)
 
 
 class Writer:
     """Takes the matrices in any order, one at a time."""
 
-    def __init__(self, file: int, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, file: int, manifest: Manifest) -> None:
         self._file, self.manifest = file, manifest.model_copy(deep=True)
-        counts = {name: rows + columns * (columns + 1) // 2 for name, (rows, columns) in shapes.items()}
+        counts = {name: _lengths(one.shape, True)[1] for name, one in manifest.matrices.items() if one.shape}
         self._entries = [Entry(name, "F32", (count,), 4 * count) for name, count in counts.items()]
-        layout = self._layout(len(self._layout(0).header) + _SPARE_BYTES * len(shapes))
+        layout = self._layout(len(self._layout(0).header) + _SPARE_BYTES * len(counts))
         self._header_bytes, self.bytes = len(layout.header), layout.bytes
         self._spans = {one.key: (at, at + one.bytes) for one, at in zip(self._entries, layout.offsets, strict=True)}
 
     def _layout(self, header_bytes: int) -> Layout:
         return lay_out({_KEY: compact(self.manifest.as_json())}, self._entries, header_bytes=header_bytes)
 
-    def add(self, name: str, found: MatrixStatistics) -> MatrixEntry:
-        values = np.concatenate([found.shares, found.hessian[_lower_triangle(len(found.hessian))]], dtype=np.float32)
+    def add(self, name: str, found: MatrixStatistics, prints: Fingerprints) -> MatrixEntry:
+        lower, bits = _lower_triangle(len(found.hessian)), (one.reshape(-1).view(np.float32) for one in prints)
+        values = np.concatenate([found.shares, found.hessian[lower], *bits], dtype=np.float32)
         write_at(self._file, values.data, self._spans[name][0])
         facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
         self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)
@@ -145,10 +178,8 @@ class Writer:
 
 
 @contextmanager
-def writing(
-    path: Path, manifest: Manifest, shapes: Mapping[str, tuple[int, ...]], resumable: bool = False
-) -> Iterator[Writer]:
+def writing(path: Path, manifest: Manifest, resumable: bool = False) -> Iterator[Writer]:
     with replacing(path, resumable) as file:
-        writer = Writer(file, manifest, shapes)
+        writer = Writer(file, manifest)
         yield writer
         writer.finish()

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from .checkpoint import Checkpoint
+from .gguf.checkpoint import GgufCheckpoint
 from .location import locate
 from .safetensors.checkpoint import SafetensorsCheckpoint
 
-SOURCES: list[type[Checkpoint]] = [SafetensorsCheckpoint]
+SOURCES: list[type[Checkpoint]] = [SafetensorsCheckpoint, GgufCheckpoint]
 """The first that claims a path reads it. What none claims goes to the first, which says what is wrong."""
 
 

@@ -35,7 +35,7 @@ def locate(model: str, revision: str | None) -> Location:
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links must stay unresolved)
     if not model or not path.exists():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or path.suffix in (".safetensors", ".json", ".gguf"):
-            raise InputError(f"{model}: no such file or folder; give a .safetensors file, its folder or a Hub id")
+            raise InputError(f"{model}: no such file or folder; give a checkpoint's folder or file, or a Hub id")
         folder = hub.fetch_side_files(model, revision)
         return Location(Source(model=model, name=model, revision=folder.name, license=_license(folder)), folder)
     if revision:

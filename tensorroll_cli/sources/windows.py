@@ -82,6 +82,13 @@ def band_axis(slices: Slices | None, shape: tuple[int, ...]) -> int:
     return next(axis for axis, length in enumerate(shape_of(slices, shape)) if length > 1)
 
 
+def in_runs(order: Sequence[int], length: int) -> list[int]:
+    """The permutation of `length` places that permutes each run of them so."""
+    if length % len(order) or sorted(order) != list(range(len(order))):
+        raise InputError(f"its order does not permute runs that fill {length} places")
+    return [first + at for first in range(0, length, len(order)) for at in order]
+
+
 def check_tiling(shape: tuple[int, ...], windows: Sequence[Slices | None]) -> None:
     """In time linear in the parts, however they are cut.
 

@@ -27,7 +27,7 @@ def holds_trees(name: str | None) -> bool:
 
 
 def usual_target(model: Model, trees: bool = False) -> type[Target]:
-    return GgufTarget if model.is_language_model and not trees else RollTarget
+    return GgufTarget if (model.is_language_model or model.converted) and not trees else RollTarget
 
 
 def implied_target(output: Path) -> type[Target] | None:

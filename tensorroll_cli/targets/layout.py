@@ -30,6 +30,10 @@ class Stored:
     def place(self) -> Place:
         return Place(tensor=self.name, slices=self.slices)
 
+    @property
+    def bytes(self) -> int:
+        return (self.form or self.format).bytes_of(self.shape)
+
 
 class File(Document):
     """One of an artifact's several."""

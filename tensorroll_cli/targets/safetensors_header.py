@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..formats.forms import Raw
 from ..runtime import limits
-from ..runtime.errors import DamagedError
+from ..runtime.errors import DamagedError, InputError
 from ..sources.tensor import DTYPE_BITS, Tensor
 from .artifact import Checksums
 from .layout import Layout, Stored
@@ -30,6 +30,8 @@ def compact(data: object) -> str:
 def native_entry(tensor: Stored) -> Entry | None:
     """None unless safetensors itself has its format."""
     if isinstance(tensor.form, Raw):
+        if tensor.form.dtype not in DTYPE_BITS:
+            raise InputError(f"{tensor.name}: it is {tensor.form.dtype}, which only GGUF can hold; write a .gguf")
         return Entry(tensor.name, tensor.form.dtype, tensor.shape, tensor.form.bytes_of(tensor.shape))
     if tensor.form is None and tensor.format.block_size == 1:
         return Entry(tensor.name, tensor.format.name, tensor.shape, tensor.format.bytes_of(tensor.shape))

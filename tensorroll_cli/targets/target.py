@@ -112,9 +112,9 @@ class FlatTarget(Target):
 
     standard_spelling: ClassVar[bool] = False
     """Whether rows are reordered and norms raised as their parts say. Matrices are [outputs, inputs] either way."""
-    exact: ClassVar[RowFormat | None] = None
+    exact: RowFormat | None = None
     """For the parameters that are not matrices; by default, their source's."""
-    why_exact: ClassVar[str] = "it is no Linear module's matrix"
+    why_exact = "it is no Linear module's matrix"
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         super().__init__(model, source, options)

@@ -10,6 +10,7 @@ from ...runtime.documents import Document
 from ...runtime.errors import InputError
 from ...runtime.limits import MOST_DEPTH
 from ...runtime.sizes import rounded
+from ...sources.gguf.types import ggml_type
 from ...sources.tensor import DTYPE_BITS
 from .. import FormatName, format_named
 from ..codebook import CodebookFormat as CodebookFormat
@@ -64,9 +65,11 @@ class Raw(BaseForm):
     dtype: str
 
     def own_bytes(self, shape: Shape) -> int:
-        if self.dtype not in DTYPE_BITS:
-            raise InputError(f"safetensors has no dtype {self.dtype!r}")
-        return math.prod(shape) * DTYPE_BITS[self.dtype] // 8
+        if self.dtype in DTYPE_BITS:
+            return math.prod(shape) * DTYPE_BITS[self.dtype] // 8
+        if not (kind := ggml_type(self.dtype)):
+            raise InputError(f"neither safetensors nor GGUF has the dtype {self.dtype!r}")
+        return math.prod(shape) // kind.block_size * kind.block_bytes
 
 
 class Leaf(BaseForm):

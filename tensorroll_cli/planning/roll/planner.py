@@ -86,11 +86,12 @@ class RollPlanner:
         if stacks := dict.fromkeys(one.within.whole for one in language.parameters if one.within and one.expert):
             warn(f"{some(stacks)}: the container keeps stacked experts whole, and encodes them without calibration")
         matrices = [one for one in language.parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
+        importances.match(scans, language.parameters, matrices, self._resources)
         for one in matrices:
             if (ref := importances.best_for(one)) and not (ref.gain or one.within):
-                refs[one.source.name] = ref.model_copy(update={"transposed": one.transposed or None})
-        if importances.statistics:
-            importances.statistics.check(language, scans, matrices)
+                refs[one.source.name] = ref.model_copy(
+                    update={"transposed": one.transposed or None, "column_order": None}
+                )
         if not refs:
             raise InputError(
                 f"{importances.files.paths[0]}: it has none of this model's tensors; is it another model's?"

@@ -38,6 +38,8 @@ class Header:
     tensors: tuple[TensorInfo, ...]
     bytes: int
     file_bytes: int
+    entries: dict[str, range]
+    """Where each key lies in the file, with its type and value."""
 
     def spans(self) -> dict[str, range]:
         """Each tensor's bytes and the padding after them."""
@@ -115,14 +117,18 @@ def _parse(reader: _Reader, path: Path) -> Header:
     reader.expect(LENGTH.size * (tensor_count + key_count))
     limits.TENSORS.check("it", tensor_count)
     limits.ITEMS.check("it", key_count)
-    metadata = {reader.string(): reader.value() for _ in range(key_count)}
+    metadata, entries = {}, {}
+    for _ in range(key_count):
+        start, key = reader.at, reader.string()
+        metadata[key] = reader.value()
+        entries[key] = range(start, reader.at)
     infos = [reader.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
     size = rounded(reader.at, alignment)
     tensors = tuple(TensorInfo(name, shape, kind, size + offset, path) for name, shape, kind, offset in infos)
-    return Header(metadata, tensors, size, len(reader.data))
+    return Header(metadata, tensors, size, len(reader.data), entries)
 
 
 def encode_strings(texts: Sequence[object]) -> bytes:

@@ -1,6 +1,7 @@
 """The tensors of anyone's GGUF file."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,27 +10,25 @@ from numpy.typing import NDArray
 from ...runtime.errors import DamagedError, InputError
 from ..tensor import Decoded, Tensor, as_matrix
 from .header import TensorInfo
+from .types import ggml_type
 
 
-def type_name(info: TensorInfo) -> str:
-    from gguf import GGMLQuantizationType
-
-    return GGMLQuantizationType(info.ggml_type).name if info.ggml_type in list(GGMLQuantizationType) else ""
-
-
-def stored_rows(info: TensorInfo, block: tuple[int, int] | None = None) -> Tensor:
-    """Its rows, as bytes. `block` is the values and the bytes of one, where the caller knows them."""
-    if block is None:
-        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
-        if not type_name(info):
-            raise InputError(f"{info.path}: {info.name} is of the unknown type {info.ggml_type}; upgrade `gguf`")
-        block = GGML_QUANT_SIZES[GGMLQuantizationType(info.ggml_type)]
-    rows, columns = as_matrix(info.shape)
-    shape = rows, columns // block[0] * block[1]
-    if info.offset + math.prod(shape) > info.path.stat().st_size:
+def stored(info: TensorInfo) -> Tensor:
+    """With ggml's name for its type as its dtype."""
+    if not (kind := ggml_type(info.ggml_type)):
+        raise InputError(f"{info.path}: {info.name} is of the unknown type {info.ggml_type}; upgrade `gguf`")
+    if as_matrix(info.shape)[1] % kind.block_size:
+        raise DamagedError(f"{info.path}: the rows of {info.name} are not whole {kind.name} blocks; build it again")
+    size = math.prod(info.shape) // kind.block_size * kind.block_bytes
+    if info.offset + size > info.path.stat().st_size:
         raise DamagedError(f"{info.path}: it is cut short at {info.name}; download or build it again")
-    return Tensor(info.name, "U8", shape, info.path, info.offset, math.prod(shape))
+    return Tensor(info.name, kind.name, info.shape, info.path, info.offset, size)
+
+
+def stored_rows(info: TensorInfo) -> Tensor:
+    """Its rows, as bytes."""
+    tensor, rows = stored(info), as_matrix(info.shape)[0]
+    return replace(tensor, dtype="U8", shape=(rows, tensor.bytes // max(rows, 1)))
 
 
 def _dequantized(stored: Tensor, ggml_type: int, rows: range) -> NDArray[np.float32]:
@@ -44,4 +43,4 @@ def _dequantized(stored: Tensor, ggml_type: int, rows: range) -> NDArray[np.floa
 
 def decoded(info: TensorInfo) -> Decoded:
     """By the `gguf` package."""
-    return Decoded.of(stored := stored_rows(info), info.shape, partial(_dequantized, stored, info.ggml_type))
+    return Decoded.of(rows := stored_rows(info), info.shape, partial(_dequantized, rows, info.ggml_type))

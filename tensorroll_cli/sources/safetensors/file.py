@@ -59,7 +59,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
             file_bytes = os.fstat(file.fileno()).st_size
             header_bytes, found = int.from_bytes(file.read(8), "little"), file_type(path)
             if found.container == "gguf":
-                raise InputError(f"{path}: it is a GGUF file, already converted; give the safetensors checkpoint")
+                raise InputError(f"{path}: it is a GGUF file under another name; end its name in .gguf")
             if not found.container or header_bytes > max(file_bytes, limits.HEADER_BYTES.most):
                 raise InputError(f"{path}: {found.fault or f'not a safetensors file; check the path, or {AGAIN}'}")
             if 8 + header_bytes > file_bytes:

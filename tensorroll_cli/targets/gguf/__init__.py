@@ -8,39 +8,62 @@ from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ...formats.block import BlockFormat
 from ...formats.protocol import RowFormat
 from ...models import Model
-from ...models.language import BUFFERS
+from ...models.language import BUFFERS, LanguageModel
 from ...models.parameters import Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...runtime.sizes import rounded
-from ...sources.gguf.header import ALIGNMENT, Value, encode_metadata
+from ...sources.gguf.checkpoint import GgufCheckpoint
+from ...sources.gguf.header import ALIGNMENT
+from ...sources.gguf.header import Value as Value
+from ...sources.gguf.header import encode_metadata as encode_metadata
 from ...sources.location import Source
+from ...sources.tensor import DTYPE_BITS
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
 from ..target import FlatTarget, TargetOptions
-from . import container, origins, splits
-from .overrides import overridden
+from . import container, metadata, splits
+from . import origins as origins
+from .overrides import overridden as overridden
 from .reader import GgufFile
-from .vocabulary import loadable_name, vocabulary_metadata
+from .vocabulary import loadable_name as loadable_name
+from .vocabulary import vocabulary_metadata as vocabulary_metadata
 
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 def _is_bare(model: Model, source: Source | None) -> bool:
     """Whether there are tensors alone, which get none of a model's metadata."""
-    return not (source or model.checkpoint.side_file("config.json"))
+    return not (source or model.checkpoint.side_file("config.json") or model.converted)
 
 
 class GgufTarget(FlatTarget):
     name, noun, suffix, reader = "gguf", "GGUF file", ".gguf", GgufFile
     alignment, joins_parts, standard_spelling = ALIGNMENT, True, True
-    exact, why_exact = F32, "the runtime reads it only as F32"
+    exact: RowFormat | None = F32
+    why_exact = "the runtime reads it only as F32"
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
-        self._language = language = None if _is_bare(model, source) else model.language("written as GGUF")
+        self._language = None
+        if model.converted is None and not _is_bare(model, source):
+            self._language = model.language("written as GGUF")
         super().__init__(model, source, options)
-        if language is None:
-            return
+        if self._language:
+            self._place(self._language)
+        elif model.converted is not None:
+            self._take_over(model.converted)
+
+    def _take_over(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters, self.exact, self.why_exact = parameters, None, "it is no plain matrix of floats"
+        narrow = [one.source for one in parameters if one.source.dtype not in DTYPE_BITS]
+        types = ", ".join(dict.fromkeys(one.dtype for one in narrow))
+        if not any(one.role.matrix for one in parameters):
+            cause = f"it is already quantized ({types})" if narrow else "it has no matrices"
+            raise InputError(f"{self.source.model}: {cause}, so nothing is left to encode; give one in BF16 or Q8_0")
+        if narrow:
+            warn(f"copied, as they are already quantized ({types}): {some([one.name for one in narrow])}")
+
+    def _place(self, language: LanguageModel) -> None:
         self.parameters, self.constants, family = language.parameters, language.constants, language.family.name
         reasons = {
             BUFFERS: "a buffer that llama.cpp computes for itself",
@@ -60,7 +83,8 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def can_hold(cls, model: Model, source: Source | None, tensors: Sequence[Stored]) -> bool:
-        return bool(model.family or _is_bare(model, source)) and not any(map(container.refusal, tensors))
+        whole = not any(container.refusal(one) or (one.form and not model.converted) for one in tensors)
+        return bool(model.family or model.converted or _is_bare(model, source)) and whole
 
     @classmethod
     def plain_format(cls, bits: int, columns: int) -> RowFormat | None:
@@ -77,7 +101,9 @@ class GgufTarget(FlatTarget):
         return format.name
 
     def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
-        return self._block_formats if parameter.role.matrix else {F32.name: F32}
+        if parameter.role.matrix:
+            return self._block_formats
+        return {(exact := self.exact or FORMATS.get(parameter.source.dtype, F32)).name: exact}
 
     @cached_property
     def _block_formats(self) -> dict[str, RowFormat]:
@@ -102,29 +128,11 @@ class GgufTarget(FlatTarget):
 
     @cached_property
     def _entries(self) -> list[bytes]:
-        if (language := self._language) is None:
-            return encode_metadata({"general.quantized_by": "tensorroll"})
-        if cause := language.family.refusal():
-            remedy = "write compressed-tensors or a roll container instead"
-            raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
-        name, vocabulary = language.family.name, vocabulary_metadata(language, self.options.pre_tokenizer)
-        general: dict[str, Value | None] = {
-            "general.architecture": name,
-            "general.type": "model",
-            "general.name": loadable_name(self.source.name, vocabulary),
-            "general.license": self.source.license,
-            "general.quantized_by": "tensorroll",
-            "general.quantization_version": 2,
-            "tensorroll.source_revision": self.source.revision,
-            origins.KEY: origins.describe(self.parameters),
-            f"{name}.vocab_size": language.embedding.shape[0],
-        }
-        metadata = (
-            {key: value for key, value in general.items() if value}
-            | {f"{name}.{key}": value for key, value in language.family.settings().items()}
-            | vocabulary
-        )
-        return encode_metadata(overridden(metadata, dict(self.options.metadata or ())))
+        if self._language:
+            return metadata.language_entries(self._language, self.source, self.options)
+        if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint):
+            return metadata.carried_entries(checkpoint, self.options)
+        return metadata.bare_entries()
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         return splits.lay_out(self._entries, tensors, self.options.split_bytes)

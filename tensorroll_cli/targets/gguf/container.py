@@ -5,12 +5,15 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from ...formats.block import BlockFormat
+from ...formats.forms import Raw
 from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
 from ...sources.gguf.header import ALIGNMENT, encode_metadata, encode_strings
+from ...sources.gguf.types import ggml_type
 from ...sources.windows import Slices
 from ..layout import Layout, Stored
 
@@ -19,15 +22,15 @@ HEADER_CHECKSUM = "tensorroll.header_sha256"
 _DIGEST_BYTES = 32
 
 
-def _ggml(tensor: Stored) -> BlockFormat:
-    if (cause := refusal(tensor)) or not isinstance(tensor.format, BlockFormat):
-        raise InputError(f"{tensor.name}: {cause}")
-    return tensor.format
+def _type_number(tensor: Stored) -> int | None:
+    if isinstance(tensor.form, Raw):
+        return kind.number if (kind := ggml_type(tensor.form.dtype)) else None
+    return tensor.format.ggml_type if isinstance(tensor.format, BlockFormat) and not tensor.form else None
 
 
 def refusal(tensor: Stored) -> str | None:
     in_part = tensor.also or (tensor.slices and not _is_expert(tensor))
-    if tensor.form or in_part or not isinstance(tensor.format, BlockFormat):
+    if in_part or _type_number(tensor) is None:
         return "GGUF holds a whole tensor in one of its own formats; write a .safetensors"
     if not math.prod(tensor.shape):
         return f"a tensor of shape {list(tensor.shape)} has no values to store"
@@ -49,7 +52,9 @@ def _stacked(tensors: Sequence[Stored]) -> list[tuple[Stored, int]]:
     stacks = {}
     for name, group in groupby(tensors, key=lambda tensor: tensor.name):
         whole, *others = parts = list(group)
-        formats, places = list(map(_ggml, parts)), [part.slices for part in parts]
+        if cause := next(filter(None, map(refusal, parts)), None):
+            raise InputError(f"{name}: {cause}")
+        places = [part.slices for part in parts]
         if name in stacks or places not in ([None], list(map(place_in_stack, range(len(parts))))):
             raise InputError(f"{name}: EMIT its experts one after another, from the slices [[0, 1], null, null] on")
         if odd := next((one for one in others if (one.format, one.shape) != (whole.format, whole.shape)), None):
@@ -58,15 +63,16 @@ def _stacked(tensors: Sequence[Stored]) -> list[tuple[Stored, int]]:
                 f"{whole.format.name} {list(whole.shape)} and expert {parts.index(odd)} is {odd.format.name} "
                 f"{list(odd.shape)}; give them all the same"
             )
-        stacks[name] = Stored(name, formats[0], (len(parts), *whole.shape)) if whole.slices else whole, len(parts)
+        stacks[name] = replace(whole, shape=(len(parts), *whole.shape)) if whole.slices else whole, len(parts)
     return list(stacks.values())
 
 
 def file_type(tensors: Sequence[Stored]) -> int:
-    """That of the format with the most weights."""
+    """That of the format with the most weights, among those that are not just copied."""
     weights: Counter[int] = Counter()
     for tensor in tensors:
-        weights[_ggml(tensor).file_type] += math.prod(tensor.shape)
+        if isinstance(tensor.format, BlockFormat) and not tensor.form:
+            weights[tensor.format.file_type] += math.prod(tensor.shape)
     return weights.most_common(1)[0][0] if weights else 0
 
 
@@ -74,8 +80,8 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | N
     """The checksum slots come first, where `seal` can find them without parsing."""
     infos, offsets, data_bytes = [], list[int](), 0
     for tensor, parts in _stacked(tensors):
-        rank, size = len(tensor.shape), tensor.format.bytes_of(tensor.shape)
-        fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _ggml(tensor).ggml_type, data_bytes)
+        rank, size = len(tensor.shape), tensor.bytes
+        fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _type_number(tensor), data_bytes)
         infos.append(encode_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)
         data_bytes += rounded(size, ALIGNMENT)

@@ -35,13 +35,13 @@ def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[
         else:
             found[key] = _parsed(key, text, type(before))
         if re.fullmatch(r"tokenizer\.ggml\.\w+_token_id", key):
-            _check_token(key, found[key], metadata.get(typed[0] + "vocab_size"))
+            _check_token(key, found[key], metadata.get("tokenizer.ggml.tokens"))
     return found
 
 
 def _check_token(key: str, value: Value, tokens: Value | None) -> None:
-    if isinstance(tokens, int) and not (type(value) is int and value < tokens):
-        raise InputError(f"--metadata {key}: give the id of a token, from int:0 to int:{tokens - 1}")
+    if isinstance(tokens, list) and not (type(value) is int and value < len(tokens)):
+        raise InputError(f"--metadata {key}: give the id of a token, from int:0 to int:{len(tokens) - 1}")
 
 
 def _parsed(key: str, text: str, kind: type) -> Scalar:

@@ -19,7 +19,8 @@ from ...runtime.errors import DamagedError, InputError
 from ...sources.file_type import file_type
 from ...sources.gguf.header import Header, Scalar, TensorInfo, read_header
 from ...sources.gguf.parts import named_parts, read_whole, whole_path
-from ...sources.gguf.tensors import decoded, stored_rows, type_name
+from ...sources.gguf.tensors import decoded, stored_rows
+from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
@@ -65,7 +66,7 @@ class GgufFile(Artifact):
         if not math.prod(info.shape):
             raise InputError(f"{self.path}: {info.name} is empty")
         format = self._formats.get(info.ggml_type)
-        data = stored_rows(info, (format.block_size, format.block_bytes)) if format else decoded(info)
+        data = stored_rows(info) if format else decoded(info)
         if expert is not None:
             data = data.part(f"{info.name}#{expert}", range(expert * info.shape[1], (expert + 1) * info.shape[1]))
         return Encoding(data, format)
@@ -137,9 +138,9 @@ class GgufFile(Artifact):
         def stored(info: TensorInfo) -> StoredTensor:
             if info.offset > info.path.stat().st_size:
                 raise DamagedError(f"{info.path}: it is cut short at {info.name}; download or build it again")
-            format = type_name(info)
-            size = stored_rows(info).bytes if format else len(spans(info.path)[info.name])
-            format = format or f"type {info.ggml_type}"
+            kind = ggml_type(info.ggml_type)
+            size = stored_rows(info).bytes if kind else len(spans(info.path)[info.name])
+            format = kind.name if kind else f"type {info.ggml_type}"
             return StoredTensor(name=info.name, format=format, shape=info.shape, offset=info.offset, bytes=size)
 
         return list(map(stored, self._header.tensors))

@@ -32,7 +32,7 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: in
 
     def adds(tensor: Stored) -> int:
         first = tensor.slices in (None, container.place_in_stack(0))
-        return rounded(tensor.format.bytes_of(tensor.shape), ALIGNMENT) + first * _ENTRY_BYTES
+        return rounded(tensor.bytes, ALIGNMENT) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)
     count, mostly = len({tensor.name for tensor in tensors}), container.file_type(tensors)

@@ -1,0 +1,113 @@
+"""Statistics find their tensors by content, so that those of a checkpoint serve its GGUF under any names.
+
+A matrix may be part of a measured one, or several of them end to end, with its rows in any order. Its columns may be in
+another order too, if it is exactly one measured matrix.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..formats.hessian import Floats
+from ..models.parameters import Parameter
+from ..runtime.jobs import Resources
+from ..runtime.memory import Footprint
+from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
+from ..sources.tensor import Tensor, as_matrix, widened
+from .fingerprints import Digests, column_digests, in_bands, row_digests
+from .statistics import MatrixStatistics, Statistics
+
+_PROBES = 32
+"""Rows or columns of each matrix that are looked for at first."""
+
+
+def _bands(tensor: Tensor, transposed: bool) -> Iterator[Floats]:
+    rows = as_matrix(tensor.shape)[0]
+    if transposed:
+        return in_bands(widened(tensor.read(range(rows))).T)
+    return (band for own in windows(rows, window_rows(tensor.shape)) for band in in_bands(widened(tensor.read(own))))
+
+
+def _spread(count: int) -> list[int]:
+    return sorted(set(np.linspace(0, count - 1, _PROBES).astype(int).tolist()))
+
+
+def _probed_rows(one: Parameter) -> Digests:
+    """Rows with one value throughout, such as padding, are found in any model."""
+    picked = _spread(one.shape[0])
+    if one.transposed:
+        rows = widened(one.source.read(range(as_matrix(one.source.shape)[0]))).T[picked]
+    else:
+        rows = widened(one.source.read(*(range(row, row + 1) for row in picked)))
+    return row_digests([rows[rows.min(1) < rows.max(1)]])
+
+
+def _probed_columns(one: Parameter) -> Digests:
+    picked = _spread(one.shape[1])
+    return column_digests(band[:, picked] for band in _bands(one.source, one.transposed))
+
+
+def _places(wanted: Digests, among: Digests) -> NDArray[np.intp]:
+    """Of each wanted digest along the last axis of `among`; -1 where it is not there."""
+    order = np.argsort(flat := among.reshape(-1), kind="stable")
+    found = order[np.searchsorted(flat, wanted, sorter=order).clip(max=len(flat) - 1)]
+    return np.where(flat[found] == wanted, found % among.shape[-1], -1)
+
+
+def _search(statistics: Statistics, probes: Mapping[str, Digests], axis: int) -> dict[str, tuple[str, ...]]:
+    """One pass over the file's digests. Of the matrices that hold a probe, the one that holds most is credited."""
+    sought, holders = np.unique(np.concatenate([np.empty(0, np.uint64), *probes.values()])), defaultdict(list)
+    for name in statistics.manifest.matrices if len(sought) else ():
+        digests = np.unique(statistics.fingerprints(name)[axis])
+        for digest in digests[sought[np.searchsorted(sought, digests).clip(max=len(sought) - 1)] == digests].tolist():
+            holders[digest].append(name)
+    found = {}
+    for tensor, own in probes.items():
+        hits = [holders[digest] for digest in own.tolist() if digest in holders]
+        if 2 * len(hits) > len(own):
+            counts = Counter(name for names in hits for name in names)
+            found[tensor] = tuple(dict.fromkeys(max(names, key=counts.__getitem__) for names in hits))
+    return found
+
+
+def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resources) -> dict[str, tuple[str, ...]]:
+    """For each tensor that can be traced, the measured matrices that it is made of."""
+
+    def footprint(one: Parameter) -> Footprint:
+        return Footprint(3 * one.source.bytes if one.transposed else 12 * CHUNK_WEIGHTS, f"reading {one.source.name}")
+
+    found: dict[str, tuple[str, ...]] = {}
+    for axis, probe in enumerate((_probed_rows, _probed_columns)):
+        if left := [one for one in matrices if one.source.name not in found]:
+            probes = resources.run_here("Matching", probe, left, lambda one: one.source.bytes, footprint)
+            found |= _search(statistics, dict(zip((one.source.name for one in left), probes, strict=True)), axis)
+    return found
+
+
+def matched(statistics: Statistics, names: Sequence[str], tensor: Tensor, transposed: bool) -> MatrixStatistics | None:
+    """The statistics of a tensor that `find` traced to these matrices; None if most of its rows are not theirs."""
+    rows, columns = as_matrix(tensor.shape)[:: -1 if transposed else 1]
+    names = [name for name in names if statistics.shape(name)[1] == columns]
+    prints, order = [statistics.fingerprints(name) for name in names], None
+    digests = row_digests(_bands(tensor, transposed))
+    places = [_places(digests, one.rows) for one in prints]
+    if len(names) == 1 and 2 * np.count_nonzero(places[0] >= 0) <= rows:
+        order = _places(column_digests(_bands(tensor, transposed)), prints[0].columns)
+        back = np.argsort(order)
+        places = [_places(row_digests(band[:, back] for band in _bands(tensor, transposed)), prints[0].rows)]
+
+    # A row costs its share of its matrix's Hessian. So the rows from each matrix bring their part of that along.
+    hessian, masses, samples = None, np.full(rows, np.nan), 0.0
+    for name, place in zip(names, places, strict=True):
+        found, own = statistics.read(name, statistics.shape(name)), (place >= 0) & np.isnan(masses)
+        shares, part = found.shares[place[own]].astype(np.float64), found.hessian
+        masses[own], samples = shares * part.trace(dtype=np.float64), max(samples, found.samples)
+        part *= np.float32(shares.sum())
+        hessian = part if hessian is None else np.add(hessian, part, out=hessian)
+    if hessian is None or 2 * np.count_nonzero(missed := np.isnan(masses)) >= rows:
+        return None
+    masses[missed] = np.median(masses[~missed])
+    shares = (masses / (masses.sum() or 1)).astype(np.float32)
+    return MatrixStatistics(hessian if order is None else hessian[np.ix_(order, order)], shares, samples)

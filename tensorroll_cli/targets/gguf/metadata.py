@@ -1,0 +1,71 @@
+"""The keys of a GGUF file's header: made from a checkpoint's config and tokenizer, or carried over from a GGUF."""
+
+import re
+import struct
+
+from ...models.language import LanguageModel
+from ...runtime.errors import InputError
+from ...sources.gguf.checkpoint import GgufCheckpoint
+from ...sources.gguf.header import NUMBERS, Value, encode_metadata, encode_strings
+from ...sources.location import Source
+from ..target import TargetOptions
+from . import origins
+from .overrides import overridden
+from .vocabulary import loadable_name, vocabulary_metadata
+
+_OURS: dict[str, Value] = {"general.quantized_by": "tensorroll", "general.quantization_version": 2}
+_OF_THE_ENCODING = re.compile(
+    r"general\.(alignment|file_type|quantization_version|quantized_by)|(split|quantize)\..*|tensorroll\.\w+_sha256"
+)
+
+
+def bare_entries() -> list[bytes]:
+    return encode_metadata({"general.quantized_by": "tensorroll"})
+
+
+def language_entries(language: LanguageModel, source: Source, options: TargetOptions) -> list[bytes]:
+    if cause := language.family.refusal():
+        remedy = "write compressed-tensors or a roll container instead"
+        raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
+    name, vocabulary = language.family.name, vocabulary_metadata(language, options.pre_tokenizer)
+    general: dict[str, Value | None] = {
+        "general.architecture": name,
+        "general.type": "model",
+        "general.name": loadable_name(source.name, vocabulary),
+        "general.license": source.license,
+        **_OURS,
+        "tensorroll.source_revision": source.revision,
+        origins.KEY: origins.describe(language.parameters),
+        f"{name}.vocab_size": language.embedding.shape[0],
+    }
+    metadata = (
+        {key: value for key, value in general.items() if value}
+        | {f"{name}.{key}": value for key, value in language.family.settings().items()}
+        | vocabulary
+    )
+    return encode_metadata(overridden(metadata, dict(options.metadata or ())))
+
+
+def carried_entries(checkpoint: GgufCheckpoint, options: TargetOptions) -> list[bytes]:
+    """Byte for byte, so that each key keeps its type, and text that is not UTF-8 stays as it is."""
+    header, given = checkpoint.header, dict(options.metadata or ())
+    given |= {"tokenizer.ggml.pre": f"str:{options.pre_tokenizer}"} if options.pre_tokenizer else {}
+    kept = {key: value for key, value in header.metadata.items() if not _OF_THE_ENCODING.fullmatch(key)}
+    with checkpoint.files()[0].open("rb") as file:
+        data = file.read(header.bytes)
+    entries = {key: data[header.entries[key].start : header.entries[key].stop] for key in kept}
+    for key, value in overridden(kept | _OURS, given).items():
+        if key in given or key not in entries:
+            entries[key] = _in_its_type(key, value, entries.get(key))
+    return list(entries.values())
+
+
+def _in_its_type(key: str, value: Value, before: bytes | None) -> bytes:
+    """llama.cpp refuses a number of another width than it expects."""
+    at = len(encode_strings([key])) + 4
+    if not (before and (code := NUMBERS.get(before[at - 4]))):
+        return encode_metadata({key: value})[0]
+    try:
+        return before[:at] + struct.pack(f"<{code}", value)
+    except struct.error as error:
+        raise InputError(f"--metadata {key}: {value!r} does not fit the type that the source gives it") from error
