@@ -9,7 +9,7 @@ import transformers
 from matplotlib import cbook, image
 from torch.nn import functional
 
-from tensorroll_cli.calibration.evaluation import default_text
+from tensorroll_cli.calibration.scores import default_text
 
 
 def resnet(weights: dict[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:

@@ -34,7 +34,11 @@ def calibrate(
 
 
 def calibration_of(model: Model, text: str | Path | None, resources: Resources) -> "Calibration":
-    language = model.language("calibrated")
+    if model.converted is not None:
+        raise InputError(
+            f"{model.source.model}: a GGUF file cannot be calibrated; run `tensorroll calibrate CHECKPOINT -o "
+            "model.stats` on the checkpoint that it was converted from and give --stats model.stats, or give --imatrix"
+        )
     from ..calibration.calibrate import Calibration
 
-    return Calibration(language, Path(text) if text else None, resources)
+    return Calibration(model, Path(text) if text else None, resources)

@@ -1,15 +1,21 @@
 """How close artifacts stay to their source."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from ..calibration import require_extra
+from ..calibration.llama_perplexity import compare_in_llama_cpp, require_program
 from ..calibration.scores import Evaluation
 from ..execution.options import RunOptions
 from ..execution.reading import RestoredWeights
 from ..execution.verification import refuse_damaged
+from ..models import Model
 from ..runtime.errors import InputError
+from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..targets import open_artifact
+from ..targets.artifact import Artifact
+from .converting import converted, find_converter, lacks_family
 from .inputs import AnyModel, backend_to_measure, open_model
 
 
@@ -19,18 +25,43 @@ def evaluate(
     text: str | Path | None = None,
     revision: str | None = None,
     running: RunOptions | None = None,
+    *,
+    converter: str | Path | None = None,
 ) -> Evaluation:
     """KL divergence, top-token agreement and perplexity of artifacts against the checkpoint they were made from."""
-    require_extra()
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
-    language = open_model(against, revision=revision).language("evaluated")
-    running, restored = running or RunOptions(), []
-    resources, backend = running.resources(), backend_to_measure(running).opened
-    for artifact in map(open_artifact, map(Path, artifacts)):
+    model, running = open_model(against, revision=revision), running or RunOptions()
+    if model.family:
+        require_extra()
+    resources, opened = running.resources(), [open_artifact(Path(path)) for path in artifacts]
+    if not model.family and any(one.runs_in_llama_cpp for one in opened):
+        return _in_llama_cpp(opened, model, Path(text) if text else None, resources.threads, converter)
+    require_extra()
+    if not model.checkpoint.config:
+        model.language("evaluated")
+    backend, restored = backend_to_measure(running).opened, []
+    for artifact in opened:
         if artifact.only_ours:
             refuse_damaged(artifact, resources)
-        restored.append(RestoredWeights(artifact, language, backend))
+        restored.append(RestoredWeights(artifact, model, backend))
     from ..calibration.evaluation import compare_all
 
-    return compare_all(restored, language, Path(text) if text else None, resources)
+    return compare_all(restored, model, Path(text) if text else None, resources)
+
+
+def _in_llama_cpp(
+    artifacts: Sequence[Artifact], model: Model, text: Path | None, threads: int, converter: str | Path | None
+) -> Evaluation:
+    if others := [one.path for one in artifacts if not one.runs_in_llama_cpp]:
+        raise InputError(f"{others[0]}: llama.cpp must run the GGUF files, and cannot run this; evaluate it apart")
+    script = find_converter(model, converter) if lacks_family(model) else None
+    if not script and model.converted is None:
+        model.language("evaluated")
+    require_program()
+    # Beside the artifacts, as the system's folder for such files may be small, or in memory.
+    folder = artifacts[0].path.parent
+    with TemporaryDirectory(prefix=".tensorroll-", dir=folder if os.access(folder, os.W_OK) else None) as scratch:
+        source = (converted(model, script, Path(scratch, "source.gguf")) if script else model).checkpoint
+        assert isinstance(source, GgufCheckpoint)
+        return compare_in_llama_cpp(artifacts, source, text, threads, Path(scratch))

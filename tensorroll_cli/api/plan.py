@@ -13,11 +13,14 @@ from ..planning.planner import FlatPlanner
 from ..planning.request import Budget, PlanOptions, output_paths
 from ..planning.roll.planner import RollPlanner
 from ..runtime import parallel
+from ..runtime.errors import InputError
 from ..runtime.files import check_document_output, check_space, file_named, partial_of
 from ..runtime.jobs import Resources
 from ..runtime.memory import Footprint
+from ..runtime.observer import note
 from ..targets import target_for, usual_target
 from ..targets.target import FlatTarget, Target, TreeTarget
+from .converting import converted, find_converter, lacks_family
 from .inputs import AnyModel, backend_to_measure, files_of, open_model
 
 _LATER_STAGES_BYTES = 12 << 20
@@ -39,18 +42,32 @@ def write_plans(
 ) -> list[Plan]:
     """Unlike `plan`, it can be resumed."""
     paths, model = output_paths(file_named(output), budgets), open_model(model, revision=options.revision)
+    converted_path = paths[0].with_name(f"{paths[0].stem}.converted.gguf")
     for path in paths:
         check_document_output(path, [*model.checkpoint.files(), *options.guide_files.paths])
     with working(running, files_of(model, *options.guide_files.paths), paths, settings_of(budgets, options)) as each:
-        plans = plans_for(open_target(model, options), budgets, options, running, each[0])
+        target = open_target(model, options, each[0], converted_path)
+        plans = plans_for(target, budgets, options, running, each[0])
         for path, made in zip(paths, plans, strict=True):
             made.write(path)
     return plans
 
 
-def open_target(model: Model, options: PlanOptions) -> Target:
+def open_target(
+    model: Model, options: PlanOptions, resources: Resources | None = None, converted_path: Path | None = None
+) -> Target:
+    """A family that we lack is converted to `converted_path` first, if the target needs its standard spelling."""
     kind = target_for(Path(), options.target) if options.target else usual_target(model)
-    return kind(model, model.source, options.for_target(kind.name))
+    asked = options.for_target(kind.name)
+    if kind.standard_spelling and lacks_family(model):
+        converter = find_converter(model, options.converter)
+        if not (resources and converted_path):
+            raise InputError("the plan would need the converter's file; convert first, and give that as the model")
+        kept = resources.section("Converting", {"the converter": str(converter)}, as_asked=False)
+        model = converted(model, converter, converted_path, kept)
+    elif options.converter:
+        note("the converter is not needed for this model and target")
+    return kind(model, model.source, asked)
 
 
 def plans_for(

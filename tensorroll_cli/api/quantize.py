@@ -62,10 +62,11 @@ def quantize(
 
     asked = settings_of(budgets, options) | ({"--text": str(text)} if calibrated or text else {})
     with working(running, files_of(model, *options.guide_files.paths), outputs, asked) as each:
-        first, target = each[0], open_target(model, options)
+        first, stats = each[0], scratch_of(outputs[0]) / "model.stats"
         with recording_failure():
+            target = open_target(model, options, first, stats.with_name("converted.gguf"))
             if calibrated or text:
-                calibration, stats = calibration_of(model, text, first), scratch_of(outputs[0]) / "model.stats"
+                calibration = calibration_of(model, text, first)
                 # A plan without statistics finds any fault in the options, before the long wait.
                 plans_for(target, budgets, options, running, first, outputs, calibration.footprint)
                 options = replace(options, stats=stats)

@@ -5,17 +5,18 @@ from pathlib import Path
 
 import torch
 
-from ..models.language import LanguageModel
-from ..models.parameters import Parameter
-from ..planning.planner import is_copy_of_twin
+from ..models import Model
+from ..planning.fingerprints import fingerprints
 from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
 from ..runtime.errors import some
 from ..runtime.files import check_space, partial_of
 from ..runtime.jobs import Resources
 from ..runtime.journal import stamp
+from ..runtime.memory import Footprint
 from ..runtime.observer import warn
 from ..sources.scan import digest, refuse_non_finite, scan
 from .network import Network, torch_session
+from .products import Stack
 from .progress import Progress
 from .sampling import opened_with, write_text
 from .sizes import Sizes, claim
@@ -25,65 +26,88 @@ from .text import Text
 SEQUENCES, LENGTH = 64, 224
 
 
+def checked_digests(network: Network, resources: Resources) -> dict[str, str]:
+    """Of the checkpoint's tensors that it uses, which must be finite."""
+    scans = scan(
+        list({one.name: one for name in network.shapes for one in network.weights.sources(name)}.values()), resources
+    )
+    for name, found in scans.items():
+        refuse_non_finite(name, found.non_finite)
+    return {name: weights_digest(found.chunks) for name, found in scans.items()}
+
+
 class Calibration:
-    def __init__(self, language: LanguageModel, text: Path | None, resources: Resources) -> None:
-        """Reads the text, and none of the matrices."""
-        self._language, self._text, self._resources = language, text, resources
-        words = Text(language)
+    def __init__(self, model: Model, text: Path | None, resources: Resources) -> None:
+        """Reads the text, and none of the weights."""
+        self._model, self._text, self._resources = model, text, resources
         with torch_session(resources.threads) as device:
-            self._network = Network(language, device)
-        length = min(LENGTH, self._network.context)
+            self._network = network = Network(model, "calibrated", device)
+        words, length = Text(model, network.shapes[network.embedding][0]), min(LENGTH, network.context)
         tokens = words.file_windows(text, length, SEQUENCES, spread=True) if text else None
         self._tokens = (opened_with(words.openings(SEQUENCES), length) if tokens is None else tokens).to(device)
         if (count := self._tokens.numel()) < SEQUENCES * length:
             warn(f"{text}: its sequences hold {count:,} tokens of the {SEQUENCES * length:,} wanted, so damping rises")
-        self._sizes = Sizes(self._network, count)
-        self.footprint = max([self._sizes.sweeping(), *([] if text else [self._sizes.writing(SEQUENCES)])])
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self._network, self._tokens.numel())
+
+    @property
+    def footprint(self) -> Footprint:
+        return max([self._sizes.sweeping(), *([] if self._text else [self._sizes.writing(SEQUENCES)])])
 
     def write(self, output: Path) -> Manifest:
-        journal = self._resources.journal
+        journal, network, memory = self._resources.journal, self._network, self._resources.memory
         assert journal, "its place in the work is kept there"
-        room, (manifest, parameters) = claim(self._resources.memory, self.footprint), self._survey()
+        room, digests = claim(memory, self.footprint), checked_digests(network, self._resources)
         kept = journal.section("Calibrating", {"the text": digest(self._tokens.cpu().numpy())}, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
+        with torch_session(self._resources.threads):
+            foreseen = self.footprint
+            network.trace()
+        room = claim(memory, self.footprint) if self.footprint > foreseen else room
+        ends = (network.weights.sources(name) for name in (network.embedding, network.head))
+        manifest = self._manifest(digests, tied := len({digests[one.name] for own in ends for one in own}) == 1)
         folder, kept.data = journal.folder / "activations", partial_of(output)
-        shapes = {one.source.name: one.shape for one in parameters}
-        with torch_session(self._resources.threads), writing(output, manifest, shapes, resumable=True) as writer:
+        with torch_session(self._resources.threads), writing(output, manifest, resumable=True) as writer:
             progress = Progress(folder, kept, journal.commit)
             check_space(output, writer.bytes + self._sizes.on_disk(not self._text), folder.iterdir())
-            earlier = [name for name in shapes if name in kept.done]
+            earlier = [name for name in manifest.matrices if name in kept.done]
             if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
                 warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
-            for parameter, statistics in self._sweep(progress, room).statistics(parameters):
-                kept.add(parameter.source.name, writer.add(parameter.source.name, statistics).as_json())
-                del statistics
+            for found in self._sweep(progress, room).statistics(tied):
+                name, prints = self._name(found.name, found.number), fingerprints(found.values.cpu().numpy())
+                kept.add(name, writer.add(name, found.statistics, prints).as_json())
+                del found
         kept.add("finished", stamp(output))
         journal.commit()
         shutil.rmtree(folder)
-        measured = writer.manifest.matrices
-        if idle := [one.source.name for one in parameters if one.expert and not measured[one.source.name].samples]:
+        if idle := [name for name, one in writer.manifest.matrices.items() if not one.samples and "expert" in name]:
             warn(f"no token reached {some(idle)}, so they have no statistics; a more varied --text may reach them")
         return writer.manifest
 
-    def _survey(self) -> tuple[Manifest, list[Parameter]]:
-        """The matrices to measure are those that are not copies."""
-        language = self._language
-        scans = scan([one.source for one in language.parameters], self._resources)
-        for name, found in scans.items():
-            refuse_non_finite(name, found.non_finite)
-        parameters = [one for one in language.parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
-        digests = {name: weights_digest(found.chunks) for name, found in scans.items()}
-        manifest = Manifest(
-            model=language.checkpoint.source.name,
-            revision=language.checkpoint.source.revision,
+    def _name(self, parameter: str, number: int) -> str:
+        """A matrix that is simply a tensor of the checkpoint has that tensor's name."""
+        stack, source = self._network.stacks.get(parameter), self._network.weights.sole_source(parameter)
+        return source.name if source and not (stack and stack.length > 1) else f"{parameter}#{number}"
+
+    def _manifest(self, digests: dict[str, str], tied: bool) -> Manifest:
+        network, source = self._network, self._model.source
+        rows, width = network.shapes[network.embedding]
+        stacks = (
+            dict.fromkeys([network.embedding, *[network.head] * (not tied)], Stack(1, (rows, width))) | network.stacks
+        )
+        shapes = {self._name(name, at): one.shape for name, one in stacks.items() for at in range(one.length)}
+        return Manifest(
+            model=source.name,
+            revision=source.revision,
             text=self._text.name if self._text else "written by the model",
             tokens=self._tokens.numel(),
-            matrices={one.source.name: MatrixEntry(weights=digests[one.source.name]) for one in parameters},
-            others={one.source.name: digests[one.source.name] for one in language.parameters if not one.role.matrix},
-            settings=language.settings,
+            matrices={name: MatrixEntry(weights=digests.get(name, ""), shape=shape) for name, shape in shapes.items()},
+            others={name: digest for name, digest in digests.items() if name not in shapes},
+            settings=self._model.settings,
         )
-        return manifest, parameters
 
     def _sweep(self, progress: Progress, room: int) -> Sweep:
         """All chance is drawn at the start, so that a resumed run meets the same."""

@@ -1,26 +1,29 @@
-"""The model in torch, a block at a time. Our own readers bring the weights, so they are the ones that get quantized."""
+"""Any causal language model of transformers, run a stage at a time so that only that stage's weights are in memory.
 
+The stages lead from the embedding's output to the head's input: what comes before the blocks, each block, and what
+comes after them. Where blocks pass each other more than their states, all of that is one stage.
+"""
+
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.initialization import no_init_weights
 
-from ..formats.hessian import Floats
-from ..models.families import model_type
-from ..models.language import LanguageModel
-from ..models.parameters import EMBEDDING, Parameter
-from ..runtime.errors import InputError, TensorRollError
-from ..sources.scan import window_rows, windows
-from ..sources.tensor import as_matrix, widened
-from .experts import Experts
+from ..models import Model
+from ..runtime.errors import InputError, TensorRollError, some
+from .building import empty_model
+from .products import Product, Products, Stack
+from .weights import Read, Weights, source_values
+
+_PROBE_LENGTH = 12
+_SLIGHT, _VAST = 2.0**-7, 2.0**20
 
 
 @contextmanager
@@ -40,109 +43,242 @@ def torch_session(threads: int) -> Iterator[torch.device]:
         transformers.logging.set_verbosity(before[1])
 
 
-def source_weights(parameter: Parameter) -> Floats:
-    tensor = parameter.source
-    values = np.empty(as_matrix(tensor.shape), np.float32)
-    for rows in windows(len(values), window_rows(tensor.shape)):
-        values[rows.start : rows.stop] = widened(tensor.read(rows))
-    return values
+class Stage(NamedTuple):
+    held: Sequence[str]
+    """The parameters to bring for it."""
+    run: Callable[[Tensor, Tensor], Tensor]
+    """From tokens and states to states."""
 
 
-def _absent(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    return nn.Parameter(parameter.to("meta"), requires_grad=False)
+@dataclass(frozen=True)
+class Logits:
+    """What a model does to its head's product: it adds a bias, scales the sum, and may cap it softly."""
+
+    bias: Tensor | None = None
+    scale: float = 1
+    cap: float | None = None
+
+    def of(self, hidden: Tensor, head: Tensor, out: Tensor | None = None) -> Tensor:
+        logits = torch.mm(hidden * self.scale, head.T, out=out)
+        if self.bias is not None:
+            logits.add_(self.bias, alpha=self.scale)
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass early, with the states there."""
+
+
+def _reach(*args: Any, **kwargs: Any) -> None:
+    raise _ReachedError(args[0] if args else kwargs["hidden_states"])
+
+
+@contextmanager
+def _standing_in(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, forward in forwards:
+            module.forward = forward
+            stack.callback(delattr, module, "forward")
+        yield
 
 
 class Network:
-    """In F32. Only its norms and position table stay in memory. The head is kept apart from `body`."""
+    """In F32. What lies outside the blocks stays in memory, but for the embedding and the head."""
 
-    def __init__(self, language: LanguageModel, device: torch.device) -> None:
-        self.parameters, self.family, self.device = language.parameters, language.family, device
-        self.embedding, self.head = language.embedding, language.head
-        config, folder = language.checkpoint.config, language.checkpoint.folder
-        settings = {key: value for key, value in config.items() if key not in ("model_type", "text_config")}
-        settings |= {"vocab_size": self.embedding.shape[0], "pad_token_id": None}
-        try:
-            self.config = transformers.AutoConfig.for_model(model_type(config), **settings)
-        except Exception as error:  # Its validators raise many kinds.
-            raise InputError(f"{folder / 'config.json'}: transformers refuses it: {error}") from error
-        with no_init_weights(), register_module_parameter_registration_hook(_absent):  # type: ignore[arg-type]
-            self.body: Any = transformers.AutoModel.from_config(self.config, dtype=torch.float32)
-        for module in self.body.eval().modules():
+    def __init__(self, model: Model, purpose: str, device: torch.device) -> None:
+        """Reads no weights. Call `trace` before running it."""
+        self.model: Any = empty_model(model, purpose)
+        self.device, self.config, self._name = device, self.model.config.get_text_config(), model.source.model
+        self.weights = Weights(self.model, model.tensors)
+        self._read: Read = source_values
+        self._lookup, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        paths = {module: f"{path}." if path else "" for path, module in self.model.named_modules()}
+        decoder = self.model.get_decoder() if self.model.config is not self.config else self.model
+        lists = [one for one in decoder.modules() if isinstance(one, nn.ModuleList)]
+        if not (lists and isinstance(self._lookup, nn.Embedding) and isinstance(self._head, nn.Linear)):
+            raise InputError(f"{self._name}: it cannot be {purpose}, as it is not an embedding, blocks and a head")
+        self.blocks = list(max(lists, key=lambda one: sum(map(Tensor.numel, one.parameters()))))
+        self.embedding, self.head = f"{paths[self._lookup]}weight", f"{paths[self._head]}weight"
+
+        state = self.model.state_dict()
+        own = [name for name in state if name.startswith((paths[decoder], paths[self._head], paths[self._lookup]))]
+        self.shapes = {name: tuple(state[name].shape) for name in own if name in self.weights.shapes}
+        self._check([name for name in own if state[name].is_meta and name not in self.shapes])
+        self.layers = [[name for name in self.shapes if name.startswith(paths[block])] for block in self.blocks]
+        inner = {self.embedding, self.head}.union(*self.layers)
+        self.resident = [name for name in self.shapes if name not in inner]
+        self.stacks = {
+            name: Stack(1, (module.out_features, module.in_features))
+            for module, path in paths.items()
+            if isinstance(module, nn.Linear) and (name := f"{path}weight") in self.shapes and name != self.head
+        }
+        """The matrices that it multiplies by. `trace` finds those that are in no Linear module."""
+        for module in paths:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
-        self.context: int = self.config.max_position_embeddings
-        self.embedding_scale = float(getattr(self.body.get_input_embeddings(), "embed_scale", 1))
-        self.blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
-        self.final_norm = self.module(next(one for one in self.parameters if one.standard_name == "output_norm.weight"))
-        self.layers = [[one for one in self.parameters if one.layer == layer] for layer in range(len(self.blocks))]
-        self._experts: dict[int | None, Experts] = {}
-        for layer in {one.layer or 0 for one in self.parameters if one.expert}:
-            stacked: Any = self.blocks[layer].get_submodule(self.family.experts_module)
-            self._experts[layer] = Experts(self.layers[layer], stacked.act_fn)
-            self.blocks[layer].set_submodule(self.family.experts_module, self._experts[layer])
+        self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
+        self.stages = [Stage((), self._before), *map(self._stage, range(len(self.blocks))), Stage((), self._after)]
+        self.logits, self.embedding_scale = Logits(), 1.0
+        self._names, self._results = dict[int, str](), dict[nn.Module, int]()
         self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
-        self.use(source_weights)
+        self.unload(name for name, values in state.items() if values.is_meta)
 
-    def module(self, parameter: Parameter) -> nn.Module:
-        if parameter.role == EMBEDDING:
-            embedding: nn.Module = self.body.get_input_embeddings()
-            return embedding
-        if parameter.expert:
-            return self._experts[parameter.layer].matrix(parameter.expert.number, parameter.role)
-        found: nn.Module = self.body.get_submodule(parameter.name.rpartition(".")[0])
-        return found
+    def _check(self, missing: Sequence[str]) -> None:
+        if missing:
+            raise InputError(f"{self._name}: its config calls for {some(missing)}, which it lacks; is a shard missing?")
+        for name, shape in self.shapes.items():
+            if math.prod(found := self.weights.shapes[name]) != math.prod(shape) or (shape[1:] and found != shape):
+                raise InputError(
+                    f"{self.weights.sources(name)[0].name}: its shape is {list(found)}, but config.json implies "
+                    f"{list(shape)}; use the config that belongs to these weights"
+                )
 
-    def use(self, weights: Callable[[Parameter], Floats]) -> None:
-        """`weights` gives a parameter's values in the order of the checkpoint."""
-        self._weights = weights
-        self.load([one for one in self.parameters if one.layer is None and not one.role.matrix])
+    def use(self, read: Read) -> None:
+        """`read` gives the values to use for a tensor of the checkpoint."""
+        self._read = read
+        self.load(self.resident)
 
-    def read(self, parameter: Parameter) -> Tensor:
-        return torch.from_numpy(self._weights(parameter)).reshape(parameter.source.shape).to(self.device)
+    def read(self, name: str) -> Tensor:
+        return self.weights.read([name], self._read)[name].to(self.device)
 
-    def load(self, parameters: Sequence[Parameter], present: bool = True) -> None:
-        for parameter in parameters:
-            values = self.read(parameter) if present else torch.empty(parameter.source.shape, device="meta")
-            name = parameter.source.name.rpartition(".")[2]
-            setattr(self.module(parameter), name, nn.Parameter(values, requires_grad=False))
+    def values(self, name: str) -> Tensor:
+        """Of one that is held."""
+        path, _, own = name.rpartition(".")
+        return getattr(self.model.get_submodule(path), own)  # type: ignore[no-any-return]
+
+    def _put(self, name: str, values: Tensor) -> Tensor:
+        path, _, own = name.rpartition(".")
+        self._names.pop(id(before := self.values(name)), None)
+        values = nn.Parameter(values, requires_grad=False) if isinstance(before, nn.Parameter) else values
+        setattr(self.model.get_submodule(path), own, values)
+        return values
+
+    def load(self, names: Iterable[str]) -> None:
+        for name, values in self.weights.read(names, self._read).items():
+            self._names[id(self._put(name, values.reshape(self.shapes[name]).to(self.device)))] = name
+
+    def unload(self, names: Iterable[str]) -> None:
+        """Each keeps its shape, dtype and device, which models ask for, and is 1 throughout."""
+        for name in names:
+            self._put(name, torch.ones((), device=self.device).expand(self.values(name).shape))
 
     @contextmanager
-    def holding(self, parameters: Sequence[Parameter]) -> Iterator[None]:
-        self.load(parameters)
+    def holding(self, names: Sequence[str]) -> Iterator[None]:
+        self.load(names)
         try:
             yield
         finally:
-            self.load(parameters, present=False)
+            self.unload(names)
 
-    def _before_blocks(self, shape: tuple[int, ...], **inputs: Tensor) -> Tensor:
-        """Runs the body with blocks that only note their arguments, such as masks and positions."""
-        seen = []
+    @contextmanager
+    def streaming(self, first: int = 0) -> Iterator[None]:
+        """The blocks from `first` on are read as they are reached."""
+        with ExitStack() as hooks:
+            for block, own in list(zip(self.blocks, self.layers, strict=True))[first:]:
+                hooks.enter_context(block.register_forward_pre_hook(lambda *_, own=own: self.load(own)))
+                hooks.enter_context(block.register_forward_hook(lambda *_, own=own: self.unload(own)))
+            yield
 
-        def note(layer: int, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            self._calls[layer, shape] = args, kwargs
-            seen.append(states)
-            return states
-
-        for layer, block in enumerate(self.blocks):
-            block.forward = partial(note, layer)
-        try:
-            self.body(**inputs, use_cache=False)
-        finally:
-            for block in self.blocks:
-                del block.forward
-        return seen[0]
+    def watching(self, seen: Callable[[Product], None]) -> Products:
+        return Products(self._names, seen)
 
     def embed(self, batches: Sequence[Tensor], flow: Sequence[Tensor]) -> None:
-        """Fills each batch's [sequences, length, width] with the first block's input."""
+        """Fills each batch's [sequences, length, width] with the first stage's input."""
         with self.holding([self.embedding]):
             for tokens, states in zip(batches, flow, strict=True):
-                states.copy_(self._before_blocks(tuple(states.shape), input_ids=tokens))
+                states.copy_(self._lookup(tokens))
 
-    def through(self, layer: int, states: Tensor) -> Tensor:
-        """The block must be held."""
-        if (layer, shape := tuple(states.shape)) not in self._calls:
-            with torch.no_grad():
-                self._before_blocks(shape, inputs_embeds=torch.zeros_like(states))
-        args, kwargs = self._calls[layer, shape]
-        output: Tensor = self.blocks[layer](states, *args, **kwargs)
-        return output
+    @property
+    def chained(self) -> bool:
+        return len(self.stages) > 1
+
+    def trace(self) -> None:
+        """Runs a few tokens through the model, to see its matrices, its logits, and whether its blocks run apart."""
+        self.use(source_values)
+        vocabulary, width = self.shapes[self.embedding]
+        count, hidden = 2 * min(_PROBE_LENGTH, self.context), list[Tensor]()
+        tokens = torch.linspace(vocabulary // 4, vocabulary // 2, count, device=self.device).long().view(2, -1)
+        self.embedding_scale = float(self._lookup(tokens).mean())
+        self.embed([tokens], [states := torch.empty(*tokens.shape, width, device=self.device)])
+
+        def head(inputs: Tensor) -> Tensor:
+            hidden.append(inputs)
+            row = nn.functional.pad(inputs.new_tensor([_SLIGHT, _VAST]), (0, self._head.out_features - 2))
+            return row.repeat(*inputs.shape[:-1], 1)
+
+        def note_result(block: nn.Module, args: Any, result: Any) -> None:
+            self._results[block] = 0 if isinstance(result, Tensor) else len(result)
+
+        def note_stack(product: Product) -> None:
+            self.stacks.setdefault(product.name, product.stack)
+
+        with ExitStack() as hooks, self.streaming(), self.watching(note_stack):
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(note_result))
+            slight, vast = self._forward(tokens, states, [(self._head, head)]).logits[0, -1, :2].tolist()
+        if not hidden or hidden[0].shape != states.shape:
+            raise InputError(
+                f"{self._name}: its head does not read states as wide as its embedding, so it cannot be run"
+            )
+        scale = slight / _SLIGHT
+        self.logits = Logits(self._head.bias, scale, vast if vast < scale * _VAST / 2 else None)
+        if not self._runs_apart(tokens, states, hidden[0]):
+            self.stages = [Stage([name for own in self.layers for name in own], self._to_head)]
+
+    def _runs_apart(self, tokens: Tensor, states: Tensor, expected: Tensor) -> bool:
+        """Its sequences take turns at each stage, so that anything which one leaves behind shows in the other."""
+        flow = list(torch.split(states, 1))
+        with suppress(TypeError, ValueError, LookupError, AttributeError, RuntimeError, _ReachedError):
+            for stage in self.stages:
+                with self.holding(stage.held):
+                    flow = list(map(stage.run, torch.split(tokens, 1), flow))
+                if flow[0].shape[1:] != states.shape[1:]:
+                    return False
+            return not (torch.cat(flow) - expected).norm() > 1e-3 * expected.norm()
+        return False
+
+    def _forward(self, tokens: Tensor, embedded: Tensor, others: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Any:
+        with _standing_in([(self._lookup, lambda *_, **__: embedded.clone()), *others]):
+            return self.model(input_ids=tokens, use_cache=False)
+
+    def _until(
+        self, module: nn.Module, tokens: Tensor, embedded: Tensor, block: Callable[..., Tensor] | None
+    ) -> Tensor:
+        """The input of a module. `block` stands in for each of the others, and is told its number first."""
+
+        def shaped(layer: int, *args: Any, **kwargs: Any) -> Any:
+            states, count = block and block(layer, *args, **kwargs), self._results[self.blocks[layer]]
+            return (states, *[None] * (count - 1)) if count else states
+
+        others = [(one, partial(shaped, layer)) for layer, one in enumerate(self.blocks) if block]
+        try:
+            self._forward(tokens, embedded, [*others, (module, _reach)])
+        except _ReachedError as reached:
+            return reached.args[0]  # type: ignore[no-any-return]
+        raise LookupError(module)
+
+    def _before(self, tokens: Tensor, states: Tensor) -> Tensor:
+        return self._until(self.blocks[0], tokens, states, None)
+
+    def _after(self, tokens: Tensor, states: Tensor) -> Tensor:
+        return self._until(self._head, tokens, torch.zeros_like(states), lambda *_, **__: states)
+
+    def _to_head(self, tokens: Tensor, states: Tensor) -> Tensor:
+        return self._until(self._head, tokens, states, None)
+
+    def _stage(self, layer: int) -> Stage:
+        def note(at: int, *args: Any, **kwargs: Any) -> Tensor:
+            states: Tensor = args[0] if args else kwargs.pop("hidden_states")
+            self._calls[at, tuple(states.shape)] = args[1:], kwargs
+            return states
+
+        def run(tokens: Tensor, states: Tensor) -> Tensor:
+            """Its other arguments, such as masks and positions, are noted once for each shape."""
+            if (layer, tuple(states.shape)) not in self._calls:
+                with torch.no_grad():
+                    self._until(self._head, torch.zeros_like(tokens), torch.zeros_like(states), note)
+            args, kwargs = self._calls[layer, tuple(states.shape)]
+            result = self.blocks[layer](states.clone(), *args, **kwargs)
+            return result if isinstance(result, Tensor) else result[0]
+
+        return Stage(self.layers[layer], run)

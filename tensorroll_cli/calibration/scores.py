@@ -1,8 +1,21 @@
-"""What `eval` reports."""
+"""What `eval` measures on, and what it reports."""
 
+import inspect
+from importlib import import_module
 from typing import Literal
 
 from ..runtime.documents import Document
+
+SEQUENCES, LENGTH = 16, 512
+DEFAULT_TEXT = "Python's reference manual and standard library"
+
+
+def default_text(characters: int = 5 * SEQUENCES * LENGTH) -> str:
+    """Prose and code that come with Python, in equal parts. Calibration's own text is written by the model."""
+    topics = import_module("pydoc_data.topics").topics
+    prose = "".join(topics[name] for name in ("objects", "execmodel", "types"))
+    code = "".join(inspect.getsource(import_module(name))[-characters // 4 :] for name in ("bdb", "configparser"))
+    return prose[: characters // 2] + code
 
 
 class Score(Document):
@@ -25,6 +38,8 @@ class Evaluation(Document):
     """How many were scored."""
     tokens_sha256: str
     device: str
+    runtime: str | None = None
+    """The program that ran the models, if that was not tensorroll itself."""
     perplexity: float
     """The source's."""
     artifacts: tuple[Score, ...]

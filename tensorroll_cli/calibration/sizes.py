@@ -1,14 +1,17 @@
 """The most memory and disk that running the model takes, in bytes."""
 
 import math
+from collections.abc import Iterable
 
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..runtime.memory import Footprint, Memory
 from . import TORCH_BYTES
 from .network import Network
+from .products import Stack
 
 BATCH_TOKENS, LOGIT_ROWS = 1024, 512
+_USUAL_EXPERTS = 8
 
 
 def claim(memory: Memory, footprint: Footprint) -> int:
@@ -17,42 +20,63 @@ def claim(memory: Memory, footprint: Footprint) -> int:
     return memory.room(footprint, 4, TORCH_BYTES)
 
 
+def _most(config: object, name: str) -> int:
+    """Some configs have a value for each layer."""
+    value = getattr(config, name, None) or 0
+    return int(max(value) if isinstance(value, list) else value)
+
+
 class Sizes:
     def __init__(self, network: Network, tokens: int) -> None:
-        parameters, config = network.layers[0], network.config
-        shapes = [one.shape for one in parameters if one.role.matrix]
-        self._vocabulary, self._width = network.embedding.shape
-        self._tokens, self._heads, self._layers = tokens, config.num_attention_heads, len(network.layers)
-        self._table, self._tables = 4 * self._vocabulary * self._width, 1 + bool(network.head)
-        self._hessians = [4 * shape[-1] ** 2 for shape in shapes]
-        # A token passes through only some of the experts.
-        reached = [one for one in parameters if not one.expert or one.expert.number < network.family.experts_used]
-        self._widths = sum(sum(one.shape) for one in reached if one.role.matrix)
-        self._largest = 4 * max(map(math.prod, shapes))
+        config, shapes = network.config, network.shapes
+        self._vocabulary, self._width = shapes[network.embedding]
+        self._tokens, self._stages, self._layers = tokens, len(network.stages), len(network.layers)
+        tied = network.weights.sources(network.embedding) == network.weights.sources(network.head)
+        self._table, self._tables = 4 * self._vocabulary * self._width, 2 - tied
+        self._what = "a block" if network.chained else "the whole model, whose blocks cannot run apart"
         self._flow = 4 * tokens * self._width
-        self.block = 4 * sum(math.prod(one.shape) for one in parameters)
-        head_size = getattr(config, "head_dim", None) or self._width // self._heads
-        self.cache = 8 * tokens * head_size * getattr(config, "num_key_value_heads", self._heads)
+
+        def size(names: Iterable[str]) -> int:
+            return 4 * sum(math.prod(shapes[name]) for name in names)
+
+        def stacks(names: Iterable[str]) -> list[Stack]:
+            """Before `trace`, a parameter with several axes is taken to be matrices of its last two."""
+            wide = [(name, shape) for name in names if len(shape := shapes[name]) > 1]
+            return [network.stacks.get(name) or Stack(math.prod(s[:-2]), (s[-2], s[-1])) for name, s in wide]
+
+        self.block, self._resident = max(map(size, network.layers)), size(network.resident)
+        largest = max((stage.held for stage in network.stages), key=size)
+        self._stage, held = size(largest), stacks(largest)
+        self._hessians = [4 * one.shape[1] ** 2 for one in held for _ in range(one.length)] or [0]
+        # A token passes through only some of the experts.
+        used = getattr(config, "num_experts_per_tok", None) or _USUAL_EXPERTS
+        self._widths = sum(sum(one.shape) * min(one.length, used) for one in held)
+        self._largest = max((size([name]) for name in largest), default=0)
+        heads = _most(config, "num_attention_heads") or 1
+        head_size = _most(config, "head_dim") or self._width // heads
+        self.cache = 8 * tokens * head_size * (_most(config, "num_key_value_heads") or heads)
         """One block's keys and values."""
 
     def writing(self, sequences: int) -> Footprint:
         attention = 4 * self._tokens * self._width
         size = self._tables * self._table + self.block + self.cache + 2 * attention + 12 * sequences * self._vocabulary
-        return Footprint(size, "a block, with the embedding and the head,")
+        return Footprint(size + self._resident + self._largest, "a block, with the embedding and the head,")
 
     def sweeping(self) -> Footprint:
-        outer = self._flow + 4 * self._width**2
+        outer = self._resident + self._flow + 4 * self._width**2
         head = self._table + 5 * LOGIT_ROWS * self._vocabulary + 10 * self._width**2 + 32 * BATCH_TOKENS * self._width
-        block = self.block + sum(self._hessians) + max(5 * BATCH_TOKENS * self._widths, 5 * max(self._hessians) // 2)
-        return Footprint(outer + max(head, block), "the head" if head > block else "a block, with its Hessians,")
+        working = max(5 * BATCH_TOKENS * self._widths, 5 * max(self._hessians) // 2, self._largest)
+        block = self._stage + sum(self._hessians) + working
+        return Footprint(outer + max(head, block), "the head" if head > block else f"{self._what}, with its Hessians,")
 
     def evaluating(self, length: int) -> Footprint:
         head = 11 * self._table // 4 + 14 * length * self._vocabulary
-        block = self.block + 2 * self._largest + 4 * length * self._widths
-        return Footprint(
-            2 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS, "the head" if head > block else "a block"
-        )
+        block = self._stage + 2 * self._largest + 4 * length * self._widths
+        size = self._resident + 2 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS
+        return Footprint(size, "the head" if head > block else self._what)
 
     def on_disk(self, writing: bool) -> int:
         """The blocks' inputs or, before them, their keys and values; and two saved states."""
-        return self._layers * max(self._flow, writing * self.cache) + 2 * (self._flow + 4 * self._width**2)
+        return max(self._stages * self._flow, writing * self._layers * self.cache) + 2 * (
+            self._flow + 4 * self._width**2
+        )

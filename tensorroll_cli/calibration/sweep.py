@@ -1,19 +1,18 @@
-"""Measures each matrix's Hessian, a transformer block at a time: forward, then back.
+"""Measures each matrix's Hessian, a stage of the model at a time: forward, then back.
 
 Labels are drawn from the model's own output, so squared gradients estimate the Fisher information, which is the
 Hessian of KL divergence. For a matrix with input x and gradient g at its output, H is the mean of |g|^2 x x' / 2.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..models.parameters import HEAD, Parameter
 from ..planning.statistics import MatrixStatistics
 from .network import Network
+from .products import Product
 from .progress import Progress
 from .sampling import draw
 from .sizes import BATCH_TOKENS, LOGIT_ROWS
@@ -48,30 +47,35 @@ class _Sums:
         return MatrixStatistics((self.hessian / (2 * tokens)).cpu().numpy(), shares.cpu().numpy(), samples)
 
 
+class Measured(NamedTuple):
+    name: str
+    """Of the model's parameter."""
+    number: int
+    """Within its stack."""
+    values: Tensor
+    statistics: MatrixStatistics
+
+
 class Sweep:
-    """Holds one block with its Hessians, and one layer of states or gradients. Each block's inputs wait on the disk."""
+    """Holds one stage with its Hessians, and one layer of states or gradients. Each stage's inputs wait on the disk."""
 
     def __init__(self, network: Network, tokens: Tensor, points: Tensor, progress: Progress) -> None:
         """`points` has a uniform number for each token, from which its label is drawn."""
         self._network, self._progress, self._count = network, progress, tokens.numel()
-        flow = torch.empty(*tokens.shape, network.embedding.shape[1], device=network.device)
+        flow = torch.empty(*tokens.shape, network.shapes[network.embedding][1], device=network.device)
         each = max(BATCH_TOKENS // tokens.shape[1], 1)
         self._batches, self._flow, self._points = (torch.split(one, each) for one in (tokens, flow, points))
-        self._outer = _Sums(network.embedding.shape, network.device)
+        self._outer = _Sums(network.shapes[network.embedding], network.device)
         self._uses = torch.zeros_like(self._outer.rows)
         self._state = [tokens, flow, self._uses, *self._outer.tensors]
 
-    def statistics(self, parameters: Sequence[Parameter]) -> Iterator[tuple[Parameter, MatrixStatistics]]:
-        """Where `parameters` has no head, the embedding is measured in both its uses."""
-        network, outer, layers = self._network, self._outer, len(self._network.blocks)
+    def statistics(self, tied: bool) -> Iterator[Measured]:
+        """An embedding that is `tied` to the head is measured in both its uses."""
+        network, outer, count = self._network, self._outer, len(self._network.stages)
         self._forward()
-        yield from self._turn(next((one for one in parameters if one.role == HEAD), None))
-        for step in self._progress.steps("Sweeping", layers, "blocks", self._state):
-            layer = layers - 1 - step
-            sums = {one: _Sums(one.shape, network.device) for one in parameters if one.layer == layer}
-            self._backward(layer, sums)
-            for parameter in list(sums):
-                yield parameter, sums.pop(parameter).statistics(self._count)
+        yield from self._turn(tied)
+        for step in self._progress.steps("Sweeping", count, "stages", self._state):
+            yield from self._backward(count - 1 - step)
 
         # A lookup's error is in the row of its token, and meets the gradient where a matrix's meets the input.
         before, uses = outer.hessian.trace(), torch.zeros_like(outer.rows)
@@ -79,73 +83,88 @@ class Sweep:
             outer.add(gradient.flatten(0, 1) * network.embedding_scale)
             uses.index_add_(0, batch.flatten(), gradient.flatten(0, 1).square().sum(1))
         outer.add_rows(uses, before)
-        yield network.embedding, outer.statistics(self._count)
+        yield Measured(network.embedding, 0, network.read(network.embedding), outer.statistics(self._count))
 
     def _forward(self) -> None:
         network = self._network
-        for layer in self._progress.steps("Reading", len(network.blocks), "blocks", self._state):
-            if not layer:
+        for at in self._progress.steps("Reading", len(network.stages), "stages", self._state):
+            if not at:
                 network.embed(self._batches, self._flow)
-            with network.holding(network.layers[layer]):
-                for states in self._flow:
-                    self._progress.append(f"inputs-{layer}", states)
-                    states.copy_(network.through(layer, states))
+            with network.holding((stage := network.stages[at]).held):
+                for tokens, states in zip(self._batches, self._flow, strict=True):
+                    self._progress.append(f"inputs-{at}", states)
+                    states.copy_(stage.run(tokens, states))
 
-    def _turn(self, head: Parameter | None) -> Iterator[tuple[Parameter, MatrixStatistics]]:
-        """Through the head and back: the last block's outputs become the gradients there."""
+    def _turn(self, tied: bool) -> Iterator[Measured]:
+        """Through the head and back: the last stage's outputs become the gradients there."""
         network, outer, weights, logits = self._network, self._outer, None, torch.empty(0)
         for batch in self._progress.steps("Predicting", len(self._flow), "batches", self._state):
             if weights is None:
-                weights = network.read(network.head or network.embedding)
+                weights = network.read(network.head)
                 # Many rows at once suit the matrix product, and a few at a time keep the softmax in the cache.
                 logits = weights.new_empty(LOGIT_ROWS, len(weights))
-            with torch.enable_grad():
-                normed = network.final_norm(output := self._flow[batch].detach().requires_grad_())
-            runs = zip(
-                *(torch.split(one.flatten(0, 1), LOGIT_ROWS) for one in (normed, self._points[batch])), strict=True
-            )
-            parts = [self._through_head(hidden, points, weights, logits[: len(hidden)]) for hidden, points in runs]
-            self._flow[batch].copy_(torch.autograd.grad(normed, output, torch.cat(parts).view_as(normed))[0])
+            runs = (torch.split(one[batch].flatten(0, 1), LOGIT_ROWS) for one in (self._flow, self._points))
+            for hidden, points in zip(*runs, strict=True):
+                hidden.copy_(self._through_head(hidden, points, weights, logits[: len(hidden)]))
             if batch + 1 == len(self._flow):
                 outer.add_rows(self._uses, torch.zeros((), device=network.device))
-                if head:
-                    yield head, outer.statistics(self._count)
+                if not tied:
+                    yield Measured(network.head, 0, weights, outer.statistics(self._count))
                     for tensor in outer.tensors:
                         tensor.zero_()
 
-    def _through_head(self, hidden: Tensor, points: Tensor, weights: Tensor, probabilities: Tensor) -> Tensor:
+    def _through_head(self, hidden: Tensor, points: Tensor, weights: Tensor, gradients: Tensor) -> Tensor:
         """At the head itself the expected squared gradient is known, p (1 - p), and needs no label."""
-        torch.mm(hidden, weights.T, out=probabilities)
-        drawn, variances = [], []
-        for rows, own in zip(torch.split(probabilities, 16), torch.split(points, 16), strict=True):
+        logits, variances = self._network.logits, []
+        logits.of(hidden, weights, out=gradients)
+        for rows, own in zip(torch.split(gradients, 16), torch.split(points, 16), strict=True):
+            slope = 1 - (rows / logits.cap).square() if logits.cap else None
             rows.copy_(fresh := rows.softmax(-1))
             variance = torch.addcmul(fresh, fresh, fresh, value=-1).clamp_(min=0)
-            self._uses += variance.sum(0)
+            rows[torch.arange(len(rows)), draw(fresh, own)] -= 1
+            if slope is not None:
+                rows *= slope
+                variance *= slope.square()
+            self._uses[: len(weights)] += variance.sum(0)[: len(self._uses)]
             variances.append(variance.sum(1, keepdim=True))
-            drawn.append(draw(fresh, own))
-        self._outer.add(hidden * torch.cat(variances).sqrt())
-        return probabilities @ weights - weights[torch.cat(drawn)]
+        self._outer.add(hidden * (logits.scale * torch.cat(variances).sqrt()))
+        return (gradients @ weights).mul_(logits.scale)
 
-    def _backward(self, layer: int, sums: dict[Parameter, _Sums]) -> None:
-        def watch(found: _Sums) -> Any:
-            def on_forward(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-                def on_gradient(gradient: Tensor) -> None:
-                    squares = gradient.reshape(-1, gradient.shape[-1]).square()
+    def _backward(self, at: int) -> Iterator[Measured]:
+        network, stage, offset = self._network, self._network.stages[at], 0
+        stacks = {name: network.stacks[name] for name in measured_in(network, at)}
+        sums = {
+            (name, number): _Sums(stack.shape, network.device)
+            for name, stack in stacks.items()
+            for number in range(stack.length)
+        }
+
+        def watch(product: Product) -> None:
+            found, inputs, outputs = sums.get((product.name, product.number)), product.inputs.detach(), product.outputs
+
+            def on_gradient(gradient: Tensor | None) -> None:
+                if found and gradient is not None and gradient.numel():
+                    squares = outputs(gradient).reshape(-1, len(found.rows)).square()
                     found.rows += squares.sum(0)
-                    found.add(args[0].detach().reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
+                    found.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
 
-                output.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+            if product.result.requires_grad and product.stack == stacks.get(product.name):
+                product.result.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
-            return on_forward
+        with network.holding(stage.held):
+            for tokens, gradient in zip(self._batches, self._flow, strict=True):
+                self._progress.read(f"inputs-{at}", states := torch.empty_like(gradient), offset=offset)
+                offset += states.nbytes
+                with torch.enable_grad(), network.watching(watch):
+                    output = stage.run(tokens, states.requires_grad_())
+                gradient.copy_(torch.autograd.grad(output, states, gradient)[0])
+            for name, number in list(sums):
+                values = stacks[name].matrix(network.values(name), number)
+                yield Measured(name, number, values, sums.pop((name, number)).statistics(self._count))
+        self._progress.forget(f"inputs-{at}")
 
-        network, offset = self._network, 0
-        with network.holding(network.layers[layer]), ExitStack() as hooks:
-            for parameter, found in sums.items():
-                hooks.enter_context(network.module(parameter).register_forward_hook(watch(found)))
-            for gradient in self._flow:
-                self._progress.read(f"inputs-{layer}", inputs := torch.empty_like(gradient), offset=offset)
-                offset += inputs.nbytes
-                with torch.enable_grad():
-                    output = network.through(layer, inputs.requires_grad_())
-                gradient.copy_(torch.autograd.grad(output, inputs, gradient)[0])
-        self._progress.forget(f"inputs-{layer}")
+
+def measured_in(network: Network, at: int) -> list[str]:
+    """A stage's matrices. The last also takes those outside the blocks, which it mostly is the one to use."""
+    outside = network.resident if at + 1 == len(network.stages) else ()
+    return [name for name in (*network.stages[at].held, *outside) if name in network.stacks]

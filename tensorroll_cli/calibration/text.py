@@ -8,11 +8,12 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from ..models.language import LanguageModel
+from ..models import Model
 from ..runtime.documents import read_text
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
-from ..sources.special_tokens import chat_templates
+from ..sources.special_tokens import chat_templates, special_tokens
+from ..sources.tokenizer import read_tokenizer
 
 _MOST_CHARACTERS_A_TOKEN = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
@@ -24,16 +25,20 @@ _OPENINGS = (
 
 
 class Text:
-    def __init__(self, language: LanguageModel) -> None:
-        self._rows, self._checkpoint = language.embedding.shape[0], (checkpoint := language.checkpoint)
-        self.vocabulary, self._special = language.tokenizer, language.special_tokens
-        self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
+    def __init__(self, model: Model, rows: int) -> None:
+        """`rows` are the embedding's."""
+        self._rows, self._checkpoint = rows, (checkpoint := model.checkpoint)
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.folder / "tokenizer.json"
+        self.vocabulary = model.language("read").tokenizer if model.family else read_tokenizer(checkpoint)
+        self._special = special_tokens(checkpoint, self.vocabulary)
+        self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         self._tokenizer = (
             Tokenizer.from_str(read_text(path))
             if path.exists()
-            else transformers.AutoTokenizer.from_pretrained(checkpoint.folder).backend_tokenizer
+            else transformers.AutoTokenizer.from_pretrained(
+                checkpoint.folder, trust_remote_code=False
+            ).backend_tokenizer
         )
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -65,7 +70,7 @@ class Text:
     def openings(self, count: int) -> list[list[int]]:
         """A quarter open a chat, where there is a template; the rest start with a few fixed tokens or a random one."""
         chat, chance = self._chat_opening(), random.Random(0)
-        plain = sorted(self.vocabulary.tokens.keys() - self.vocabulary.types.keys())
+        plain = sorted(id for id in self.vocabulary.tokens.keys() - self.vocabulary.types.keys() if id < self._rows)
         found = [chat] * (count // 4) if chat else []
         found += [self.start + self.encode(text.rstrip(" ")) for text in _OPENINGS[: count * 3 // 8]]
         # Squaring favours early tokens, which are the common ones in a BPE vocabulary.

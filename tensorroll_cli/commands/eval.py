@@ -14,20 +14,21 @@ _ARTIFACTS = flags.argument("ARTIFACT", "Roll containers; GGUF or compressed-ten
 _AGAINST = flags.other("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
 _TEXT = flags.quality("--text FILE", "Measure on the start of this text.", Path)
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)
-FLAGS = _ARTIFACTS, _AGAINST, _TEXT, _MAX_KL, flags.REVISION, flags.THREADS, flags.MEMORY
+FLAGS = _ARTIFACTS, _AGAINST, _TEXT, _MAX_KL, flags.REVISION, flags.CONVERTER, flags.THREADS, flags.MEMORY
 
 
 def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_kl: float | None) -> None:
     """Compare quantized models with their source.
 
     Gives KL divergence, top-token agreement and perplexity, by default on prose and code that come with Python. Needs
-    the calibrate extra.
+    the calibrate extra. llama-perplexity runs GGUF files of other families, and those compared with a GGUF source.
     """
     from ..api.evaluate import evaluate
 
     if max_kl is not None and not max_kl >= 0:
         raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-    found = evaluate(artifact, against, given["text"], given["revision"], Given(given, backend="cpu").running)
+    running = Given(given, backend="cpu").running
+    found = evaluate(artifact, against, given["text"], given["revision"], running, converter=given["converter"])
 
     def number(value: float | None, digits: int) -> str:
         return "not finite" if value is None else f"{value:.{digits}f}"
@@ -45,7 +46,8 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
     ]
     titles = ("model", "size", "mean KL", "99% KL", "same top", "perplexity")
     lines = table([titles, (found.against, "", "", "", "", number(found.perplexity, 3)), *rows], "<>>>>>")
-    shown.show(found.as_json(), [*lines, f"On {found.tokens:,} tokens of {found.text}."])
+    runtime = f" Measured by {found.runtime}, which also rounds activations." if found.runtime else ""
+    shown.show(found.as_json(), [*lines, f"On {found.tokens:,} tokens of {found.text}.{runtime}"])
     if max_kl is not None and (over := [one for one in found.artifacts if one.kl is None or one.kl > max_kl]):
         listed = ", ".join(f"{one.path} ({number(one.kl, 5)})" for one in over)
         raise TensorRollError(

@@ -37,11 +37,14 @@ def _flag(panel: str, usage: str, help: str, kind: Any = str, default: Any = Non
 budget, quality, output, host, roll, other = (partial(_flag, panel) for panel in PANELS)
 REQUIRED: Any = Parameter.empty
 
-MODEL = argument("MODEL", "A .safetensors file, a folder or a Hugging Face id.", str)
+MODEL = argument("MODEL", "A .safetensors or .gguf file, a folder or a Hugging Face id.", str)
 ARTIFACT = argument("ARTIFACT", "A file or folder that `quantize` or `run` wrote.")
 OUT = output("--output -o OUT", "The file or folder to write. Its record goes to OUT.run.json.", str, REQUIRED)
 MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
 REVISION = other("--revision REV", "A Hub branch, tag or commit.")
+CONVERTER = other(
+    "--converter PATH", "llama.cpp's convert_hf_to_gguf.py, for other families. Or set TENSORROLL_CONVERTER.", Path
+)
 TEXT = quality("--text FILE", "Calibrate on this UTF-8 text.", Path)
 PLANNING = (
     budget("--size SIZE", "The most the file may take, as 90MB or 1.5GiB.", Many),
@@ -56,6 +59,7 @@ PLANNING = (
     output("--metadata KEY=VALUE", "Set a key in the header. For GGUF, int:5 or bool:true is typed.", Many),
     output("--split-size SIZE", "Write shards of at most this size, as 2GB."),
     REVISION,
+    CONVERTER,
     roll("--axis N", "Halve tensors along this axis; by default the first.", int),
     roll("--depth N", "Try halving up to this many times; by default 1.", int),
     roll("--rank N", "The rank of factors; by default the best up to 32.", int),

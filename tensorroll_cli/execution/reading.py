@@ -1,5 +1,6 @@
 """An artifact's weights in memory, as the ops of `restore` give them."""
 
+from collections import defaultdict
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from ..formats.hessian import Floats
 from ..ir.ops import Emit
 from ..ir.restoring import restoring_ir
 from ..ir.verifier import value_types
-from ..models.language import LanguageModel
+from ..models import Model
+from ..models.families.base import Family
 from ..models.parameters import HEAD, Parameter
 from ..planning.importance import GuideFiles, Importances
 from ..runtime.errors import InputError
 from ..sources.scan import window_rows, windows
-from ..sources.tensor import ARRAY_TYPES, widened
+from ..sources.tensor import ARRAY_TYPES, Tensor, as_matrix, widened
 from ..sources.windows import spans_of
 from ..targets.artifact import AGAINST, Artifact, Restorable
 from .evaluator import Evaluator
@@ -24,38 +26,64 @@ from .pieces import Piece, Trace, make_schedule
 
 
 class RestoredWeights:
-    def __init__(self, artifact: Artifact, language: LanguageModel, backend: Backend) -> None:
-        """Fails at once unless the artifact holds this model, whole."""
-        self.artifact, self._language = artifact, language
+    def __init__(self, artifact: Artifact, model: Model, backend: Backend) -> None:
+        """Fails at once unless the artifact holds this model, whole. Without a family, it must keep the names."""
+        self.artifact, self._language = artifact, model.language("evaluated") if model.family else None
         self._values = partial(restored_values, artifact.path, backend=backend)
-        self._found = {language.family.bare_name(one.name): one for one in artifact.restorables(language)}
-        self._stack = lru_cache(maxsize=1)(self._values)
-        for parameter in language.parameters:
+        self._bare_name = (model.family or Family).bare_name
+        self._found = {self._bare_name(one.name): one for one in artifact.restorables(self._language)}
+        self._stack, self._tensors = lru_cache(maxsize=1)(self._values), model.tensors
+        self._parts = defaultdict[str, list[Parameter]](list)
+        if self._language:
+            parameters = self._language.parameters
+        else:
+            parameters = [
+                Parameter(name, "", one.shape, source=one) for name, one in model.tensors.items() if one.numeric
+            ]
+        for parameter in parameters:
             self._holder(parameter)
+            self._parts[parameter.source_names[-1]].append(parameter)
+
+    def differences(self) -> list[str]:
+        return self.artifact.differences(self._language) if self._language else []
 
     def _holder(self, parameter: Parameter) -> tuple[Restorable, bool]:
         """And whether that is a stack which the parameter is part of. A head that is left out is the embedding."""
-        bare_name, source = self._language.family.bare_name, parameter.source
-        whole = self._language.checkpoint.tensors[parameter.within.whole] if parameter.within else source
+        bare_name, source, whole = (
+            self._bare_name,
+            parameter.source,
+            self._tensors.get(parameter.source_names[-1], parameter.source),
+        )
         names = {bare_name(whole.name): whole, bare_name(source.name): source, parameter.name: source}
         for name, tensor in reversed(names.items()):
             one = self._found.get(name)
             if one and one.dtype in ARRAY_TYPES and one.shape[:: -1 if one.transposed else 1] == tensor.shape:
                 return one, tensor is not source
-        if parameter.role == HEAD and parameter.name not in self._found:
+        if self._language and parameter.role == HEAD and parameter.name not in self._found:
             return self._holder(self._language.embedding)
         raise InputError(f"{self.artifact.path}: it has no {source.name} of the shape {list(source.shape)}; {AGAINST}")
 
-    def of(self, parameter: Parameter) -> Floats:
-        """As the checkpoint has it."""
+    def of(self, tensor: Tensor) -> Floats:
+        """What stands for a tensor of the checkpoint. One that the artifact has no place for is as it was."""
+        if len(parts := self._parts[tensor.name]) == 1 and parts[0].source.shape == tensor.shape:
+            return self._of_parameter(parts[0])
+        values = widened(tensor.read(range(as_matrix(tensor.shape)[0]))).reshape(tensor.shape)
+        for one in parts:
+            place = values[spans_of(one.within and one.within.slices, tensor.shape)]
+            place[...] = self._of_parameter(one).reshape(place.shape)
+        return values
+
+    def _of_parameter(self, parameter: Parameter) -> Floats:
         holder, stacked = self._holder(parameter)
         if not (stacked and parameter.within):
             return self._values(holder)
-        return self._stack(holder)[spans_of(parameter.within.slices, holder.shape)].reshape(parameter.shape).copy()
+        return self._stack(holder)[spans_of(parameter.within.slices, holder.shape)]
 
-    def of_head(self) -> Floats:
-        head = self._found.get(self._language.family.head().name)
-        return self._values(head) if head else self.of(self._language.embedding)
+    def own_head(self) -> Floats | None:
+        """Another tool may store a head where the source ties it to the embedding."""
+        if self._language and not self._language.head and (head := self._found.get(self._language.family.head().name)):
+            return self._values(head)
+        return None
 
 
 def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:

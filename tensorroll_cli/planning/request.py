@@ -86,6 +86,8 @@ class PlanOptions:
     """A file from `calibrate`."""
     imatrix: str | Path | None = None
     """A file from llama-imatrix."""
+    converter: str | Path | None = None
+    """llama.cpp's convert_hf_to_gguf.py, for a family that we lack. By default, $TENSORROLL_CONVERTER."""
     axis: int | None = None
     """This and the rest are for the roll container."""
     depth: int | None = None

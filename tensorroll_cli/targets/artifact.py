@@ -78,6 +78,8 @@ class Files(NamedTuple):
 class Artifact(ABC):
     marks: ClassVar[tuple[str, ...]]
     """The keys that our files of this kind start with."""
+    runs_in_llama_cpp: ClassVar[bool] = False
+    """Whether it has the standard spelling, which only a family of ours can undo."""
     only_ours: ClassVar[bool] = False
     """Whether no other tool writes or edits it, so that a wrong checksum always means damage."""
 

@@ -40,6 +40,8 @@ class Target(ABC):
     reader: ClassVar[type["Artifact"]]
     holds_trees: ClassVar[bool] = False
     """Whether it holds every decision, and splits."""
+    standard_spelling: ClassVar[bool] = False
+    """Whether rows are reordered and norms raised as their parts say. Matrices are [outputs, inputs] either way."""
     alignment: ClassVar[int] = 1
     joins_parts: ClassVar[bool] = False
     """Whether EMITs of one name are one tensor, with one checksum."""
@@ -110,8 +112,6 @@ class Candidates(NamedTuple):
 class FlatTarget(Target):
     """Holds a language model for a runtime, with one format a tensor."""
 
-    standard_spelling: ClassVar[bool] = False
-    """Whether rows are reordered and norms raised as their parts say. Matrices are [outputs, inputs] either way."""
     exact: RowFormat | None = None
     """For the parameters that are not matrices; by default, their source's."""
     why_exact = "it is no Linear module's matrix"

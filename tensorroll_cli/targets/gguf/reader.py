@@ -28,7 +28,7 @@ from .origins import Origin, read_origins
 
 
 class GgufFile(Artifact):
-    marks = HEADER_CHECKSUM, TENSOR_CHECKSUMS
+    marks, runs_in_llama_cpp = (HEADER_CHECKSUM, TENSOR_CHECKSUMS), True
 
     @classmethod
     def find(cls, path: Path) -> Files | None:

@@ -1,0 +1,84 @@
+"""Scores GGUF files in llama.cpp itself, for the architectures whose spelling we do not know. It needs no torch."""
+
+import hashlib
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..runtime.documents import read_text
+from ..runtime.errors import InputError, TensorRollError, UnavailableError
+from ..runtime.observer import stage
+from ..sources.gguf.checkpoint import GgufCheckpoint
+from ..targets.artifact import AGAINST, Artifact
+from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
+
+PROGRAM = "llama-perplexity"
+
+
+def require_program() -> None:
+    if not shutil.which(PROGRAM):
+        raise UnavailableError(f"only llama.cpp can run these files, and {PROGRAM} is not on PATH; install llama.cpp")
+
+
+def _run(model: Path, *arguments: object) -> str:
+    command = [PROGRAM, "-m", str(model.absolute()), *map(str, arguments)]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    if done.returncode or not re.search(r"Final estimate|Same top p:", done.stdout):
+        lines = done.stdout.strip().splitlines() or ["it said nothing"]
+        cause = next((line for line in lines if re.search(r"(?i)error|you need|assert", line)), lines[-1])
+        raise (InputError if "you need" in cause else TensorRollError)(f"{model}: {PROGRAM} failed: {cause.strip()}")
+    return done.stdout
+
+
+def _figure(report: str, label: str) -> float | None:
+    found = re.search(rf"{label}\s*(-?\d[\d.]*(e[+-]\d+)?)", report)
+    return max(float(found[1]), 0) if found else None
+
+
+def compare_in_llama_cpp(
+    artifacts: Sequence[Artifact], source: GgufCheckpoint, text: Path | None, threads: int, scratch: Path
+) -> Evaluation:
+    """It scores the same share of as many sequences as our own evaluation, but it also rounds activations."""
+    shapes = {name: tensor.shape for name, tensor in source.stored.items()}
+    for artifact in artifacts:
+        if odd := [one.name for one in artifact.stored_tensors() if shapes.get(one.name) != one.shape]:
+            raise InputError(f"{artifact.path}: the source has no {odd[0]} of that shape; {AGAINST}")
+    keys = source.header.metadata
+    context = keys.get(f"{keys.get('general.architecture')}.context_length")
+    length = min(LENGTH, context) if isinstance(context, int) and context else LENGTH
+    words = read_text(text)[: 16 * SEQUENCES * LENGTH] if text else default_text(4 * SEQUENCES * length)
+    (scratch / "text").write_text(words, "utf-8")
+    logits, scores = scratch / "logits", []
+    common = "-c", length, "-b", length, "--chunks", SEQUENCES, "-t", threads, "--kl-divergence-base", logits
+    with stage("Scoring", 1 + len(artifacts), "models") as advance:
+        first = _run(source.files()[0], "-f", scratch / "text", "--no-escape", *common)
+        for artifact in artifacts:
+            advance(1)
+            report = _run(artifact.files[0], "--kl-divergence", *common)
+            score = Score(
+                path=str(artifact.path),
+                bytes=artifact.bytes,
+                kl=_figure(report, r"Mean\s+KLD:"),
+                kl_standard_error=_figure(report, r"Mean\s+KLD:\s+\S+ \S+"),
+                kl_99th_percentile=_figure(report, r"99\.0%\s+KLD:"),
+                top_token_agreement=(_figure(report, "Same top p:") or 0) / 100,
+                perplexity=_figure(report, r"Mean PPL\(Q\)\s+:"),
+            )
+            scores.append(score)
+    with logits.open("rb") as file:  # A mark, three counts, then the tokens.
+        chunks = int.from_bytes(file.read(20)[16:], "little")
+        digest = hashlib.sha256(file.read(4 * chunks * length)).hexdigest()
+    return Evaluation(
+        against=source.source.name,
+        text=str(text) if text else DEFAULT_TEXT,
+        tokens=chunks * (length - length // 2 - 1),
+        tokens_sha256=digest,
+        device="llama.cpp's choice",
+        runtime=PROGRAM,
+        perplexity=_figure(first, "Final estimate: PPL =") or float("inf"),
+        artifacts=tuple(scores),
+    )
