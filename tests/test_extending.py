@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tiny
 from outside import ROOT, formats
 from programs import op, write_ir
 from safetensors.numpy import load_file
@@ -68,6 +69,15 @@ def test_the_planner_weighs_the_new_format_against_the_others(cli, mixer):
     assert made["formats"].keys() == {"Q8_0", "DOZEN", "F32"} and made["bytes"] <= plan["budget_bytes"]
     assert {one["format"] for one in cli.json("inspect", "m.crate")["tensors"]} == made["formats"].keys()
     cli("inspect", "m.crate", "--html", "report.html")
+
+
+@pytest.mark.parametrize("output", ["m.crate", "m.safetensors"])
+def test_the_new_format_takes_statistics(cli, tmp_path, output):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=96, intermediate_size=96, num_hidden_layers=1)
+    (tmp_path / "text.txt").write_text("\n".join(tiny.CORPUS))
+    (made,) = cli.json("quantize", folder, "--type", "DOZEN", "--text", "text.txt", "-o", output)["artifacts"]
+    assert made["formats"]["DOZEN"]["tensors"] == 9
+    assert 0.003 < largest_error(cli, output, load_file(folder / "model.safetensors")) < 0.005
 
 
 def test_verify_finds_damage_in_the_new_target(cli, mixer, tmp_path):

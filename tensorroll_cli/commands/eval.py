@@ -11,7 +11,7 @@ EXAMPLES = (
     "tensorroll eval out/ --against MODEL --text held-out.txt --json",
 )
 _ARTIFACTS = flags.argument("ARTIFACT", "Roll containers; GGUF or compressed-tensors, ours or anyone's.", list[Path])
-_AGAINST = flags.other("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
+_AGAINST = flags.quality("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
 _TEXT = flags.quality("--text FILE", "Measure on the start of this text.", Path)
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)
 FLAGS = _ARTIFACTS, _AGAINST, _TEXT, _MAX_KL, flags.REVISION, flags.THREADS, flags.MEMORY

@@ -39,7 +39,9 @@ REQUIRED: Any = Parameter.empty
 
 MODEL = argument("MODEL", "A .safetensors file, a folder or a Hugging Face id.", str)
 ARTIFACT = argument("ARTIFACT", "A file or folder that `quantize` or `run` wrote.")
-OUT = output("--output -o OUT", "The file or folder to write. Its record goes to OUT.run.json.", str, REQUIRED)
+OUT = output(
+    "--output -o OUT", "The file to write, or the target's folder. Its record goes to OUT.run.json.", str, REQUIRED
+)
 MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
 REVISION = other("--revision REV", "A Hub branch, tag or commit.")
 TEXT = quality("--text FILE", "Calibrate on this UTF-8 text.", Path)

@@ -114,7 +114,7 @@ class Operations:
         if format.name != "F32":
             refuse_non_finite(op.inputs[0], found.non_finite)
         format.check(op.inputs[0], result.columns, found.largest)
-        encoded = format.encode(backend, values, self._importance(op, result))
+        encoded = format.encode(backend, values, format.usable(self._importance(op, result)))
         return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
 
     def _importance(self, op: Quantize, result: ValueType) -> Importance:

@@ -27,9 +27,7 @@ def row_format_named(text: str) -> RowFormat:
             f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
         )
     if codebook_format(name):
-        raise InputError(
-            f"GGUF cannot hold {name}; write a roll container (.safetensors), or give --target compressed-tensors"
-        )
+        raise InputError(f"{name} needs a roll container (.safetensors), or --target compressed-tensors")
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
 
 

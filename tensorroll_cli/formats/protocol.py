@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..runtime.errors import InputError
 from ..sources.scan import extent
 from ..sources.tensor import Values
-from .hessian import Floats, Hessian, Importance
+from .hessian import Factor, Floats, Hessian, Importance
 from .kernels import Blocks, Encoded, Kernels
 
 Shape = tuple[int, ...]
@@ -114,6 +114,10 @@ class RowFormat(Format):
             fitting = ", ".join(one.name for one in legal(self.alternatives(columns), columns, largest))
             raise InputError(f"{name}: {refusal}; {f'these fit: {fitting}' if fitting else 'choose another format'}")
 
+    def usable(self, importance: Importance) -> Importance:
+        """Only native kernels feed errors back. Any other `encode` is given a weight for each column, or None."""
+        return importance.diagonal if isinstance(importance, Factor) and not self.native else importance
+
     def encode(self, kernels: Kernels, values: Values, importance: Importance = None) -> Encoded:
         return kernels.encode(values, self, importance)
 
@@ -124,12 +128,13 @@ class RowFormat(Format):
         """Those of `encode`. A GPU can keep the blocks to itself."""
         if "encode" in self.native:
             return kernels.losses(values, self, importance)
-        return self.encode(kernels, values, importance).losses
+        return self.encode(kernels, values, self.usable(importance)).losses
 
     def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
         self.check("a leaf", self.block_size, extent(values).largest)
         if hessian and len(hessian.matrix) % self.block_size == 0:
-            return self.encode(kernels, values.reshape(-1, len(hessian.matrix)), hessian.factor).blocks.ravel()
+            importance = hessian.factor if self.native else hessian.matrix.diagonal()
+            return self.encode(kernels, values.reshape(-1, len(hessian.matrix)), importance).blocks.ravel()
         rows = in_rows(values, self.block_size if self.block_size > 1 else values.size)
         return self.encode(kernels, rows).blocks.ravel()
 

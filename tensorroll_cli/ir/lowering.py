@@ -86,9 +86,7 @@ def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
     placement = tuple(backend_of(op, types, spec, backend) for op in ops)
     texts, uses = _sources(ops, placement, types, backend)
     if spec.simulators and backend not in placement:
-        warn(
-            f"no op here runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force"
-        )
+        warn(f"no op runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force")
     manifest = Manifest(
         target=target.name,
         backend=backend,

@@ -75,9 +75,8 @@ def _ops(tensor: Restorable) -> Iterator[AnyOp]:
             value = f"{name}:{next(numbers)}"
             yield Load(outputs=(value,), params=_load(part, shape_of(part.slices, tensor.shape)))
             if tensor.added:
-                yield Add(
-                    inputs=(value,), outputs=(value := f"{value}:lowered",), params=AddParams(value=-tensor.added)
-                )
+                lowering = AddParams(value=-tensor.added)
+                yield Add(inputs=(value,), outputs=(value := f"{value}:lowered",), params=lowering)
             spans = zip(spans_of(part.slices, tensor.shape), box, strict=True)
             values.append(value)
             places.append(part.slices and [(own.start - all.start, own.stop - all.start) for own, all in spans])

@@ -1,6 +1,6 @@
 """How much a tensor's relative error is taken to matter when no statistics say.
 
-They are round numbers, read off the statistics of distilgpt2 and SmolLM2-360M, on which no benchmark reports.
+They are round numbers, read off the statistics of distilgpt2 and SmolLM2-360M. The benchmarks use other models.
 A role that is not listed counts 1.
 """
 

@@ -23,7 +23,7 @@ class PlainFile(Artifact):
         self.restorables()
 
     def restorables(self, language: LanguageModel | None = None) -> NoReturn:
-        cause = file_type(self.path).fault or "it is no quantized model; give one that `quantize` or `run` wrote"
+        cause = file_type(self.path).fault or "it is no quantized model; give one, such as `quantize` writes"
         raise InputError(f"{self.path}: {cause}")
 
 

@@ -66,10 +66,8 @@ class RollTarget(TreeTarget):
         return dtype, tensor.shape
 
     def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
-        source = self.source
-        manifest = Manifest(
-            name=source.name or None, revision=source.revision, license=source.license, tensors=described
-        )
+        name, revision, license = self.source.name or None, self.source.revision, self.source.license
+        manifest = Manifest(name=name, revision=revision, license=license, tensors=described)
         ours = blank_slots(CONTAINER, len(entries)) | {MANIFEST: compact(manifest.as_json())}
         return lay_out(ours | self.model.checkpoint.metadata | dict(self.options.metadata or ()), entries)
 
