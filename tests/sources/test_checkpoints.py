@@ -1,6 +1,7 @@
 """Checkpoints as people really bring them."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,12 +85,8 @@ def test_a_hub_id_fetches_only_what_is_read(model, tmp_path, built, refused, mon
     cache = tmp_path / ("cd" * 20)
     cache.mkdir()
 
-    def fetch(repo, revision, patterns):
-        for path in (path for pattern in patterns for path in model.glob(pattern)):
-            shutil.copy(path, cache)
-        return cache
-
-    monkeypatch.setattr(hub, "_fetch", fetch)
+    monkeypatch.setattr(hub, "_names", lambda repo, revision: [path.name for path in model.iterdir()])
+    monkeypatch.setattr(hub, "_download", lambda repo, revision, name: Path(shutil.copy(model / name, cache)))
     tiny.edit_json(model / "config.json", model_type="bert")
     assert "families: llama, mistral, qwen2, qwen3, gpt2" in refused("some/tiny")
     assert not list(cache.glob("*.safetensors"))

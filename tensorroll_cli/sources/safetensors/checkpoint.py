@@ -15,8 +15,8 @@ class SafetensorsCheckpoint(Checkpoint):
     suffix = ".safetensors"
 
     def read_tensors(self) -> dict[str, Tensor]:
-        if revision := self.source.hub_revision:
-            hub.fetch_weights(self.source.model, revision, self.folder)
+        if self.source.hub_revision:
+            hub.fetch_weights(self.source.model, self.folder)
         return find_tensors(self.folder, self.location.file)
 
     @cached_property
