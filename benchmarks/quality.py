@@ -14,7 +14,8 @@ from peer import TENSORROLL, converter, convertible, local_folder, program, stan
 from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
-MODES = ["calibrated", "imatrix", "plain"]
+MODES = ["calibrated", "converted", "imatrix", "plain"]
+"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics."""
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -78,7 +79,7 @@ importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl
 imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
 
 statistics = WORK / "model.stats"
-if "calibrated" in arguments.modes and not arguments.peer_only and not statistics.exists():
+if {*MODES[:2]} & {*arguments.modes} and not arguments.peer_only and not statistics.exists():
     cost = timed(TENSORROLL, "calibrate", FOLDER, "-o", statistics)
     file_bytes = statistics.stat().st_size
     print(f"calibrate: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {file_bytes / 1e6:.0f} MB file\n")
@@ -94,8 +95,9 @@ for mode in arguments.modes:
         if arguments.peer_only:
             print(mode, preset, size, peer, flush=True)
             continue
-        ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode == "calibrated" else given
-        seconds = timed(TENSORROLL, "quantize", FOLDER, "--size", size, *given, "-o", ours).seconds
+        ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode in MODES[:2] else given
+        source = full if mode == "converted" else FOLDER
+        seconds = timed(TENSORROLL, "quantize", source, "--size", size, *given, "-o", ours).seconds
         found = divergence(ours)
         row = {
             "model": open_model(FOLDER).source.name,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..calibration import require_extra
 from ..calibration.llama_perplexity import compare_in_llama_cpp, require_program
 from ..calibration.scores import Evaluation
 from ..execution.options import RunOptions

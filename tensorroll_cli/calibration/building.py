@@ -25,7 +25,7 @@ def empty_model(model: Model, purpose: str) -> Any:
     checkpoint, path = model.checkpoint, model.checkpoint.folder / "config.json"
     # A family of ours names a fault in the checkpoint best, and lets the embedding decide the vocabulary's size.
     language = model.language(purpose) if model.family or not checkpoint.config else None
-    settings = deepcopy(checkpoint.side_file("config.json"))
+    settings = transformers.PreTrainedConfig._decode_special_floats(deepcopy(checkpoint.side_file("config.json")))
     name = settings.pop("model_type", None) or model_type(checkpoint.config)
     for own in (settings, *filter(None, [settings.get("text_config")])):
         own.pop("quantization_config", None)
