@@ -4,21 +4,24 @@ Each is calibrated, converted, matched with its statistics, quantized, and run b
 work folder, so that a run can be resumed.
 """
 
+# ruff: noqa: E402
 import argparse
 import inspect
 import json
 import logging
 import math
+import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import warnings
 from pathlib import Path
 
 from peer import converter, program
 
+os.environ["TQDM_DISABLE"] = "1"
+os.environ["PATH"] += os.pathsep + str(program("llama-perplexity").parent)
 sys.path[:0] = [
     str(Path(__file__).parents[1] / "tests/support"),
     str(converter().parent),
@@ -30,17 +33,20 @@ import gguf
 import tiny
 import torch
 import transformers
+from tokenizers import Tokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate
+from tensorroll_cli.calibration.llama_perplexity import run_program
 
 WIDTH, LEAST_MATCHED, MOST_WEIGHTS, MOST_SECONDS = 128, 0.99, 30e6, 120
 SIZES = {
     WIDTH: "hidden_size n_embd d_model embedding_size hidden_size_global",
-    2 * WIDTH: "intermediate_size ffn_dim ffn_hidden_size n_inner intermediate_size_mlp dense_intermediate_size "
-    "max_position_embeddings n_positions n_ctx max_seq_len prefix_dense_intermediate_size",
+    4 * WIDTH: "intermediate_size ffn_dim ffn_hidden_size n_inner intermediate_size_mlp dense_intermediate_size "
+    "prefix_dense_intermediate_size",
+    256: "max_position_embeddings n_positions n_ctx max_seq_len",
     64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank sliding_window",
     32: "head_dim kv_lora_rank v_head_dim qk_nope_head_dim qk_rope_head_dim linear_key_head_dim linear_value_head_dim "
@@ -56,21 +62,34 @@ SIZES = {
 }
 """By value, the settings that make a model small. Each config takes those that it has."""
 OWN = {
-    "gpt2": {"n_ctx": 2 * WIDTH},
+    "gpt2 gpt-sw3": {"n_ctx": 256},
+    "gemma3_text": {"sliding_window_pattern": 2},
+    "cohere2": {"rotary_pct": 1.0},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "mamba2": {"num_heads": 8},
-    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
+    "mamba2": {"num_heads": 8, "intermediate_size": 2 * WIDTH},
+    "falcon": {"num_kv_heads": 1},
+    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH, "head_dim": 32},
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2 lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "dots1": {"n_shared_experts": 1},
+    "dots1 exaone_moe minimax_m2": {"scoring_func": "sigmoid"},
+    "hunyuan_v1_moe": {"moe_intermediate_size": [4 * WIDTH] * 4, "num_shared_expert": [1] * 4, "moe_topk": [2] * 4},
+    "minimax_m2": {"rotary_dim": 16},
+    "ernie4_5_moe": {"moe_num_shared_experts": 0},
 }
+"""What the real checkpoints of some families state, and their configs' defaults do not."""
+NAMED_TOKENS = ["<|endoftext|>", "<|observation|>", "[gMASK]", "<|startoftext|>", "<unk>"]
+"""The converter looks these up."""
 
 
 def small_config(model_type: str) -> transformers.PreTrainedConfig:
     kind = transformers.CONFIG_MAPPING[model_type]
     known = {*inspect.signature(kind).parameters, *kind.attribute_map}
     settings = {name: value for value, names in SIZES.items() for name in names.split() if name in known}
-    return kind(**settings | {"eos_token_id": 1, "pad_token_id": None} | OWN.get(model_type, {}))
+    for types, own in OWN.items():
+        settings |= own if model_type in types.split() else {}
+    return kind(**settings | {"eos_token_id": 1, "pad_token_id": None})
 
 
 def generate(model_type: str, folder: Path, pieces: bool) -> None:
@@ -86,38 +105,27 @@ def generate(model_type: str, folder: Path, pieces: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     model.bfloat16().save_pretrained(folder)
     tiny.write_byte_level(folder, "gpt-2")
-    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     if pieces:
         tiny.write_sentencepiece(folder, as_json=False)
         tiny.write_sentencepiece(folder, as_json=True)
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(NAMED_TOKENS)
+    tokenizer.add_special_tokens([f"<spare{id}>" for id in range(tokenizer.get_vocab_size(), tiny.VOCABULARY)])
+    tokenizer.save(path)
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
 
 
 def convert(folder: Path, output: Path) -> None:
     """In this process, as it takes long to start. It knows pre-tokenizers by a hash, so a toy's must be named."""
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     kind = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    kind.no_mtp = kind.supports_mtp_export  # transformers generates no draft block.
     kind(folder, gguf.LlamaFileType.MOSTLY_BF16, output, eager=True).write()
 
 
 def run(path: Path, text: Path) -> float:
-    command = [
-        program("llama-perplexity"),
-        "-m",
-        path,
-        "-f",
-        text,
-        "-c",
-        "32",
-        "--chunks",
-        "2",
-        "-t",
-        "1",
-        "--no-warmup",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if not (found := re.search(r"PPL = (\d\S*)", said := done.stdout + done.stderr)):
-        raise ValueError(next(iter(re.findall(r"(?i).*(?:error|assert).*", said)), said[-200:]))
-    return float(found[1])
+    said = run_program(path, "-f", text, "-c", 32, "--chunks", 2, "-t", 1, "--no-warmup")
+    return float(re.findall(r"PPL = (\S+)", said)[0])
 
 
 def outcome(model_type: str, work: Path) -> str:
@@ -149,13 +157,13 @@ def outcome(model_type: str, work: Path) -> str:
         matrices = {one.source.name: math.prod(one.shape) for one in open_model(source).converted if one.role.matrix}
         missed = [name for name in matrices if not ((entry := plan.tensors[name]).guide and entry.guide.matches)]
         if (share := 1 - sum(map(matrices.__getitem__, missed)) / sum(matrices.values())) < LEAST_MATCHED:
-            raise ValueError(
-                f"{share:.1%} of matrix weights; not {', '.join(dict.fromkeys(re.sub(r'blk...|#.*', '', name) for name in missed))}"
-            )
+            kinds = dict.fromkeys(re.sub(r"blk\.\d+\.|#.*", "", name) for name in missed)
+            raise ValueError(f"{share:.1%} of matrix weights; not {', '.join(kinds)}")
     except Exception as error:
         if arguments.traceback:
             logging.getLogger().critical(model_type, exc_info=True)
-        return f"{step}: {' '.join(str(error).replace(f'{work}/', '').split())[:200] or type(error).__name__}"
+        said = re.sub(r"\S*llama-perplexity failed: (\S+ E )?|/\S*/|\w+\.gguf: ", "", str(error))
+        return f"{step}: {' '.join(said.split())[:200] or type(error).__name__}"
     return f"passed, {share:.1%} matched"
 
 

@@ -4,11 +4,12 @@ import os
 import shutil
 import threading
 from functools import cache
+from pathlib import Path
 
 import pytest
 import tiny
 from hypothesis import HealthCheck, settings
-from outside import ROOT, SIMULATORS, missing
+from outside import ROOT, SIMULATORS, missing, tool
 from typer.testing import CliRunner
 from waiting import HANG_SECONDS
 
@@ -135,3 +136,8 @@ def stopped(cli, monkeypatch):
         return calls
 
     return run
+
+
+@pytest.fixture
+def llama_cpp_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(tool("llama-perplexity")).parent), prepend=os.pathsep)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from ..runtime.documents import read_text
 from ..runtime.errors import InputError, TensorRollError, UnavailableError
@@ -15,6 +16,9 @@ from ..targets.artifact import AGAINST, Artifact
 from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
 
 PROGRAM = "llama-perplexity"
+_TRIES = 5
+"""After a short run on a busy host, it may exit before its log is written out."""
+_COMPLAINT = re.compile(r"(?i)error|you need|assert")
 
 
 def require_program() -> None:
@@ -22,16 +26,17 @@ def require_program() -> None:
         raise UnavailableError(f"only llama.cpp can run these files, and {PROGRAM} is not on PATH; install llama.cpp")
 
 
-def _run(model: Path, *arguments: object) -> str:
+def run_program(model: Path, *arguments: object) -> str:
     command = [PROGRAM, "-m", str(model.absolute()), *map(str, arguments)]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
-    if done.returncode or not re.search(r"Final estimate|Same top p:", done.stdout):
+    for _ in range(_TRIES):
+        done = subprocess.run(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, text=True, errors="replace")
+        if not done.returncode and re.search(r"(Final estimate|Same top p):.*\n", done.stdout):
+            return done.stdout
         lines = done.stdout.strip().splitlines() or ["it said nothing"]
-        cause = next((line for line in lines if re.search(r"(?i)error|you need|assert", line)), lines[-1])
-        raise (InputError if "you need" in cause else TensorRollError)(f"{model}: {PROGRAM} failed: {cause.strip()}")
-    return done.stdout
+        if (cause := next(filter(_COMPLAINT.search, lines), None)) or done.returncode:
+            break
+    cause = (cause or lines[-1]).strip()
+    raise (InputError if "you need" in cause else TensorRollError)(f"{model}: {PROGRAM} failed: {cause}")
 
 
 def _figure(report: str, label: str) -> float | None:
@@ -55,10 +60,10 @@ def compare_in_llama_cpp(
     logits, scores = scratch / "logits", []
     common = "-c", length, "-b", length, "--chunks", SEQUENCES, "-t", threads, "--kl-divergence-base", logits
     with stage("Scoring", 1 + len(artifacts), "models") as advance:
-        first = _run(source.files()[0], "-f", scratch / "text", "--no-escape", *common)
+        first = run_program(source.files()[0], "-f", scratch / "text", "--no-escape", *common)
         for artifact in artifacts:
             advance(1)
-            report = _run(artifact.files[0], "--kl-divergence", *common)
+            report = run_program(artifact.files[0], "--kl-divergence", *common)
             score = Score(
                 path=str(artifact.path),
                 bytes=artifact.bytes,

@@ -102,7 +102,9 @@ class Network:
 
         state = self.model.state_dict()
         own = [name for name in state if name.startswith((paths[decoder], paths[self._head], paths[self._lookup]))]
-        self.shapes = {name: tuple(state[name].shape) for name in own if name in self.weights.shapes}
+        self.shapes: dict[str, tuple[int, ...]] = {
+            name: tuple(state[name].shape) for name in own if name in self.weights.shapes
+        }
         self._check([name for name in own if state[name].is_meta and name not in self.shapes])
         self.layers = [[name for name in self.shapes if name.startswith(paths[block])] for block in self.blocks]
         inner = {self.embedding, self.head}.union(*self.layers)
@@ -112,7 +114,7 @@ class Network:
             for module, path in paths.items()
             if isinstance(module, nn.Linear) and (name := f"{path}weight") in self.shapes and name != self.head
         }
-        """The matrices that it multiplies by. `trace` finds those that are in no Linear module."""
+        """Its matrices. `trace` finds those that are in no Linear module, and any further tables of tokens."""
         for module in paths:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
@@ -210,7 +212,8 @@ class Network:
             self._results[block] = 0 if isinstance(result, Tensor) else len(result)
 
         def note_stack(product: Product) -> None:
-            self.stacks.setdefault(product.name, product.stack)
+            if product.inputs.is_floating_point() or torch.equal(product.inputs, tokens):  # Not a table of positions.
+                self.stacks.setdefault(product.name, product.stack)
 
         with ExitStack() as hooks, self.streaming(), self.watching(note_stack):
             for block in self.blocks:

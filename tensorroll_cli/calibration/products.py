@@ -1,4 +1,4 @@
-"""Sees each product with one of a model's matrices, however its code spells it. A hook would see only modules."""
+"""Sees each product with a model's matrices, and each lookup, however its code spells it. A hook sees only modules."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ class Product(NamedTuple):
     stack: Stack
     number: int
     inputs: Tensor
+    """For a lookup, the numbers of the rows."""
     result: Tensor
     outputs: Callable[[Tensor], Tensor]
     """Picks this matrix's [..., outputs] from the result, or from its gradient."""
@@ -43,6 +44,10 @@ class Products(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if function is torch.nn.functional.linear and len(args) > 1:
             self._note(args[1], args[0], result, lambda whole: whole)
+        elif function is torch.nn.functional.embedding and (name := self._parameters.get(id(args[1]))):
+            result.requires_grad_(torch.is_grad_enabled())
+            self._seen(Product(name, Stack(1, tuple(args[1].shape)), 0, args[0], result, lambda whole: whole))
+            return result.clone()
         elif function in _PRODUCTS and len(args) > 1 and min(args[-2].dim(), args[-1].dim()) > 1:
             self._note(args[-1].mT, args[-2], result, lambda whole: whole)
             self._note(args[-2], args[-1].mT, result, lambda whole: whole.mT)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
@@ -20,10 +21,10 @@ def claim(memory: Memory, footprint: Footprint) -> int:
     return memory.room(footprint, 4, TORCH_BYTES)
 
 
-def _most(config: object, name: str) -> int:
+def _most(config: Any, name: str) -> int:
     """Some configs have a value for each layer."""
-    value = getattr(config, name, None) or 0
-    return int(max(value) if isinstance(value, list) else value)
+    values = [getattr(own, name, 0) or 0 for own in (config.per_layer_config if config.is_heterogeneous else [config])]
+    return int(max(max(value) if isinstance(value, list) else value for value in values))
 
 
 class Sizes:
@@ -49,7 +50,7 @@ class Sizes:
         self._stage, held = size(largest), stacks(largest)
         self._hessians = [4 * one.shape[1] ** 2 for one in held for _ in range(one.length)] or [0]
         # A token passes through only some of the experts.
-        used = getattr(config, "num_experts_per_tok", None) or _USUAL_EXPERTS
+        used = _most(config, "num_experts_per_tok") or _USUAL_EXPERTS
         self._widths = sum(sum(one.shape) * min(one.length, used) for one in held)
         self._largest = max((size([name]) for name in largest), default=0)
         heads = _most(config, "num_attention_heads") or 1
@@ -77,6 +78,5 @@ class Sizes:
 
     def on_disk(self, writing: bool) -> int:
         """The blocks' inputs or, before them, their keys and values; and two saved states."""
-        return max(self._stages * self._flow, writing * self._layers * self.cache) + 2 * (
-            self._flow + 4 * self._width**2
-        )
+        kept = max(self._stages * self._flow, writing * self._layers * self.cache)
+        return kept + 2 * (self._flow + 4 * self._width * self._width)

@@ -37,9 +37,16 @@ class _Sums:
         mass = vectors.norm(dim=1).double().square()
         self._mass += torch.stack([mass.sum(), mass.square().sum()])
 
-    def add_rows(self, amounts: Tensor, since: Tensor) -> None:
-        """Shares out among the rows what the trace has gained, so that two uses of one matrix weigh rightly."""
-        self.rows += amounts / amounts.sum().clamp(min=1e-30) * (self.hessian.trace() - since)
+    def add_product(self, inputs: Tensor, gradient: Tensor) -> None:
+        squares = gradient.reshape(-1, len(self.rows)).square()
+        self.rows += squares.sum(0)
+        self.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
+
+    def add_lookup(self, tokens: Tensor, gradient: Tensor) -> None:
+        """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
+        gradient = gradient.reshape(tokens.numel(), -1)
+        self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
+        self.add(gradient)
 
     def statistics(self, tokens: int) -> MatrixStatistics:
         shares = self.rows / self.rows.sum().clamp(min=1e-30)
@@ -77,12 +84,8 @@ class Sweep:
         for step in self._progress.steps("Sweeping", count, "stages", self._state):
             yield from self._backward(count - 1 - step)
 
-        # A lookup's error is in the row of its token, and meets the gradient where a matrix's meets the input.
-        before, uses = outer.hessian.trace(), torch.zeros_like(outer.rows)
         for batch, gradient in zip(self._batches, self._flow, strict=True):
-            outer.add(gradient.flatten(0, 1) * network.embedding_scale)
-            uses.index_add_(0, batch.flatten(), gradient.flatten(0, 1).square().sum(1))
-        outer.add_rows(uses, before)
+            outer.add_lookup(batch, gradient * network.embedding_scale)
         yield Measured(network.embedding, 0, network.read(network.embedding), outer.statistics(self._count))
 
     def _forward(self) -> None:
@@ -107,7 +110,8 @@ class Sweep:
             for hidden, points in zip(*runs, strict=True):
                 hidden.copy_(self._through_head(hidden, points, weights, logits[: len(hidden)]))
             if batch + 1 == len(self._flow):
-                outer.add_rows(self._uses, torch.zeros((), device=network.device))
+                # Like a lookup, the head adds as much to the rows as to the trace, so that both uses weigh rightly.
+                outer.rows += self._uses / self._uses.sum().clamp(min=1e-30) * outer.hessian.trace()
                 if not tied:
                     yield Measured(network.head, 0, weights, outer.statistics(self._count))
                     for tensor in outer.tensors:
@@ -144,20 +148,20 @@ class Sweep:
 
             def on_gradient(gradient: Tensor | None) -> None:
                 if found and gradient is not None and gradient.numel():
-                    squares = outputs(gradient).reshape(-1, len(found.rows)).square()
-                    found.rows += squares.sum(0)
-                    found.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
+                    (found.add_product if inputs.is_floating_point() else found.add_lookup)(inputs, outputs(gradient))
 
             if product.result.requires_grad and product.stack == stacks.get(product.name):
                 product.result.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+                leaves.extend([product.result] * product.result.is_leaf)
 
         with network.holding(stage.held):
             for tokens, gradient in zip(self._batches, self._flow, strict=True):
                 self._progress.read(f"inputs-{at}", states := torch.empty_like(gradient), offset=offset)
                 offset += states.nbytes
+                leaves = [states]
                 with torch.enable_grad(), network.watching(watch):
                     output = stage.run(tokens, states.requires_grad_())
-                gradient.copy_(torch.autograd.grad(output, states, gradient)[0])
+                gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])
             for name, number in list(sums):
                 values = stacks[name].matrix(network.values(name), number)
                 yield Measured(name, number, values, sums.pop((name, number)).statistics(self._count))

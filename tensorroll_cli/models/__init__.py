@@ -1,5 +1,6 @@
 """What each tensor of a checkpoint is. A command opens one Model, and hands it down."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from ..runtime.documents import parse
@@ -11,7 +12,7 @@ from .converted import parameters_of
 from .families import FAMILIES, model_type
 from .families.base import Family, Settings
 from .language import LanguageModel
-from .parameters import Parameter, View
+from .parameters import EXACT, MATRIX, Parameter, View
 
 
 class Model:
@@ -63,6 +64,17 @@ class Model:
     def settings(self) -> Settings:
         """What, beside the tensors, decides its outputs, as far as a family of ours can tell."""
         return self.language("measured").settings if self.family else {}
+
+    def parameters(self, purpose: str) -> Sequence[Parameter]:
+        """As well as they are known. With a config but no family, any tensor of two axes may be a matrix."""
+        if self.converted is not None:
+            return self.converted
+        if self.family or not self.checkpoint.config:
+            return self.language(purpose).parameters
+        numeric = [one for one in self.tensors.values() if one.numeric and one.bytes]
+        return [
+            Parameter(one.name, "", one.shape, MATRIX if len(one.shape) == 2 else EXACT, source=one) for one in numeric
+        ]
 
     def language(self, purpose: str) -> LanguageModel:
         """`purpose` ends the refusal "the architecture cannot be ..."."""

@@ -13,17 +13,16 @@ from .parameters import (
     GATE,
     HEAD,
     KEY,
+    MATRIX,
     QKV,
     QUERY,
     UP,
     VALUE,
     Expert,
     Parameter,
-    Role,
     View,
 )
 
-_OTHER = Role("matrix")
 _ROLES = {"attn_q": QUERY, "attn_k": KEY, "attn_v": VALUE, "attn_qkv": QKV, "attn_output": ATTENTION_OUT}
 _ROLES |= {"ffn_gate": GATE, "ffn_up": UP, "ffn_gate_up": UP, "ffn_down": DOWN, "token_embd": EMBEDDING, "output": HEAD}
 _NAME = re.compile(r"(?P<stack>.*?blk\.(?P<layer>\d+)\.)?(?P<kind>.*?)(_exps|_shexp)?\.weight")
@@ -55,7 +54,7 @@ def parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
     for name, tensor in tensors.items():
         whole, parts = Parameter(name, name, tensor.shape, EXACT, source=tensor), _NAME.fullmatch(name)
         if parts and _is_matrix(checkpoint.stored[name], has_narrower):
-            role, layer = _ROLES.get(parts["kind"], _OTHER), int(parts["layer"]) if parts["layer"] else None
+            role, layer = _ROLES.get(parts["kind"], MATRIX), int(parts["layer"]) if parts["layer"] else None
             tied = role == EMBEDDING and "output.weight" not in tensors
             norm = tensors.get("output_norm.weight" if tied or role == HEAD else f"{parts['stack']}{role.norm}.weight")
             fits = norm is not None and norm.numeric and norm.shape == tensor.shape[-1:]

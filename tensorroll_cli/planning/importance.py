@@ -116,7 +116,7 @@ class Importances:
             return
         manifest, names = statistics.manifest, [one.source.name for one in matrices]
         if manifest.statistics_version == 1:
-            if self._model.converted:
+            if not self._model.family:
                 raise InputError(
                     f"{statistics.path}: an older release wrote it, for its checkpoint alone; calibrate again"
                 )
@@ -126,7 +126,9 @@ class Importances:
             statistics.check(self._model.settings, scans, [*names, *exact])
         else:
             statistics.check(self._model.settings, scans, ())
-        self._matches = {name: None for name in names if name in manifest.matrices and manifest.matrices[name].weights}
+        # Only a family tells which way round a tensor lies, so without one a name does not suffice.
+        named = {name for name, one in manifest.matrices.items() if one.weights and self._model.family}
+        self._matches = {name: None for name in names if name in named}
         self._matches |= find(statistics, [one for one in matrices if one.source.name not in self._matches], resources)
         if missed := [one for one in matrices if one.source.name not in self._matches]:
             share = sum(math.prod(one.shape) for one in missed) / sum(math.prod(one.shape) for one in matrices)

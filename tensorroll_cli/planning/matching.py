@@ -1,7 +1,7 @@
 """Statistics find their tensors by content, so that those of a checkpoint serve its GGUF under any names.
 
 A matrix may be part of a measured one, or several of them end to end, with its rows in any order. Its columns may be in
-another order too, if it is exactly one measured matrix.
+another order too, if it is exactly one measured matrix. Last, it may be a part that is used from the other side.
 """
 
 from collections import Counter, defaultdict
@@ -49,6 +49,12 @@ def _probed_columns(one: Parameter) -> Digests:
     return column_digests(band[:, picked] for band in _bands(one.source, one.transposed))
 
 
+def _probed_as_turned(one: Parameter) -> Digests:
+    picked = _spread(one.shape[1])
+    rows = np.concatenate([band[:, picked] for band in _bands(one.source, one.transposed)]).T
+    return row_digests([rows[rows.min(1) < rows.max(1)]])
+
+
 def _places(wanted: Digests, among: Digests) -> NDArray[np.intp]:
     """Of each wanted digest along the last axis of `among`; -1 where it is not there."""
     order = np.argsort(flat := among.reshape(-1), kind="stable")
@@ -79,7 +85,7 @@ def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resou
         return Footprint(3 * one.source.bytes if one.transposed else 12 * CHUNK_WEIGHTS, f"reading {one.source.name}")
 
     found: dict[str, tuple[str, ...]] = {}
-    for axis, probe in enumerate((_probed_rows, _probed_columns)):
+    for axis, probe in ((0, _probed_rows), (1, _probed_columns), (0, _probed_as_turned)):
         if left := [one for one in matrices if one.source.name not in found]:
             probes = resources.run_here("Matching", probe, left, lambda one: one.source.bytes, footprint)
             found |= _search(statistics, dict(zip((one.source.name for one in left), probes, strict=True)), axis)
@@ -88,8 +94,21 @@ def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resou
 
 def matched(statistics: Statistics, names: Sequence[str], tensor: Tensor, transposed: bool) -> MatrixStatistics | None:
     """The statistics of a tensor that `find` traced to these matrices; None if most of its rows are not theirs."""
+    if found := _from_rows(statistics, names, tensor, transposed):
+        return found
+    if not (found := _from_rows(statistics, names, tensor, not transposed)):
+        return None
+    # Its rows were the measured columns. Each value costs what it did, but how its columns go together is unknown.
+    diagonal = found.hessian.diagonal()
+    return MatrixStatistics(np.diag(found.shares * diagonal.sum()), diagonal / (diagonal.sum() or 1), found.samples)
+
+
+def _from_rows(
+    statistics: Statistics, names: Sequence[str], tensor: Tensor, transposed: bool
+) -> MatrixStatistics | None:
     rows, columns = as_matrix(tensor.shape)[:: -1 if transposed else 1]
-    names = [name for name in names if statistics.shape(name)[1] == columns]
+    if not (names := [name for name in names if statistics.shape(name)[1] == columns]):
+        return None
     prints, order = [statistics.fingerprints(name) for name in names], None
     digests = row_digests(_bands(tensor, transposed))
     places = [_places(digests, one.rows) for one in prints]

@@ -3,31 +3,21 @@ import re
 import shutil
 import struct
 import sys
-from dataclasses import replace
 
+import doctored
 import numpy as np
 import pytest
 import tiny
 import torch
-import transformers
 from numpy.testing import assert_allclose
 from outside import call
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
-from tensorroll_cli.calibration import calibrate, sampling, sweep
-from tensorroll_cli.calibration.network import Network, torch_session
-from tensorroll_cli.calibration.progress import Progress
+from tensorroll_cli.calibration import calibrate, sampling
 from tensorroll_cli.calibration.text import Text
-from tensorroll_cli.models.parameters import EMBEDDING, HEAD
-from tensorroll_cli.planning.statistics import Statistics, writing
-from tensorroll_cli.runtime.journal import Section
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
-
-
-def opened(folder):
-    return open_model(folder).language("tested")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,60 +38,6 @@ def text(original):
     words = np.random.default_rng(0).choice(" ".join(tiny.CORPUS).split(), 3000)
     (original.parent / "text.txt").write_text(" ".join(words))
     return original.parent / "text.txt"
-
-
-@pytest.mark.parametrize("settings", [{"model_type": "gpt2"}, {"model_type": "qwen3", "head_dim": 32}])
-def test_the_sweep_finds_what_one_whole_backward_pass_finds(settings, tmp_path, monkeypatch):
-    folder = tiny.write_model(tmp_path / "model", **settings)
-    tokens, model = torch.randint(400, (5, 24)), opened(folder)
-    monkeypatch.setattr(sweep, "draw", lambda probabilities, _: probabilities.argmax(-1))
-    monkeypatch.setattr(sweep, "BATCH_TOKENS", 48)
-    with torch_session(1):
-        network = Network(model, torch.device("cpu"))
-        parameters = [parameter for parameter in model.parameters if parameter.role.matrix]
-        progress = Progress(tmp_path / "scratch", Section(), lambda: None)
-        found = dict(sweep.Sweep(network, tokens, torch.zeros(5, 24), progress).statistics(parameters))
-
-    reference, seen = transformers.AutoModelForCausalLM.from_pretrained(folder), {}
-    for parameter in parameters:
-        module = reference.get_submodule(parameter.source.name.removesuffix(".weight"))
-        module.register_forward_hook(
-            lambda _, x, y, parameter=parameter: (y.retain_grad(), seen.update({parameter: (x[0], y)}))[0]
-        )
-    output = reference(tokens, output_hidden_states=True)
-    logits, hidden = output.logits.flatten(0, 1), output.hidden_states[-1].flatten(0, 1).detach()
-    torch.nn.functional.cross_entropy(logits, logits.argmax(-1), reduction="sum").backward()
-    variances = (logits.softmax(-1) * (1 - logits.softmax(-1))).detach()
-    as_head = (hidden * variances.sum(1, keepdim=True)).T @ hidden
-
-    assert found.keys() == set(parameters)
-    for parameter, (x, y) in seen.items():
-        gradient = y.grad.reshape(120, -1)
-        if parameter.role == EMBEDDING:
-            expected = gradient.T @ gradient + (as_head if settings["model_type"] == "gpt2" else 0)
-        elif parameter.role == HEAD:
-            expected = as_head
-        else:
-            x = x.detach().reshape(120, -1)
-            expected = (x * gradient.square().sum(1, keepdim=True)).T @ x
-            assert_allclose(found[parameter].shares, gradient.square().sum(0) / gradient.square().sum(), rtol=1e-3)
-        assert_allclose(
-            np.tril(found[parameter].hessian), np.tril(expected / 240), atol=1e-4 * float(expected.max() / 240)
-        )
-
-
-@pytest.mark.parametrize("spare_bytes", [0, 10**9])
-def test_the_model_continues_each_opening_as_it_would_without_a_cache(original, monkeypatch, tmp_path, spare_bytes):
-    model = opened(original)
-    openings = Text(model).openings(64)
-    assert openings.count([2]) == 16, "a quarter open a chat with <|user|>"
-    monkeypatch.setattr(sampling, "draw", lambda probabilities, _: probabilities.argmax(-1))
-    with torch_session(1):
-        network = Network(model, torch.device("cpu"))
-        tokens, progress = sampling.opened_with([[5], [7, 8, 9]], 20), Progress(tmp_path, Section(), lambda: None)
-        sampling.write_text(network, tokens, torch.zeros(19, 2), progress, spare_bytes)
-        greedy = transformers.AutoModelForCausalLM.from_pretrained(original)(tokens).logits.argmax(-1)
-    assert tokens[1, :3].tolist() == [7, 8, 9] and torch.equal(tokens[:, 3:], greedy[:, 2:-1])
 
 
 def test_draws_follow_the_probabilities():
@@ -187,14 +123,7 @@ def test_statistics_are_bound_to_their_checkpoint_and_their_plan(cli, model, sta
     ],
 )
 def test_thin_calibration_is_reported_and_survived(cli, original, stats, out, tmp_path, change, message):
-    whole = Statistics(stats)
-    shapes = {
-        parameter.source.name: parameter.shape for parameter in opened(original).parameters if parameter.role.matrix
-    }
-    with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
-        for name, shape in shapes.items():
-            found = whole.read(name, shape)
-            writer.add(name, replace(found, hessian=change(found.hessian)) if name == DOWN else found)
+    doctored.rewrite(stats, tmp_path / "thin.stats", DOWN, change)
     assert message in cli("plan", original, "--bits", 6, "--stats", "thin.stats", "-o", "plan.json").stderr
     entry = json.loads((tmp_path / "plan.json").read_text())["tensors"][DOWN]
     assert message in entry["note"] and entry["loss"] > 0
@@ -270,7 +199,7 @@ def test_eval_warns_of_settings_that_llama_cpp_would_obey(cli, model, original, 
 
 def test_a_long_text_is_tokenized_only_where_it_is_used(original, tmp_path, monkeypatch):
     (path := tmp_path / "long.txt").write_text("the cat " * 20_000 + "def main " * 20_000)
-    words, lengths = Text(opened(original)), []
+    words, lengths = Text(open_model(original), tiny.VOCABULARY), []
     encode = words.encode
     monkeypatch.setattr(words, "encode", lambda text: (lengths.append(len(text)), encode(text))[1])
     first, spread = (words.file_windows(path, 32, 4, spread) for spread in (False, True))

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from dataclasses import replace
 
+import doctored
 import numpy as np
 import pytest
 import tiny
@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate
-from tensorroll_cli.planning.statistics import Statistics, writing
 
 DOWN, UP = "model.layers.0.mlp.down_proj.weight", "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, HEAD, WEIGHTS = "model.embed_tokens.weight", "lm_head.weight", "model.safetensors"
@@ -263,12 +262,8 @@ def test_a_weight_that_is_not_a_number(cli, made, model, tmp_path, target):
     ids=["unreached", "dead columns", "not a number"],
 )
 def test_thin_calibration_of_a_container(cli, made, tmp_path, factor, too_thin):
-    whole, source = Statistics(made / "m.stats"), load_file(made / "model" / WEIGHTS)
-    shapes = {name: tuple(source[name].shape) for name in whole.manifest.matrices}
-    with writing(tmp_path / "thin.stats", whole.manifest, shapes) as writer:
-        for name, shape in shapes.items():
-            found = whole.read(name, shape)
-            writer.add(name, replace(found, hessian=(found.hessian * factor).T * factor) if name == UP else found)
+    source = load_file(made / "model" / WEIGHTS)
+    doctored.rewrite(made / "m.stats", tmp_path / "thin.stats", UP, lambda hessian: (hessian * factor).T * factor)
     back, said = staged(cli, made, made / "model", "roll", "--stats", "thin.stats")
     assert torch.allclose(back[UP], source[UP], atol=0.05)
     assert (f"{UP}: the calibration is too thin" in said) == too_thin

@@ -73,7 +73,7 @@ class RollPlanner:
     def _largest_footprint(self, hessians: bool) -> Footprint:
         refs = {}
         if hessians or self._importances.imatrix:
-            matrices = [one for one in self._target.model.language(_CALIBRATED).parameters if one.role.matrix]
+            matrices = [one for one in self._target.model.parameters(_CALIBRATED) if one.role.matrix]
             refs = {one.source: GuideRef(gain="", transposed=one.transposed or None) for one in matrices}
         tensors = [(one, refs.get(one)) for one in self._checkpoint.tensors.values() if one.numeric]
         shapes = [(one, ref, shape_of(bands(one.shape, _most_weights(one, ref))[0], one.shape)) for one, ref in tensors]
@@ -81,12 +81,12 @@ class RollPlanner:
 
     def _importance_refs(self) -> dict[str, GuideRef]:
         """Statistics and importance matrices speak of a language model's matrices."""
-        importances, refs, language = self._importances, {}, self._target.model.language(_CALIBRATED)
-        scans = self._scans | scan([one.source for one in language.parameters if one.within], self._resources)
-        if stacks := dict.fromkeys(one.within.whole for one in language.parameters if one.within and one.expert):
+        importances, refs, parameters = self._importances, {}, self._target.model.parameters(_CALIBRATED)
+        scans = self._scans | scan([one.source for one in parameters if one.within], self._resources)
+        if stacks := dict.fromkeys(one.within.whole for one in parameters if one.within and one.expert):
             warn(f"{some(stacks)}: the container keeps stacked experts whole, and encodes them without calibration")
-        matrices = [one for one in language.parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
-        importances.match(scans, language.parameters, matrices, self._resources)
+        matrices = [one for one in parameters if one.role.matrix and not is_copy_of_twin(one, scans)]
+        importances.match(scans, parameters, matrices, self._resources)
         for one in matrices:
             if (ref := importances.best_for(one)) and not (ref.gain or one.within):
                 refs[one.source.name] = ref.model_copy(
