@@ -30,13 +30,15 @@ class Model:
 
     @property
     def family(self) -> type[Family] | None:
-        return FAMILIES.get(model_type(self.checkpoint.side_file("config.json")))
+        """For a vision model, that of its text."""
+        config = self.checkpoint.side_file("config.json")
+        return FAMILIES.get(model_type(config | (text if isinstance(text := config.get("text_config"), dict) else {})))
 
     @property
     def is_language_model(self) -> bool:
         """Whether its config says that it is a causal one, of a known family or not."""
-        classes = str(self.checkpoint.side_file("config.json").get("architectures"))
-        return bool(self.family) or "ForCausalLM" in classes or "LMHeadModel" in classes
+        classes = str((config := self.checkpoint.side_file("config.json")).get("architectures"))
+        return model_type(config) in FAMILIES or "ForCausalLM" in classes or "LMHeadModel" in classes
 
     @cached_property
     def converted(self) -> list[Parameter] | None:

@@ -26,8 +26,9 @@ QKV, ATTENTION_OUT = Role("qkv", "attn_norm"), Role("attention_out")
 GATE, UP, DOWN = Role("gate", "ffn_norm", "gate_up"), Role("up", "ffn_norm", "gate_up"), Role("down")
 ROUTER = Role("router", matrix=False)
 EXACT = Role("exact", matrix=False)
-MATRIX = Role("matrix")
 """Norms, biases and position tables."""
+MATRIX = Role("matrix")
+"""One of which nothing more is known."""
 
 
 class Expert(NamedTuple):

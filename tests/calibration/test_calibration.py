@@ -123,7 +123,7 @@ def test_statistics_are_bound_to_their_checkpoint_and_their_plan(cli, model, sta
     ],
 )
 def test_thin_calibration_is_reported_and_survived(cli, original, stats, out, tmp_path, change, message):
-    doctored.rewrite(stats, tmp_path / "thin.stats", DOWN, change)
+    doctored.rewrite(stats, tmp_path / "thin.stats", change, DOWN)
     assert message in cli("plan", original, "--bits", 6, "--stats", "thin.stats", "-o", "plan.json").stderr
     entry = json.loads((tmp_path / "plan.json").read_text())["tensors"][DOWN]
     assert message in entry["note"] and entry["loss"] > 0

@@ -1,11 +1,10 @@
 """Error feedback is what the statistics are for: at one size, it must beat importance alone, and no statistics."""
 
+import doctored
 import numpy as np
 import pytest
 import tiny
 import torch
-import xxhash
-from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 
@@ -28,18 +27,6 @@ def correlate(tensors):
             tensors[name] = (mixing @ weight if "o_proj" in name or "down_proj" in name else weight) / 2
 
 
-def keep_only_the_diagonals(statistics, shapes, output):
-    """Each vector is the rows' shares, then the Hessian's lower triangle; the header holds its digest."""
-    data = statistics.read_bytes()
-    for name, vector in load_file(statistics).items():
-        rows, columns = shapes[name]
-        kept = vector.copy()
-        kept[rows:][np.not_equal(*np.tril_indices(columns))] = 0
-        digests = (xxhash.xxh3_128_hexdigest(one.tobytes()).encode() for one in (vector, kept))
-        data = data.replace(vector.tobytes(), kept.tobytes()).replace(*digests)
-    output.write_bytes(data)
-
-
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("feedback")
@@ -49,8 +36,7 @@ def made(tmp_path_factory):
         words = np.random.default_rng(seed).choice(" ".join(tiny.CORPUS).split(), 1500)
         (folder / name).write_text(" ".join(words), "utf-8")
     tensorroll.calibrate(model, folder / "whole.stats", folder / "calibration.txt")
-    shapes = {name: weight.shape for name, weight in load_file(model / "model.safetensors").items()}
-    keep_only_the_diagonals(folder / "whole.stats", shapes, folder / "diagonal.stats")
+    doctored.rewrite(folder / "whole.stats", folder / "diagonal.stats", lambda hessian: np.diag(hessian.diagonal()))
     return folder
 
 

@@ -138,7 +138,7 @@ def test_every_command_names_what_is_not_a_full_model(cli, made, model, target, 
         assert message in cli(*words, status=2).stderr, name
 
 
-@every_target
+@pytest.mark.parametrize("target", [target for target in SUFFIXES if target != "gguf"])
 def test_our_own_output_is_no_checkpoint(cli, made, target):
     refusing = commands(made, made / f"{target}{SUFFIXES[target]}", target)
     assert cli.json(*refusing.pop("inspect"))["kind"] == target
@@ -263,7 +263,7 @@ def test_a_weight_that_is_not_a_number(cli, made, model, tmp_path, target):
 )
 def test_thin_calibration_of_a_container(cli, made, tmp_path, factor, too_thin):
     source = load_file(made / "model" / WEIGHTS)
-    doctored.rewrite(made / "m.stats", tmp_path / "thin.stats", UP, lambda hessian: (hessian * factor).T * factor)
+    doctored.rewrite(made / "m.stats", tmp_path / "thin.stats", lambda hessian: (hessian * factor).T * factor, UP)
     back, said = staged(cli, made, made / "model", "roll", "--stats", "thin.stats")
     assert torch.allclose(back[UP], source[UP], atol=0.05)
     assert (f"{UP}: the calibration is too thin" in said) == too_thin

@@ -43,6 +43,15 @@ def record(name):
     return json.loads(Path(f"{name}.run.json").read_text())
 
 
+def test_a_gguf_source_with_matched_statistics(cli, original, local, monkeypatch):
+    monkeypatch.setattr("tensorroll_cli.calibration.calibrate.LENGTH", 8)
+    cli("calibrate", original, "-o", "m.stats")
+    cli("quantize", original, "--type", "Q8_0", "-o", "in.gguf")
+    for name, where in (("here", ()), ("there", ("--cluster", local.scheduler_address))):
+        cli("quantize", "in.gguf", "--bits", 5, "--stats", "m.stats", "-o", f"{name}.gguf", *where)
+    assert filecmp.cmp("here.gguf", "there.gguf", shallow=False) and record("there.gguf")["workers"]
+
+
 @pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
 def test_the_same_bytes_and_no_weights_through_the_scheduler(cli, original, local, name, monkeypatch):
     on, sent, real = ("--cluster", local.scheduler_address), [], Client.submit

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import converted
 import numpy as np
 import pytest
 import tiny
@@ -63,6 +64,14 @@ def test_tensors_larger_than_the_cap(tmp_path):
 @pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
 def test_the_least_holds_for_every_stage(original, tmp_path, name):
     at_its_least("quantize", original, "--bits", 5, "-o", tmp_path / name)
+
+
+@linux_only
+def test_a_gguf_source_larger_than_the_cap(tmp_path, out):
+    values = np.resize(np.random.default_rng(0).standard_normal(1 << 20, np.float32), (4, 3 << 10, 4096))
+    source = converted.write(tmp_path / "in.gguf", {"blk.0.ffn_up_exps.weight": (values, "F32")})
+    assert at_its_least("quantize", source, "--type", "Q4_0", "-o", out) < values.nbytes
+    source.unlink()
 
 
 def test_a_hessian_that_does_not_fit_is_refused_before_anything_is_read(tmp_path, refused, monkeypatch):

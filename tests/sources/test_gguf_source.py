@@ -106,9 +106,10 @@ def test_the_stages_a_ladder_and_a_resumed_run_write_the_same(cli, source, built
     cli("lower", "ir.json", "--backend", "cpu", "-o", "program")
     calls = stopped(piece_writer, "write_at", 9, "run", "program", "-o", "staged.gguf")
     cli("run", "program", "-o", "staged.gguf")
+    resumed = len(calls)
     cli("quantize", source, "--bits", 13, "--bits", 14, "-o", "m-{budget}.gguf")
     assert (tmp_path / "staged.gguf").read_bytes() == (tmp_path / "m-13.gguf").read_bytes() == wanted
-    assert 0 < len(calls) < 9
+    assert 0 < resumed < (len(calls) - resumed) / 2
 
 
 def test_it_needs_no_torch(source, out):

@@ -1,14 +1,14 @@
-"""Statistics with one Hessian changed."""
+"""Statistics with their Hessians changed."""
 
 from dataclasses import replace
 
 from tensorroll_cli.planning.statistics import Statistics, writing
 
 
-def rewrite(stats, path, changed, change):
+def rewrite(stats, path, change, only=None):
     whole = Statistics(stats)
     with writing(path, whole.manifest) as writer:
         for name in whole.manifest.matrices:
             found = whole.read(name, whole.shape(name))
-            found = replace(found, hessian=change(found.hessian)) if name == changed else found
+            found = replace(found, hessian=change(found.hessian)) if only in (None, name) else found
             writer.add(name, found, whole.fingerprints(name))
