@@ -68,7 +68,7 @@ OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 8, "intermediate_size": 2 * WIDTH},
     "falcon": {"num_kv_heads": 1},
-    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH, "head_dim": 32},
+    "falcon_h1": {"mamba_d_ssm": 2 * WIDTH, "head_dim": 32, "key_multiplier": 0.4, "mlp_multipliers": [0.9, 0.6]},
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "lfm2 lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

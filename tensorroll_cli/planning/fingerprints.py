@@ -1,7 +1,8 @@
 """Digests of a matrix's rows and columns that survive what a converter does to it.
 
 Values count as F16, which F32, F16 and BF16 copies of 16-bit weights all round to alike. A row's digest depends on the
-order of its values. A column's does not, so it still holds when the rows have been reordered.
+order of its values. A column's does not, so it still holds when the rows have been reordered. The digest of a row's
+signs holds when a factor has been folded into it, which its length then tells.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,10 @@ _BAND_WEIGHTS = 1 << 18
 
 class Fingerprints(NamedTuple):
     rows: Digests
+    """[ROUNDINGS + 1, rows]; the last is of their signs."""
     columns: Digests
+    """[ROUNDINGS, columns]."""
+    lengths: Floats
 
 
 def _halves(values: Floats) -> NDArray[np.uint16]:
@@ -39,6 +43,15 @@ def row_digests(bands: Iterable[Floats]) -> Digests:
     return np.array([xxhash.xxh3_64_intdigest(row.data) for band in bands for row in _halves(band)], np.uint64)
 
 
+def sign_digests(bands: Iterable[Floats]) -> Digests:
+    rows = (row for band in bands for row in np.packbits(np.ascontiguousarray(np.signbit(band)), axis=1))
+    return np.array([xxhash.xxh3_64_intdigest(row.data) for row in rows], np.uint64)
+
+
+def row_lengths(bands: Iterable[Floats]) -> Floats:
+    return np.concatenate([np.sqrt(np.square(band, dtype=np.float64).sum(1)) for band in bands]).astype(np.float32)
+
+
 def column_digests(bands: Iterable[Floats]) -> Digests:
     return np.add.reduce([_scrambled().take(_halves(band)).sum(0) for band in bands])  # type: ignore[no-any-return]
 
@@ -49,7 +62,6 @@ def in_bands(matrix: Floats) -> Iterator[Floats]:
 
 
 def fingerprints(matrix: Floats) -> Fingerprints:
-    """Each as [ROUNDINGS, count]."""
     import gguf
 
     def through(kind: gguf.GGMLQuantizationType) -> Iterator[Floats]:
@@ -62,4 +74,6 @@ def fingerprints(matrix: Floats) -> Fingerprints:
         rows[1], columns[1] = row_digests(through(types.BF16)), column_digests(through(types.BF16))
     if matrix.shape[1] % 32 == 0:  # Its blocks depend on the order of the columns, so those cannot be traced.
         rows[2] = row_digests(through(types.Q8_0))
-    return Fingerprints(np.stack(rows), np.stack(columns))
+    return Fingerprints(
+        np.stack([*rows, sign_digests(in_bands(matrix))]), np.stack(columns), row_lengths(in_bands(matrix))
+    )

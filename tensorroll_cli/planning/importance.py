@@ -133,8 +133,9 @@ class Importances:
         if missed := [one for one in matrices if one.source.name not in self._matches]:
             share = sum(math.prod(one.shape) for one in missed) / sum(math.prod(one.shape) for one in matrices)
             if 2 * sum(one.layer is not None for one in missed) > sum(one.layer is not None for one in matrices):
+                cause = f"and holds none of the rows of {missed[0].source.name} or most others"
                 raise statistics.of_another_model(
-                    f"and holds none of the rows of {missed[0].source.name} or most others"
+                    cause, ", and give the converter's own file" * bool(self._model.converted)
                 )
             listed = some(dict.fromkeys(one.source_names[-1] for one in missed))
             warn(

@@ -1,11 +1,12 @@
 """Statistics find their tensors by content, so that those of a checkpoint serve its GGUF under any names.
 
-A matrix may be part of a measured one, or several of them end to end, with its rows in any order. Its columns may be in
-another order too, if it is exactly one measured matrix. Last, it may be a part that is used from the other side.
+A matrix may be part of a measured one, or several of them end to end, with its rows in any order and times any
+factor. Its columns may be in another order too, if it is exactly one measured matrix. Last, it may be a part that is
+used from the other side.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from ..runtime.jobs import Resources
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Tensor, as_matrix, widened
-from .fingerprints import Digests, column_digests, in_bands, row_digests
+from .fingerprints import Digests, column_digests, in_bands, row_digests, row_lengths, sign_digests
 from .statistics import MatrixStatistics, Statistics
 
 _PROBES = 32
@@ -34,14 +35,18 @@ def _spread(count: int) -> list[int]:
     return sorted(set(np.linspace(0, count - 1, _PROBES).astype(int).tolist()))
 
 
-def _probed_rows(one: Parameter) -> Digests:
-    """Rows with one value throughout, such as padding, are found in any model."""
+def _probed_rows(one: Parameter, digests: Callable[[list[Floats]], Digests] = row_digests) -> Digests:
+    """Rows of one sign, such as padding, are found in any model."""
     picked = _spread(one.shape[0])
     if one.transposed:
         rows = widened(one.source.read(range(as_matrix(one.source.shape)[0]))).T[picked]
     else:
         rows = widened(one.source.read(*(range(row, row + 1) for row in picked)))
-    return row_digests([rows[rows.min(1) < rows.max(1)]])
+    return digests([rows[(rows.min(1) < 0) & (rows.max(1) > 0)]])
+
+
+def _probed_signs(one: Parameter) -> Digests:
+    return _probed_rows(one, sign_digests)
 
 
 def _probed_columns(one: Parameter) -> Digests:
@@ -85,7 +90,7 @@ def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resou
         return Footprint(3 * one.source.bytes if one.transposed else 12 * CHUNK_WEIGHTS, f"reading {one.source.name}")
 
     found: dict[str, tuple[str, ...]] = {}
-    for axis, probe in ((0, _probed_rows), (1, _probed_columns), (0, _probed_as_turned)):
+    for axis, probe in ((0, _probed_rows), (1, _probed_columns), (0, _probed_as_turned), (0, _probed_signs)):
         if left := [one for one in matrices if one.source.name not in found]:
             probes = resources.run_here("Matching", probe, left, lambda one: one.source.bytes, footprint)
             found |= _search(statistics, dict(zip((one.source.name for one in left), probes, strict=True)), axis)
@@ -110,8 +115,11 @@ def _from_rows(
     if not (names := [name for name in names if statistics.shape(name)[1] == columns]):
         return None
     prints, order = [statistics.fingerprints(name) for name in names], None
-    digests = row_digests(_bands(tensor, transposed))
+    digests, lengths = row_digests(_bands(tensor, transposed)), row_lengths(_bands(tensor, transposed))
     places = [_places(digests, one.rows) for one in prints]
+    if (unplaced := np.max(places, 0) < 0).any():
+        signs = sign_digests(_bands(tensor, transposed))
+        places = [np.where(unplaced, _places(signs, one.rows), own) for one, own in zip(prints, places, strict=True)]
     if len(names) == 1 and 2 * np.count_nonzero(places[0] >= 0) <= rows:
         order = _places(column_digests(_bands(tensor, transposed)), prints[0].columns)
         back = np.argsort(order)
@@ -119,9 +127,12 @@ def _from_rows(
 
     # A row costs its share of its matrix's Hessian. So the rows from each matrix bring their part of that along.
     hessian, masses, samples = None, np.full(rows, np.nan), 0.0
-    for name, place in zip(names, places, strict=True):
+    for name, place, measured in zip(names, places, prints, strict=True):
         found, own = statistics.read(name, statistics.shape(name)), (place >= 0) & np.isnan(masses)
-        shares, part = found.shares[place[own]].astype(np.float64), found.hessian
+        # An error counts for less in a row that has been scaled up.
+        before, now = measured.lengths[place[own]].astype(np.float64), lengths[own]
+        shares = found.shares[place[own]] * np.divide(before, now, out=np.ones_like(before), where=now > 0) ** 2
+        part = found.hessian
         masses[own], samples = shares * part.trace(dtype=np.float64), max(samples, found.samples)
         part *= np.float32(shares.sum())
         hessian = part if hessian is None else np.add(hessian, part, out=hessian)

@@ -76,7 +76,7 @@ def _lengths(shape: tuple[int, ...], fingerprinted: bool) -> tuple[int, int]:
     """In 32-bit words: of the statistics, and of all."""
     rows, columns = shape
     count = rows + columns * (columns + 1) // 2
-    return count, count + 2 * ROUNDINGS * (rows + columns) * fingerprinted
+    return count, count + (2 * ROUNDINGS * (rows + columns) + 3 * rows) * fingerprinted
 
 
 def is_statistics(path: Path) -> bool:
@@ -108,10 +108,9 @@ class Statistics:
         if wrong:
             raise self.of_another_model(f"whose {wrong[0]} is not this checkpoint's")
 
-    def of_another_model(self, cause: str) -> InputError:
-        return InputError(
-            f"{self.path}: it was measured on {self.manifest.model}, {cause}; run `tensorroll calibrate` on this one"
-        )
+    def of_another_model(self, cause: str, more: str = "") -> InputError:
+        remedy = f"run `tensorroll calibrate` on this model's checkpoint{more}"
+        return InputError(f"{self.path}: it was measured on {self.manifest.model}, {cause}; {remedy}")
 
     def shape(self, name: str) -> tuple[int, int]:
         if not ((entry := self.manifest.matrices.get(name)) and entry.shape):
@@ -127,10 +126,9 @@ class Statistics:
     def fingerprints(self, name: str) -> Fingerprints:
         """Unchecked: damaged ones match nothing."""
         span = range(*_lengths(shape := self.shape(name), True))
-        rows, columns = np.split(
-            read_run(self._tensor(name, shape), span, None)[:, 0].view("<u8"), [ROUNDINGS * shape[0]]
-        )
-        return Fingerprints(rows.reshape(ROUNDINGS, -1), columns.reshape(ROUNDINGS, -1))
+        words = read_run(self._tensor(name, shape), span, None)[:, 0]
+        rows, columns = np.split(words[: -shape[0]].view("<u8"), [(ROUNDINGS + 1) * shape[0]])
+        return Fingerprints(rows.reshape(-1, shape[0]), columns.reshape(-1, shape[1]), words[-shape[0] :].view("<f4"))
 
     def read(self, name: str, shape: tuple[int, ...]) -> MatrixStatistics:
         (rows, columns), values = shape, self._tensor(name, shape).read(range(1))[0]

@@ -46,7 +46,7 @@ def record(name):
 def test_a_gguf_source_with_matched_statistics(cli, original, local, monkeypatch):
     monkeypatch.setattr("tensorroll_cli.calibration.calibrate.LENGTH", 8)
     cli("calibrate", original, "-o", "m.stats")
-    cli("quantize", original, "--type", "Q8_0", "-o", "in.gguf")
+    cli("quantize", original, "--type", "BF16", "-o", "in.gguf")
     for name, where in (("here", ()), ("there", ("--cluster", local.scheduler_address))):
         cli("quantize", "in.gguf", "--bits", 5, "--stats", "m.stats", "-o", f"{name}.gguf", *where)
     assert filecmp.cmp("here.gguf", "there.gguf", shallow=False) and record("there.gguf")["workers"]

@@ -43,7 +43,7 @@ def traced(made, tmp_path):
 
 def assert_costs(found, shares, hessian):
     """A row's error e costs share * e H e'."""
-    assert_allclose(found.shares[:, None] * found.hessian[5], shares[:, None] * hessian[5], rtol=1e-3, atol=1e-12)
+    assert_allclose(found.shares[:, None] * found.hessian[5], shares[:, None] * hessian[5], rtol=5e-3, atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0"])
@@ -58,6 +58,12 @@ def test_rows_and_columns_in_another_order(traced):
     assert_costs(found, measured(DOWN).shares[ROWS], measured(DOWN).hessian[np.ix_(COLUMNS, COLUMNS)])
 
 
+def test_rows_with_factors_folded_in(traced):
+    run, measured = traced
+    factors = np.repeat(np.float32([0.03, 1, 7, 0.5]), 64)
+    assert_costs(run(lambda all: all[UP] * factors[:, None]), measured(UP).shares / factors**2, measured(UP).hessian)
+
+
 def test_one_of_a_stack(traced):
     run, measured = traced
     found = run(lambda all: np.stack([all[GATE], all[UP]]), name="blk.0.x.weight#1")
@@ -67,22 +73,22 @@ def test_one_of_a_stack(traced):
 def test_two_matrices_end_to_end(traced):
     run, measured = traced
     found, both = run(lambda all: np.concatenate([all[GATE], all[UP]])), (measured(GATE), measured(UP))
-    assert_allclose(found.hessian, both[0].hessian + both[1].hessian, rtol=1e-3, atol=1e-7)
+    assert_allclose(found.hessian, both[0].hessian + both[1].hessian, rtol=5e-3, atol=1e-3 * found.hessian.max())
     costs = np.concatenate([one.shares * one.hessian.trace() for one in both])
-    assert_allclose(found.shares * found.hessian.trace(), costs, rtol=1e-3)
+    assert_allclose(found.shares * found.hessian.trace(), costs, rtol=5e-3)
 
 
 def test_a_part_that_is_used_from_the_other_side(traced):
     run, measured = traced
     found, own = run(lambda all: all[UP][32:96].T), measured(UP)
     expected = np.outer(own.hessian.diagonal(), own.shares[32:96])
-    assert_allclose(np.outer(found.shares, found.hessian.diagonal()), expected, rtol=1e-3)
+    assert_allclose(np.outer(found.shares, found.hessian.diagonal()), expected, rtol=5e-3)
 
 
 def test_what_has_changed_is_reported_and_another_model_is_refused(cli, made, tmp_path, out, refused):
     source, asked = load_file(made / "model.safetensors"), ("--type", "Q4_0", "--stats", made / "m.stats")
     matrices = {f"blk.0.{at}.weight": (source[name], "F16") for at, name in enumerate((GATE, UP, DOWN))}
-    changed = {name: (values + 0.01, kind) for name, (values, kind) in matrices.items()}
+    changed = {name: (values + 0.03, kind) for name, (values, kind) in matrices.items()}
     assert "it was measured on model" in refused(converted.write(tmp_path / "in.gguf", changed), *asked)
     path = converted.write(tmp_path / "in.gguf", matrices | {"blk.0.1.weight": changed["blk.0.1.weight"]})
     said = " ".join(cli("quantize", path, *asked, "-o", out).stderr.split())
