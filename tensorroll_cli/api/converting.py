@@ -62,7 +62,8 @@ def converted(model: Model, converter: Path, output: Path, kept: Section | None 
                 lines = [line.strip() for line in (done.stdout + done.stderr).splitlines() if line.strip(" *^~")]
                 said = " | ".join(lines[-_LINES_SHOWN:]) or "nothing"
                 raise TensorRollError(
-                    f"{converter} failed on {model.source.model}, with status {done.returncode}. It said: {said}"
+                    f"{converter} failed on {model.source.model}, with status {done.returncode}. It said: {said}. "
+                    "If it needs other packages or options, run it yourself, and give its file as the model"
                 )
             unfinished.replace(output)
         finally:
