@@ -39,10 +39,14 @@ template <class Item> struct Scratch {
     ~Scratch() { delete[] items; }
 };
 
+__attribute__((noinline)) void carry_all(Floats* targets, int width, DenseFactor factor, Floats* errors, int count) {
+    for (int at = 0; at < width; at += kPanel) carry_to<Floats>(targets + at, factor, errors, count, at);
+}
+
 template <class Format> void encode_in_order(const Job& job) {
     const Matrix& matrix = job.values;
     const int columns = int(matrix.columns), row_blocks = columns / job.block_size;
-    const Scratch<Floats> values(columns), errors(columns), spare(job.block_size);
+    const Scratch<Floats> values(columns), errors(columns), spare(job.block_size), sums(job.rank);
     const Scratch<Words> codes(columns);
     const Scratch<Scales<Format, Floats>> scales(row_blocks);
     const Row<Format, Floats> row{job.block_size, job.order,   job.pivots,  job.importance, values.items,
@@ -53,7 +57,14 @@ template <class Format> void encode_in_order(const Job& job) {
         load_tile(matrix, source, 0, columns, values.items);
         Floats loss{};
         for (int b = 0; b < row_blocks; ++b) row.begin_block(b);
-        row.round_strip(job.panels, columns, 0, columns, loss);
+        for (int k = 0; k < job.rank; ++k) sums.items[k] = Floats{};
+        for (int64_t start = 0; start < columns; start += job.strip) {
+            const int count = int(columns - start < job.strip ? columns - start : job.strip);
+            Floats* own = errors.items + start;
+            if (start) carry_all(own, count, {job.gains + start * job.rank, job.rank}, sums.items, job.rank);
+            row.round_strip(job.panels + start * job.strip, job.strip, int(start), int(start) + count, loss);
+            if (start + count < columns) carry_all(sums.items, job.rank, {job.vectors + start * kPanel, columns}, own, count);
+        }
         for (int b = 0; b < row_blocks; ++b) {
             BandSink sink{target, int64_t(b) * job.block_bytes};
             pack_block(row, b, sink);

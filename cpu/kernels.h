@@ -21,7 +21,8 @@ struct Job {
     int block_size, block_bytes;
     const float* importance;
     const int32_t* order;
-    const float *pivots, *panels;
+    const float *pivots, *panels, *vectors, *gains;
+    int strip, rank;
     uint8_t* blocks;
     float* losses;
 };

@@ -16,6 +16,7 @@ using namespace tensorroll;
 namespace {
 
 template <class Item, int Rank> using Dense = nb::ndarray<Item, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Panels = std::optional<Dense<const float, 3>>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 
 void require(bool holds, const char* rule) {
@@ -106,14 +107,18 @@ template <class Array> auto data_or_null(const std::optional<Array>& array, size
 void encode(const std::string& instruction_set, const std::string& name, int block_size, const AnyMatrix& values,
             const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
             const std::optional<Dense<const int32_t, 1>>& order, const std::optional<Dense<const float, 2>>& pivots,
-            const std::optional<Dense<const float, 3>>& panels, const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
+            const Panels& panels, const Panels& vectors, const Panels& gains, const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
     const FormatKernels format = find_format(instruction_set, name, block_size);
     const size_t columns = values.shape(1);
     check_blocks(format, values.shape(0), columns, blocks.size());
     require(losses.size() == values.shape(0), "losses must have one item a row");
+    const size_t strip = panels ? panels->shape(1) : columns, rank = gains ? gains->shape(1) : 0;
     const Job job{as_matrix(values, dtype), format.block_size, format.block_bytes, data_or_null(importance, columns),
-                  data_or_null(order, columns), data_or_null(pivots, columns), data_or_null(panels, columns * columns),
+                  data_or_null(order, columns), data_or_null(pivots, columns), data_or_null(panels, columns * strip),
+                  data_or_null(vectors, columns * rank), data_or_null(gains, columns * rank), int(strip), int(rank),
                   blocks.data(), losses.data()};
+    require(bool(vectors) == bool(gains) && rank % 8 == 0 && (gains || strip == columns), "strips need vectors and gains");
+    require(strip == columns || (strip && strip % (format.code_bits ? block_size : 32) == 0), "a strip must be whole groups");
     if (format.code_bits) {
         require(order && pivots && columns < 1 << 30, "a group format needs an order and pivots");
         check_order(*order, block_size);
@@ -188,7 +193,8 @@ NB_MODULE(_native, module) {
     using namespace nb::literals;
     module.def("instruction_sets", instruction_sets);
     module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "values"_a, "dtype"_a, "importance"_a.none(),
-               "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "blocks"_a.noconvert(), "losses"_a.noconvert());
+               "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "vectors"_a.none(), "gains"_a.none(),
+               "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());

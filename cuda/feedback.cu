@@ -1,5 +1,5 @@
-// Encoding with a thread a row, over strips of positions so that only a strip of the factor is on the device at a time.
-// The host calls widen and begin, then carry and round_strip for each strip, then pack.
+// Encoding with a thread a row, over runs of positions so that only a run's part of the factor is on the device at a time.
+// The host calls widen and begin, then carry and round_strip for each run, then pack.
 #include "memory.cuh"
 
 #include "../kernels/block_feedback.h"
@@ -52,18 +52,20 @@ KERNEL begin(const Rows* all) {
     if (own.item < own.blocks) own.row.begin_block(own.item);
 }
 
-// A thread for each panel of the strip in each row. This is nearly all of the work that grows with columns squared.
-KERNEL carry(const Rows* all, const float* panels, int64_t first, int64_t end) {
+// A thread for each panel of `targets` in each row. It adds `count` errors, or sums of them, through panels that are
+// `length` long. This is nearly all of the work that grows faster than the weights.
+KERNEL carry(const Rows* all, float* targets, int64_t width, const float* panels, int64_t length, float* errors, int64_t count) {
     const Share own(*all);
-    const DenseFactor factor{panels, own.columns};
+    const DenseFactor factor{panels, length};
+    const Strided<float> to{targets + own.index, own.rows}, from{errors + own.index, own.rows};
     const int at = own.item * kPanel;
-    if (first + at < end) carry_to<float>(own.row.errors + int(first + at), factor, own.row.errors, int(first), at);
+    if (at < width) carry_to<float>(to + at, factor, from, int(count), at);
 }
 
 // A thread a row.
-KERNEL round_strip(const Rows* all, const float* panels, int64_t first, int64_t end) {
+KERNEL round_strip(const Rows* all, const float* panels, int64_t length, int64_t first, int64_t end) {
     const Share own(*all);
-    if (own.item == 0) own.row.round_strip(panels, own.columns, int(first), int(end), all->losses[own.index]);
+    if (own.item == 0) own.row.round_strip(panels, int(length), int(first), int(end), all->losses[own.index]);
 }
 
 // A thread a block.

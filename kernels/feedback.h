@@ -91,6 +91,10 @@ template <class Lane, class Factor, class Errors> LANE_FN void carry_to(Errors p
     for (int j = 0; j < kPanel; ++j) panel[j] = targets[j];
 }
 
+// Where H is a diagonal plus V V', U is dense only within a strip of positions. Between strips U[i][j] is
+// V[i] . gains[j]: a strip's errors are carried into a sum for each vector, and those sums into each later strip.
+// Both are products in the layout of a DenseFactor.
+
 template <class Item> using Pointer = Item*;
 
 // A kind of format overloads fit_block, round_group and pack_block for its rows.
@@ -122,12 +126,12 @@ template <class Format, class Lane, template <class> class Items = Pointer> stru
         }
     }
 
-    // `panels` start with that of `first`. Only the group formats come here without any.
-    LANE_FN void round_strip(const float* panels, int columns, int first, int end, Lane& loss) const {
+    // `panels` start at U[first][first], and are `length` positions long. Only the group formats come here without any.
+    LANE_FN void round_strip(const float* panels, int length, int first, int end, Lane& loss) const {
         if constexpr (Format::group == 0) {
             if (!panels) return round(IdentityFactor{}, first, end, loss);
         }
-        round(DenseFactor{panels + first * kPanel, columns}, first, end, loss);
+        round(DenseFactor{panels, length}, first, end, loss);
     }
 };
 

@@ -14,6 +14,8 @@ def encode(
     order: NDArray[np.int32] | None,
     pivots: NDArray[np.float32] | None,
     panels: NDArray[np.float32] | None,
+    vectors: NDArray[np.float32] | None,
+    gains: NDArray[np.float32] | None,
     blocks: NDArray[np.uint8],
     losses: NDArray[np.float32],
 ) -> None: ...

@@ -48,12 +48,15 @@ class KernelImportance(NamedTuple):
     order: NDArray[np.int32] | None = None
     pivots: Floats | None = None
     panels: Floats | None = None
+    vectors: Floats | None = None
+    gains: Floats | None = None
 
 
 def kernel_importance(importance: Importance, format: RowFormat, columns: int) -> tuple[KernelImportance, float]:
     """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
     if isinstance(factor := importance, Factor) and "feedback" in format.native:
-        return KernelImportance(factor.pivots_by_column, factor.order, factor.pivots, factor.panels), factor.scale
+        arrays = factor.order, factor.pivots, factor.panels, factor.vectors, factor.gains
+        return KernelImportance(factor.pivots_by_column, *arrays), factor.scale
     by_column, scale = importance.diagonal if isinstance(importance, Factor) else importance, 1.0
     if by_column is not None:
         scale = math.ldexp(1, math.frexp(by_column.max(initial=0))[1] - 1)

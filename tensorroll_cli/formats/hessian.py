@@ -8,24 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime.parallel import check_wanted
-
-Floats = NDArray[np.float32]
+from ..runtime.sizes import rounded
+from .low_rank import AnyHessian, LowRank
+from .low_rank import Floats as Floats
 
 PANEL = 8
 """kPanel in kernels/feedback.h, and the widest rounding step."""
 _SPAN, _SHORT_SPAN = 512, 64
 """Columns factored at a time, which decides the last bits. The shorter suits the container's many small factors."""
+_STRIP = 256
+"""Of a low-rank factor. Feedback costs half of this a weight, beside twice the rank; shorter ones factor more slowly."""
 _FLOOR = 0.05
 _RETRIES = (1, 10, 100, 1e4)
 
 
 @dataclass(frozen=True)
 class Factor:
-    """H = scale * U D U', with the columns taken in `order`. D has a block for each rounding step."""
+    """H = scale * U D U', with the columns taken in `order`. D has a block for each rounding step.
+
+    U is kept whole within each strip of positions. Between strips, U[i][j] is vectors[i] . gains[j], so that a row
+    carries one sum for each vector instead of all its errors. A whole Hessian makes one strip.
+    """
 
     order: NDArray[np.int32]
     panels: Floats
-    """U, as [columns / 8, columns, 8]."""
+    """U within the strips, as [columns / 8, a strip's length, 8]."""
     pivots: Floats
     """D, as [positions, a step's width]: what weighs that step's errors."""
     scale: float
@@ -33,6 +40,10 @@ class Factor:
     """Of H, by column."""
     extra_damping: float
     """How many times the damping asked for it took to make H positive definite."""
+    vectors: Floats | None = None
+    """[rank / 8, columns, 8]."""
+    gains: Floats | None = None
+    """[columns / 8, rank, 8]."""
 
     @cached_property
     def pivots_by_column(self) -> Floats:
@@ -88,8 +99,13 @@ def added_damping(diagonal: NDArray[np.float64], damping: float, floor: float = 
     return damping * diagonal + (floor and floor * float(np.median(diagonal[diagonal > 0])))
 
 
+def strip_length(columns: int, group: int | None) -> int:
+    """For a low-rank Hessian. A group is rounded within one strip."""
+    return min(rounded(_STRIP, group or 32), columns)
+
+
 def factorize(
-    hessian: Floats,
+    hessian: AnyHessian,
     damping: float,
     floor: float = _FLOOR,
     group: int | None = None,
@@ -102,13 +118,17 @@ def factorize(
     for extra in _RETRIES if damping or floor else _RETRIES[:1]:
         damped = diagonal + extra * added_damping(diagonal, damping, floor)
         try:
-            panels, squares = _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN)
+            if isinstance(hessian, LowRank):
+                assert width == 1, "the gains would have to be widened too"
+                panels, squares, *between = _in_strips(hessian.vectors, order, damped, strip_length(columns, group))
+            else:
+                (panels, squares), between = _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN), []
         except np.linalg.LinAlgError:
             continue
         scale = math.ldexp(1, math.frexp(squares.max())[1])
         pivots = (squares[:, None] / scale).astype(np.float32)
         panels, pivots = _widen_steps(panels, pivots, width) if width > 1 else (panels, np.maximum(pivots, 1e-9))
-        return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra)
+        return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra, *between)
     return None
 
 
@@ -118,6 +138,42 @@ def _widen_steps(panels: Floats, pivots: Floats, width: int) -> tuple[Floats, Fl
     blocks = panels.reshape(len(panels), -1, PANEL, PANEL)[each, each] * (same_step := step == step[:, None])
     wide = (blocks * pivots.reshape(-1, 1, PANEL)) @ blocks.swapaxes(1, 2)
     return panels @ np.linalg.inv(blocks), wide[:, same_step].reshape(-1, width)
+
+
+def _in_strips(
+    vectors: Floats, order: NDArray[np.int32], diagonal: NDArray[np.float64], strip: int
+) -> tuple[Floats, NDArray[np.float64], Floats, Floats]:
+    """U's panels, D, the vectors and the gains, from the last strip to the first, as a Kalman filter would find them.
+
+    With the later strips eliminated, what is left of H is still a diagonal plus V C V'; only C changes.
+    """
+    columns, rank, level = len(order), rounded(vectors.shape[1], PANEL), float(diagonal.mean())
+    v = np.zeros((columns, rank), np.float32)
+    v[:, : vectors.shape[1]] = vectors[order] / np.float32(math.sqrt(level))
+    rest = diagonal[order] / level - np.einsum("ij,ij->i", v, v)
+    panels, squares = np.zeros((columns // PANEL, strip, PANEL), np.float32), np.empty(columns)
+    gains, left = np.empty((columns // PANEL, rank, PANEL), np.float32), np.eye(rank, dtype=np.float32)
+    for first in reversed(range(0, columns, strip)):
+        check_wanted()
+        own, these = slice(first, first + strip), slice(first // PANEL, (first + strip) // PANEL)
+        block = (seen := v[own] @ left) @ v[own].T
+        within, pivots = _unit_upper(block, np.arange(len(block), dtype=np.int32), block.diagonal() + rest[own], _SHORT_SPAN)
+        panels[these, : len(block)], squares[own] = within, pivots * level
+        if first:
+            through = _solved(np.hstack(list(within)), seen)
+            gain = through / pivots[:, None].astype(np.float32)
+            gains[these] = gain.reshape(-1, PANEL, rank).swapaxes(1, 2)
+            left -= through.T @ gain
+    gains[: strip // PANEL] = 0
+    return panels, squares, v.reshape(columns, -1, PANEL).swapaxes(0, 1).copy(), gains
+
+
+def _solved(upper: Floats, values: Floats) -> Floats:
+    """Overwrites `values` with the inverse of a unit upper triangular matrix times them. NumPy has no call for it."""
+    for first in reversed(range(0, len(upper), 32)):
+        own, later = slice(first, first + 32), slice(first + 32, None)
+        values[own] = np.linalg.inv(upper[own, own]) @ (values[own] - upper[own, later] @ values[later])
+    return values
 
 
 def _unit_upper(

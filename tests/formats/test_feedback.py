@@ -9,6 +9,7 @@ from test_encoders import BLOCK_FORMATS, judged
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.hessian import Hessian, factorize
+from tensorroll_cli.formats.low_rank import LowRank, whole
 
 RANDOM = np.random.default_rng(11)
 WEIGHTS = RANDOM.normal(0, 0.05, (19, 512)).astype(np.float32)
@@ -37,6 +38,34 @@ def test_degenerate_rows_stay_finite(name):
     decoded = judged(CpuBackend().encode(rows, FORMATS[name], FACTOR).blocks, FORMATS[name])
     assert_allclose(decoded, rows, atol=0.05)
     assert not decoded[0].any()
+
+
+def low_rank(columns, rank):
+    random = np.random.default_rng(rank)
+    vectors = random.normal(size=(columns, rank)) / np.arange(1, rank + 1) * random.lognormal(0, 1, (columns, 1))
+    return LowRank((1.02 * np.square(vectors).sum(1)).astype(np.float32), vectors.astype(np.float32))
+
+
+@pytest.mark.parametrize(("columns", "rank", "group"), [(1056, 40, None), (576, 3, 192), (64, 8, None), (512, 8, 512)])
+def test_a_low_rank_factor_is_the_whole_one(columns, rank, group):
+    ours, dense = (factorize(one, 0.1, group=group) for one in (hessian := low_rank(columns, rank), whole(hessian)))
+    upper, strip = np.hstack(ours.vectors) @ np.hstack(ours.gains), ours.panels.shape[1]
+    for first in range(0, columns, strip):
+        upper[first:, first : first + strip] = 0
+        block = np.hstack(ours.panels[first // 8 : (first + strip) // 8])
+        upper[first : first + strip, first : first + strip] = block[: block.shape[1]]
+    assert_array_equal(ours.order, dense.order)
+    assert_allclose(upper, np.hstack(dense.panels), rtol=2e-3, atol=2e-3)
+    assert_allclose(ours.pivots * ours.scale, dense.pivots * dense.scale, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "IQ4_NL"])
+def test_feedback_through_a_low_rank_factor_reports_its_real_loss(name):
+    hessian, format, values = low_rank(1280, 20), FORMATS[name], np.resize(WEIGHTS, (19, 1280))
+    encoded = CpuBackend().encode(values, format, factor := factorize(hessian, 0.1))
+    errors, damped = judged(encoded.blocks, format) - values, whole(LowRank(factor.diagonal, hessian.vectors))
+    assert_allclose(encoded.losses, ((errors @ damped) * errors).sum(1), rtol=5e-3)
+    assert encoded.losses.sum() == pytest.approx(CpuBackend().losses(values, format, factorize(whole(hessian), 0.1)).sum(), 0.02)
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping():

@@ -1,5 +1,7 @@
 """The host's side of cuda/feedback.cu."""
 
+from itertools import count
+
 import numpy as np
 
 from ...formats.hessian import PANEL, Floats
@@ -12,8 +14,8 @@ from . import device
 from .device import Lane
 from .encoding import as_sent
 
-_STRIP = 128
-"""Positions. Within a strip one thread does all of a row's work, and between strips many do."""
+_RUN = 128
+"""Positions. Within a run one thread does all of a row's work, and between runs many do."""
 
 
 def encode_rows(
@@ -30,15 +32,9 @@ def encode_rows(
     lane.launch("feedback.widen", format, values.size, table)
     lane.launch("feedback.begin", format, values.size // format.block_size, table)
     if weights.panels is None:
-        lane.launch("feedback.round_strip", format, rows, table, 0, 0, columns)
+        lane.launch("feedback.round_strip", format, rows, table, 0, 0, 0, columns)
     else:
-        strip = rounded(min(device.WINDOW // 4 // columns, _STRIP) or 1, format.ordered_in or 32)
-        for number, first in enumerate(range(0, columns, strip)):
-            end = min(first + strip, columns)
-            # Two buffers in turn, so that one strip is copied while the last is worked on.
-            (panels,) = lane.send(f"strip {number % 2}", [weights.panels[first // PANEL : end // PANEL]])
-            lane.launch("feedback.carry", format, rows * (end - first) // PANEL, table, panels, first, end)
-            lane.launch("feedback.round_strip", format, rows, table, panels, first, end)
+        _feed_back(lane, format, weights, table, state[1], rows)
     if blocks is not None:
         lane.launch("feedback.pack", format, values.size // format.block_size, table)
 
@@ -46,3 +42,31 @@ def encode_rows(
     if blocks is not None:
         blocks[:] = packed.reshape(blocks.shape)
     return losses.view(np.float32).copy()
+
+
+def _feed_back(lane: Lane, format: RowFormat, weights: KernelImportance, table: int, errors: int, rows: int) -> None:
+    """`errors` is the address of [columns, rows]."""
+    assert weights.panels is not None
+    columns, strip, turns = PANEL * len(weights.panels), weights.panels.shape[1], count()
+    run = rounded(min(device.WINDOW // 4 // strip, _RUN) or 1, format.ordered_in or 32)
+
+    def carry(targets: int, panels: Floats, sources: int, length: int) -> int:
+        # Two buffers in turn, so that one is copied while the last is worked on.
+        (sent,) = lane.send(f"panels {next(turns) % 2}", [panels])
+        arguments = targets, PANEL * len(panels), sent, panels.shape[1], sources, length
+        lane.launch("feedback.carry", format, rows * len(panels), table, *arguments)
+        return sent
+
+    rank = 0 if weights.gains is None else weights.gains.shape[1]
+    (sums,) = lane.send("sums", [np.zeros((rank, rows), np.float32)]) if rank else (0,)
+    for start in range(0, columns, strip):
+        stop, own = min(start + strip, columns), errors + 4 * rows * start
+        if start and weights.gains is not None:
+            carry(own, weights.gains[start // PANEL : stop // PANEL], sums, rank)
+        for first in range(start, stop, run):
+            end = min(first + run, stop)
+            sent = carry(errors + 4 * rows * first, weights.panels[first // PANEL : end // PANEL], own, first - start)
+            corner = sent + 4 * PANEL * (first - start)
+            lane.launch("feedback.round_strip", format, rows, table, corner, strip, first, end)
+        if stop < columns and weights.vectors is not None:
+            carry(sums, weights.vectors[:, start:stop], own, stop - start)
