@@ -57,7 +57,7 @@ class Evaluator:
             return [range(value.rows) for value in inputs]
         if isinstance(op, Gemm):
             return [rows, range(inputs[1].rows)]
-        if isinstance(op, Gather) and len(inputs[0].shape) == 2:
+        if isinstance(op, Gather) and len(inputs[0].shape) == 2 and not op.params.columns:
             run = len(op.params.order)
             return [range(rows.start // run * run, -(-rows.stop // run) * run)]
         return [rows] * len(inputs)

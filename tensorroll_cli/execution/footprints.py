@@ -3,7 +3,7 @@
 import math
 
 from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
-from ..ir.ops.data import Add, Load
+from ..ir.ops.data import Add, Load, NegExp
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
 from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, factor_bytes, metric_bytes
@@ -40,6 +40,8 @@ def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
         return (
             2 * CHUNK_WEIGHTS * values[0].format.block_bytes if op.params.chunks and (share < 1 or op.params.box) else 0
         )
+    if isinstance(op, NegExp):
+        return 28 * weights
     if isinstance(op, Reconstruct | Add):
         return (DECODING_BYTES if any(value.form for value in values) else 8) * weights
     if any(value.form for value in values) and op.op != "EMIT":

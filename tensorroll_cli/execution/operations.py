@@ -15,7 +15,7 @@ from ..formats.hessian import Floats, Importance
 from ..formats.kernels import Blocks
 from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, RefiningOp
-from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, Quantize
+from ..ir.ops.data import Add, Emit, Gemm, Load, LoadParams, NegExp, Quantize
 from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, TransposeParams
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
@@ -53,10 +53,10 @@ class Operations:
             case Pad(params=params):
                 return _padded(_laid_out(inputs[0], kinds[0], params.layout, backend), result), None
             case Gather(params=params):
-                vector, run = len(result.shape) == 1, len(params.order)
-                at = np.arange(result.columns) if vector else np.array(rows, int) - rows.start // run * run
+                in_rows, run = len(result.shape) == 1 or bool(params.columns), len(params.order)
+                at = np.arange(result.columns) if in_rows else np.array(rows, int) - rows.start // run * run
                 order = at - at % run + np.take(params.order, at % run)
-                return _unpacked(inputs[0], kinds[0], backend).take(order, axis=int(vector)), None
+                return _unpacked(inputs[0], kinds[0], backend).take(order, axis=int(in_rows)), None
             case Slice(params=params):
                 whole = _unpacked(inputs[0], kinds[0], backend).reshape(kinds[0].shape)
                 return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape)), None
@@ -64,6 +64,8 @@ class Operations:
                 return self._quantize(op, _unpacked(inputs[0], kinds[0], backend), result, backend)
             case Add(params=params):
                 return widened(_unpacked(inputs[0], kinds[0], backend)) + np.float32(params.value), None
+            case NegExp(params=params):
+                return _negated_exp(widened(_unpacked(inputs[0], kinds[0], backend)), bool(params.inverse)), None
             case Gemm():
                 return _product(inputs, kinds, backend), None
             case Emit():
@@ -146,6 +148,13 @@ def _unpacked(values: Values, kind: ValueType, backend: Backend) -> Values:
     decoded = kind.format.decode(backend, _as_bytes(blocks.reshape(as_matrix(blocks.shape))))
     decoded = np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis)
     return decoded.reshape(as_matrix(kind.shape))
+
+
+def _negated_exp(values: Floats, inverse: bool) -> Floats:
+    """In double precision, as the last bit of NumPy's single-precision functions goes by the processor."""
+    wide = values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.log(-wide) if inverse else -np.exp(wide), np.float32)
 
 
 def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Floats:

@@ -17,8 +17,8 @@ from ..sources.tensor import as_matrix
 from ..targets import target_named, usual_target
 from ..targets.target import FlatTarget, Target
 from .ops import AnyOp, Ir
-from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
-from .ops.layout import Gather, GatherParams, Transpose
+from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, Quantize, QuantizeParams
+from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose
 from .roll_compiler import roll_ops
 from .verifier import value_types
 
@@ -88,7 +88,7 @@ def _format(target: FlatTarget, parameter: Parameter, entry: TensorPlan, found: 
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
         if found.non_finite:
             warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
-        return None if parameter.role.matrix else target.exact
+        return None if parameter.role.matrix or not parameter.source.numeric else target.exact
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
     try:
@@ -106,16 +106,34 @@ def _parameter_ops(
     target: FlatTarget, parameter: Parameter, format: RowFormat | None, guide: GuideRef | None, found: Scan
 ) -> Iterator[AnyOp]:
     name = value = parameter.source.name
-    order, added = (parameter.order, parameter.added) if target.standard_spelling else ((), 0)
     yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
     if parameter.transposed:
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
-    if order:
-        yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=GatherParams(order=order))
-    if added:
-        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=added))
-    if format and format.name != ("F32" if added else parameter.source.dtype):
+    for op in _respelling_ops(parameter, value) if target.standard_spelling else ():
+        value = op.outputs[0]
+        yield op
+    widened = target.standard_spelling and (parameter.added or parameter.logarithm)
+    if guide and guide.column_order and not target.standard_spelling:
+        guide = guide.model_copy(update={"column_order": None})
+    if format and format.name != ("F32" if widened else parameter.source.dtype):
         scale_dtype = format.scale_dtype if isinstance(format, GroupFormat) else None
         params = QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide)
         yield Quantize(inputs=(value,), outputs=(value := f"{name}:encoded",), params=params)
     yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(**dict(target.place(parameter))))
+
+
+def _respelling_ops(parameter: Parameter, value: str) -> Iterator[AnyOp]:
+    name = parameter.source.name
+    if parameter.source_shape:
+        shape = ReshapeParams(shape=parameter.shape)
+        yield Reshape(inputs=(value,), outputs=(value := f"{name}:reshaped",), params=shape)
+    if parameter.order:
+        rows = GatherParams(order=parameter.order)
+        yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=rows)
+    if parameter.column_order:
+        columns = GatherParams(order=parameter.column_order, columns=True)
+        yield Gather(inputs=(value,), outputs=(value := f"{name}:columns",), params=columns)
+    if parameter.added:
+        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=parameter.added))
+    if parameter.logarithm:
+        yield NegExp(inputs=(value,), outputs=(f"{name}:exponential",))

@@ -18,8 +18,8 @@ from ..sources.windows import extent_in_file, shape_of, slices_of, spans_of
 from ..targets.artifact import Encoding, Restorable
 from ..targets.restored import RestoredTarget
 from .ops import AnyOp, Ir
-from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams
-from .ops.layout import Gather, GatherParams, Transpose
+from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, NegExpParams
+from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose
 from .ops.roll import Reconstruct, ReconstructParams
 
 
@@ -35,7 +35,7 @@ def _bands(tensor: Restorable) -> list[tuple[tuple[slice, ...], list[Encoding]]]
     """Boxes that follow one another in the restored file, each with the parts that fill it."""
     shape, groups, reached = tensor.shape, list[list[Encoding]](), 0
     whole = [(spans_of(None, shape), list(tensor.parts))]
-    if math.prod(shape) <= BAND_WEIGHTS:
+    if math.prod(shape) <= BAND_WEIGHTS or tensor.order or tensor.column_order:
         return whole
     for part in sorted(tensor.parts, key=lambda part: extent_in_file(part.slices, shape).start):
         if (run := extent_in_file(part.slices, shape)).start >= reached:
@@ -74,6 +74,9 @@ def _ops(tensor: Restorable) -> Iterator[AnyOp]:
         for part in parts:
             value = f"{name}:{next(numbers)}"
             yield Load(outputs=(value,), params=_load(part, shape_of(part.slices, tensor.shape)))
+            if tensor.logarithm:
+                inverse = NegExpParams(inverse=True)
+                yield NegExp(inputs=(value,), outputs=(value := f"{value}:logarithm",), params=inverse)
             if tensor.added:
                 yield Add(
                     inputs=(value,), outputs=(value := f"{value}:lowered",), params=AddParams(value=-tensor.added)
@@ -82,13 +85,19 @@ def _ops(tensor: Restorable) -> Iterator[AnyOp]:
             values.append(value)
             places.append(part.slices and [(own.start - all.start, own.stop - all.start) for own, all in spans])
         encoded = part.format or (part.form and not isinstance(part.form, Raw))
-        if encoded or (part.data.numeric and (tensor.added or part.data.dtype != tensor.dtype)):
+        if encoded or (part.data.numeric and (tensor.added or tensor.logarithm or part.data.dtype != tensor.dtype)):
             fields = {"dtype": tensor.dtype, "shape": [span.stop - span.start for span in box], "slices": places}
             whole = parse(ReconstructParams, fields, part.data.path)
             yield Reconstruct(inputs=tuple(values), outputs=(value := f"{value}:whole",), params=whole)
         if tensor.order:
             back = GatherParams(order=tuple(np.argsort(tensor.order).tolist()))
             yield Gather(inputs=(value,), outputs=(value := f"{value}:reordered",), params=back)
+        if tensor.column_order:
+            back = GatherParams(order=tuple(np.argsort(tensor.column_order).tolist()), columns=True)
+            yield Gather(inputs=(value,), outputs=(value := f"{value}:columns",), params=back)
+        if tensor.source_shape:
+            shape = parse(ReshapeParams, {"shape": tensor.source_shape}, part.data.path)
+            yield Reshape(inputs=(value,), outputs=(value := f"{value}:reshaped",), params=shape)
         if tensor.transposed:
             yield Transpose(inputs=(value,), outputs=(value := f"{value}:transposed",))
         slices = tuple((span.start, span.stop) for span in box) if bands[1:] else tensor.slices

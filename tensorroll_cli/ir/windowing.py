@@ -5,17 +5,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..sources.scan import CHUNK_WEIGHTS, window_rows
-from .ops import AnyOp, Emit, Reconstruct, Transpose
+from .ops import AnyOp, Emit, Gather, Reconstruct, Transpose
 from .ops.data import Load
 from .values import ValueType
 
 Types = Mapping[str, ValueType]
 HUGE_WEIGHTS = 4 * CHUNK_WEIGHTS
+_LONG_RUN = 512
+"""Of rows that are reordered. Each window of the result would read a whole run again."""
 
 
 def by_rows(op: AnyOp, types: Types) -> bool:
     values = [types[name] for name in (*op.inputs, op.outputs[0])]
     if any(value.form for value in values) or values[0].axis != -1:
+        return False
+    if isinstance(op, Gather) and not op.params.columns and len(op.params.order) > _LONG_RUN:
         return False
     return op.by_rows or (isinstance(op, Reconstruct) and len(op.inputs) == 1)
 

@@ -1,29 +1,38 @@
 """Which of a checkpoint's tensors are which parts of its language model."""
 
+import math
 import re
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
 from ..runtime.errors import InputError, some
 from ..sources.checkpoint import Checkpoint
 from ..sources.special_tokens import SpecialTokens, special_tokens
-from ..sources.tensor import ARRAY_TYPES, Tensor
-from ..sources.tokenizer import Tokenizer, read_tokenizer
+from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
+from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
 from .families.base import Family
-from .parameters import EMBEDDING, HEAD, Parameter, Part, View
+from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_DRAFT_INPUT = "eh_proj.weight"
+"""Only a layer that guesses further tokens has it."""
 
 
 class LanguageModel:
     def __init__(self, checkpoint: Checkpoint, family: Family, views: dict[str, View]) -> None:
         self.checkpoint, self.family, self._views = checkpoint, family, views
+        if family.layers > len(checkpoint.tensors):
+            model = checkpoint.source.model
+            raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
         try:
             self.constants, settings = family.constants(), family.settings()
         except ArithmeticError as error:
             config = checkpoint.folder / "config.json"
             raise InputError(f"{config}: a RoPE setting is out of range; correct it") from error
-        self.settings = {f"{family.name}.{key}": value for key, value in settings.items() if key != "context_length"}
+        self.settings = {
+            f"{family.architecture}.{key}": value for key, value in settings.items() if key != "context_length"
+        }
         """What, beside the tensors, decides its outputs."""
         wholes = {view.whole for view in views.values()}
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
@@ -35,12 +44,35 @@ class LanguageModel:
         self.head = self.parameters[-1] if self.parameters[-1].role == HEAD else None
 
     @cached_property
+    def modules(self) -> list[Parameter]:
+        """The parameters as transformers loads them: in the source's shapes, and whole where it takes no pieces."""
+        found: dict[str, Parameter] = {}
+        for one in self.parameters:
+            if one.within and not one.within.module:
+                whole = self.checkpoint.tensors[one.within.whole]
+                role, name = one.role if len(whole.shape) == 2 else EXACT, self.family.bare_name(whole.name)
+                standard, gain = (name, None) if one.expert else (one.standard_name, one.gain)
+                one = Parameter(name, standard, whole.shape, role, layer=one.layer, source=whole, gain=gain)
+            found.setdefault(one.source.name, replace(one, shape=one.source_shape or one.shape, column_order=()))
+        return list(found.values())
+
+    @cached_property
+    def drafting(self) -> set[str]:
+        """The unused tensors of the layers that guess further tokens."""
+        layers = tuple(name.removesuffix(_DRAFT_INPUT) for name in self.unused if name.endswith(_DRAFT_INPUT))
+        return {name for name in self.unused if name.startswith((*layers, "mtp.", "model.mtp."))}
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         """Gemma 3's text-only models share the tokenizer of the others, but have no row for its last token."""
         tokenizer, rows = read_tokenizer(self.checkpoint), self.embedding.shape[0]
         if tokenizer.tokens.get(rows) == "<image_soft_token>":
             del tokenizer.tokens[rows]
             tokenizer.types.pop(rows, None)
+        if visible := self.family.visible_tokens:
+            tokenizer.types.update(
+                {id: TokenType.USER_DEFINED for id in tokenizer.types if tokenizer.tokens[id] in visible}
+            )
         if (count := max(tokenizer.tokens, default=-1) + 1) > rows:
             raise InputError(
                 f"{tokenizer.file} has {count} tokens, but the embedding has only {rows} rows; "
@@ -66,16 +98,16 @@ class LanguageModel:
         if any(".lora_" in name for name in tensors):
             raise InputError(f"{model} holds LoRA tensors; merge them (peft's `merge_and_unload`) and give the result")
         embedding, head = family.embedding(), family.head()
-        if family.tie_word_embeddings and embedding.name not in tensors and head.name in tensors:
+        # transformers ties a vision model's head by the top level of its config.
+        ties = family.tie_word_embeddings or self.checkpoint.side_file("config.json").get("tie_word_embeddings") is True
+        if ties and embedding.name not in tensors and head.name in tensors:
             tensors[embedding.name] = tensors.pop(head.name)
-        if head.name not in tensors and embedding.name in tensors and not family.tie_word_embeddings:
+        if head.name not in tensors and embedding.name in tensors and not ties:
             raise InputError(
                 f"{model}: {head.name} is missing, and config.json does not tie it to the embedding; "
                 'restore it, or set "tie_word_embeddings": true if the model is tied'
             )
-        if family.layers > len(tensors):
-            raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
-        if family.layers * family.experts > len(tensors):
+        if (family.layers - family.dense_layers) * family.experts > len(tensors):
             raise InputError(
                 f"{model}: config.json has {family.experts} experts a layer, more than there are tensors for; "
                 "is a shard missing?"
@@ -91,28 +123,36 @@ class LanguageModel:
 
         def norm_before(part: Part) -> Parameter | None:
             last = part.role == HEAD or (part.role == EMBEDDING and tied)
-            return norms.get("output_norm.weight" if last else f"blk.{part.layer}.{part.role.norm}.weight")
+            return norms.get("output_norm.weight" if last else f"blk.{part.layer}.{family.norm_before(part)}.weight")
 
         return [replace(one, gain=norm) if (norm := norm_before(one)) else one for one in parameters]
 
     def _parameter(self, part: Part, tensor: Tensor, embedding: Tensor) -> Parameter:
-        if tensor.dtype not in ARRAY_TYPES:
+        within = self._views.get(tensor.name)
+        if within and tensor.dtype not in DTYPE_BITS:  # Its blocks are in the standard spelling, and are only copied.
+            part = replace(part, role=EXACT, transposed=False)
+        elif tensor.dtype not in ARRAY_TYPES:
             remedy = f"give a checkpoint in {', '.join(ARRAY_TYPES)}, or in F8_E4M3 with {tensor.name}_scale_inv"
             raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; {remedy}")
         shape = (*embedding.shape[:1], *part.shape) if part.role in (EMBEDDING, HEAD) else part.shape
-        if tensor.shape != (expected := shape[::-1] if part.transposed else shape):
+        if tensor.shape != (expected := part.source_shape or (shape[::-1] if part.transposed else shape)):
             raise InputError(
                 f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {list(expected)}; "
                 "use the config that belongs to these weights"
             )
-        twin, within = embedding.name if part.role == HEAD else None, self._views.get(tensor.name)
+        twin = embedding.name if part.role == HEAD else None
+        if math.prod(shape) != math.prod(tensor.shape):
+            raise InputError(f"{tensor.name}: config.json cuts its values into unequal groups; correct the config")
         return Parameter(**vars(replace(part, shape=shape)), source=tensor, within=within, twin=twin)
 
 
 def _refuse_contradictions(model: str, family: Family, unused: set[str], parts: list[Part]) -> None:
     """Other unused tensors can be dropped; without these the model would quietly be another one."""
     names = {part.name for part in parts}
-    if {f"{family.layers_source}.{family.layers}.{part.name}" for part in family.layer_parts()} <= unused:
+    after, inner = f"{family.layers_source}.{family.layers}.", [part for part in parts if part.layer is not None]
+    counts = Counter(part.name.removeprefix(f"{family.layers_source}.{part.layer}.") for part in inner)
+    in_all = {after + name for name, count in counts.items() if count == family.layers}
+    if in_all <= unused and after + _DRAFT_INPUT not in unused:
         raise InputError(f"{model}: it has more layers than the {family.layers} in config.json; correct the config")
     if biases := sorted(name for name in unused if re.sub(r"\.bias$", ".weight", name) in names):
         raise InputError(

@@ -18,12 +18,16 @@ class Role:
     """Runtimes may make one matrix of those in a layer that have the same word here."""
     matrix: bool = True
     """Only matrices are quantized."""
+    table: bool = False
+    """Whether its rows are looked up, beside those of the embedding."""
 
 
 EMBEDDING, HEAD = Role("embedding"), Role("head")
 QUERY, KEY, VALUE = (Role(name, "attn_norm", "qkv") for name in ("query", "key", "value"))
 QKV, ATTENTION_OUT = Role("qkv", "attn_norm"), Role("attention_out")
 GATE, UP, DOWN = Role("gate", "ffn_norm", "gate_up"), Role("up", "ffn_norm", "gate_up"), Role("down")
+STATE_IN, STATE_OUT = Role("state_in", "attn_norm", "state_in"), Role("state_out")
+"""Of a recurrent layer."""
 ROUTER = Role("router", matrix=False)
 EXACT = Role("exact", matrix=False)
 """Norms, biases and position tables."""
@@ -41,6 +45,10 @@ class View(NamedTuple):
     whole: str
     slices: Slices | None
     """Of the whole, naming every axis."""
+    module: bool = True
+    """Whether transformers would load it if it were saved under its own name."""
+    parity: int | None = None
+    """It is only the even outputs within those slices, for 0, or the odd ones, for 1."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,11 @@ class Part:
     """To each of its values."""
     layer: int | None = None
     expert: Expert | None = None
+    """Its place, where the standard spelling stacks matrices: a layer's experts, or its heads."""
+    source_shape: tuple[int, ...] | None = None
+    """Where the checkpoint has the same values along other axes."""
+    logarithm: bool = False
+    """The checkpoint has log(-x) for each value x."""
 
 
 @dataclass(frozen=True, kw_only=True)

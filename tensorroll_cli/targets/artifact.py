@@ -43,6 +43,9 @@ class Restorable:
     added: float = 0
     slices: Slices | None = None
     """Its place, naming every axis, where it is only one band of the tensor of that name."""
+    column_order: tuple[int, ...] = ()
+    source_shape: tuple[int, ...] | None = None
+    logarithm: bool = False
 
 
 class StoredTensor(Document):

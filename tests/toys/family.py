@@ -16,7 +16,7 @@ class Mixer(Family):
     def settings(self):
         return {"block_count": self.layers, "embedding_length": self.hidden_size}
 
-    def layer_parts(self):
+    def layer_parts(self, layer):
         yield Part("norm.weight", "mix_norm.weight", (self.hidden_size,))
         yield Part("mix.weight", "mix.weight", (2 * self.hidden_size, self.hidden_size), MIXER, transposed=True)
 

@@ -12,7 +12,7 @@ from ...runtime.errors import nearest
 from ...sources.location import Source
 from ...sources.scan import Chunks
 from ...targets.target import TargetOptions
-from .data import Add, Emit, Gemm, Load, Quantize
+from .data import Add, Emit, Gemm, Load, NegExp, Quantize
 from .gates import Entangle, Measure, Rotate
 from .layout import Gather, Pad, Reshape, Slice, Transpose
 from .roll import Balance, Factor, Prune, Reconstruct, Residual, Roll, Route
@@ -36,7 +36,7 @@ __all__ = [
 GateOp = Rotate | Entangle | Measure
 RefiningOp = Roll | Factor | Prune | Balance | Route | GateOp
 _LayoutOp = Transpose | Reshape | Pad | Gather | Slice
-AnyOp = Load | _LayoutOp | Quantize | Add | Gemm | Emit | RefiningOp | Residual | Reconstruct
+AnyOp = Load | _LayoutOp | Quantize | Add | NegExp | Gemm | Emit | RefiningOp | Residual | Reconstruct
 _NAMES = [kind.model_fields["op"].default for kind in AnyOp.__args__]
 
 

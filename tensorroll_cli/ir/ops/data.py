@@ -160,6 +160,18 @@ class Add(BaseOp):
         return ValueType(inputs[0].shape, F32)
 
 
+class NegExpParams(Document):
+    inverse: Literal[True] | None = None
+
+
+class NegExp(BaseOp):
+    op: Literal["NEG_EXP"] = "NEG_EXP"
+    params: NegExpParams = NegExpParams()
+
+    def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
+        return ValueType(inputs[0].shape, F32)
+
+
 class Gemm(BaseOp):
     input_counts: ClassVar[tuple[int, ...]] = (2,)
 

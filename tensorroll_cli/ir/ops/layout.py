@@ -92,6 +92,8 @@ class Pad(BaseOp):
 
 class GatherParams(Document):
     order: tuple[int, ...]
+    columns: Literal[True] | None = None
+    """The runs are of a matrix's columns, and not of its rows."""
 
 
 class Gather(BaseOp):
@@ -102,8 +104,9 @@ class Gather(BaseOp):
         order, shape = self.params.order, inputs[0].shape
         if not order or sorted(order) != list(range(len(order))):
             raise InputError("`order` must hold each of 0 ... n-1 once")
-        if len(shape) not in (1, 2) or shape[0] % len(order):
-            raise InputError(f"runs of {len(order)} do not fill the first axis of a vector or matrix: {list(shape)}")
+        if len(shape) not in (1, 2) or shape[-1 if self.params.columns else 0] % len(order):
+            axis = "last" if self.params.columns else "first"
+            raise InputError(f"runs of {len(order)} do not fill the {axis} axis of a vector or matrix: {list(shape)}")
         return inputs[0].unpacked()
 
 

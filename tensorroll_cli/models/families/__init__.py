@@ -6,6 +6,7 @@ from typing import Any
 from .base import Family
 from .gemma import Gemma3
 from .gpt2 import Gpt2
+from .granite import Granite, GraniteHybrid, GraniteMoe
 from .llama import Llama, Mistral
 from .mixtures import Mixtral, Qwen3Moe
 from .phi import Phi3
@@ -21,6 +22,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_moe": Qwen3Moe,
     "gemma3_text": Gemma3,
     "phi3": Phi3,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteHybrid,
 }
 
 

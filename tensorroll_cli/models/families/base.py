@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 
 from ...runtime.documents import ExternalDocument
 from ...sources.tensor import Tensor
-from ..parameters import EMBEDDING, HEAD, Part, Role, View
+from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Part, Role, View
 
-Settings = dict[str, str | bool | int | float]
+Settings = dict[str, str | bool | int | float | list[int] | list[bool]]
 
 
 def linear(
@@ -23,6 +23,13 @@ def linear(
         yield Part(f"{name}.bias", f"{standard}.bias", shape[:1], order=order)
 
 
+def gated(name: str, suffix: str, width: int, inner: int, bias: bool = False) -> Iterator[Part]:
+    """The three matrices of a feed-forward block. `suffix` ends their standard names."""
+    yield from linear(f"{name}.gate_proj", f"ffn_gate{suffix}", (inner, width), GATE, bias)
+    yield from linear(f"{name}.up_proj", f"ffn_up{suffix}", (inner, width), UP, bias)
+    yield from linear(f"{name}.down_proj", f"ffn_down{suffix}", (width, inner), DOWN, bias)
+
+
 class Family(ExternalDocument):
     name: ClassVar[str]
     """Its standard name, which relatives may share."""
@@ -30,6 +37,12 @@ class Family(ExternalDocument):
     layers_source: ClassVar[str]
     experts_module: ClassVar[str] = ""
     """Within a layer of a mixture, in torch."""
+    unlike_linear: ClassVar[str] = ""
+    """What holds its matrices in torch, if that is nothing like a Linear module."""
+    spare: ClassVar[Mapping[str, str]] = {}
+    """Patterns for the tensors that its checkpoints have beside its parts, and what each is."""
+    visible_tokens: ClassVar[tuple[str, ...]] = ()
+    """Special tokens that are part of its answers."""
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     tie_word_embeddings: bool = False
@@ -43,6 +56,16 @@ class Family(ExternalDocument):
     def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         """The parts that were saved within other tensors."""
         return {}
+
+    @property
+    def architecture(self) -> str:
+        """Its name, unless its settings make it a relative."""
+        return self.name
+
+    @property
+    def dense_layers(self) -> int:
+        """So many come before the first with experts."""
+        return 0
 
     @property
     def layers(self) -> int:
@@ -63,7 +86,7 @@ class Family(ExternalDocument):
         """Under their standard names."""
 
     @abstractmethod
-    def layer_parts(self) -> Iterator[Part]: ...
+    def layer_parts(self, layer: int) -> Iterator[Part]: ...
 
     @abstractmethod
     def outer_parts(self) -> Iterator[Part]: ...
@@ -71,6 +94,10 @@ class Family(ExternalDocument):
     def refusal(self) -> str | None:
         """Why llama.cpp would run it differently, where other runtimes would not."""
         return None
+
+    def norm_before(self, part: Part) -> str | None:
+        """The standard name of the norm, in its layer, whose output it reads."""
+        return part.role.norm
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         """Tables that follow from the config, by standard name."""
@@ -85,7 +112,7 @@ class Family(ExternalDocument):
 
     def body(self) -> Iterator[Part]:
         for layer in range(self.layers):
-            for part in self.layer_parts():
+            for part in self.layer_parts(layer):
                 name, standard = f"{self.layers_source}.{layer}.{part.name}", f"blk.{layer}.{part.standard_name}"
                 yield replace(part, name=name, standard_name=standard, layer=layer)
         yield from self.outer_parts()

@@ -85,7 +85,7 @@ class Gemma3(Llama):
             keys["rope.freq_base_swa"] = (self.local_rope or Rope()).rope_theta or self.rope_local_base_freq
         return keys
 
-    def layer_parts(self) -> Iterator[Part]:
+    def layer_parts(self, layer: int) -> Iterator[Part]:
         width = (self.hidden_size,)
         for part in (
             *self.attention_parts(),

@@ -14,6 +14,7 @@ class Gpt2(Family):
     name: ClassVar[str] = "gpt2"
     embedding_source: ClassVar[str] = "wte.weight"
     layers_source: ClassVar[str] = "h"
+    unlike_linear: ClassVar[str] = "Conv1D"
 
     hidden_size: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
     num_hidden_layers: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
@@ -45,7 +46,7 @@ class Gpt2(Family):
         yield Part(f"{source}.weight", f"{name}.weight", (self.hidden_size,))
         yield Part(f"{source}.bias", f"{name}.bias", (self.hidden_size,))
 
-    def layer_parts(self) -> Iterator[Part]:
+    def layer_parts(self, layer: int) -> Iterator[Part]:
         width = self.hidden_size
         for part in (
             *self._norm("ln_1", "attn_norm"),

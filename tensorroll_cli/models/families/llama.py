@@ -1,13 +1,14 @@
 """Llama and Mistral, and what their relatives share."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...runtime import limits
-from ..parameters import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Part
-from .base import Family, Settings, linear
+from ..parameters import ATTENTION_OUT, KEY, QUERY, VALUE, Part
+from .base import Family, Settings, gated, linear
 from .rope import RopeConfig
 
 
@@ -15,6 +16,8 @@ class Llama(Family, RopeConfig):
     name: ClassVar[str] = "llama"
     embedding_source: ClassVar[str] = "embed_tokens.weight"
     layers_source: ClassVar[str] = "layers"
+    ffn_norm: ClassVar[str] = "ffn_norm"
+    """The standard name of the norm before the feed-forward block."""
 
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 11008
@@ -73,10 +76,16 @@ class Llama(Family, RopeConfig):
     def constants(self) -> dict[str, tuple[float, ...]]:
         return self.rope_constants(self.head_size)
 
-    def layer_parts(self) -> Iterator[Part]:
+    def layer_parts(self, layer: int) -> Iterator[Part]:
         yield from self.attention_parts()
-        yield Part("post_attention_layernorm.weight", "ffn_norm.weight", (self.hidden_size,))
+        yield self.feed_forward_norm()
         yield from self.feed_forward_parts()
+
+    def norm_before(self, part: Part) -> str | None:
+        return self.ffn_norm if part.role.norm == "ffn_norm" else part.role.norm
+
+    def feed_forward_norm(self) -> Part:
+        return Part("post_attention_layernorm.weight", f"{self.ffn_norm}.weight", (self.hidden_size,))
 
     def attention_parts(self) -> Iterator[Part]:
         width, order = self.hidden_size, self.rotary_order()
@@ -93,13 +102,39 @@ class Llama(Family, RopeConfig):
         yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        width, inner = self.hidden_size, self.intermediate_size
-        yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), GATE, self.mlp_bias)
-        yield from linear("mlp.up_proj", "ffn_up", (inner, width), UP, self.mlp_bias)
-        yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, self.mlp_bias)
+        return gated("mlp", "", self.hidden_size, self.intermediate_size, self.mlp_bias)
 
     def outer_parts(self) -> Iterator[Part]:
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
+
+
+class Layered(Llama):
+    """Its layers are of two kinds: with full attention, and with something cheaper."""
+
+    layer_types: tuple[str, ...] | None = None
+
+    @model_validator(mode="after")
+    def _a_type_for_each_layer(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.layers:
+            raise ValueError(f"layer_types must have an entry for each of the {self.layers} layers")
+        return self
+
+    @property
+    @abstractmethod
+    def usual_period(self) -> int:
+        """Without `layer_types`, the last of every so many layers has full attention."""
+
+    def is_full(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.usual_period == 0
+        return self.layer_types[layer] in ("full_attention", "attention")
+
+    @property
+    def period(self) -> int | None:
+        """None unless the full layers come at even intervals."""
+        full = [layer + 1 for layer in range(self.layers) if self.is_full(layer)]
+        period = full[0] if full else self.layers + 1
+        return period if full == list(range(period, self.layers + 1, period)) else None
 
 
 class Windowed(Llama):

@@ -5,27 +5,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ...sources.tensor import Tensor
-from ..parameters import DOWN, GATE, ROUTER, UP, Expert, Part, View
+from ..parameters import DOWN, GATE, ROUTER, UP, Expert, Part, Role, View
 from .base import Settings
 from .llama import Llama, Mistral
 from .qwen import Qwen3
+from .views import unstacked
 
-_COUNT = AliasChoices("num_local_experts", "num_experts")
-_STACK = re.compile(r"(.*)\.mlp\.experts\.(gate_up_proj|down_proj)")
+EXPERT_COUNT = AliasChoices("num_local_experts", "num_experts")
 
 
-class _Mixture(Llama):
+class Mixture(Llama):
     experts_module: ClassVar[str] = "mlp.experts"
     block: ClassVar[str] = "mlp"
     """What checkpoints on the Hub call torch's `mlp`."""
-    matrices: ClassVar[tuple[str, str, str]]
+    matrices: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
     """What the checkpoint calls an expert's gate, up and down."""
+    stacks: ClassVar[re.Pattern[str]] = re.compile(r"(?P<layer>.*)\.mlp\.experts\.(gate_up_proj|(?P<down>down_proj))")
+    loads_experts_apart: ClassVar[bool] = True
+    """Whether transformers takes them so, and not only stacked."""
+    router_source: ClassVar[str] = "mlp.gate"
 
-    num_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
+    num_experts: NonNegativeInt
+    num_experts_per_tok: NonNegativeInt
 
     @classmethod
     def bare_name(cls, name: str) -> str:
@@ -34,20 +38,15 @@ class _Mixture(Llama):
     @classmethod
     def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         """Experts that were saved stacked, as transformers holds them, under the names that they have on the Hub."""
-        views = []
+        views = list[View]()
         for name, stack in tensors.items():
-            if not (found := _STACK.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
+            if not (found := cls.stacks.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
                 continue
-            (experts, height, columns), block = stack.shape, f"{found[1]}.{cls.block}"
-            own = cls.matrices[2:] if found[2] == "down_proj" else cls.matrices[:2]
-            for expert in range(experts):
-                for at, matrix in enumerate(own):
-                    low, high = at * height // len(own), (at + 1) * height // len(own)
-                    rows = range(expert * height + low, expert * height + high)
-                    part = stack.part(f"{block}.experts.{expert}.{matrix}.weight", rows)
-                    views.append(View(part, name, ((expert, expert + 1), (low, high), (0, columns))))
-            if router := tensors.get(f"{found[1]}.mlp.gate.weight"):
-                views.append(View(replace(router, name=f"{block}.gate.weight"), router.name, None))
+            layer, own = found["layer"], cls.matrices[-1:] if found["down"] else cls.matrices[:-1]
+            if cls.bare_name(layer).startswith(cls.layers_source):
+                views += unstacked(stack, f"{layer}.{cls.block}.experts", own, cls.loads_experts_apart)
+                if cls.block != "mlp" and (router := tensors.get(f"{layer}.mlp.gate.weight")):
+                    views.append(View(replace(router, name=f"{layer}.{cls.block}.gate.weight"), router.name, None))
         return {view.tensor.name: view for view in views if view.tensor.name not in tensors}
 
     @property
@@ -64,25 +63,34 @@ class _Mixture(Llama):
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
-        if self.num_experts_per_tok > self.experts:
-            raise ValueError(f"num_experts_per_tok must be at most the {self.experts} experts that there are")
+        if self.experts and not 0 < self.num_experts_per_tok <= self.experts:
+            raise ValueError(
+                f"num_experts_per_tok must be at least 1, and at most the {self.experts} experts that there are"
+            )
         return self
 
     def settings(self) -> Settings:
-        return super().settings() | {"expert_count": self.experts, "expert_used_count": self.num_experts_per_tok}
+        keys: Settings = {"expert_count": self.experts, "expert_used_count": self.num_experts_per_tok}
+        return super().settings() | (keys if self.experts else {})
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        yield Part("mlp.gate.weight", "ffn_gate_inp.weight", (self.experts, self.hidden_size), ROUTER)
+        yield self.router()
         for matrix, role in zip(self.matrices, (GATE, UP, DOWN), strict=True):
             shape = (self.hidden_size, self.expert_size) if role == DOWN else (self.expert_size, self.hidden_size)
-            for number in range(self.experts):
-                source, name = f"mlp.experts.{number}.{matrix}.weight", f"ffn_{role.name}_exps.weight"
-                yield Part(source, name, shape, role, expert=Expert(number, self.experts))
+            yield from self.expert_parts(matrix, f"ffn_{role.name}_exps", shape, role)
+
+    def router(self) -> Part:
+        return Part(f"{self.router_source}.weight", "ffn_gate_inp.weight", (self.experts, self.hidden_size), ROUTER)
+
+    def expert_parts(self, matrix: str, standard: str, shape: tuple[int, int], role: Role) -> Iterator[Part]:
+        for number in range(self.experts):
+            source = f"mlp.experts.{number}.{matrix}.weight"
+            yield Part(source, f"{standard}.weight", shape, role, expert=Expert(number, self.experts))
 
 
-class Mixtral(_Mixture, Mistral):
+class Mixtral(Mixture, Mistral):
     block: ClassVar[str] = "block_sparse_moe"
-    matrices: ClassVar[tuple[str, str, str]] = ("w1", "w3", "w2")
+    matrices: ClassVar[tuple[str, ...]] = ("w1", "w3", "w2")
     usual_theta: ClassVar[float] = 1e6
 
     intermediate_size: PositiveInt = 14336
@@ -90,13 +98,12 @@ class Mixtral(_Mixture, Mistral):
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: PositiveFloat = 1e-5
     sliding_window: PositiveInt | None = None
-    num_experts: PositiveInt = Field(8, validation_alias=_COUNT)
+    num_experts: PositiveInt = Field(8, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: PositiveInt = 2
 
 
-class Qwen3Moe(Qwen3, _Mixture):
+class Qwen3Moe(Qwen3, Mixture):
     name: ClassVar[str] = "qwen3moe"
-    matrices: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
 
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt = 6144
@@ -104,7 +111,7 @@ class Qwen3Moe(Qwen3, _Mixture):
     num_hidden_layers: PositiveInt = 24
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None
-    num_experts: PositiveInt = Field(128, validation_alias=_COUNT)
+    num_experts: PositiveInt = Field(128, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: PositiveInt = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1

@@ -46,6 +46,6 @@ class Qwen3(_Qwen):
     head_dim: PositiveInt | None = 128
     attention_bias: Literal[False] = False
 
-    def layer_parts(self) -> Iterator[Part]:
-        yield from super().layer_parts()
+    def layer_parts(self, layer: int) -> Iterator[Part]:
+        yield from super().layer_parts(layer)
         yield from self.query_key_norms()

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ...formats import FORMATS, format_named
@@ -10,9 +11,10 @@ from ...formats.group import NAMES, GroupFormat, ScaleDtype, group_format, group
 from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS
-from ...models.parameters import EMBEDDING, HEAD, Parameter
+from ...models.parameters import EMBEDDING, EXACT, HEAD, Parameter
 from ...runtime.documents import is_present, read_bytes
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, some
+from ...runtime.observer import warn
 from ...runtime.sizes import show_size
 from ...sources.hub import COMPANION_FILES
 from ...sources.location import Source
@@ -40,15 +42,19 @@ class CompressedTensorsTarget(FlatTarget):
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         language = model.language(f"written as {self.name}")
         super().__init__(model, source, options)
-        if any(one.transposed for one in language.parameters):
+        if unlike := language.family.unlike_linear:
             raise InputError(
-                f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has Conv1D "
-                "instead; write a .gguf or a roll container"
+                f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has "
+                f"{unlike} instead; write a .gguf or a roll container"
             )
+        modules = [replace(one, role=EXACT) if one.role.table else one for one in language.modules]
+        wholes = {one.within.whole for one in language.parameters if one.within}
+        if stacks := [one.source.name for one in modules if one.source.name in wholes and not one.role.matrix]:
+            warn(f"transformers loads this family's experts only as floats, so these stay: {some(stacks)}")
         buffers = filter(BUFFERS.match, language.unused)
         self.dropped = dict.fromkeys(buffers, "a buffer that the model computes") | self.dropped
         others = [one for name, one in language.unused.items() if name not in self.dropped]
-        self.parameters = [*language.parameters, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
+        self.parameters = [*modules, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
         dtypes = Counter(one.source.dtype for one in language.parameters if one.role.matrix)
         self._dtype = dtypes.most_common(1)[0][0]
         self._scale_dtype: ScaleDtype = "F16" if list(dtypes) == ["F16"] else "BF16"

@@ -19,8 +19,13 @@ def _target(name: str, parameter: Parameter | None) -> str:
     module, bare = name.removesuffix(".weight"), Family.bare_name(name).removesuffix(".weight")
     if not (parameter and parameter.standard_name):
         # vLLM's vision tower fuses modules, and transformers' leaves out a level of their names.
-        return "re:.*vision_tower.*" if bare.startswith("vision_tower.") else rf"re:(.*\.)?{re.escape(bare)}$"
-    if parameter.expert or parameter.role == ROUTER:
+        tower = bare.partition(".")[0]
+        return (
+            f"re:.*{tower}.*"
+            if tower in ("vision_tower", "audio_tower", "visual")
+            else rf"re:(.*\.)?{re.escape(bare)}$"
+        )
+    if parameter.expert or (parameter.role == ROUTER and module.endswith(".gate")):
         return _EXPERTS if parameter.expert else _ROUTERS
     if module in ("lm_head", f"model.{bare}"):
         return module

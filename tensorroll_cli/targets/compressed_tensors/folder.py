@@ -65,7 +65,7 @@ class Folder(Artifact):
     def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
         modules, dtypes = self._modules(), {"": "F32"} if language else self._listed(SOURCE_DTYPES)
         if language:
-            wanted = {one.name for one in (*language.parameters, language.family.head())}
+            wanted = {one.name for one in (*language.modules, language.family.head())}
             modules = {name: one for name, one in modules.items() if language.family.bare_name(name) in wanted}
         if embedding := next((one for name, one in modules.items() if one.is_embedding), None):
             modules |= {name: embedding for name in dtypes if name and name not in modules}

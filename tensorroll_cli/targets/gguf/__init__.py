@@ -29,7 +29,7 @@ from .reader import GgufFile
 from .vocabulary import loadable_name as loadable_name
 from .vocabulary import vocabulary_metadata as vocabulary_metadata
 
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.")
 
 
 def _is_bare(model: Model, source: Source | None) -> bool:
@@ -64,12 +64,18 @@ class GgufTarget(FlatTarget):
             warn(f"copied, as they are already quantized ({types}): {some([one.name for one in narrow])}")
 
     def _place(self, language: LanguageModel) -> None:
-        self.parameters, self.constants, family = language.parameters, language.constants, language.family.name
+        self.parameters, self.constants, family = language.parameters, language.constants, language.family.architecture
         reasons = {
             BUFFERS: "a buffer that llama.cpp computes for itself",
             _VISION: "part of the vision model, which llama.cpp reads from a separate mmproj file",
-        }
+        } | {re.compile(pattern): why for pattern, why in language.family.spare.items()}
         known = {name: why for pattern, why in reasons.items() for name in filter(pattern.match, language.unused)}
+        drafting = [name for name in language.unused if name in language.drafting]
+        known |= dict.fromkeys(drafting, "part of a layer that only guesses further tokens, for speculative decoding")
+        if drafting:
+            warn(f"dropped, as parts of the layers for multi-token prediction: {some(drafting)}")
+        if packed := [one.source_names[-1] for one in language.parameters if not one.source.numeric]:
+            warn(f"copied, as they are already quantized: {some(dict.fromkeys(packed))}")
         unknown = f"llama.cpp's {family} has no place for it"
         self.dropped = {name: known.get(name, unknown) for name in language.unused} | self.dropped
         if vision := list(filter(_VISION.match, language.unused)):

@@ -27,7 +27,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
     if cause := language.family.refusal():
         remedy = "write compressed-tensors or a roll container instead"
         raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
-    name, vocabulary = language.family.name, vocabulary_metadata(language, options.pre_tokenizer)
+    name, vocabulary = language.family.architecture, vocabulary_metadata(language, options.pre_tokenizer)
     general: dict[str, Value | None] = {
         "general.architecture": name,
         "general.type": "model",

@@ -1,13 +1,15 @@
 """What a GGUF file says of where its tensors came from, so that `restore` can put them back."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from ...models.parameters import Parameter
-from ...runtime.documents import Document, load_json, parse
+from ...runtime.documents import Document, StatedShape, load_json, parse
 from ...runtime.errors import InputError
 from ...sources.gguf.header import Header
 from ..safetensors_header import compact
@@ -27,7 +29,16 @@ class Origin(Document):
     experts: Literal[True] | None = None
     """It is a stack of source tensors, and a `#` in `source` stands for the number of each."""
     rows: tuple[int, int] | None = None
-    """It is these rows of each matrix of a source that is a stack too."""
+    """It is these rows of the source; or, as a stack, of each matrix of a source that is a stack too."""
+    step: PositiveInt | None = None
+    """It is a stack and the source is not: each of its matrices has `rows` within a run of this many."""
+    parity: Literal[0, 1] | None = None
+    """It has only the source's even outputs, or its odd ones."""
+    column_order: tuple[int, ...] | None = None
+    shape: StatedShape | None = None
+    """The source's, where that has other axes."""
+    logarithm: Literal[True] | None = None
+    """The source has log(-x) for each value x."""
 
 
 class Origins(Document):
@@ -42,9 +53,11 @@ class Origins(Document):
         return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
 
 
-def _source(one: Parameter) -> dict[str, object]:
-    if one.within:
-        return {"source": one.within.whole, "rows": one.within.slices and one.within.slices[1]}
+def _source(one: Parameter, heights: Mapping[str, int]) -> dict[str, object]:
+    if view := one.within:
+        rows, in_matrix = view.slices and view.slices[-2], len(view.slices or ()) == 2
+        step = heights[view.whole] // one.expert.of if one.expert and in_matrix else None
+        return {"source": view.whole, "rows": rows, "step": step, "parity": view.parity}
     if one.expert:
         return {"source": one.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
     return {"source": one.source.name}
@@ -52,13 +65,20 @@ def _source(one: Parameter) -> dict[str, object]:
 
 def describe(parameters: Sequence[Parameter]) -> str:
     names, tensors = {one.source.name: one.standard_name for one in parameters}, dict[str, Origin]()
-    dtypes = defaultdict(set)
+    dtypes, heights = defaultdict(set), Counter[str]()
     for one in parameters:
         dtypes[one.standard_name].add(one.source.dtype)
+        heights[one.source_names[-1]] += one.source.shape[0]
     for one in (one for one in parameters if not (one.expert and one.expert.number)):
-        facts = {"transposed": one.transposed or None, "order": one.order or None, "twin": names.get(one.twin or "")}
+        changes: dict[str, object] = {
+            "transposed": one.transposed,
+            "order": one.order,
+            "column_order": one.column_order,
+        }
+        changes |= {"added": one.added, "shape": one.source_shape, "logarithm": one.logarithm}
+        facts = {key: value for key, value in changes.items() if value} | {"twin": names.get(one.twin or "")}
         dtype = one.source.dtype if len(dtypes[one.standard_name]) == 1 else "F32"
-        origin = Origin.model_validate({"dtype": dtype, "added": one.added or None, **facts, **_source(one)})
+        origin = Origin.model_validate({"dtype": dtype, **facts, **_source(one, heights)})
         name, source = (text.replace(f".{one.layer}.", ".*.", 1) for text in (one.standard_name, origin.source))
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:

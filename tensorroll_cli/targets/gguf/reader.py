@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,32 @@ from ...sources.gguf.parts import named_parts, read_whole, whole_path
 from ...sources.gguf.tensors import decoded, stored_rows
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
+from ...sources.windows import Slices
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
 from .origins import Origin, read_origins
+
+
+def _as_half(tensor: Restorable, parity: int | None, axis: int) -> Restorable:
+    """Of one with twice the outputs: all the even ones, and then all the odd ones. `axis` is the first or the last."""
+    if parity is None:
+        return tensor
+    shape, slices = list(tensor.shape), list[tuple[int, int] | None]([None] * len(tensor.shape))
+    length = shape[axis]
+    shape[axis], slices[axis] = 2 * length, (parity * length, (parity + 1) * length)
+    order = (*range(0, 2 * length, 2), *range(1, 2 * length, 2))
+    half = replace(tensor, shape=tuple(shape), parts=(tensor.parts[0]._replace(slices=tuple(slices)),))
+    return replace(half, column_order=order) if axis else replace(half, order=order)
+
+
+def _in_order(bands: list[Restorable]) -> Iterator[Restorable]:
+    """The two halves of a band become one."""
+    for _, group in groupby(sorted(bands, key=lambda band: band.slices or ()), key=lambda band: band.slices):
+        first, *others = group
+        if first.parts[0].slices:
+            yield replace(first, parts=tuple(part for half in (first, *others) for part in half.parts))
+        else:
+            yield from (first, *others)
 
 
 class GgufFile(Artifact):
@@ -82,19 +106,38 @@ class GgufFile(Artifact):
             if origin := origins.of(name) if origins.tensors else Origin(source=name, dtype="F32"):
                 for band in self._of_origin(info, origin):
                     bands[band.name].append(band)
-        return [band for own in bands.values() for band in sorted(own, key=lambda band: band.slices or ())]
+        return [band for own in bands.values() for band in _in_order(own)]
 
     def _of_origin(self, info: TensorInfo, origin: Origin) -> Iterator[Restorable]:
-        changes = bool(origin.transposed), origin.order or (), origin.added or 0
+        whole = Restorable(
+            origin.source,
+            origin.dtype,
+            info.shape,
+            (self._encoding(info),),
+            bool(origin.transposed),
+            origin.order or (),
+            origin.added or 0,
+            column_order=origin.column_order or (),
+            source_shape=origin.shape,
+            logarithm=bool(origin.logarithm),
+        )
         if not (origin.experts or origin.rows):
-            yield Restorable(origin.source, origin.dtype, info.shape, (self._encoding(info),), *changes)
+            yield _as_half(whole, origin.parity, -1)
             return
-        if len(info.shape) != 3:
+        if len(info.shape) != 3 and (origin.experts or len(info.shape) != 2):
             raise InputError(f"{info.path}: {info.name} is said to be a stack of experts, but is not; build it again")
+        columns = 0, info.shape[-2 if origin.transposed else -1] * (1 if origin.parity is None else 2)
+        if len(info.shape) == 2:
+            yield replace(whole, slices=(origin.rows, columns))
+            return
         for number in range(info.shape[0]):
-            name, part = origin.source.replace("#", str(number), 1), self._encoding(info, number)
-            slices = origin.rows and ((number, number + 1), origin.rows, (0, info.shape[2]))
-            yield Restorable(name, origin.dtype, info.shape[1:], (part,), *changes, slices)
+            name, parts = origin.source.replace("#", str(number), 1), (self._encoding(info, number),)
+            slices: Slices | None = origin.rows and ((number, number + 1), origin.rows, columns)
+            if origin.rows and (step := origin.step):
+                slices = (number * step + origin.rows[0], number * step + origin.rows[1]), columns
+            yield _as_half(
+                replace(whole, name=name, shape=info.shape[1:], parts=parts, slices=slices), origin.parity, 0
+            )
 
     def _of_model(self, language: LanguageModel) -> Iterator[Restorable]:
         parts: list[Part] = [one for one in language.parameters if one.role != HEAD]
@@ -107,13 +150,16 @@ class GgufFile(Artifact):
                 found = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
                 raise InputError(f"{self.path}: {part.standard_name} {found}; {AGAINST}")
             encoding = self._encoding(info, part.expert.number if part.expert else None)
-            yield Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, part.order, part.added)
+            one = Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, part.order, part.added)
+            yield replace(one, column_order=part.column_order, source_shape=part.source_shape, logarithm=part.logarithm)
         known = {part.standard_name for part in parts}
         if extra := [name for name in self._infos if name.startswith("blk.") and name not in known]:
             raise InputError(f"{self.path}: the source has no {extra[0]}; {AGAINST}")
 
     def differences(self, language: LanguageModel) -> list[str]:
         def differs(found: object, wanted: object) -> bool:
+            if isinstance(found, list) and not isinstance(wanted, list):  # One for each layer.
+                return any(differs(one, wanted) for one in found)
             if isinstance(found, float) and isinstance(wanted, float):
                 return not math.isclose(found, wanted, rel_tol=1e-5)
             return found != wanted

@@ -1,0 +1,23 @@
+"""Cutting the matrices that were saved together."""
+
+from collections.abc import Iterator, Sequence
+
+from ...sources.tensor import Tensor
+from ..parameters import View
+
+
+def band(whole: Tensor, name: str, rows: range) -> View:
+    """Of a matrix that transformers loads only whole."""
+    return View(whole.part(name, rows), whole.name, ((rows.start, rows.stop), (0, whole.shape[1])), module=False)
+
+
+def unstacked(stack: Tensor, prefix: str, matrices: Sequence[str], module: bool) -> Iterator[View]:
+    """Each matrix of the stack is one expert's `matrices`, one above the other."""
+    experts, height, columns = stack.shape
+    for expert in range(experts):
+        for at, matrix in enumerate(matrices):
+            low, high = at * height // len(matrices), (at + 1) * height // len(matrices)
+            part = stack.part(
+                f"{prefix}.{expert}.{matrix}.weight", range(expert * height + low, expert * height + high)
+            )
+            yield View(part, stack.name, ((expert, expert + 1), (low, high), (0, columns)), module)
