@@ -52,7 +52,7 @@ def _in_order(bands: list[Restorable]) -> Iterator[Restorable]:
 
 
 class GgufFile(Artifact):
-    marks = HEADER_CHECKSUM, TENSOR_CHECKSUMS
+    marks, runs_in_llama_cpp = (HEADER_CHECKSUM, TENSOR_CHECKSUMS), True
 
     @classmethod
     def find(cls, path: Path) -> Files | None:
