@@ -13,7 +13,7 @@ from ..ir.restoring import restoring_ir
 from ..ir.verifier import value_types
 from ..models import Model
 from ..models.families.base import Family
-from ..models.parameters import HEAD, Parameter
+from ..models.parameters import HEAD, Parameter, View
 from ..planning.importance import GuideFiles, Importances
 from ..runtime.errors import InputError
 from ..sources.scan import window_rows, windows
@@ -57,7 +57,7 @@ class RestoredWeights:
         names = {bare_name(whole.name): whole, bare_name(source.name): source, parameter.name: source}
         for name, tensor in reversed(names.items()):
             one = self._found.get(name)
-            if one and one.dtype in ARRAY_TYPES and one.shape[:: -1 if one.transposed else 1] == tensor.shape:
+            if one and one.dtype in ARRAY_TYPES and one.restored_shape == tensor.shape:
                 return one, tensor is not source
         if self._language and parameter.role == HEAD and parameter.name not in self._found:
             return self._holder(self._language.embedding)
@@ -69,7 +69,7 @@ class RestoredWeights:
             return self._of_parameter(parts[0])
         values = widened(tensor.read(range(as_matrix(tensor.shape)[0]))).reshape(tensor.shape)
         for one in parts:
-            place = values[spans_of(one.within and one.within.slices, tensor.shape)]
+            place = _place(one.within, values) if one.within else values
             place[...] = self._of_parameter(one).reshape(place.shape)
         return values
 
@@ -77,13 +77,20 @@ class RestoredWeights:
         holder, stacked = self._holder(parameter)
         if not (stacked and parameter.within):
             return self._values(holder)
-        return self._stack(holder)[spans_of(parameter.within.slices, holder.shape)]
+        return _place(parameter.within, self._stack(holder))
 
     def own_head(self) -> Floats | None:
         """Another tool may store a head where the source ties it to the embedding."""
         if self._language and not self._language.head and (head := self._found.get(self._language.family.head().name)):
             return self._values(head)
         return None
+
+
+def _place(view: View, whole: Floats) -> Floats:
+    """It shares the whole's memory."""
+    box = whole[spans_of(view.slices, whole.shape)]
+    box = box if view.parity is None else box[..., view.parity :: 2]
+    return box.swapaxes(-1, -2) if view.transposed else box
 
 
 def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:
@@ -95,7 +102,7 @@ def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:
     schedule = make_schedule(ops, types, pieces)
     operations = Operations(types, stored, Importances(stored, GuideFiles()), schedule)
     evaluator = Evaluator(ops, lambda seq: backend, types, schedule, operations)
-    values = np.empty(tensor.shape[:: -1 if tensor.transposed else 1], np.float32)
+    values = np.empty(tensor.restored_shape, np.float32)
     rest = values.reshape(-1)
     for piece in pieces:
         made = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, Trace())

@@ -1,5 +1,6 @@
 """What each tensor of a checkpoint is. A command opens one Model, and hands it down."""
 
+from contextlib import suppress
 from functools import cached_property
 
 from ..runtime.documents import parse
@@ -46,7 +47,9 @@ class Model:
     def _views(self) -> dict[str, View]:
         if self.converted:
             return {one.source.name: one.within for one in self.converted if one.within}
-        return self.family.views(self.tensors) if self.family else {}
+        with suppress(InputError):  # A config that no family takes has no views; `language` says why.
+            return self._parsed("read").views(self.tensors)
+        return {}
 
     def tensor(self, name: str) -> Tensor:
         """One of the checkpoint's, or a view."""
@@ -67,18 +70,19 @@ class Model:
     def language(self, purpose: str) -> LanguageModel:
         """`purpose` ends the refusal "the architecture cannot be ..."."""
         if self._language is None:
-            if isinstance(checkpoint := self.checkpoint, GgufCheckpoint):
-                raise InputError(f"{checkpoint.path}: a GGUF file cannot be {purpose}; give its safetensors checkpoint")
-            if not (config := checkpoint.config):
-                _ = self.tensors  # A fault in the weights themselves is the more useful thing to hear.
-                raise InputError(
-                    f"{checkpoint.folder}: no config.json beside the weights; copy it from the model's source"
-                )
-            if (name := model_type(config)) not in FAMILIES:
-                raise InputError(
-                    f"{self.source.model}: the architecture {name!r} cannot be {purpose}, which needs a causal "
-                    f"language model of these families: {', '.join(FAMILIES)}"
-                )
-            family = parse(FAMILIES[name], config, checkpoint.folder / "config.json")
-            self._language = LanguageModel(checkpoint, family, self._views)
+            family = self._parsed(purpose)
+            self._language = LanguageModel(self.checkpoint, family, family.views(self.tensors))
         return self._language
+
+    def _parsed(self, purpose: str) -> Family:
+        if isinstance(checkpoint := self.checkpoint, GgufCheckpoint):
+            raise InputError(f"{checkpoint.path}: a GGUF file cannot be {purpose}; give its safetensors checkpoint")
+        if not (config := checkpoint.config):
+            _ = self.tensors  # A fault in the weights themselves is the more useful thing to hear.
+            raise InputError(f"{checkpoint.folder}: no config.json beside the weights; copy it from the model's source")
+        if (name := model_type(config)) not in FAMILIES:
+            raise InputError(
+                f"{self.source.model}: the architecture {name!r} cannot be {purpose}, which needs a causal "
+                f"language model of these families: {', '.join(FAMILIES)}"
+            )
+        return parse(FAMILIES[name], config, checkpoint.folder / "config.json")

@@ -18,11 +18,13 @@ class Role:
     """Runtimes may make one matrix of those in a layer that have the same word here."""
     matrix: bool = True
     """Only matrices are quantized."""
-    table: bool = False
-    """Whether its rows are looked up, beside those of the embedding."""
+    packs: bool = True
+    """Whether runtimes that are built on torch take it quantized."""
 
 
 EMBEDDING, HEAD = Role("embedding"), Role("head")
+LAYER_EMBEDDING = Role("layer_embedding", packs=False)
+"""A second table of tokens, with a part of each row for each layer."""
 QUERY, KEY, VALUE = (Role(name, "attn_norm", "qkv") for name in ("query", "key", "value"))
 QKV, ATTENTION_OUT = Role("qkv", "attn_norm"), Role("attention_out")
 GATE, UP, DOWN = Role("gate", "ffn_norm", "gate_up"), Role("up", "ffn_norm", "gate_up"), Role("down")
@@ -49,6 +51,8 @@ class View(NamedTuple):
     """Whether transformers would load it if it were saved under its own name."""
     parity: int | None = None
     """It is only the even outputs within those slices, for 0, or the odd ones, for 1."""
+    transposed: bool = False
+    """Whether its rows are columns of the whole."""
 
 
 @dataclass(frozen=True)

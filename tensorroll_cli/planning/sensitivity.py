@@ -4,7 +4,20 @@ They are round numbers, read off the statistics of distilgpt2 and SmolLM2-360M. 
 A role that is not listed counts 1.
 """
 
-from ..models.parameters import ATTENTION_OUT, DOWN, EMBEDDING, GATE, HEAD, KEY, QKV, QUERY, UP, VALUE, Parameter
+from ..models.parameters import (
+    ATTENTION_OUT,
+    DOWN,
+    EMBEDDING,
+    GATE,
+    HEAD,
+    KEY,
+    LAYER_EMBEDDING,
+    QKV,
+    QUERY,
+    UP,
+    VALUE,
+    Parameter,
+)
 
 _BY_ROLE = {
     QUERY: 0.6,
@@ -16,6 +29,7 @@ _BY_ROLE = {
     UP: 1.5,
     DOWN: 1.5,
     EMBEDDING: 4.0,
+    LAYER_EMBEDDING: 4.0,
 }
 
 

@@ -86,27 +86,29 @@ _STEP_BYTES = 1 << 19
 
 @dataclass(frozen=True)
 class Decoded(Tensor):
-    """F32 values that are computed as they are read. Its bytes are theirs, so a digest of it covers scales too."""
+    """Values that are computed as they are read. Its bytes are theirs, so a digest of it covers scales too."""
 
-    columns: int
-    decode: Callable[[range], NDArray[np.float32]] = field(compare=False)
+    stride: int
+    """The bytes that `decode` gives for a row."""
+    decode: Callable[[range], Values] = field(compare=False)
     """Gives those rows of the stored tensor. It can be pickled."""
     first: int = 0
-    """The place of its first value in the stored tensor."""
+    """The place of its first byte in the stored tensor."""
 
     @classmethod
     def of(cls, stored: Tensor, shape: tuple[int, ...], decode: Callable[[range], NDArray[np.float32]]) -> Self:
-        return cls(stored.name, "F32", shape, stored.path, stored.offset, 4 * math.prod(shape), shape[-1], decode)
+        return cls(stored.name, "F32", shape, stored.path, stored.offset, 4 * math.prod(shape), 4 * shape[-1], decode)
 
     def part(self, name: str, rows: range) -> Self:
-        return replace(super().part(name, rows), offset=self.offset, first=self.first + rows.start * self.shape[-1])
+        part = super().part(name, rows)
+        return replace(part, offset=self.offset, first=self.first + part.offset - self.offset)
 
     def read(self, *windows: range) -> Values:
         values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
         row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8)
-        stride = 4 * self.columns
+        stride = self.stride
         for rows in windows:
-            end = 4 * self.first + rows.stop * row_bytes
+            end = self.first + rows.stop * row_bytes
             for start in range(end - len(rows) * row_bytes, end, _STEP_BYTES):
                 count = min(_STEP_BYTES, end - start)
                 decoded = self.decode(range(start // stride, -(-(start + count) // stride)))

@@ -47,6 +47,10 @@ class Restorable:
     source_shape: tuple[int, ...] | None = None
     logarithm: bool = False
 
+    @property
+    def restored_shape(self) -> tuple[int, ...]:
+        return self.source_shape or self.shape[:: -1 if self.transposed else 1]
+
 
 class StoredTensor(Document):
     name: str

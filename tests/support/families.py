@@ -1,35 +1,130 @@
-"""Tiny Gemma 3, Phi-3, Mixtral and Qwen3-MoE checkpoints, and transformers as their judge."""
+"""Tiny checkpoints of the families beyond llama's near relatives, and transformers as their judge."""
 
 import json
+import re
+from copy import deepcopy
 
 import tiny
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 4, "sliding_window_pattern": 2}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 4.0}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16, "layer_types": ["mamba", "attention"]}
+AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA |= {"tokenizer": "qwen35", "head_dim": 64, "full_attention_interval": 2, "rope_parameters": AXES}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
+ROUTED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
+LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 4, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": tiny.VOCABULARY}
 FAMILIES = {
+    "granite": GRANITE,
+    "granitemoe": GRANITE | LOCAL_EXPERTS,
+    "granitemoehybrid": GRANITE | LOCAL_EXPERTS | MAMBA | {"shared_intermediate_size": 32},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96},
+    "qwen3": {"tokenizer": "qwen2", "head_dim": 16},
+    "gemma4_text": {"tokenizer": "gemma4", "num_kv_shared_layers": 2, "use_double_wide_mlp": True, **GEMMA4},
+    "mistral": {"tokenizer": "tekken", "sliding_window": None},
+    "ministral3": {"tokenizer": "tekken", "head_dim": 32, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.1}},
+    "glm4_moe": {"tokenizer": "llama-bpe", "head_dim": 32, "attention_bias": True, "use_qk_norm": True, **ROUTED},
+    "deepseek_v3": {
+        "tokenizer": "deepseek-v3",
+        "num_key_value_heads": 4,
+        "rope_parameters": MSCALE,
+        **LATENT,
+        **ROUTED,
+    },
+    "gpt_oss": {"tokenizer": "gpt-4o", "head_dim": 32, "sliding_window": 4, "rope_parameters": YARN, **LOCAL_EXPERTS},
     "gemma3_text": {"tokenizer": "sentencepiece-json", **GEMMA},
     "phi3": {"tokenizer": "sentencepiece", "pad_token_id": 0},
     "mixtral": {"tokenizer": "sentencepiece-json", "intermediate_size": 96, **EXPERTS},
     "qwen3_moe": {"tokenizer": "qwen2", "moe_intermediate_size": 32, "head_dim": 32, "norm_topk_prob": True, **EXPERTS},
 }
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+    "qwen3_vl": ("qwen3", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "gemma4": (
+        "gemma4_text",
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 4, "patch_size": 2},
+    ),
+    "mistral3": ("ministral3", _TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}),
+    "mistral3-older": ("mistral", _TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}),
+}
+"""Vision models: the family that their text model is generated as, and the config of their tower."""
 
 
 def write(folder, kind, **settings):
-    """`gemma3` is the multimodal checkpoint; a kind that ends in `-stacked` has its experts as 3-D tensors."""
-    model_type = {"gemma3": "gemma3_text"}.get(kind, kind.removesuffix("-stacked"))
-    tiny.write_model(folder, model_type, **FAMILIES[model_type] | settings)
+    """`gemma3` is the multimodal checkpoint; a kind that ends in `-stacked` has its experts as 3-D tensors, one in
+    `-mxfp4` has them packed, and one in `-drafting` has a layer for multi-token prediction."""
+    plain = re.sub("-(stacked|mxfp4|drafting)", "", kind)
+    model_type = WRAPPERS[plain][0] if plain in WRAPPERS else {"gemma3": "gemma3_text"}.get(plain, plain)
+    tiny.write_model(folder, model_type, **deepcopy(FAMILIES[model_type] | settings))
+    tiny.edit_weights(folder, _vary_buffers)
+    if plain in WRAPPERS:
+        _wrap(folder, plain.removesuffix("-older"), WRAPPERS[plain][1])
+    if kind.endswith("-mxfp4"):
+        tiny.edit_weights(folder, _pack_experts)
+        tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    if kind.endswith("-drafting"):
+        tiny.edit_weights(folder, _add_draft)
     if model_type == "gemma3_text":
         _as_gemma_tokenizes(folder)
     if kind == "gemma3":
         _add_vision(folder)
     if kind.endswith("-stacked"):
-        tensors = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        tensors = load(folder).state_dict()
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _vary_buffers(tensors):
+    for name, values in tensors.items():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            values += torch.rand(values.shape) / 4
+
+
+def _wrap(folder, model_type, tower):
+    text = load(folder)
+    settings = text.config.to_dict()
+    if model_type == "qwen3_vl":
+        settings |= {"model_type": "qwen3_vl_text", "rope_parameters": dict(AXES)}
+    settings.pop("architectures")
+    tied = {"tie_word_embeddings": text.config.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(model_type, text_config=settings, vision_config=dict(tower), **tied)
+    whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=text.dtype)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder)
+
+
+def _pack_experts(tensors):
+    for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+
+
+def _add_draft(tensors):
+    """Qwen has it under `mtp`, and the others after their last layer."""
+    qwen = any("linear_attn" in name for name in tensors)
+    for name in [name for name in tensors if ".layers.1." in name]:
+        tensors[re.sub(r".*\.layers\.1", "mtp.layers.0" if qwen else "model.layers.2", name)] = tensors[name].clone()
+    tensors["mtp.fc.weight" if qwen else "model.layers.2.eh_proj.weight"] = torch.zeros(64, 128)
 
 
 def _as_gemma_tokenizes(folder):
@@ -59,8 +154,26 @@ def _add_vision(folder):
     tiny.edit_json(folder / "config.json", text_config=nested)
 
 
+def load(folder, **options):
+    config = json.loads((folder / "config.json").read_text())
+    kind = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    if config.get("quantization_config") == {"quant_method": "mxfp4"}:
+        return _with_unpacked_experts(folder, config).to(options.get("dtype"))
+    return kind.from_pretrained(folder, **options)
+
+
+def _with_unpacked_experts(folder, config):
+    """By transformers' own decoder. Its loader asks for kernels that only a GPU has."""
+    tensors, settings = source(folder), {key: one for key, one in config.items() if key != "quantization_config"}
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    model.load_state_dict(tensors)
+    return model.eval()
+
+
 def logits(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0]
 

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from ...runtime.documents import ExternalDocument
 from ...sources.tensor import Tensor
-from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Part, Role, View
+from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Expert, Part, Role, View
 
 Settings = dict[str, str | bool | int | float | list[int] | list[bool]]
 
@@ -30,13 +30,19 @@ def gated(name: str, suffix: str, width: int, inner: int, bias: bool = False) ->
     yield from linear(f"{name}.down_proj", f"ffn_down{suffix}", (width, inner), DOWN, bias)
 
 
+def stacked(name: str, standard: str, shape: tuple[int, int], role: Role, count: int) -> Iterator[Part]:
+    """Matrices that the standard spelling holds as one tensor. A `#` in `name` stands for the number of each."""
+    for number in range(count):
+        yield Part(
+            f"{name.replace('#', str(number))}.weight", f"{standard}.weight", shape, role, expert=Expert(number, count)
+        )
+
+
 class Family(ExternalDocument):
     name: ClassVar[str]
     """Its standard name, which relatives may share."""
     embedding_source: ClassVar[str]
     layers_source: ClassVar[str]
-    experts_module: ClassVar[str] = ""
-    """Within a layer of a mixture, in torch."""
     unlike_linear: ClassVar[str] = ""
     """What holds its matrices in torch, if that is nothing like a Linear module."""
     spare: ClassVar[Mapping[str, str]] = {}
@@ -52,8 +58,7 @@ class Family(ExternalDocument):
         """Without the prefixes that depend on which class saved the model."""
         return re.sub(r"^((model|language_model|transformer|_orig_mod|module)\.)+", "", name)
 
-    @classmethod
-    def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
+    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         """The parts that were saved within other tensors."""
         return {}
 
@@ -74,11 +79,6 @@ class Family(ExternalDocument):
     @property
     def experts(self) -> int:
         """In each layer."""
-        return 0
-
-    @property
-    def experts_used(self) -> int:
-        """By each token."""
         return 0
 
     @abstractmethod

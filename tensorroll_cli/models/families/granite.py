@@ -71,8 +71,7 @@ class GraniteHybrid(GraniteMoe, Layered):
     def bare_name(cls, name: str) -> str:
         return super().bare_name(name.replace(".shared_mlp.output_linear.", ".shared_mlp.down_proj."))
 
-    @classmethod
-    def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
+    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         views = super().views(tensors)
         for name, whole in tensors.items():
             if name.endswith(".shared_mlp.input_linear.weight") and len(whole.shape) == 2 and whole.numeric:

@@ -12,6 +12,12 @@ from .base import Family, Settings, gated, linear
 from .rope import RopeConfig
 
 
+def paired(rows: range) -> tuple[int, ...]:
+    """Each row of the first half, beside its like in the second."""
+    half = len(rows) // 2
+    return tuple(row for i in rows[:half] for row in (i, i + half))
+
+
 class Llama(Family, RopeConfig):
     name: ClassVar[str] = "llama"
     embedding_source: ClassVar[str] = "embed_tokens.weight"
@@ -35,11 +41,18 @@ class Llama(Family, RopeConfig):
     def _a_possible_head(self) -> Self:
         """Tables of its length are made before any tensor's shape can contradict it."""
         limits.HEAD_SIZE.check("it", self.head_size)
+        if self.rotates_part and (self.rotated % 2 or not self.rotated):
+            raise ValueError(f"partial_rotary_factor must leave whole pairs of values to rotate, not {self.rotated}")
         return self
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotated(self) -> int:
+        """Of a head's values."""
+        return int(self.head_size * self.rotary_share)
 
     @property
     def kv_heads(self) -> int:
@@ -55,8 +68,7 @@ class Llama(Family, RopeConfig):
 
     def rotary_order(self) -> tuple[int, ...]:
         """transformers rotates a head's row i with row i + half; llama.cpp's llama rotates neighbours."""
-        half = self.head_size // 2
-        return tuple(row for i in range(half) for row in (i, i + half))
+        return paired(range(self.head_size))
 
     def settings(self) -> Settings:
         return {
@@ -69,7 +81,7 @@ class Llama(Family, RopeConfig):
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": self.rotated,
             **self.rope_settings(self.max_position_embeddings),
         }
 

@@ -8,17 +8,16 @@ from typing import ClassVar, Self
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ...sources.tensor import Tensor
-from ..parameters import DOWN, GATE, ROUTER, UP, Expert, Part, Role, View
-from .base import Settings
+from ..parameters import DOWN, GATE, ROUTER, UP, Part, View
+from .base import Settings, stacked
 from .llama import Llama, Mistral
 from .qwen import Qwen3
 from .views import unstacked
 
-EXPERT_COUNT = AliasChoices("num_local_experts", "num_experts")
+EXPERT_COUNT = AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class Mixture(Llama):
-    experts_module: ClassVar[str] = "mlp.experts"
     block: ClassVar[str] = "mlp"
     """What checkpoints on the Hub call torch's `mlp`."""
     matrices: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
@@ -35,23 +34,18 @@ class Mixture(Llama):
     def bare_name(cls, name: str) -> str:
         return super().bare_name(name.replace(f".{cls.block}.", ".mlp."))
 
-    @classmethod
-    def views(cls, tensors: Mapping[str, Tensor]) -> dict[str, View]:
+    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         """Experts that were saved stacked, as transformers holds them, under the names that they have on the Hub."""
         views = list[View]()
         for name, stack in tensors.items():
-            if not (found := cls.stacks.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
+            if not (found := self.stacks.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
                 continue
-            layer, own = found["layer"], cls.matrices[-1:] if found["down"] else cls.matrices[:-1]
-            if cls.bare_name(layer).startswith(cls.layers_source):
-                views += unstacked(stack, f"{layer}.{cls.block}.experts", own, cls.loads_experts_apart)
-                if cls.block != "mlp" and (router := tensors.get(f"{layer}.mlp.gate.weight")):
-                    views.append(View(replace(router, name=f"{layer}.{cls.block}.gate.weight"), router.name, None))
+            layer, own = found["layer"], self.matrices[-1:] if found["down"] else self.matrices[:-1]
+            if self.bare_name(layer).startswith(self.layers_source):
+                views += unstacked(stack, f"{layer}.{self.block}.experts", own, self.loads_experts_apart)
+                if self.block != "mlp" and (router := tensors.get(f"{layer}.mlp.gate.weight")):
+                    views.append(View(replace(router, name=f"{layer}.{self.block}.gate.weight"), router.name, None))
         return {view.tensor.name: view for view in views if view.tensor.name not in tensors}
-
-    @property
-    def experts_used(self) -> int:
-        return self.num_experts_per_tok
 
     @property
     def experts(self) -> int:
@@ -74,18 +68,10 @@ class Mixture(Llama):
         return super().settings() | (keys if self.experts else {})
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        yield self.router()
+        yield Part(f"{self.router_source}.weight", "ffn_gate_inp.weight", (self.experts, self.hidden_size), ROUTER)
         for matrix, role in zip(self.matrices, (GATE, UP, DOWN), strict=True):
             shape = (self.hidden_size, self.expert_size) if role == DOWN else (self.expert_size, self.hidden_size)
-            yield from self.expert_parts(matrix, f"ffn_{role.name}_exps", shape, role)
-
-    def router(self) -> Part:
-        return Part(f"{self.router_source}.weight", "ffn_gate_inp.weight", (self.experts, self.hidden_size), ROUTER)
-
-    def expert_parts(self, matrix: str, standard: str, shape: tuple[int, int], role: Role) -> Iterator[Part]:
-        for number in range(self.experts):
-            source = f"mlp.experts.{number}.{matrix}.weight"
-            yield Part(source, f"{standard}.weight", shape, role, expert=Expert(number, self.experts))
+            yield from stacked(f"mlp.experts.#.{matrix}", f"ffn_{role.name}_exps", shape, role, self.experts)
 
 
 class Mixtral(Mixture, Mistral):

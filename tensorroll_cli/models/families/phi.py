@@ -25,16 +25,10 @@ class Phi3(Windowed):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
 
-    @property
-    def rotated(self) -> int:
-        return int(self.head_size * self.rotary_share)
-
     @model_validator(mode="after")
     def _as_llama_cpp_rotates(self) -> Self:
         if self.head_size * self.num_attention_heads != self.hidden_size:
             raise ValueError("llama.cpp's phi3 needs head_dim to be hidden_size over num_attention_heads")
-        if self.rotated % 2 or not self.rotated:
-            raise ValueError(f"partial_rotary_factor must leave whole pairs of values to rotate, not {self.rotated}")
         if any(len(factors) != self.rotated // 2 for factors in self.constants().values()):
             raise ValueError(f"longrope needs a long_factor and a short_factor of {self.rotated // 2} numbers each")
         return self
@@ -43,7 +37,6 @@ class Phi3(Windowed):
         rope, original = self.rope, self.original_max_position_embeddings
         keys: Settings = {
             "rope.freq_base": self.theta,
-            "rope.dimension_count": self.rotated,
             "rope.scaling.original_context_length": original,
         }
         if rope.rope_type != "default":

@@ -1,11 +1,13 @@
-"""Qwen2 and Qwen3: Llama with rows left in their order, and biases or norms on queries and keys."""
+"""Qwen2, Qwen3 and Qwen3-VL's text: Llama with rows left in their order, and biases or norms on queries and keys."""
 
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from ...runtime.documents import ExternalDocument
 from ..parameters import Part
+from .base import Settings
 from .llama import Llama
 
 
@@ -49,3 +51,30 @@ class Qwen3(_Qwen):
     def layer_parts(self, layer: int) -> Iterator[Part]:
         yield from super().layer_parts(layer)
         yield from self.query_key_norms()
+
+
+class MultiAxis(Qwen3):
+    """Its rotary pairs are shared out among time, height and width. In text, all three are the token's position."""
+
+    usual_sections: ClassVar[tuple[int, int, int]]
+
+    def settings(self) -> Settings:
+        return super().settings() | {"rope.dimension_sections": [*(self.rope.mrope_section or self.usual_sections), 0]}
+
+
+class _Vision(ExternalDocument):
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+
+class Qwen3Vl(MultiAxis):
+    name: ClassVar[str] = "qwen3vl"
+    usual_theta: ClassVar[float] = 5e5
+    usual_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)
+
+    max_position_embeddings: PositiveInt = 128000
+    vision_config: _Vision | None = None
+
+    def settings(self) -> Settings:
+        """So many layers are given features of an image, when an mmproj file is loaded too."""
+        fed = self.vision_config.deepstack_visual_indexes if self.vision_config else ()
+        return super().settings() | {"n_deepstack_layers": len(fed)}

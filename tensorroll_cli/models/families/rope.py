@@ -1,14 +1,16 @@
 """Rotary position settings, in each spelling that transformers has used."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ...runtime.documents import ExternalDocument
 from .base import Settings
 
-_Share = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+_USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "mscale_all_dim": 0, "truncate": True}
 
 
 class Rope(ExternalDocument):
@@ -21,12 +23,18 @@ class Rope(ExternalDocument):
     attention_factor: PositiveFloat | None = None
     long_factor: tuple[PositiveFloat, ...] = ()
     short_factor: tuple[PositiveFloat, ...] = ()
-    partial_rotary_factor: _Share | None = None
-    # llama.cpp reads no other values of these for the architectures here.
-    beta_fast: Literal[32] | None = None
-    beta_slow: Literal[1] | None = None
-    mscale_all_dim: Literal[0] | None = None
-    truncate: Literal[True] = True
+    partial_rotary_factor: Share | None = None
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    mscale: NonNegativeFloat | None = None
+    mscale_all_dim: NonNegativeFloat | None = None
+    truncate: bool = True
+    llama_4_scaling_beta: NonNegativeFloat | None = None
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+
+    def growth(self, multiplier: float = 1) -> float:
+        """What YaRN scales queries and keys by."""
+        return 1 + 0.1 * multiplier * math.log(self.factor or 1)
 
 
 class RopeConfig(ExternalDocument):
@@ -34,15 +42,18 @@ class RopeConfig(ExternalDocument):
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn", "llama3")
     usual_theta: ClassVar[float] = 1e4
     rotates_part: ClassVar[bool] = False
+    yarn_settings: ClassVar[tuple[str, ...]] = ()
+    """Those that may have other values than the usual ones."""
+    usual_rope: ClassVar[Rope] = Rope()
 
     rope_theta: PositiveFloat | None = None
     rope_parameters: Rope | None = None
     rope_scaling: Rope | None = None
-    partial_rotary_factor: _Share | None = None
+    partial_rotary_factor: Share | None = None
 
     @property
     def rope(self) -> Rope:
-        return self.rope_scaling or self.rope_parameters or Rope()
+        return self.rope_scaling or self.rope_parameters or self.usual_rope
 
     @property
     def theta(self) -> float:
@@ -61,6 +72,11 @@ class RopeConfig(ExternalDocument):
             raise ValueError("partial_rotary_factor must be 1, as llama.cpp rotates whole heads in this architecture")
         if self.rope.rope_type in ("linear", "yarn") and "longrope" not in self.rope_types and not self.rope.factor:
             raise ValueError(f"{self.rope.rope_type} RoPE needs a factor")
+        for key, usual in _USUAL_YARN.items():
+            if getattr(self.rope, key) not in (None, usual) and key not in self.yarn_settings:
+                raise ValueError(
+                    f"{key} must be {str(usual).lower()}, as llama.cpp reads no other in this architecture"
+                )
         return self
 
     def rope_settings(self, context: int) -> Settings:
@@ -72,7 +88,7 @@ class RopeConfig(ExternalDocument):
             keys["rope.scaling.original_context_length"] = rope.original_max_position_embeddings or context
             if rope.attention_factor:
                 # llama.cpp multiplies by YaRN's usual factor itself.
-                keys["rope.scaling.attn_factor"] = rope.attention_factor / (1 + 0.1 * math.log(rope.factor))
+                keys["rope.scaling.attn_factor"] = rope.attention_factor / rope.growth()
         return keys
 
     def rope_constants(self, head_size: int) -> dict[str, tuple[float, ...]]:

@@ -1,14 +1,29 @@
 """Cutting the matrices that were saved together."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from ...sources.tensor import Tensor
+import numpy as np
+
+from ...sources.tensor import Decoded, Tensor, Values, as_matrix
 from ..parameters import View
 
 
 def band(whole: Tensor, name: str, rows: range) -> View:
     """Of a matrix that transformers loads only whole."""
     return View(whole.part(name, rows), whole.name, ((rows.start, rows.stop), (0, whole.shape[1])), module=False)
+
+
+def every_other_column(whole: Tensor, name: str, parity: int) -> Tensor:
+    rows, columns = as_matrix(whole.shape)
+    shape, size = (*whole.shape[:-1], columns // 2), whole.bytes // 2
+    return Decoded(
+        name, whole.dtype, shape, whole.path, whole.offset, size, size // rows, partial(_every_other, whole, parity)
+    )
+
+
+def _every_other(whole: Tensor, parity: int, rows: range) -> Values:
+    return np.ascontiguousarray(whole.read(rows)[:, parity::2])
 
 
 def unstacked(stack: Tensor, prefix: str, matrices: Sequence[str], module: bool) -> Iterator[View]:

@@ -8,6 +8,7 @@ from ..checkpoint import Checkpoint
 from ..tensor import Tensor
 from .file import own_metadata
 from .fp8 import Scheme, multiplied_out, scheme_of
+from .mxfp4 import unpacked
 from .shards import find_tensors
 
 
@@ -24,11 +25,17 @@ class SafetensorsCheckpoint(Checkpoint):
         return scheme_of(self.quantization, self.folder / "config.json")
 
     @property
+    def _mxfp4(self) -> bool:
+        return self.quantization.get("quant_method") == "mxfp4"
+
+    @property
     def unread_quantization(self) -> dict[str, Any]:
-        return {} if self._fp8 else self.quantization
+        return {} if self._fp8 or self._mxfp4 else self.quantization
 
     @cached_property
     def _multiplied_out(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if self._mxfp4:
+            return unpacked(self.stored)
         scaled = any(one.dtype.startswith("F8_") or "weight_scale" in one.name for one in self.stored.values())
         return multiplied_out(self.stored, self._fp8) if scaled and not self.unread_quantization else (self.stored, {})
 

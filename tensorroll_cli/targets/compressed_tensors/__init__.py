@@ -47,9 +47,9 @@ class CompressedTensorsTarget(FlatTarget):
                 f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has "
                 f"{unlike} instead; write a .gguf or a roll container"
             )
-        modules = [replace(one, role=EXACT) if one.role.table else one for one in language.modules]
+        modules = [one if one.role.packs else replace(one, role=EXACT) for one in language.modules]
         wholes = {one.within.whole for one in language.parameters if one.within}
-        if stacks := [one.source.name for one in modules if one.source.name in wholes and not one.role.matrix]:
+        if stacks := [one.source.name for one in modules if one.source.name in wholes and len(one.shape) == 3]:
             warn(f"transformers loads this family's experts only as floats, so these stay: {some(stacks)}")
         buffers = filter(BUFFERS.match, language.unused)
         self.dropped = dict.fromkeys(buffers, "a buffer that the model computes") | self.dropped

@@ -29,7 +29,7 @@ def _target(name: str, parameter: Parameter | None) -> str:
         return _EXPERTS if parameter.expert else _ROUTERS
     if module in ("lm_head", f"model.{bare}"):
         return module
-    return rf"re:^(model\.|language_model\.)*{re.escape(bare)}$"
+    return rf"re:^(model\.|language_model\.)*{re.escape(bare).replace('_experts', '_expert[s]')}$"
 
 
 def _unique(names: Iterable[str]) -> list[str]:

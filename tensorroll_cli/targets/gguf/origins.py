@@ -67,17 +67,17 @@ def describe(parameters: Sequence[Parameter]) -> str:
     names, tensors = {one.source.name: one.standard_name for one in parameters}, dict[str, Origin]()
     dtypes, heights = defaultdict(set), Counter[str]()
     for one in parameters:
-        dtypes[one.standard_name].add(one.source.dtype)
+        dtypes[one.standard_name].add(one.source.dtype if one.source.numeric else "F32")
         heights[one.source_names[-1]] += one.source.shape[0]
     for one in (one for one in parameters if not (one.expert and one.expert.number)):
         changes: dict[str, object] = {
-            "transposed": one.transposed,
+            "transposed": one.transposed or (one.within and one.within.transposed),
             "order": one.order,
             "column_order": one.column_order,
         }
         changes |= {"added": one.added, "shape": one.source_shape, "logarithm": one.logarithm}
         facts = {key: value for key, value in changes.items() if value} | {"twin": names.get(one.twin or "")}
-        dtype = one.source.dtype if len(dtypes[one.standard_name]) == 1 else "F32"
+        dtype = "F32" if len(own := dtypes[one.standard_name]) > 1 else min(own)
         origin = Origin.model_validate({"dtype": dtype, **facts, **_source(one, heights)})
         name, source = (text.replace(f".{one.layer}.", ".*.", 1) for text in (one.standard_name, origin.source))
         general = origin.model_copy(update={"source": source})

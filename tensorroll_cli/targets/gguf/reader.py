@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,6 +28,9 @@ from ...sources.windows import Slices
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
 from .origins import Origin, read_origins
+
+_SCALING = re.compile(r"\.scaling\.(?!yarn_beta|yarn_truncate|finetuned)")
+"""The keys that change a model by being left out."""
 
 
 def _as_half(tensor: Restorable, parity: int | None, axis: int) -> Restorable:
@@ -165,7 +169,7 @@ class GgufFile(Artifact):
             return found != wanted
 
         own, tokens, settings = self._header.metadata, language.tokenizer.tokens, language.settings.items()
-        wrong = [key for key, one in settings if differs(own.get(key, None if ".scaling." in key else one), one)]
+        wrong = [key for key, one in settings if differs(own.get(key, None if _SCALING.search(key) else one), one)]
         for name, values in language.constants.items():
             info = self._infos.get(name)
             found = decoded(info).read(range(as_matrix(info.shape)[0])) if info else np.empty(0)
