@@ -118,7 +118,7 @@ def _split_rule(step: _Step) -> list[str]:
     if step.type == "Digits":
         return [r"\p{N}" if step.individual_digits else r"\p{N}+"]
     if step.type == "Split" and (step.behavior, step.invert) in (("Isolated", False), ("Removed", True)):
-        return list(step.pattern.values())
+        return [rule.replace("\r", r"\r").replace("\n", r"\n") for rule in step.pattern.values()]
     return [] if step.type == "NFC" else [step.type]
 
 
@@ -171,7 +171,7 @@ def _from_tokenizer_json(file: _TokenizerFile) -> Tokenizer:
         or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
         for step in steps
     )
-    found = Tokenizer(name, False, tokens, types, scores=scores, space_prefix=space_prefix, wrapping=wrapping)
+    found = Tokenizer(name, False, tokens, types, merges, scores=scores, space_prefix=space_prefix, wrapping=wrapping)
     return _with_added(found, file.added_tokens)
 
 

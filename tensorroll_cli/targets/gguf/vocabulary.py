@@ -12,6 +12,13 @@ from ...sources.special_tokens import chat_templates
 from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Tokenizer, TokenType
 
 _LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN35_RULE = QWEN2_RULE.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_DEEPSEEK3_RULES = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
@@ -25,6 +32,8 @@ _PRE_TOKENIZERS = {
     (GPT2_RULE,): ("gpt-2",),
     (r"\p{N}", GPT2_RULE): ("smollm",),
     (QWEN2_RULE,): ("qwen2",),
+    (_QWEN35_RULE,): ("qwen35",),
+    _DEEPSEEK3_RULES: ("deepseek-v3",),
     (_LLAMA3_RULE,): ("dbrx", "llama-bpe"),
     (_cased_rule("", r"\p{N}"),): ("tekken",),
     (_cased_rule("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),): ("gpt-4o",),
@@ -70,6 +79,8 @@ def vocabulary_metadata(language: LanguageModel, pre_tokenizer: str | None) -> d
         keys |= {"model": "gpt2", "pre": _pre_tokenizer(tokenizer, pre_tokenizer), "merges": tokenizer.merges}
     elif pre_tokenizer:
         raise InputError(f"{tokenizer.file} is a SentencePiece tokenizer, which has no pre-tokenizer; leave it out")
+    elif language.family.name == "gemma4" and tokenizer.merges:
+        keys |= {"model": "gemma4", "merges": tokenizer.merges, "add_space_prefix": False}
     else:
         scores = [tokenizer.scores.get(id, -1e9) for id in range(rows)]
         keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": tokenizer.space_prefix}
