@@ -84,7 +84,8 @@ def _ops(tensor: Restorable) -> Iterator[AnyOp]:
             values.append(value)
             places.append(part.slices and [(own.start - all.start, own.stop - all.start) for own, all in spans])
         encoded = part.format or (part.form and not isinstance(part.form, Raw))
-        if encoded or (part.data.numeric and (tensor.added or tensor.logarithm or part.data.dtype != tensor.dtype)):
+        changed = tensor.added or tensor.logarithm or part.data.dtype != tensor.dtype
+        if encoded or parts[1:] or (part.data.numeric and changed):
             fields = {"dtype": tensor.dtype, "shape": [span.stop - span.start for span in box], "slices": places}
             whole = parse(ReconstructParams, fields, part.data.path)
             yield Reconstruct(inputs=tuple(values), outputs=(value := f"{value}:whole",), params=whole)

@@ -10,7 +10,7 @@ from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.tensor import Tensor
 from .converted import parameters_of
 from .families import FAMILIES, model_type
-from .families.base import Family, Settings
+from .families.base import Family
 from .language import LanguageModel
 from .parameters import Parameter, View
 
@@ -63,9 +63,10 @@ class Model:
         raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> dict[str, str | bool | int | float]:
         """What, beside the tensors, decides its outputs, as far as a family of ours can tell."""
-        return self.language("measured").settings if self.family else {}
+        settings = self.language("measured").settings if self.family else {}
+        return {key: str(value) if isinstance(value, list) else value for key, value in settings.items()}
 
     def language(self, purpose: str) -> LanguageModel:
         """`purpose` ends the refusal "the architecture cannot be ..."."""

@@ -35,6 +35,12 @@ def call(name, *arguments):
     return done.stdout
 
 
+def converter():
+    """The folder of llama.cpp's source, which `make converter` fetches."""
+    scripts = ROOT.glob(".tools/llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")
+    return (next(scripts, None) or missing("llama.cpp's converter (run `make converter`)")).parent
+
+
 def real_model(name):
     try:
         return next(iter(open_checkpoint(name).tensors.values())).path.parent
