@@ -13,7 +13,7 @@ WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp pycuda simulators gpu-kit gpu-check
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda simulators gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -21,7 +21,7 @@ demo: .venv/base llama-cpp
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
 # Threads that spin while they wait make torch several times slower when another process wants the same core.
-test: .venv/dev llama-cpp pycuda simulators
+test: .venv/dev llama-cpp converter pycuda simulators
 	env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
@@ -80,6 +80,11 @@ llama-cpp:
 	elif [ -n "$(CONDA)" ] && "$(CONDA)" create -y -q -p "$(LLAMA_CPP)" --override-channels -c conda-forge \
 	  'llama.cpp=9222=cpu*' >/dev/null; then :; \
 	else echo "llama.cpp is not on PATH and could not be installed from conda-forge: what needs it is skipped"; fi
+
+# llama.cpp's convert_hf_to_gguf.py, which the tests compare our files with.
+converter: .venv/dev
+	@cd benchmarks && "$(BIN)/python" -c 'import peer; peer.converter()' || \
+	  echo "llama.cpp's converter could not be fetched: the comparison with it is skipped"
 
 # For the tests' stand-in. It stays out of .venv, where `auto` would probe it on every run. It is built in an
 # environment of its own, so that .venv can be set up at the same time.

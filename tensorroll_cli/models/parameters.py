@@ -32,8 +32,8 @@ STATE_IN, STATE_OUT = Role("state_in", "attn_norm", "state_in"), Role("state_out
 """Of a recurrent layer."""
 ROUTER = Role("router", matrix=False)
 EXACT = Role("exact", matrix=False)
-MATRIX = Role("matrix")
 """Norms, biases and position tables."""
+MATRIX = Role("matrix")
 
 
 class Expert(NamedTuple):

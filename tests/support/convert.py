@@ -3,6 +3,7 @@
 Each FOLDER gets a converted.gguf, in F32. It needs a process of its own, for its own version of the `gguf` package.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -16,12 +17,14 @@ def main(source, *folders):
     # It knows a pre-tokenizer by a hash of some token ids, so it knows none of a generated tokenizer.
     TextModel.get_vocab_base_pre = lambda *_: "unknown"
     for folder in folders:
-        print(folder.name, file=sys.stderr)
-        name = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
-        kind = conversion.get_model_class(name)
+        print("Converting", folder.name, file=sys.stderr)
+        settings = ModelBase.load_hparams(folder, False)
+        if settings["model_type"] == "granitemoehybrid":
+            # transformers renames these as it reads them, and the converter then finds no layer with attention.
+            settings["layer_types"] = json.loads((folder / "config.json").read_text())["layer_types"]
+        kind = conversion.get_model_class(get_model_architecture(settings, ModelType.TEXT))
         kind.no_mtp = True  # As its --no-mtp does.
-        try: kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True).write()
-        except Exception as e: print("CONVFAIL", folder.name, repr(e)[:300], __import__("traceback").format_exc().splitlines()[-4:-1], file=sys.stderr)
+        kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True, hparams=settings).write()
 
 
 if __name__ == "__main__":

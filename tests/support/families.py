@@ -18,7 +18,7 @@ GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_m
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16, "layer_types": ["mamba", "attention"]}
 AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
 DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
-DELTA |= {"tokenizer": "qwen35", "head_dim": 64, "full_attention_interval": 2, "rope_parameters": AXES}
+DELTA |= {"tokenizer": "qwen2", "head_dim": 64, "full_attention_interval": 2, "rope_parameters": AXES}
 ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 ROUTED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
 LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48}
@@ -34,12 +34,17 @@ FAMILIES = {
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA | EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96},
     "qwen3": {"tokenizer": "qwen2", "head_dim": 16},
-    "gemma4_text": {"tokenizer": "gemma4", "num_kv_shared_layers": 2, "use_double_wide_mlp": True, **GEMMA4},
+    "gemma4_text": {
+        "tokenizer": "sentencepiece-json",
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        **GEMMA4,
+    },
     "mistral": {"tokenizer": "tekken", "sliding_window": None},
     "ministral3": {"tokenizer": "tekken", "head_dim": 32, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.1}},
     "glm4_moe": {"tokenizer": "llama-bpe", "head_dim": 32, "attention_bias": True, "use_qk_norm": True, **ROUTED},
     "deepseek_v3": {
-        "tokenizer": "deepseek-v3",
+        "tokenizer": "dbrx",
         "num_key_value_heads": 4,
         "rope_parameters": MSCALE,
         **LATENT,
@@ -82,8 +87,8 @@ def write(folder, kind, **settings):
         tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     if kind.endswith("-drafting"):
         tiny.edit_weights(folder, _add_draft)
-    if model_type == "gemma3_text":
-        _as_gemma_tokenizes(folder)
+    if model_type.startswith("gemma") and (folder / "tokenizer.json").exists():
+        _as_gemma_tokenizes(folder, image_token=model_type == "gemma3_text")
     if kind == "gemma3":
         _add_vision(folder)
     if kind.endswith("-stacked"):
@@ -127,15 +132,17 @@ def _add_draft(tensors):
     tensors["mtp.fc.weight" if qwen else "model.layers.2.eh_proj.weight"] = torch.zeros(64, 128)
 
 
-def _as_gemma_tokenizes(folder):
-    """No space before the text, whitespace among the added tokens, and an image token that has no row."""
+def _as_gemma_tokenizes(folder, image_token):
+    """No space before the text, whitespace among the added tokens, and perhaps an image token that has no row."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.add_special_tokens(["<|channel>", "<channel|>", "<|turn>"] * (not image_token))
     spare = [f"<unused{n}>" for n in range(tiny.VOCABULARY - tokenizer.get_vocab_size() - 1)]
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n\n", *spare)])
-    tokenizer.add_special_tokens(["<image_soft_token>"])
-    assert tokenizer.token_to_id("<image_soft_token>") == tiny.VOCABULARY
+    if image_token:
+        tokenizer.add_special_tokens(["<image_soft_token>"])
+        assert tokenizer.token_to_id("<image_soft_token>") == tiny.VOCABULARY
     tokenizer.save(str(folder / "tokenizer.json"))
 
 

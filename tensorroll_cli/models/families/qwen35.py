@@ -147,6 +147,4 @@ class Qwen35Moe(Qwen35, Mixture):
         width = self.hidden_size
         yield from super().feed_forward_parts()
         yield from gated("mlp.shared_expert", "_shexp", width, self.shared_expert_intermediate_size)
-        yield Part(
-            "mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", (width,), ROUTER, source_shape=(1, width)
-        )
+        yield Part("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", (1, width), ROUTER)
