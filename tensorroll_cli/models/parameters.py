@@ -34,6 +34,7 @@ ROUTER = Role("router", matrix=False)
 EXACT = Role("exact", matrix=False)
 """Norms, biases and position tables."""
 MATRIX = Role("matrix")
+"""One of which nothing more is known."""
 
 
 class Expert(NamedTuple):
