@@ -39,7 +39,9 @@ class LanguageModel:
         tensors |= {name: view.tensor for name, view in views.items()}
         self.parameters = self._fill(self._by_bare_name(tensors))
         used = {one.source.name for one in self.parameters}
-        self.unused = {name: tensor for name, tensor in tensors.items() if name not in used}
+        cut = {views[name].whole for name in used & views.keys()}
+        left = checkpoint.tensors | {name: view.tensor for name, view in views.items() if view.whole in cut}
+        self.unused = {name: tensor for name, tensor in left.items() if name not in used and name not in cut}
         self.embedding = self.parameters[0]
         self.head = self.parameters[-1] if self.parameters[-1].role == HEAD else None
 

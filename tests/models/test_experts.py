@@ -38,7 +38,7 @@ def mixture(tmp_path_factory):
 @pytest.fixture
 def stats(mixture, cli, tmp_path):
     said = cli("calibrate", mixture, "--text", mixture / "text.txt", "--threads", 1, "-o", "m.stats").stderr
-    assert f"no token reached {IDLE}.gate_proj.weight" in said
+    assert "no token reached model.layers.0.mlp.experts.gate_up_proj#3" in said
     return tmp_path / "m.stats"
 
 
@@ -52,7 +52,7 @@ def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path
         model(torch.tensor([tiny.token_ids(mixture, text)[:64]]))
     inputs, chosen = seen[0].numpy(), seen[1].numpy()
     for expert in range(3):
-        found = Statistics(tmp_path / "m.stats").read(f"model.layers.0.mlp.experts.{expert}.up_proj.weight", (32, 64))
+        found = Statistics(tmp_path / "m.stats").read(f"model.layers.0.mlp.experts.gate_up_proj#{expert}", (64, 64))
         routed = (chosen == expert).any(1)
         assert 0 < routed.sum() < len(routed)
         unseen = np.linalg.svd(inputs[routed])[2][routed.sum() :]
@@ -126,10 +126,10 @@ def test_calibration_resumes(mixture, stats, cli, monkeypatch, tmp_path):
         patched.setattr("tensorroll_cli.calibration.progress._SECONDS", -1)
         patched.setattr("tensorroll_cli.calibration.progress._SHARE", float("-inf"))
 
-        def interrupted(self, layer, sums):
-            if not layer:
+        def interrupted(self, stage):
+            if stage == 1:
                 raise KeyboardInterrupt
-            backward(self, layer, sums)
+            return backward(self, stage)
 
         patched.setattr(Sweep, "_backward", interrupted)
         cli(*command, "-o", "again.stats", status=130)

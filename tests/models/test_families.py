@@ -55,12 +55,13 @@ def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
     folder = written(tmp_path, name)
     ids = tiny.token_ids(folder, tiny.PROBES[0])
     with torch_session(1):
-        network = Network(open_model(folder).language("tested"), "cpu")
-        network.embed([torch.tensor([ids])], [states := torch.empty(1, len(ids), 64)])
-        for layer, parameters in enumerate(network.layers):
-            with network.holding(parameters):
-                states = network.through(layer, states)
-        found = network.final_norm(states)[0] @ network.read(network.head or network.embedding).T
+        network = Network(open_model(folder), "tested", torch.device("cpu"))
+        network.trace()
+        network.embed([tokens := torch.tensor([ids])], [states := torch.empty(1, len(ids), 64)])
+        for held, run in network.stages:
+            with network.holding(held):
+                states = run(tokens, states)
+        found = network.logits.of(states[0], network.read(network.head))
     torch.testing.assert_close(found, families.logits(folder, ids), rtol=1e-3, atol=1e-4)
 
 

@@ -17,6 +17,7 @@ from .rope import Share
 from .views import unstacked
 
 _STACK = re.compile(r"(?P<experts>.*\.layers\.\d+\.experts)\.(?P<matrix>gate_up_proj|down_proj)")
+_KEYS = r"(model\.|language_model\.)*layers\.\d+\.self_attn\.[kv]_(proj|norm)\.weight$"
 _LAYER_INPUT = Role("layer_input")
 _NEVER = 1e30
 """A frequency that is divided by this does not rotate."""
@@ -47,9 +48,7 @@ class _Heads(ExternalDocument):
 
 class Gemma4(Layered):
     name: ClassVar[str] = "gemma4"
-    spare: ClassVar[Mapping[str, str]] = {
-        r".*\blayers\.\d+\.self_attn\.[kv]_(proj|norm)\.weight$": "its layer reuses the keys and values of an earlier one"
-    }
+    spare: ClassVar[Mapping[str, str]] = {_KEYS: "its layer reuses the keys and values of an earlier one"}
     visible_tokens: ClassVar[tuple[str, ...]] = (
         *(
             spelling.format(word)
