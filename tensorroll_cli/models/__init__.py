@@ -11,7 +11,7 @@ from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.tensor import Tensor
 from .converted import parameters_of
 from .families import FAMILIES, model_type
-from .families.base import Family
+from .families.base import Family, Settings
 from .language import LanguageModel
 from .parameters import EXACT, MATRIX, Parameter, View
 
@@ -66,10 +66,9 @@ class Model:
         raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
 
     @property
-    def settings(self) -> dict[str, str | bool | int | float]:
+    def settings(self) -> Settings:
         """What, beside the tensors, decides its outputs, as far as a family of ours can tell."""
-        settings = self.language("measured").settings if self.family else {}
-        return {key: str(value) if isinstance(value, list) else value for key, value in settings.items()}
+        return self.language("measured").settings if self.family else {}
 
     def parameters(self, purpose: str) -> Sequence[Parameter]:
         """As well as they are known. With a config but no family, any tensor of two axes may be a matrix."""
