@@ -22,12 +22,14 @@ def check_folder(output: Path, inputs: Iterable[Path]) -> None:
     if output.is_mount():
         raise InputError(f"{output}: a mount point cannot be replaced; give a folder in it, such as {output / 'model'}")
     check_place(output, inputs)
-    ours = {path.name for path in _recorded(output)}
+    ours = {path.relative_to(output).as_posix() for path in _recorded(output) if output in path.parents}
     if earlier := find_artifact(output):
         ours |= {path.name for path in earlier.ours}
         with suppress(InputError):
             ours |= earlier.companions().keys()
-    if others := sorted(path.name for path in output.glob("*") if path.name not in ours):
+    ours |= {name.partition("/")[0] for name in ours}
+    held = [*output.glob("*"), *(one for path in output.glob("*") if path.name in ours for one in path.glob("*"))]
+    if others := sorted({path.relative_to(output).as_posix() for path in held} - ours):
         raise InputError(
             f"{output}: it is replaced whole, and holds {some(others)}, which tensorroll did not write; "
             "move that away, or give another -o"
@@ -49,6 +51,8 @@ class Destination:
         self._output, self._is_folder, self.files = output, not target_named(manifest.target).suffix, manifest.files
         self.root = partial_of(output).absolute()
         names = [file.name for file in self.files or ()]
+        if not self._is_folder and (nested := [name for name in names if "/" in name]):
+            raise InputError(f"the program puts {nested[0]} in a folder, but its output is none; run `lower` again")
         self.unfinished = [self.root / name for name in names] or [self.root]
         self.finished = [output / name if self._is_folder else part_path(output, name) for name in names] or [output]
         for path in () if self._is_folder else self.finished:
@@ -68,6 +72,8 @@ class Destination:
             remove(self.root)
         if self.files:
             self.root.mkdir(exist_ok=True)
+            for path in self.unfinished:
+                path.parent.mkdir(exist_ok=True)
         yield
         sync(self.root)
         if self._is_folder:

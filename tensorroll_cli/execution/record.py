@@ -98,7 +98,8 @@ class Record(Document):
     @property
     def weight_bytes(self) -> int:
         """What a budget covers."""
-        return sum(one.bytes for one in self.artifacts if holds_weights(one.path) or len(self.artifacts) == 1)
+        weights = [one for one in self.artifacts if holds_weights(one.path.split("/", 1)[-1])]
+        return sum(one.bytes for one in (weights if self.artifacts[1:] else self.artifacts))
 
     @classmethod
     def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:

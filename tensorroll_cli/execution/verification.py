@@ -80,13 +80,14 @@ def verify_artifact(artifact: targets.Artifact, resources: Resources) -> Verific
     with suppress(DamagedError):  # The file's own check will say so.
         companions = artifact.companions()
     problems += [f"{name} is missing" for name in companions if not (path / name).is_file()]
-    files += [path / name for name in companions if (path / name).is_file()]
+    named = {path / name: name for name in companions}
+    files += filter(Path.is_file, named)
 
     contents = {file: _contents(artifact, file) for file in ours}
     resources.memory.require(Footprint(4 << 20, "checking it"), 512 * sum(len(own.spans) for own in contents.values()))
     found, digests = _checked(contents, [(file, range(file.stat().st_size)) for file in files], resources)
     seen = [
-        Artifact(path=file.name, bytes=file.stat().st_size, sha256=digest.hex())
+        Artifact(path=named.get(file, file.name), bytes=file.stat().st_size, sha256=digest.hex())
         for file, digest in zip(files, digests, strict=True)
     ]
     problems += found

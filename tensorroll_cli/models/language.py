@@ -8,6 +8,7 @@ from functools import cached_property
 
 from ..runtime.errors import InputError, some
 from ..sources.checkpoint import Checkpoint
+from ..sources.purpose import CLASSIFICATION, purpose_of
 from ..sources.special_tokens import SpecialTokens, special_tokens
 from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
 from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
@@ -15,6 +16,7 @@ from .families.base import Family
 from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_CLASSIFIER = "score.weight"
 _DRAFT_INPUT = "eh_proj.weight"
 """Only a layer that guesses further tokens has it."""
 
@@ -22,6 +24,7 @@ _DRAFT_INPUT = "eh_proj.weight"
 class LanguageModel:
     def __init__(self, checkpoint: Checkpoint, family: Family, views: dict[str, View]) -> None:
         self.checkpoint, self.family, self._views = checkpoint, family, views
+        self.purpose = purpose_of(checkpoint)
         if family.layers > len(checkpoint.tensors):
             model = checkpoint.source.model
             raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
@@ -38,6 +41,8 @@ class LanguageModel:
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
         tensors |= {name: view.tensor for name, view in views.items()}
         self.parameters = self._fill(self._by_bare_name(tensors))
+        self.labels = next((one.shape[0] for one in self.parameters if one.name == _CLASSIFIER), 0)
+        """How many its classification head tells apart."""
         used = {one.source.name for one in self.parameters}
         self.unused = {name: tensor for name, tensor in tensors.items() if name not in used}
         self.embedding = self.parameters[0]
@@ -65,7 +70,7 @@ class LanguageModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Gemma 3's text-only models share the tokenizer of the others, but have no row for its last token."""
-        tokenizer, rows = read_tokenizer(self.checkpoint), self.embedding.shape[0]
+        tokenizer = read_tokenizer(self.checkpoint, rows := self.embedding.shape[0])
         if tokenizer.tokens.get(rows) == "<image_soft_token>":
             del tokenizer.tokens[rows]
             tokenizer.types.pop(rows, None)
@@ -102,7 +107,7 @@ class LanguageModel:
         ties = family.tie_word_embeddings or self.checkpoint.side_file("config.json").get("tie_word_embeddings") is True
         if ties and embedding.name not in tensors and head.name in tensors:
             tensors[embedding.name] = tensors.pop(head.name)
-        if head.name not in tensors and embedding.name in tensors and not ties:
+        if head.name not in tensors and embedding.name in tensors and not ties and self.purpose.generates:
             raise InputError(
                 f"{model}: {head.name} is missing, and config.json does not tie it to the embedding; "
                 'restore it, or set "tie_word_embeddings": true if the model is tied'
@@ -113,7 +118,7 @@ class LanguageModel:
                 "is a shard missing?"
             )
 
-        parts = [embedding, *family.body(), *[head] * (head.name in tensors)]
+        parts = [embedding, *family.body(), *self._classifier(tensors), *[head] * (head.name in tensors)]
         if missing := [part.name for part in parts if part.name not in tensors]:
             raise InputError(f"{model}: its config.json calls for {some(missing)}, which it lacks; is a shard missing?")
         _refuse_contradictions(model, family, tensors.keys() - {part.name for part in parts}, parts)
@@ -126,6 +131,12 @@ class LanguageModel:
             return norms.get("output_norm.weight" if last else f"blk.{part.layer}.{family.norm_before(part)}.weight")
 
         return [replace(one, gain=norm) if (norm := norm_before(one)) else one for one in parameters]
+
+    def _classifier(self, tensors: dict[str, Tensor]) -> list[Part]:
+        if self.purpose.task != CLASSIFICATION:
+            return []
+        labels = tensors[_CLASSIFIER].shape[:1] if _CLASSIFIER in tensors else ()
+        return [Part(_CLASSIFIER, "cls.output.weight", (*labels, self.family.hidden_size))]
 
     def _parameter(self, part: Part, tensor: Tensor, embedding: Tensor) -> Parameter:
         within = self._views.get(tensor.name)

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Sized
@@ -26,6 +27,7 @@ from .errors import InputError, nearest
 from .files import write_whole
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+Setting = TypeVar("Setting")
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 
@@ -122,6 +124,21 @@ def _possible(shape: tuple[int, ...]) -> tuple[int, ...]:
     except limits.LimitError as error:
         raise ValueError(str(error)) from error
     return shape
+
+
+def within_32_bits(value: Setting) -> Setting:
+    """Validates a model's setting, and those in it. Runtimes hold each in a signed integer or a float of 32 bits."""
+    if isinstance(value, BaseModel | dict | tuple):
+        for key, inner in enumerate(value) if isinstance(value, tuple) else dict(value).items():
+            try:
+                within_32_bits(inner)
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+    elif isinstance(value, int) and abs(value) >= 1 << 31:
+        raise ValueError(f"it is past {(1 << 31) - 1:,}, the most that runtimes hold; correct it")
+    elif isinstance(value, float) and 0 < abs(value) < math.inf and not 1.2e-38 < abs(value) < 3.4e38:
+        raise ValueError(f"{value} is outside the range of a 32-bit float, in which runtimes hold it; correct it")
+    return value
 
 
 POSSIBLE_SHAPE = AfterValidator(_possible)

@@ -102,7 +102,7 @@ def replacing(path: Path, resumable: bool = False) -> Iterator[int]:
 
 
 def _files_of(path: Path) -> list[Path]:
-    return list(path.iterdir()) if path.is_dir() else [path]
+    return [one for one in path.rglob("*") if not one.is_dir()] if path.is_dir() else [path]
 
 
 def sync(path: Path) -> None:

@@ -32,6 +32,7 @@ ITEMS = Limit(1 << 24, "GGUF keys, or items in one array", "download or build th
 AXES = Limit(64, "axes", "reshape the tensor")
 VALUES = Limit(1 << 40, "values in a tensor", "correct the shape, or divide the tensor")
 HEAD_SIZE = Limit(1 << 16, "values in an attention head", "correct head_dim or hidden_size")
+SPECIAL_TOKENS = Limit(1 << 20, "special tokens", "correct it")
 OPS = Limit(1 << 24, "ops", "divide the work among several IRs")
 LEAVES = Limit(1 << 16, "leaves in one value", "give a smaller depth, or SLICE the value first")
 HEIGHT = Limit(32, "forms within one another", "RECONSTRUCT the value first")

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from ..runtime.documents import is_present, read_json
 from ..runtime.errors import InputError
 from .file_type import is_container
-from .hub import SIDE_FILES
 from .location import Location, Source
+from .side_files import is_code, is_side_file, names_in
 from .tensor import Tensor
 
 
@@ -65,7 +65,7 @@ class Checkpoint(ABC):
 
     @property
     def unread_quantization(self) -> dict[str, Any]:
-        """That config, unless `tensors` undoes what it describes."""
+        """That config, unless `tensors` undoes what it describes, or it describes what is not there."""
         return self.quantization
 
     @cached_property
@@ -95,7 +95,8 @@ class Checkpoint(ABC):
     def files(self) -> list[Path]:
         """Every file that may be read, and so must never be overwritten."""
         weights = [path for path in self.folder.glob(f"*{self.suffix}") if not is_container(path)]
-        return [*filter(None, [self.location.file]), *weights, *(self.folder / name for name in SIDE_FILES)]
+        others = [self.folder / name for name in names_in(self.folder) if is_side_file(name) or is_code(name)]
+        return [*filter(None, [self.location.file]), *weights, *others]
 
 
 class GivenTensors(Checkpoint):

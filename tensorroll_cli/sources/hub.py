@@ -1,31 +1,15 @@
 """Fetching from the Hugging Face Hub only the files that are read: one by one, as transformers does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from ..runtime.errors import InputError
 from .safetensors.shards import INDEX, SINGLE, read_index
+from .side_files import is_code, is_side_file, named_code
 
-COMPANION_FILES = (
-    "LICENSE",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
-"""Those that a quantized folder takes along unchanged."""
-SIDE_FILES = (INDEX, "README.md", "adapter_config.json", "config.json", *COMPANION_FILES)
 _DOWNLOADS = 8
 
 
@@ -35,21 +19,36 @@ def fetch_side_files(repo: str, revision: str | None) -> Path:
         names = _names(repo, revision)
         first = next((name for name in ("config.json", *names) if name in names and "/" not in name), "config.json")
         folder = _download(repo, revision, first).parent
-    _fetch(repo, folder, SIDE_FILES.__contains__)
+    # Whoever was once let in may go on with what the cache has.
+    cached = any(folder.glob("*.safetensors"))
+    _fetch(repo, folder, filter(is_side_file, names), unless_gated=cached)
+    if named_code(folder):  # To be copied, and never run.
+        _fetch(repo, folder, filter(is_code, names), unless_gated=cached)
     return folder
 
 
 def fetch_weights(repo: str, folder: Path) -> None:
     wanted = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {SINGLE}
-    for chosen in (wanted.__contains__, lambda name: name.endswith(".safetensors") and "/" not in name):
-        if not all((folder / name).exists() for name in wanted):
-            _fetch(repo, folder, chosen)
+    if all((folder / name).exists() for name in wanted):
+        return
+    with _explained(repo):
+        names = _listed(repo, folder.name)
+    others = {name for name in names if name.endswith(".safetensors") and "/" not in name}
+    _fetch(repo, folder, wanted if wanted <= set(names) else others | wanted.intersection(names))
 
 
-def _fetch(repo: str, folder: Path, chosen: Callable[[str], bool]) -> None:
-    with _explained(repo), ThreadPoolExecutor(_DOWNLOADS) as pool:
-        absent = [name for name in _names(repo, folder.name) if chosen(name) and not (folder / name).exists()]
+def _fetch(repo: str, folder: Path, names: Iterable[str], unless_gated: bool = False) -> None:
+    from huggingface_hub.errors import GatedRepoError
+
+    with _explained(repo), suppress(*[GatedRepoError] * unless_gated), ThreadPoolExecutor(_DOWNLOADS) as pool:
+        absent = sorted(name for name in names if not (folder / name).exists())
         list(pool.map(partial(_download, repo, folder.name), absent))
+
+
+def _listed(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    return list_repo_files(repo, revision=revision)
 
 
 def _download(repo: str, revision: str | None, name: str) -> Path:
@@ -60,10 +59,10 @@ def _download(repo: str, revision: str | None, name: str) -> Path:
 
 def _names(repo: str, revision: str | None) -> list[str]:
     """Of the repository's files. Where the Hub does not answer, the cache must do as it is."""
-    from huggingface_hub import list_repo_files, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     try:
-        return list_repo_files(repo, revision=revision)
+        return _listed(repo, revision)
     except Exception:
         for name in ("config.json", SINGLE, INDEX):
             if isinstance(try_to_load_from_cache(repo, name, revision=revision), str):
@@ -73,7 +72,7 @@ def _names(repo: str, revision: str | None) -> list[str]:
 
 @contextmanager
 def _explained(repo: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RevisionNotFoundError
 
     try:
         yield
@@ -81,6 +80,13 @@ def _explained(repo: str) -> Iterator[None]:
         raise InputError(
             f"{repo}: it is gated; accept its terms on its page at the Hub, then run `hf auth login` or set HF_TOKEN"
         ) from error
+    except OfflineModeIsEnabled as error:
+        raise InputError(
+            f"{repo}: no such file or folder here, the cache does not hold all of it, and HF_HUB_OFFLINE forbids "
+            "fetching it; unset that once"
+        ) from error
+    except RevisionNotFoundError as error:
+        raise InputError(f"{repo}: the Hub has no such revision of it; correct --revision") from error
     except Exception as error:  # The client lets its HTTP library's errors through, and has changed that library.
         cause = " ".join(str(error).split("\n\n")[0].split())[:200]
         raise InputError(

@@ -1,9 +1,10 @@
-"""Which tokens begin, end and pad a text, and the chat templates: scattered over up to six files."""
+"""Which tokens begin, end and pad a text, and the chat templates: scattered over many files."""
 
 from dataclasses import dataclass
 
 from ..runtime.documents import ExternalDocument, is_present, parse, read_text
 from .checkpoint import Checkpoint
+from .side_files import TEMPLATES, names_in
 from .tokenizer import Tokenizer
 
 
@@ -11,9 +12,15 @@ from .tokenizer import Tokenizer
 class SpecialTokens:
     ids: dict[str, int]
     """By role: bos, eos, unk, pad."""
-    other_stops: tuple[int, ...]
-    add_bos: bool
-    add_eos: bool
+    stops: tuple[int, ...]
+    """All that end a text, with EOS first."""
+    before: tuple[int, ...]
+    """What the tokenizer puts before every text. BOS is the first."""
+    after: tuple[int, ...]
+
+    @property
+    def add_bos(self) -> bool:
+        return bool(self.before)
 
 
 class _Token(ExternalDocument):
@@ -51,35 +58,38 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
     settings = [_settings(checkpoint, name) for name in ("tokenizer_config.json", "special_tokens_map.json")]
     configs = [
         parse(_Ids, checkpoint.config, checkpoint.folder / "config.json"),
-        parse(_Ids, checkpoint.side_file("generation_config.json"), checkpoint.folder / "generation_config.json"),
+        *(
+            parse(_Ids, checkpoint.side_file(name), checkpoint.folder / name)
+            for name in ("config.json", "generation_config.json")
+        ),
     ]
     id_of = {text: id for id, text in tokenizer.tokens.items()}
 
     def named(role: str) -> list[int]:
         tokens = (getattr(file, f"{role}_token") for file in settings)
-        ids = [id_of.get(token.content if isinstance(token, _Token) else token, -1) for token in tokens]
+        texts = [token.content if isinstance(token, _Token) else token for token in tokens]
+        ids = [id_of[text] for text in texts if text in id_of] or [tokenizer.ids.get(role, -1)]
         for given in (getattr(config, f"{role}_token_id") for config in configs):
             ids += given if isinstance(given, tuple) else [given]
         return [id for id in dict.fromkeys(ids) if id in tokenizer.tokens]
 
     ids = {role: found[0] for role in ("bos", "eos", "unk", "pad") if (found := named(role))}
     if tokenizer.wrapping is None:
-        flag = settings[0].add_bos_token
-        add_bos = tokenizer.file == "tokenizer.model" if flag is None else flag
-        add_eos = bool(settings[0].add_eos_token)
+        add_bos = "bos" in tokenizer.ids if settings[0].add_bos_token is None else settings[0].add_bos_token
+        before, after = named("bos")[: int(add_bos)], named("eos")[: int(bool(settings[0].add_eos_token))]
     else:
-        before, after = tokenizer.wrapping
-        add_bos, add_eos = bool(before), bool(after)
-        if before and before[0] in id_of:
-            ids["bos"] = id_of[before[0]]
-    return SpecialTokens(ids, tuple(sorted(named("eos")[1:])), add_bos, add_eos)
+        before, after = ([id_of[text] for text in texts if text in id_of] for texts in tokenizer.wrapping)
+    stops = (*named("eos")[:1], *sorted(named("eos")[1:]))
+    return SpecialTokens(ids | ({"bos": before[0]} if before else {}), stops, tuple(before), tuple(after))
 
 
 def chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """By name; the usual one is `default`. As in transformers, a file of its own overrides the config."""
-    if is_present(path := checkpoint.folder / "chat_template.jinja") and (text := read_text(path)).strip():
-        return {"default": text}
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    folder = checkpoint.folder
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {path.stem: path for name in names_in(folder) if (path := folder / name).match(f"{TEMPLATES}/[!.]*.jinja")}
+    own = {name: text for name, path in files.items() if is_present(path) and (text := read_text(path)).strip()}
+    for name in () if "default" in own else ("tokenizer_config.json", "chat_template.json"):
         if found := _settings(checkpoint, name).chat_template:
-            return {"default": found} if isinstance(found, str) else {one.name: one.template for one in found}
-    return {}
+            return ({"default": found} if isinstance(found, str) else {one.name: one.template for one in found}) | own
+    return own

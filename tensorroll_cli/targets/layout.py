@@ -10,6 +10,8 @@ from ..formats.protocol import RowFormat
 from ..runtime.documents import Document, StatedSize
 from ..sources.windows import Slices
 
+FILE_NAME = r"^([\w-][\w.-]*|\w+/[\w-][^/\\\x00]*)$"
+
 
 class Place(Document):
     tensor: str
@@ -38,8 +40,8 @@ class Stored:
 class File(Document):
     """One of an artifact's several."""
 
-    name: Annotated[str, Field(pattern=r"^[\w-][\w.-]*$")]
-    """In its folder; or, for a part of a file, what follows the stem of the output's name."""
+    name: Annotated[str, Field(pattern=FILE_NAME)]
+    """In its folder, or in one within that; or, for a part of a file, what follows the stem of the output's name."""
     bytes: StatedSize
     header_bytes: StatedSize
 

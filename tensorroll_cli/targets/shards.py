@@ -56,4 +56,4 @@ def joined(shards: Sequence[Shard]) -> Layout:
 
 def holds_weights(name: str) -> bool:
     """Such files count towards the budget, and carry checksums."""
-    return name.endswith((".gguf", ".safetensors"))
+    return name.endswith((".gguf", ".safetensors")) and "/" not in name

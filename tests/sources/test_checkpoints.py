@@ -1,15 +1,12 @@
 """Checkpoints as people really bring them."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
 from outside import formats, metadata, weights
-
-from tensorroll_cli.sources import hub
 
 DOWN, EMBEDDING, HEAD = "model.layers.0.mlp.down_proj.weight", "model.embed_tokens.weight", "lm_head.weight"
 SECOND, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
@@ -23,7 +20,7 @@ SECOND, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.jso
         (lambda data: data[:-1], "cut short"),
         (lambda data: data[:100], "cut short"),
         (lambda data: b"PK\x03\x04" + data, "pickle"),
-        (lambda data: b"GGUF" + data, "already converted"),
+        (lambda data: b"GGUF" + data, "a GGUF file under another name"),
         (lambda data: b"<!DOCTYPE html>", "not a safetensors file"),
         (lambda data: data.replace(b'"shape":[256]', b'"shape":[257]', 1), "not its shape's size"),
         (lambda data: data.replace(b'"dtype"', b"'dtype'", 1), "header is damaged"),
@@ -78,26 +75,9 @@ def test_the_hub_cache_layout(model, tmp_path, built, out):
     assert (metadata(out)["general.name"], metadata(out)["tensorroll.source_revision"]) == ("some/tiny", "ab" * 20)
 
 
-def test_a_hub_id_fetches_only_what_is_read(model, tmp_path, built, refused, monkeypatch):
-    tiny.split_into_shards(model)
-    (model / "consolidated.safetensors").write_bytes(b"large")
-    (model / "pytorch_model.bin").write_bytes(b"large")
-    cache = tmp_path / ("cd" * 20)
-    cache.mkdir()
-
-    monkeypatch.setattr(hub, "_names", lambda repo, revision: [path.name for path in model.iterdir()])
-    monkeypatch.setattr(hub, "_download", lambda repo, revision, name: Path(shutil.copy(model / name, cache)))
-    tiny.edit_json(model / "config.json", model_type="bert")
-    assert "families: llama, mistral, qwen2, qwen3, gpt2" in refused("some/tiny")
-    assert not list(cache.glob("*.safetensors"))
-    tiny.edit_json(model / "config.json", model_type="llama")
-    built("some/tiny")
-    left = {path.name for path in model.iterdir()} - {path.name for path in cache.iterdir()}
-    assert left == {"consolidated.safetensors", "pytorch_model.bin"}
-
-
 def test_not_a_full_model(model, refused):
     tiny.edit_json(model / "config.json", quantization_config={"quant_method": "awq"})
+    tiny.edit_weights(model, lambda tensors: tensors.update({"lm_head.qweight": tensors.pop(HEAD).int()}))
     assert "already quantized (awq)" in refused(model)
     (model / "config.json").unlink()
     assert "no config.json" in refused(model)

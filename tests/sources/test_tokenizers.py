@@ -40,7 +40,7 @@ def test_merges_as_strings_or_pairs_or_in_their_own_file(model, built):
 def test_several_stop_tokens_and_a_negative_pad(model, built, out):
     tiny.edit_json(model / "config.json", eos_token_id=[2, 1], pad_token_id=-1)
     expected, keys = built(model), metadata(out)
-    assert (keys["tokenizer.ggml.eos_token_id"], keys["tokenizer.ggml.eot_token_id"]) == (1, 2)
+    assert (keys["tokenizer.ggml.eos_token_id"], keys["tokenizer.ggml.eom_token_id"]) == (1, 2)
     assert "tokenizer.ggml.padding_token_id" not in keys
     tiny.edit_json(model / "config.json", eos_token_id=1, pad_token_id=None)
     tiny.edit_json(model / "generation_config.json", eos_token_id=[1, 2])
@@ -75,6 +75,8 @@ def test_a_tokenizer_that_is_missing_or_damaged(model, refused):
     (model / "tokenizer.json").unlink()
     assert "no tokenizer" in refused(model)
     (model / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "git lfs pull" in refused(model)
+    (model / "tokenizer.model").write_bytes(b"\n\x80\x80")
     assert "not a SentencePiece model" in refused(model)
 
 

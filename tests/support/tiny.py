@@ -34,6 +34,13 @@ SPLIT_RULES = {
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 }
 SPLIT_RULES["dbrx"] = SPLIT_RULES["llama-bpe"]
+SPLIT_RULES["qwen35"] = CONTRACTIONS + (
+    r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+SPLIT_RULES["deepseek-v3"] = (
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+)
 VOCABULARY = 416
 
 
@@ -42,6 +49,9 @@ def write_byte_level(folder, rule):
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule not in SPLIT_RULES)]
     if rule in SPLIT_RULES:
         steps.insert(0, pre_tokenizers.Split(Regex(SPLIT_RULES[rule]), "isolated"))
+    if rule == "deepseek-v3":
+        first = (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+")
+        steps[:0] = [pre_tokenizers.Split(Regex(one), "isolated") for one in first]
     if rule == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
@@ -57,17 +67,21 @@ def write_byte_level(folder, rule):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_sentencepiece(folder, as_json):
+def train_sentencepiece(**settings):
     proto = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS), model_writer=proto, model_type="bpe", vocab_size=400, byte_fallback=True,
-        normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
-    )  # fmt: skip
+    usual = {"model_type": "bpe", "vocab_size": 400, "byte_fallback": True, "minloglevel": 2}
+    usual |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_writer=proto, **usual | settings)
+    return proto.getvalue()
+
+
+def write_sentencepiece(folder, as_json):
+    proto = train_sentencepiece()
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     if not as_json:
-        (folder / "tokenizer.model").write_bytes(proto.getvalue())
+        (folder / "tokenizer.model").write_bytes(proto)
         return
-    model = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    model = sentencepiece.SentencePieceProcessor(model_proto=proto)
     vocab = {model.id_to_piece(id): id for id in range(model.vocab_size())}
     merges = [(t[:i], t[i:]) for t in vocab for i in range(1, len(t)) if t[:i] in vocab and t[i:] in vocab]
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))

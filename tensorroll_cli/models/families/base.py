@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
-from ...runtime.documents import ExternalDocument
+from ...runtime.documents import ExternalDocument, within_32_bits
 from ...sources.tensor import Tensor
 from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Expert, Part, Role, View
 
@@ -52,6 +52,8 @@ class Family(ExternalDocument):
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     tie_word_embeddings: bool = False
+
+    _numbers = field_validator("*")(within_32_bits)
 
     @classmethod
     def bare_name(cls, name: str) -> str:

@@ -116,7 +116,7 @@ class Qwen3Moe(Qwen3, Mixture):
     def refusal(self) -> str | None:
         if not self.norm_topk_prob:
             return "llama.cpp's qwen3moe renormalises the experts' weights, so norm_topk_prob must be true"
-        return None
+        return super().refusal()
 
     def settings(self) -> Settings:
         return super().settings() | {"expert_feed_forward_length": self.expert_size}

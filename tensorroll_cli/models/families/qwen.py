@@ -17,8 +17,27 @@ class _Qwen(Llama):
     intermediate_size: PositiveInt = 22016
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
-    use_sliding_window: Literal[False] | None = False
-    mlp_bias: Literal[False] = False
+    use_sliding_window: bool | None = False
+    sliding_window: int | None = 4096
+    max_window_layers: int | None = 28
+    layer_types: tuple[str, ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_keys(cls, config: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in config.items() if key != "mlp_bias"}
+
+    def refusal(self) -> str | None:
+        window = self.sliding_window if self.use_sliding_window else None
+        if self.experts:  # A mixture reads neither of the other keys.
+            slides = True
+        elif self.layer_types is None:
+            slides = (self.max_window_layers or 0) < self.layers
+        else:
+            slides = "sliding_attention" in self.layer_types
+        if slides and window and window < self.max_position_embeddings:
+            return f"use_sliding_window gives layers a window of {window}, and llama.cpp's {self.name} has none"
+        return super().refusal()
 
     def rotary_order(self) -> tuple[int, ...]:
         return ()

@@ -73,7 +73,8 @@ class RopeConfig(ExternalDocument):
         if self.rope.rope_type in ("linear", "yarn") and "longrope" not in self.rope_types and not self.rope.factor:
             raise ValueError(f"{self.rope.rope_type} RoPE needs a factor")
         for key, usual in _USUAL_YARN.items():
-            if getattr(self.rope, key) not in (None, usual) and key not in self.yarn_settings:
+            read = self.rope.rope_type == "yarn" and key not in self.yarn_settings
+            if read and getattr(self.rope, key) not in (None, usual):
                 raise ValueError(
                     f"{key} must be {str(usual).lower()}, as llama.cpp reads no other in this architecture"
                 )

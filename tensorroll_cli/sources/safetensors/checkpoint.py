@@ -1,5 +1,6 @@
 """A safetensors checkpoint: one file, shards with an index, or a repository on the Hub."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,12 @@ from ..tensor import Tensor
 from .file import own_metadata
 from .fp8 import Scheme, multiplied_out, scheme_of
 from .mxfp4 import unpacked
-from .shards import find_tensors
+from .shards import INDEX, find_tensors, read_index
+
+_QUANTIZED = re.compile(r"\.(weight[._]\w.*|qweight|qzeros|scales|SCB|codebooks|W_q)$")
+_BUFFERS = (".attn.bias", "position_ids", "num_batches_tracked")
+_AT_RUN_TIME = ("bitnet", "fp_quant")
+"""These may keep weights in floats, and still compute something else with them."""
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -28,9 +34,18 @@ class SafetensorsCheckpoint(Checkpoint):
     def _mxfp4(self) -> bool:
         return self.quantization.get("quant_method") == "mxfp4"
 
-    @property
+    @cached_property
     def unread_quantization(self) -> dict[str, Any]:
-        return {} if self._fp8 or self._mxfp4 else self.quantization
+        return {} if not self.quantization or self._fp8 or self._mxfp4 or self._in_floats() else self.quantization
+
+    def _in_floats(self) -> bool:
+        """A model that was loaded quantized and saved in floats keeps its config. The index may spare a download."""
+        if self.quantization.get("quant_method") in _AT_RUN_TIME or self.quantization.get("transform_config"):
+            return False
+        if (index := self.folder / INDEX).is_file() and any(map(_QUANTIZED.search, read_index(index))):
+            return False
+        weights = [one for name, one in self.stored.items() if not name.endswith(_BUFFERS)]
+        return all(one.numeric and not _QUANTIZED.search(one.name) for one in weights)
 
     @cached_property
     def _multiplied_out(self) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -3,13 +3,16 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...runtime import limits
 from ...runtime.documents import ExternalDocument, StatedShape, StatedSize, load_json, parse
 from ...runtime.errors import InputError
 from ..file_type import AGAIN, file_type
 from ..tensor import DTYPE_BITS, Tensor
+
+_STEP = 1 << 20
+_IN_JSON = b"\t\n\r" + bytes(range(32, 256))
 
 
 class _Entry(ExternalDocument):
@@ -53,6 +56,16 @@ def own_metadata(path: Path) -> dict[str, str]:
     return {key: str(text) for key, text in keys.items() if not key.startswith("tensorroll.")}
 
 
+def _json_bytes(file: BinaryIO, count: int) -> bytes:
+    """In steps, so that a wrong length shows where the JSON ends, and not once memory is full."""
+    steps = []
+    for start in range(0, count, _STEP):
+        steps.append(step := file.read(min(_STEP, count - start)))
+        if count > _STEP and step.translate(None, _IN_JSON):
+            raise ValueError(f"its length is given as {count:,} bytes, but the JSON ends sooner")
+    return b"".join(steps)
+
+
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
     try:
         with path.open("rb") as file:
@@ -65,7 +78,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
             if 8 + header_bytes > file_bytes:
                 raise InputError(f"{path}: cut short inside its header; {AGAIN}")
             limits.HEADER_BYTES.check(path, header_bytes)
-            header = load_json(file.read(header_bytes), path, unique_keys=True)
+            header = load_json(_json_bytes(file, header_bytes), path, unique_keys=True)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except ValueError as error:

@@ -12,11 +12,10 @@ from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS
 from ...models.parameters import EMBEDDING, EXACT, HEAD, Parameter
-from ...runtime.documents import is_present, read_bytes
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...runtime.sizes import show_size
-from ...sources.hub import COMPANION_FILES
+from ...sources import side_files
 from ...sources.location import Source
 from ...sources.safetensors.shards import INDEX, SINGLE
 from ..layout import Layout, Stored
@@ -126,8 +125,7 @@ class CompressedTensorsTarget(FlatTarget):
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        paths = [self.model.checkpoint.folder / name for name in COMPANION_FILES]
-        return {path.name: read_bytes(path) for path in paths if is_present(path)}
+        return side_files.companions(self.model.checkpoint.folder)
 
     @cached_property
     def _empty_bytes(self) -> int:

@@ -10,6 +10,7 @@ from ...runtime.errors import DamagedError, InputError
 from ...sources.safetensors.file import read_metadata, read_tensors
 from ...sources.safetensors.shards import find_tensors
 from ..artifact import Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
+from ..layout import FILE_NAME
 from ..safetensors_header import sealed_checksums
 from .modules import Module, modules_of
 from .weights_file import CHECKSUMS, COMPANIONS, SOURCE_DTYPES
@@ -41,7 +42,8 @@ class Folder(Artifact):
             raise DamagedError(f"{self.ours[0]}: {_DAMAGED}") from error
 
     def companions(self) -> dict[str, str]:
-        return {Path(name).name: digest for name, digest in self._listed(COMPANIONS).items()} if self.ours else {}
+        listed = self._listed(COMPANIONS) if self.ours else {}
+        return {name: digest for name, digest in listed.items() if re.fullmatch(FILE_NAME, name)}
 
     def checksums(self, file: Path) -> Checksums:
         try:

@@ -11,6 +11,7 @@ from ...sources.location import Source
 from ..target import TargetOptions
 from . import origins
 from .overrides import overridden
+from .usage import usage_metadata
 from .vocabulary import loadable_name, vocabulary_metadata
 
 _OURS: dict[str, Value] = {"general.quantized_by": "tensorroll", "general.quantization_version": 2}
@@ -27,6 +28,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
     if cause := language.family.refusal():
         remedy = "write compressed-tensors or a roll container instead"
         raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
+    usage = usage_metadata(language)
     name, vocabulary = language.family.architecture, vocabulary_metadata(language, options.pre_tokenizer)
     general: dict[str, Value | None] = {
         "general.architecture": name,
@@ -41,6 +43,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
     metadata = (
         {key: value for key, value in general.items() if value}
         | {f"{name}.{key}": value for key, value in language.family.settings().items()}
+        | usage
         | vocabulary
     )
     return encode_metadata(overridden(metadata, dict(options.metadata or ())))

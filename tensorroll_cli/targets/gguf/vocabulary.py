@@ -4,54 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ...models.language import LanguageModel
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
-from ...sources.checkpoint import Checkpoint
 from ...sources.gguf.header import Value
 from ...sources.special_tokens import chat_templates
-from ...sources.tokenizer import GPT2_RULE, QWEN2_RULE, Tokenizer, TokenType
+from ...sources.tokenizer.vocabulary import BPE, BYTE_LEVEL, SPACE, UNIGRAM, Tokenizer, TokenType
+from .pre_tokenizers import pre_tokenizer_of
+from .stops import stop_ids
 
-_LLAMA3_RULE = QWEN2_RULE.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_QWEN35_RULE = QWEN2_RULE.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
-_DEEPSEEK3_RULES = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _cased_rule(contractions: str, digits: str) -> str:
-    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}{contractions}" for a, b in ("*+", "+*"))
-    return "|".join((*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"))
-
-
-# llama.cpp's name for each list of split rules; where it has two, the second takes whole words before merging.
-_PRE_TOKENIZERS = {
-    (GPT2_RULE,): ("gpt-2",),
-    (r"\p{N}", GPT2_RULE): ("smollm",),
-    (QWEN2_RULE,): ("qwen2",),
-    (_QWEN35_RULE,): ("qwen35",),
-    _DEEPSEEK3_RULES: ("deepseek-v3",),
-    (_LLAMA3_RULE,): ("dbrx", "llama-bpe"),
-    (_cased_rule("", r"\p{N}"),): ("tekken",),
-    (_cased_rule("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),): ("gpt-4o",),
-}
-
-
-def _pre_tokenizer(tokenizer: Tokenizer, override: str | None) -> str:
-    known = [name for names in _PRE_TOKENIZERS.values() for name in names]
-    if override:
-        if override not in known:
-            warn(f"--pre-tokenizer {override} is written unchecked; llama.cpp refuses a name that it does not know")
-        return override
-    if names := _PRE_TOKENIZERS.get(tokenizer.split_rules):
-        return names[-1 if tokenizer.ignore_merges else 0]
-    raise InputError(
-        f"{tokenizer.file}: its way of splitting text is unknown ({' then '.join(tokenizer.split_rules) or 'none'}); "
-        f"give llama.cpp's name for it with --pre-tokenizer, for example {', '.join(known)}"
-    )
+_BY_MERGES = ("gemma4",)
+"""These have a tokenizer of their own name in llama.cpp, which follows the merges, and not the scores."""
+_OF_PLAIN_TEXT = ("Lowercase", "BertNormalizer", "StripAccents", "Whitespace", "BertPreTokenizer")
+"""Steps without which even plain text gets other tokens."""
 
 
 def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
@@ -63,38 +27,99 @@ def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
 
 
 def vocabulary_metadata(language: LanguageModel, pre_tokenizer: str | None) -> dict[str, Value]:
-    """Rows of the embedding that have no token are padded."""
-    tokenizer, rows = language.tokenizer, language.embedding.shape[0]
+    tokenizer, templates = language.tokenizer, chat_templates(language.checkpoint)
+    tokens, kinds = _listed(tokenizer, language.embedding.shape[0])
+    keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
+    if tokenizer.algorithm == BYTE_LEVEL:
+        if not tokenizer.merges:
+            raise InputError(f"{tokenizer.file} has no merges, and llama.cpp loads no BPE vocabulary without them")
+        keys |= {"model": "gpt2", "pre": pre_tokenizer_of(tokenizer, pre_tokenizer), "merges": tokenizer.merges}
+    else:
+        keys |= _by_characters(tokenizer, len(tokens), language.family.name, pre_tokenizer)
+    if tokenizer.normalizer.nfc:
+        keys["normalizer.nfc"] = True
+    keys |= _special(language, tokens, templates.get("default", ""))
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(templates)
+
+
+def _listed(tokenizer: Tokenizer, rows: int) -> tuple[list[str], list[TokenType]]:
+    """Rows that have no token are padded. llama.cpp aborts on a token that it finds twice, so the later one is kept."""
     tokens = [tokenizer.tokens.get(id) or f"[PAD{id}]" for id in range(rows)]
     kinds = [TokenType.NORMAL if id in tokenizer.tokens else TokenType.UNUSED for id in range(rows)]
     for id, kind in tokenizer.types.items():
         kinds[id] = kind
-        if kind == TokenType.USER_DEFINED and not tokenizer.byte_level:
-            tokens[id] = tokens[id].replace("\u2581", " ")  # These are matched against the raw text.
+        if kind == TokenType.USER_DEFINED and tokenizer.algorithm != BYTE_LEVEL:
+            tokens[id] = tokens[id].replace(SPACE, " ")  # These are matched against the raw text.
+    if len(set(tokens)) < rows:
+        kept = {tokens[id]: id for id in sorted(range(rows), key=tokenizer.tokens.__contains__)}
+        for id in (id for id in range(rows) if kept[tokens[id]] != id):
+            tokens[id], kinds[id] = f"[PAD{id}, as {kept[tokens[id]]} has its text]", TokenType.UNUSED
+    return tokens, kinds
 
-    keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
-    if tokenizer.byte_level:
-        if not tokenizer.merges:
-            raise InputError(f"{tokenizer.file} has no merges, and llama.cpp loads no BPE vocabulary without them")
-        keys |= {"model": "gpt2", "pre": _pre_tokenizer(tokenizer, pre_tokenizer), "merges": tokenizer.merges}
-    elif pre_tokenizer:
-        raise InputError(f"{tokenizer.file} is a SentencePiece tokenizer, which has no pre-tokenizer; leave it out")
-    elif language.family.name == "gemma4" and tokenizer.merges:
-        keys |= {"model": "gemma4", "merges": tokenizer.merges, "add_space_prefix": False}
-    else:
-        scores = [tokenizer.scores.get(id, -1e9) for id in range(rows)]
-        keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": tokenizer.space_prefix}
 
-    special = language.special_tokens
+def _by_characters(tokenizer: Tokenizer, rows: int, family: str, pre_tokenizer: str | None) -> dict[str, Value]:
+    """llama.cpp has BPE, as `llama`, only with tokens for bytes; and Unigram, as `t5`, only without."""
+    name, algorithm, normalizer = tokenizer.file, tokenizer.algorithm, tokenizer.normalizer
+    if algorithm not in (BPE, UNIGRAM):
+        raise InputError(
+            f"{name}: its algorithm is {algorithm}, which GGUF cannot hold for this model; "
+            "write compressed-tensors or a roll container instead"
+        )
+    if pre_tokenizer not in (None, "default"):
+        raise InputError(f"{name} is a SentencePiece tokenizer, which has no pre-tokenizer; leave it out")
+    known = {*tokenizer.tokens.values()} if TokenType.BYTE in tokenizer.types.values() else ()
+    has_bytes = all(f"<0x{byte:02X}>" in known or (byte < 128 and chr(byte) in known) for byte in range(256))
+    lacking = [step for step in normalizer.others if step in _OF_PLAIN_TEXT]
+    if has_bytes != (algorithm == BPE):
+        lacking.append(f"{algorithm} {'with' if has_bytes else 'without'} byte fallback")
+    if lacking and not pre_tokenizer:
+        raise InputError(
+            f"{name}: llama.cpp has no {some(lacking)}, so it would give the model other tokens; write "
+            "compressed-tensors or a roll container, or accept that with --pre-tokenizer default"
+        )
+    unapplied = [*normalizer.others, *lacking]
+    if has_bytes:
+        unapplied += ["Unicode normalization"] * bool(normalizer.table) + ["joining spaces"] * normalizer.joins_spaces
+    if unapplied:
+        warn(f"{name}: some text will get other tokens in llama.cpp, which lacks: {some(dict.fromkeys(unapplied))}")
+
+    if family in _BY_MERGES and tokenizer.merges and has_bytes and not normalizer.space_prefix:
+        return {"model": family, "merges": tokenizer.merges, "add_space_prefix": False}
+    scores = [tokenizer.scores.get(id, -1e9) for id in range(rows)]
+    keys: dict[str, Value] = {"model": "llama" if has_bytes else "t5", "pre": "default", "scores": scores}
+    keys["add_space_prefix"] = normalizer.space_prefix
+    if not has_bytes:
+        keys["remove_extra_whitespaces"] = normalizer.joins_spaces
+        keys |= {"precompiled_charsmap": normalizer.table} if normalizer.table else {}
+    return keys
+
+
+def _special(language: LanguageModel, tokens: list[str], template: str) -> dict[str, Value]:
+    special, generates = language.special_tokens, language.purpose.generates
+    ids, before, after = dict(special.ids), special.before, special.after
+    if generates:
+        if not special.stops:
+            warn("no file names a token that ends the text, so llama.cpp guesses one; set eos_token_id in config.json")
+        if after:
+            warn(f"the tokenizer ends every text with {tokens[after[0]]}, as for training; llama.cpp is told not to")
+        ids, after = ids | stop_ids(special.stops, tokens, template), ()
+    if before[1:] or after[1:]:
+        added = some(tokens[id] for id in (*before, *after))
+        cause = f"{language.tokenizer.file} adds {added} to a text, and llama.cpp adds only one token at each end"
+        if not generates:
+            raise InputError(f"{cause}; write compressed-tensors or a roll container instead")
+        warn(f"{cause}; put the others in the prompt")
+    if after:
+        ids["eos"] = after[0]
     spelling = {"unk": "unknown", "pad": "padding"}
-    ids = {**special.ids, **dict(zip(("eot", "eom"), special.other_stops, strict=False))}
-    keys |= {f"{spelling.get(role, role)}_token_id": id for role, id in ids.items()}
-    keys |= {"add_bos_token": special.add_bos, "add_eos_token": special.add_eos}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(language.checkpoint)
+    keys: dict[str, Value] = {f"{spelling.get(role, role)}_token_id": id for role, id in ids.items()}
+    return keys | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
 
 
-def _template_keys(checkpoint: Checkpoint) -> dict[str, Value]:
-    templates = {re.sub(r"\W", "_", name): text for name, text in chat_templates(checkpoint).items()}
+def _template_keys(named: Mapping[str, str]) -> dict[str, Value]:
+    templates = {re.sub(r"\W", "_", name): text for name, text in named.items()}
+    if len(templates) < len(named):
+        raise InputError(f"the chat templates {some(named)} need names that differ in letters or digits; rename one")
     keys: dict[str, Value] = {}
     if default := templates.pop("default", None):
         keys["tokenizer.chat_template"] = default

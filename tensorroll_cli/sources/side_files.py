@@ -1,0 +1,69 @@
+"""Which files beside the weights belong to a model. Names are relative to its folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..runtime.documents import is_present, read_bytes, read_json
+from ..runtime.errors import InputError
+from ..runtime.observer import warn
+from .safetensors.shards import INDEX
+
+TEMPLATES = "additional_chat_templates"
+_COMPANION = re.compile(
+    r"(?i:licen[cs]e|notice|use_policy)([._-][\w.-]*)?|chat_template\.(jinja|json)|modules\.json"
+    r"|(added_tokens|special_tokens_map|tekken|tokenizer|vocab|config_sentence_transformers)\.json"
+    r"|(generation|tokenizer|processor|(video_)?preprocessor|sentence_bert)_config\.json"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model|(merges|vocab)\.txt|[\w-]+\.tiktoken"
+    rf"|{TEMPLATES}/[\w-][^/\\]*\.jinja"
+    r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"  # The modules of sentence-transformers.
+)
+_CODE = re.compile(r"\w+\.py")
+_NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
+
+
+def is_side_file(name: str) -> bool:
+    return name in (INDEX, "README.md", "adapter_config.json", "config.json") or bool(_COMPANION.fullmatch(name))
+
+
+def is_code(name: str) -> bool:
+    return bool(_CODE.fullmatch(name))
+
+
+def names_in(folder: Path) -> list[str]:
+    """Of its files, and those in the folders that may hold side files. A broken link counts."""
+    inner = (path for pattern in (TEMPLATES, "[0-9]*_*") for one in folder.glob(pattern) for path in one.glob("*"))
+    return sorted(path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *inner) if not path.is_dir())
+
+
+def named_code(folder: Path) -> list[str]:
+    """The files that an `auto_map` names, unless it looks for them in another repository."""
+    found: list[object] = []
+    for name in _NAMING_CODE:
+        with suppress(InputError):  # Whoever reads the file says what is wrong with it.
+            classes = read_json(folder / name).get("auto_map")
+            for one in classes.values() if isinstance(classes, dict) else [classes]:
+                found += one if isinstance(one, list) else [one]
+    return [f"{match[1]}.py" for one in found if (match := re.fullmatch(r"(\w+)\.\w+", str(one)))]
+
+
+def _code(folder: Path) -> Iterator[str]:
+    """Those files and what they import from beside them. They are searched as text, and never run."""
+    wanted = list(dict.fromkeys(named_code(folder)))
+    for name in wanted:  # The list grows.
+        if not is_present(folder / name):
+            warn(f"{folder / name} is missing, and auto_map needs it; the output loads only without trust_remote_code")
+            continue
+        yield name
+        text = read_bytes(folder / name).decode(errors="replace")
+        modules = re.findall(r"(?m)^\s*from\s+\.(\w+)\s+import", text)
+        for listed in re.findall(r"(?m)^\s*from\s+\.\s+import\s+(\([^)]*|.*)", text):
+            modules += [word for word in re.findall(r"\w+", listed) if is_present(folder / f"{word}.py")]
+        wanted += [file for module in dict.fromkeys(modules) if (file := f"{module}.py") not in wanted]
+
+
+def companions(folder: Path) -> dict[str, bytes]:
+    """Those that a quantized folder takes along unchanged."""
+    names = sorted({*filter(_COMPANION.fullmatch, names_in(folder)), *_code(folder)})
+    return {name: read_bytes(folder / name) for name in names}
