@@ -1,5 +1,6 @@
 """What each tensor of a checkpoint is. A command opens one Model, and hands it down."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -10,9 +11,9 @@ from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.tensor import Tensor
 from .converted import parameters_of
 from .families import FAMILIES, model_type
-from .families.base import Family, Settings
+from .families.base import Family
 from .language import LanguageModel
-from .parameters import Parameter, View
+from .parameters import EXACT, MATRIX, Parameter, View
 
 
 class Model:
@@ -30,13 +31,15 @@ class Model:
 
     @property
     def family(self) -> type[Family] | None:
-        return FAMILIES.get(model_type(self.checkpoint.side_file("config.json")))
+        """For a vision model, that of its text."""
+        config = self.checkpoint.side_file("config.json")
+        return FAMILIES.get(model_type(config | (text if isinstance(text := config.get("text_config"), dict) else {})))
 
     @property
     def is_language_model(self) -> bool:
         """Whether its config says that it is a causal one, of a known family or not."""
-        classes = str(self.checkpoint.side_file("config.json").get("architectures"))
-        return bool(self.family) or "ForCausalLM" in classes or "LMHeadModel" in classes
+        classes = str((config := self.checkpoint.side_file("config.json")).get("architectures"))
+        return model_type(config) in FAMILIES or "ForCausalLM" in classes or "LMHeadModel" in classes
 
     @cached_property
     def converted(self) -> list[Parameter] | None:
@@ -63,9 +66,21 @@ class Model:
         raise InputError(f"{self.source.model} has no tensor {name!r}; {nearest(name, self.tensors)}")
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> dict[str, str | bool | int | float]:
         """What, beside the tensors, decides its outputs, as far as a family of ours can tell."""
-        return self.language("measured").settings if self.family else {}
+        settings = self.language("measured").settings if self.family else {}
+        return {key: str(value) if isinstance(value, list) else value for key, value in settings.items()}
+
+    def parameters(self, purpose: str) -> Sequence[Parameter]:
+        """As well as they are known. With a config but no family, any tensor of two axes may be a matrix."""
+        if self.converted is not None:
+            return self.converted
+        if self.family or not self.checkpoint.config:
+            return self.language(purpose).parameters
+        numeric = [one for one in self.tensors.values() if one.numeric and one.bytes]
+        return [
+            Parameter(one.name, "", one.shape, MATRIX if len(one.shape) == 2 else EXACT, source=one) for one in numeric
+        ]
 
     def language(self, purpose: str) -> LanguageModel:
         """`purpose` ends the refusal "the architecture cannot be ..."."""

@@ -33,6 +33,8 @@ STATE_IN, STATE_OUT = Role("state_in", "attn_norm", "state_in"), Role("state_out
 ROUTER = Role("router", matrix=False)
 EXACT = Role("exact", matrix=False)
 """Norms, biases and position tables."""
+MATRIX = Role("matrix")
+"""One of which nothing more is known."""
 
 
 class Expert(NamedTuple):
