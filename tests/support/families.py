@@ -18,7 +18,7 @@ GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_m
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16, "layer_types": ["mamba", "attention"]}
 AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
 DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
-DELTA |= {"tokenizer": "qwen2", "head_dim": 64, "full_attention_interval": 2, "rope_parameters": AXES}
+DELTA |= {"tokenizer": "qwen35", "head_dim": 64, "full_attention_interval": 2, "rope_parameters": AXES}
 ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 ROUTED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
 LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48}
@@ -44,7 +44,7 @@ FAMILIES = {
     "ministral3": {"tokenizer": "tekken", "head_dim": 32, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.1}},
     "glm4_moe": {"tokenizer": "llama-bpe", "head_dim": 32, "attention_bias": True, "use_qk_norm": True, **ROUTED},
     "deepseek_v3": {
-        "tokenizer": "dbrx",
+        "tokenizer": "deepseek-v3",
         "num_key_value_heads": 4,
         "rope_parameters": MSCALE,
         **LATENT,
