@@ -43,6 +43,13 @@ class Restorable:
     added: float = 0
     slices: Slices | None = None
     """Its place, naming every axis, where it is only one band of the tensor of that name."""
+    column_order: tuple[int, ...] = ()
+    source_shape: tuple[int, ...] | None = None
+    logarithm: bool = False
+
+    @property
+    def restored_shape(self) -> tuple[int, ...]:
+        return self.source_shape or self.shape[:: -1 if self.transposed else 1]
 
 
 class StoredTensor(Document):

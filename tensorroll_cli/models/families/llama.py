@@ -1,20 +1,29 @@
 """Llama and Mistral, and what their relatives share."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...runtime import limits
-from ..parameters import ATTENTION_OUT, DOWN, GATE, KEY, QUERY, UP, VALUE, Part
-from .base import Family, Settings, linear
+from ..parameters import ATTENTION_OUT, KEY, QUERY, VALUE, Part
+from .base import Family, Settings, gated, linear
 from .rope import RopeConfig
+
+
+def paired(rows: range) -> tuple[int, ...]:
+    """Each row of the first half, beside its like in the second."""
+    half = len(rows) // 2
+    return tuple(row for i in rows[:half] for row in (i, i + half))
 
 
 class Llama(Family, RopeConfig):
     name: ClassVar[str] = "llama"
     embedding_source: ClassVar[str] = "embed_tokens.weight"
     layers_source: ClassVar[str] = "layers"
+    ffn_norm: ClassVar[str] = "ffn_norm"
+    """The standard name of the norm before the feed-forward block."""
 
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 11008
@@ -32,11 +41,18 @@ class Llama(Family, RopeConfig):
     def _a_possible_head(self) -> Self:
         """Tables of its length are made before any tensor's shape can contradict it."""
         limits.HEAD_SIZE.check("it", self.head_size)
+        if self.rotates_part and (self.rotated % 2 or not self.rotated):
+            raise ValueError(f"partial_rotary_factor must leave whole pairs of values to rotate, not {self.rotated}")
         return self
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotated(self) -> int:
+        """Of a head's values."""
+        return int(self.head_size * self.rotary_share)
 
     @property
     def kv_heads(self) -> int:
@@ -52,8 +68,7 @@ class Llama(Family, RopeConfig):
 
     def rotary_order(self) -> tuple[int, ...]:
         """transformers rotates a head's row i with row i + half; llama.cpp's llama rotates neighbours."""
-        half = self.head_size // 2
-        return tuple(row for i in range(half) for row in (i, i + half))
+        return paired(range(self.head_size))
 
     def settings(self) -> Settings:
         return {
@@ -66,17 +81,23 @@ class Llama(Family, RopeConfig):
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": self.rms_norm_eps,
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": self.rotated,
             **self.rope_settings(self.max_position_embeddings),
         }
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         return self.rope_constants(self.head_size)
 
-    def layer_parts(self) -> Iterator[Part]:
+    def layer_parts(self, layer: int) -> Iterator[Part]:
         yield from self.attention_parts()
-        yield Part("post_attention_layernorm.weight", "ffn_norm.weight", (self.hidden_size,))
+        yield self.feed_forward_norm()
         yield from self.feed_forward_parts()
+
+    def norm_before(self, part: Part) -> str | None:
+        return self.ffn_norm if part.role.norm == "ffn_norm" else part.role.norm
+
+    def feed_forward_norm(self) -> Part:
+        return Part("post_attention_layernorm.weight", f"{self.ffn_norm}.weight", (self.hidden_size,))
 
     def attention_parts(self) -> Iterator[Part]:
         width, order = self.hidden_size, self.rotary_order()
@@ -93,13 +114,39 @@ class Llama(Family, RopeConfig):
         yield Part("self_attn.k_norm.weight", "attn_k_norm.weight", (self.head_size,))
 
     def feed_forward_parts(self) -> Iterator[Part]:
-        width, inner = self.hidden_size, self.intermediate_size
-        yield from linear("mlp.gate_proj", "ffn_gate", (inner, width), GATE, self.mlp_bias)
-        yield from linear("mlp.up_proj", "ffn_up", (inner, width), UP, self.mlp_bias)
-        yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, self.mlp_bias)
+        return gated("mlp", "", self.hidden_size, self.intermediate_size, self.mlp_bias)
 
     def outer_parts(self) -> Iterator[Part]:
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
+
+
+class Layered(Llama):
+    """Its layers are of two kinds: with full attention, and with something cheaper."""
+
+    layer_types: tuple[str, ...] | None = None
+
+    @model_validator(mode="after")
+    def _a_type_for_each_layer(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.layers:
+            raise ValueError(f"layer_types must have an entry for each of the {self.layers} layers")
+        return self
+
+    @property
+    @abstractmethod
+    def usual_period(self) -> int:
+        """Without `layer_types`, the last of every so many layers has full attention."""
+
+    def is_full(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.usual_period == 0
+        return self.layer_types[layer] in ("full_attention", "attention")
+
+    @property
+    def period(self) -> int | None:
+        """None unless the full layers come at even intervals."""
+        full = [layer + 1 for layer in range(self.layers) if self.is_full(layer)]
+        period = full[0] if full else self.layers + 1
+        return period if full == list(range(period, self.layers + 1, period)) else None
 
 
 class Windowed(Llama):

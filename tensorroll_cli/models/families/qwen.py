@@ -1,11 +1,13 @@
-"""Qwen2 and Qwen3: Llama with rows left in their order, and biases or norms on queries and keys."""
+"""Qwen2, Qwen3 and Qwen3-VL's text: Llama with rows left in their order, and biases or norms on queries and keys."""
 
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from ...runtime.documents import ExternalDocument
 from ..parameters import Part
+from .base import Settings
 from .llama import Llama
 
 
@@ -15,8 +17,27 @@ class _Qwen(Llama):
     intermediate_size: PositiveInt = 22016
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
-    use_sliding_window: Literal[False] | None = False
-    mlp_bias: Literal[False] = False
+    use_sliding_window: bool | None = False
+    sliding_window: int | None = 4096
+    max_window_layers: int | None = 28
+    layer_types: tuple[str, ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_keys(cls, config: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in config.items() if key != "mlp_bias"}
+
+    def refusal(self) -> str | None:
+        window = self.sliding_window if self.use_sliding_window else None
+        if self.experts:  # A mixture reads neither of the other keys.
+            slides = True
+        elif self.layer_types is None:
+            slides = (self.max_window_layers or 0) < self.layers
+        else:
+            slides = "sliding_attention" in self.layer_types
+        if slides and window and window < self.max_position_embeddings:
+            return f"use_sliding_window gives layers a window of {window}, and llama.cpp's {self.name} has none"
+        return super().refusal()
 
     def rotary_order(self) -> tuple[int, ...]:
         return ()
@@ -46,6 +67,33 @@ class Qwen3(_Qwen):
     head_dim: PositiveInt | None = 128
     attention_bias: Literal[False] = False
 
-    def layer_parts(self) -> Iterator[Part]:
-        yield from super().layer_parts()
+    def layer_parts(self, layer: int) -> Iterator[Part]:
+        yield from super().layer_parts(layer)
         yield from self.query_key_norms()
+
+
+class MultiAxis(Qwen3):
+    """Its rotary pairs are shared out among time, height and width. In text, all three are the token's position."""
+
+    usual_sections: ClassVar[tuple[int, int, int]]
+
+    def settings(self) -> Settings:
+        return super().settings() | {"rope.dimension_sections": [*(self.rope.mrope_section or self.usual_sections), 0]}
+
+
+class _Vision(ExternalDocument):
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+
+class Qwen3Vl(MultiAxis):
+    name: ClassVar[str] = "qwen3vl"
+    usual_theta: ClassVar[float] = 5e5
+    usual_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)
+
+    max_position_embeddings: PositiveInt = 128000
+    vision_config: _Vision | None = None
+
+    def settings(self) -> Settings:
+        """So many layers are given features of an image, when an mmproj file is loaded too."""
+        fed = self.vision_config.deepstack_visual_indexes if self.vision_config else ()
+        return super().settings() | {"n_deepstack_layers": len(fed)}

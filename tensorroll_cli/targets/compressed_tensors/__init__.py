@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ...formats import FORMATS, format_named
@@ -10,11 +11,11 @@ from ...formats.group import NAMES, GroupFormat, ScaleDtype, group_format, group
 from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS
-from ...models.parameters import EMBEDDING, HEAD, Parameter
-from ...runtime.documents import is_present, read_bytes
-from ...runtime.errors import InputError
+from ...models.parameters import EMBEDDING, EXACT, HEAD, Parameter
+from ...runtime.errors import InputError, some
+from ...runtime.observer import warn
 from ...runtime.sizes import show_size
-from ...sources.hub import COMPANION_FILES
+from ...sources import side_files
 from ...sources.location import Source
 from ...sources.safetensors.shards import INDEX, SINGLE
 from ..layout import Layout, Stored
@@ -40,15 +41,19 @@ class CompressedTensorsTarget(FlatTarget):
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         language = model.language(f"written as {self.name}")
         super().__init__(model, source, options)
-        if any(one.transposed for one in language.parameters):
+        if unlike := language.family.unlike_linear:
             raise InputError(
-                f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has Conv1D "
-                "instead; write a .gguf or a roll container"
+                f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has "
+                f"{unlike} instead; write a .gguf or a roll container"
             )
+        modules = [one if one.role.packs else replace(one, role=EXACT) for one in language.modules]
+        wholes = {one.within.whole for one in language.parameters if one.within}
+        if stacks := [one.source.name for one in modules if one.source.name in wholes and len(one.shape) == 3]:
+            warn(f"transformers loads this family's experts only as floats, so these stay: {some(stacks)}")
         buffers = filter(BUFFERS.match, language.unused)
         self.dropped = dict.fromkeys(buffers, "a buffer that the model computes") | self.dropped
         others = [one for name, one in language.unused.items() if name not in self.dropped]
-        self.parameters = [*language.parameters, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
+        self.parameters = [*modules, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
         dtypes = Counter(one.source.dtype for one in language.parameters if one.role.matrix)
         self._dtype = dtypes.most_common(1)[0][0]
         self._scale_dtype: ScaleDtype = "F16" if list(dtypes) == ["F16"] else "BF16"
@@ -120,8 +125,7 @@ class CompressedTensorsTarget(FlatTarget):
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        paths = [self.model.checkpoint.folder / name for name in COMPANION_FILES]
-        return {path.name: read_bytes(path) for path in paths if is_present(path)}
+        return side_files.companions(self.model.checkpoint.folder)
 
     @cached_property
     def _empty_bytes(self) -> int:
