@@ -25,12 +25,13 @@ parser.add_argument("--work", type=Path, required=True, help="keeps the peer's f
 parser.add_argument("--presets", nargs="+", default=PRESETS)
 parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
 parser.add_argument("--jobs", type=int, default=2, help="texts judged at once, on a core each")
+parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, to measure on")
 parser.add_argument("--peer-only", action="store_true")
 arguments = parser.parse_args()
 WORK: Path = arguments.work
 WORK.mkdir(parents=True, exist_ok=True)
 FOLDER = local_folder(arguments.model)
-CHUNKS = ("-c", 512, "-b", 512, "--chunks", 16)
+CHUNKS = ("-c", 512, "-b", 512, "--chunks", arguments.chunks)
 
 
 def made(path: Path, *command: object) -> Path:
@@ -61,20 +62,16 @@ code = standard_library_code(WORK / "code.txt")
 full = WORK / "f32.gguf"
 if not full.exists():
     made(full, sys.executable, converter(), convertible(FOLDER, WORK), "--outtype", "f32", "--outfile", ...)
-BASES = {
-    name: made(
-        WORK / f"{name}.logits",
-        program("llama-perplexity"),
-        "-m",
-        full,
-        "-f",
-        text,
-        *CHUNKS,
-        "--kl-divergence-base",
-        ...,
-    )
-    for name, text in (("prose", arguments.prose), ("code", code))
-}
+
+
+def base_logits(name: str, text: Path) -> Path:
+    given = "-m", full, "-f", text, *CHUNKS, "-t", 1, "--no-warmup"
+    return made(WORK / f"{name}.logits", program("llama-perplexity"), *given, "--kl-divergence-base", ...)
+
+
+TEXTS = {"prose": arguments.prose, "code": code}
+with ThreadPoolExecutor(arguments.jobs) as pool:
+    BASES = dict(zip(TEXTS, pool.map(base_logits, TEXTS, TEXTS.values()), strict=True))
 importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl")
 imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
 

@@ -58,7 +58,14 @@ template <class Format> void encode_in_order(const Job& job) {
         Floats loss{};
         for (int b = 0; b < row_blocks; ++b) row.begin_block(b);
         for (int k = 0; k < job.rank; ++k) sums.items[k] = Floats{};
-        for (int64_t start = 0; start < columns; start += job.strip) {
+        int64_t start = 0;
+        if constexpr (Format::group == 0) {
+            if (job.block_size > job.strip) {
+                loss = round_group(row, StripFactor<Floats*>{job.panels, job.vectors, job.gains, columns, job.strip, job.rank, sums.items}, 0);
+                start = columns;
+            }
+        }
+        for (; start < columns; start += job.strip) {
             const int count = int(columns - start < job.strip ? columns - start : job.strip);
             Floats* own = errors.items + start;
             if (start) carry_all(own, count, {job.gains + start * job.rank, job.rank}, sums.items, job.rank);

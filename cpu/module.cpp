@@ -118,7 +118,8 @@ void encode(const std::string& instruction_set, const std::string& name, int blo
                   data_or_null(vectors, columns * rank), data_or_null(gains, columns * rank), int(strip), int(rank),
                   blocks.data(), losses.data()};
     require(bool(vectors) == bool(gains) && rank % 8 == 0 && (gains || strip == columns), "strips need vectors and gains");
-    require(strip == columns || (strip && strip % (format.code_bits ? block_size : 32) == 0), "a strip must be whole groups");
+    const size_t group = format.code_bits && size_t(block_size) != columns ? block_size : 32;
+    require(strip == columns || (strip && strip < columns && strip % group == 0), "a strip must be whole groups");
     if (format.code_bits) {
         require(order && pivots && columns < 1 << 30, "a group format needs an order and pivots");
         check_order(*order, block_size);

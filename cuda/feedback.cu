@@ -68,6 +68,17 @@ KERNEL round_strip(const Rows* all, const float* panels, int64_t length, int64_t
     if (own.item == 0) own.row.round_strip(panels, int(length), int(first), int(end), all->losses[own.index]);
 }
 
+// A thread a row, in place of the two above, where the row is one group and the factor is in strips.
+template <class Format> DEVICE_FN float round_whole(const Row<Format, float, Strided>& row, StripFactor<Strided<float>> factor) {
+    if constexpr (Format::group == 0) return round_group(row, factor, 0);
+    else return 0;
+}
+
+KERNEL round_row(const Rows* all, const float* panels, const float* vectors, const float* gains, int64_t strip, int64_t rank, float* sums) {
+    const Share own(*all);
+    if (own.item == 0) all->losses[own.index] = round_whole(own.row, {panels, vectors, gains, own.columns, strip, rank, {sums + own.index, own.rows}});
+}
+
 // A thread a block.
 KERNEL pack(const Rows* all) {
     const Share own(*all);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kPanel = 8;
 
-// A factor is U, behind these three functions; `at` and `start` are multiples of kPanel. Each walk has its own copy
+// A factor is U, behind `carry` and `pass`; `at` and `start` are multiples of kPanel. Each walk has its own copy
 // and never lowers `to`, so a factor may keep running sums of the errors instead of reading them again.
 struct DenseFactor {
     static constexpr bool feeds_back = true;
@@ -93,7 +93,29 @@ template <class Lane, class Factor, class Errors> LANE_FN void carry_to(Errors p
 
 // Where H is a diagonal plus V V', U is dense only within a strip of positions. Between strips U[i][j] is
 // V[i] . gains[j]: a strip's errors are carried into a sum for each vector, and those sums into each later strip.
-// Both are products in the layout of a DenseFactor.
+// Both are products in the layout of a DenseFactor. Rounding strip by strip, the caller makes them. This factor makes
+// them itself, for a group that is a whole row and is walked several times.
+template <class Sums> struct StripFactor {
+    static constexpr bool feeds_back = true;
+    const float *panels, *vectors, *gains;
+    int64_t columns, strip, rank;
+    Sums sums;
+
+    template <class Lane, class Errors> LANE_FN void carry(Errors errors, int to, int at, Lane* targets) const {
+        const int first = at - at % int(strip);
+        for (int k = 0; at == 0 && k < rank; ++k) sums[k] = Lane{};
+        if (at && at == first) {
+            const DenseFactor before{vectors + (first - strip) * kPanel, columns};
+            for (int k = 0; k < rank; k += kPanel) carry_to<Lane>(sums + k, before, errors + int(first - strip), int(strip), k);
+        }
+        if (first) DenseFactor{gains, rank}.carry(sums, int(rank), at, targets);
+        DenseFactor{panels, strip}.carry(errors + first, to - first, at, targets);
+    }
+
+    template <class Lane> LANE_FN void pass(Lane error, int at, int i, int j, Lane& target) const {
+        target += error * panels[at * strip + (at % int(strip) + i) * kPanel + j];
+    }
+};
 
 template <class Item> using Pointer = Item*;
 

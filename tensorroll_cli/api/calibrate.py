@@ -1,8 +1,11 @@
 """From a checkpoint to its statistics."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..backends import backend_name
+from ..backends.lazy import LazyBackend
 from ..calibration import require_extra
 from ..execution.options import RunOptions, working
 from ..models import Model
@@ -10,30 +13,51 @@ from ..planning.statistics import Manifest
 from ..runtime.errors import InputError
 from ..runtime.files import check_output, file_named
 from ..runtime.jobs import Resources
+from ..runtime.observer import warn
 from .inputs import AnyModel, files_of, open_model
 
 if TYPE_CHECKING:
     from ..calibration.calibrate import Calibration
 
+Texts = str | Path | Sequence[str | Path] | None
+
 
 def calibrate(
     model: AnyModel,
     output: str | Path,
-    text: str | Path | None = None,
+    text: Texts = None,
     revision: str | None = None,
     running: RunOptions | None = None,
+    *,
+    tokens: int | None = None,
 ) -> Manifest:
-    """Writes the statistics file that `PlanOptions.stats` takes. Without a text file, the model writes its own."""
+    """Writes the statistics file that `PlanOptions.stats` takes. Without text files, the model writes its own."""
     require_extra()
     output, model = file_named(output), open_model(model, revision=revision)
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
-    check_output(output, [*model.checkpoint.files(), *([Path(text)] if text else [])])
-    with working(running or RunOptions(), files_of(model), [output]) as (resources,):
-        return calibration_of(model, text, resources).write(output)
+    check_output(output, [*model.checkpoint.files(), *text_paths(text)])
+    with working(running := running or RunOptions(), files_of(model), [output]) as (resources,):
+        return calibration_of(model, text, tokens, running, resources).write(output)
 
 
-def calibration_of(model: Model, text: str | Path | None, resources: Resources) -> "Calibration":
+def text_paths(text: Texts) -> list[Path]:
+    return list(dict.fromkeys(map(Path, [] if not text else [text] if isinstance(text, str | Path) else text)))
+
+
+def torch_device(running: RunOptions) -> str:
+    from ..calibration.devices import device_for
+
+    device = device_for(name := backend_name(running.backend), running.device)
+    if not device.startswith("cuda") and (name == "cuda" or running.device is not None):
+        _ = LazyBackend("cuda", running.settings).opened
+        warn("this build of torch sees no GPU, so the model is run on the processor")
+    return device
+
+
+def calibration_of(
+    model: Model, text: Texts, tokens: int | None, running: RunOptions, resources: Resources
+) -> "Calibration":
     if model.converted is not None:
         raise InputError(
             f"{model.source.model}: a GGUF file cannot be calibrated; run `tensorroll calibrate CHECKPOINT -o "
@@ -41,4 +65,4 @@ def calibration_of(model: Model, text: str | Path | None, resources: Resources) 
         )
     from ..calibration.calibrate import Calibration
 
-    return Calibration(model, Path(text) if text else None, resources)
+    return Calibration(model, text_paths(text), tokens, torch_device(running), resources)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..backends.lazy import LazyBackend
+from ..backends.protocol import Settings
 from ..calibration import require_extra
 from ..calibration.llama_perplexity import compare_in_llama_cpp, require_program
 from ..calibration.scores import Evaluation
@@ -16,8 +18,9 @@ from ..runtime.errors import InputError
 from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..targets import open_artifact
 from ..targets.artifact import Artifact
+from .calibrate import torch_device
 from .converting import converted, find_converter, lacks_family
-from .inputs import AnyModel, backend_to_measure, open_model
+from .inputs import AnyModel, open_model
 
 
 def evaluate(
@@ -41,14 +44,23 @@ def evaluate(
     require_extra()
     if not model.checkpoint.config:
         model.language("evaluated")
-    backend, restored = backend_to_measure(running).opened, []
+    backend, restored = LazyBackend("cpu", Settings()).opened, []
     for artifact in opened:
         if artifact.only_ours:
             refuse_damaged(artifact, resources)
         restored.append(RestoredWeights(artifact, model, backend))
     from ..calibration.evaluation import compare_all
 
-    return compare_all(restored, model, Path(text) if text else None, resources)
+    with _scratch(opened) as scratch:
+        return compare_all(
+            restored, model, Path(text) if text else None, torch_device(running), Path(scratch), resources
+        )
+
+
+def _scratch(artifacts: Sequence[Artifact]) -> "TemporaryDirectory[str]":
+    """Beside the artifacts, as the system's folder for such files may be small, or in memory."""
+    folder = artifacts[0].path.parent
+    return TemporaryDirectory(prefix=".tensorroll-", dir=folder if os.access(folder, os.W_OK) else None)
 
 
 def _in_llama_cpp(
@@ -60,9 +72,7 @@ def _in_llama_cpp(
     if not script and model.converted is None:
         model.language("evaluated")
     require_program()
-    # Beside the artifacts, as the system's folder for such files may be small, or in memory.
-    folder = artifacts[0].path.parent
-    with TemporaryDirectory(prefix=".tensorroll-", dir=folder if os.access(folder, os.W_OK) else None) as scratch:
+    with _scratch(artifacts) as scratch:
         source = (converted(model, script, Path(scratch, "source.gguf")) if script else model).checkpoint
         assert isinstance(source, GgufCheckpoint)
         return compare_in_llama_cpp(artifacts, source, text, threads, Path(scratch))

@@ -88,7 +88,7 @@ def plans_for(
             footprint, later = parallel.largest([footprint, calibrating]), later + TORCH_BYTES
         resources.memory.require(footprint, later + _LATER_STAGES_BYTES)
         if outputs:
-            sizes = [_about_least_bytes(target.model, budget) for budget in budgets]
+            sizes = [about_least_bytes(target.model, budget) for budget in budgets]
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
 
     backend = backend_to_measure(running)
@@ -98,7 +98,7 @@ def plans_for(
     return FlatPlanner(target, options, backend.losses, resources, foresee).plans(budgets)
 
 
-def _about_least_bytes(model: Model, budget: Budget) -> int:
+def about_least_bytes(model: Model, budget: Budget) -> int:
     """Before anything is read. The largest tensor is left out, as it may be a tied copy."""
     tensors = sorted((one for one in model.tensors.values() if one.numeric), key=lambda one: one.bytes)[:-1]
     weights = sum(math.prod(one.shape) for one in tensors)

@@ -12,10 +12,12 @@ from ..execution.record import Record, failure_path
 from ..planning.request import Budget, PlanOptions, output_paths
 from ..runtime.errors import InputError, TensorRollError
 from ..runtime.files import file_named, scratch_of
+from ..runtime.observer import note
+from ..runtime.shelf import Shelf
 from ..targets import target_for
-from .calibrate import calibration_of
+from .calibrate import Texts, calibration_of, text_paths
 from .inputs import AnyModel, files_of, open_model
-from .plan import open_target, plans_for, settings_of
+from .plan import about_least_bytes, open_target, plans_for, settings_of
 from .run import claimed, run_plan
 
 
@@ -27,11 +29,12 @@ def quantize(
     running: RunOptions | None = None,
     *,
     calibrated: bool = False,
-    text: str | Path | None = None,
+    text: Texts = None,
+    tokens: int | None = None,
 ) -> list[Record]:
     """All four stages, for each budget; `{budget}` in the output's name stands for it.
 
-    With `calibrated` or a `text`, `calibrate` runs first, and its statistics are not kept.
+    With `calibrated` or `text` files, `calibrate` runs first, on about `tokens`. Its statistics are not kept.
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
@@ -45,9 +48,11 @@ def quantize(
                 "--calibrate and --text measure afresh; leave them out, or leave out --stats and --imatrix"
             )
         require_extra()
+    elif tokens is not None:
+        raise InputError("--tokens is the amount of calibration; add --calibrate or --text, or leave it out")
     model = open_model(model, revision=options.revision)
     for path in outputs:
-        claimed(path, [*model.checkpoint.files(), *options.guide_files.paths, *([Path(text)] if text else [])], kind)
+        claimed(path, [*model.checkpoint.files(), *options.guide_files.paths, *text_paths(text)], kind)
 
     @contextmanager
     def recording_failure() -> Iterator[None]:
@@ -60,16 +65,33 @@ def quantize(
                     Record.unplanned(kind.name, model.source, backend, str(error)).write(failure_path(path))
             raise
 
-    asked = settings_of(budgets, options) | ({"--text": str(text)} if calibrated or text else {})
+    asked = settings_of(budgets, options) | (
+        {"--text": str(text), "--tokens": str(tokens)} if calibrated or text else {}
+    )
     with working(running, files_of(model, *options.guide_files.paths), outputs, asked) as each:
-        first, stats = each[0], scratch_of(outputs[0]) / "model.stats"
+        stats = scratch_of(outputs[0]) / "model.stats"
+        if calibrated or text or options.stats:
+            # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
+            shelf = Shelf(stats.parent.absolute(), 2 * sum(about_least_bytes(model, budget) for budget in budgets))
+            each = [replace(own, shelf=shelf) for own in each]
+            shelf.folder.mkdir(exist_ok=True)
+        first = each[0]
         with recording_failure():
             target = open_target(model, options, first, stats.with_name("converted.gguf"))
             if calibrated or text:
-                calibration = calibration_of(model, text, first)
+                calibration = calibration_of(model, text, tokens, running, first)
                 # A plan without statistics finds any fault in the options, before the long wait.
                 plans_for(target, budgets, options, running, first, outputs, calibration.footprint)
                 options = replace(options, stats=stats)
                 calibration.write(stats)
             plans = plans_for(target, budgets, options, running, first, outputs)
-        return [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]
+        records = [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]
+    if not options.guide_files.paths and (model.is_language_model or model.converted) and any(map(_is_lossy, records)):
+        how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"
+        note(f"{how} would add error feedback and a measured mix, which often halve the loss at the same size")
+    return records
+
+
+def _is_lossy(record: Record) -> bool:
+    """At 8 bits and more, too little is lost for calibration to be worth its time."""
+    return any(share.bytes < share.weights for share in record.formats.values())

@@ -2,41 +2,47 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..execution.reading import RestoredWeights
+from ..formats.hessian import Floats
 from ..models import Model
 from ..runtime.errors import some
+from ..runtime.files import check_space
 from ..runtime.jobs import Resources
-from ..runtime.observer import stage, warn
+from ..runtime.observer import Advance, stage, warn
 from ..targets.artifact import Artifact
 from .calibrate import checked_digests
-from .network import Network, torch_session
+from .devices import torch_session
+from .network import Network
 from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
 from .sizes import Sizes, claim
 from .text import Text
-from .weights import source_values
 
 
 def compare_all(
-    restored: Sequence[RestoredWeights], model: Model, text: Path | None, resources: Resources
+    restored: Sequence[RestoredWeights],
+    model: Model,
+    text: Path | None,
+    device: str,
+    scratch: Path,
+    resources: Resources,
 ) -> Evaluation:
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
     for weights in restored:
         if wrong := some(weights.differences()):
             path = weights.artifact.path
             warn(f"{path} differs from the source in {wrong}; these figures ignore that; its runtime will not")
-    with torch_session(resources.threads) as device:
+    with torch_session(resources.threads), (scratch / "logits").open("w+b") as kept:
         network = Network(model, "evaluated", device)
         words, length = Text(model, network.shapes[network.embedding][0]), min(LENGTH, network.context)
-        if text:
-            tokens = words.file_windows(text, length, SEQUENCES, spread=False)
-        else:
-            tokens = words.windows(default_text(), "the default text", length, SEQUENCES, spread=True)
+        ids = words.of_file(text, length, SEQUENCES, spread=False) if text else words.encode(default_text())
+        tokens = words.windows(ids, text or "the default text", length, SEQUENCES, spread=not text)
         tokens, half = tokens.to(device), tokens.shape[1] // 2
         if tokens.numel() < length:
             warn(f"{text}: it has only {tokens.numel()} tokens, so the figures are rough")
@@ -46,43 +52,47 @@ def compare_all(
         network.trace()
         if (footprint := Sizes(network, tokens.numel()).evaluating(length)) > foreseen:
             claim(resources.memory, footprint)
-        source_states, scores = _states(network, "Source", tokens[:, :-1], half), []
-        for weights in restored:
-            network.use(weights.of)
-            states = _states(network, "Quantized", tokens[:, :-1], half)
-            head = (
-                network.read(network.head) if (own := weights.own_head()) is None else torch.from_numpy(own).to(device)
-            )
-            source_head = network.weights.read([network.head], source_values)[network.head].to(device)
-            rows = [
-                _compare(network.logits.of(source, source_head), network.logits.of(ours, head), wanted)
-                for source, ours, wanted in zip(source_states, states, labels, strict=True)
-            ]
-            del own, states, head, source_head
-            divergence, same, surprise, source_surprise = torch.cat(rows, 1).double()
-            scores.append(_score(weights.artifact, divergence, same, surprise))
+        check_space(scratch / "logits", 4 * labels.numel() * network.shapes[network.head][0])
+        scores, steps = [], (1 + len(restored)) * (len(network.stages) + 1)
+        with stage("Scoring", steps, "stages") as advance:
+            # The source's logits wait on the disk, so that only one head is ever in memory.
+            for logits in _logits(network, tokens[:, :-1], half, lambda: None, advance):
+                np.save(kept, logits.cpu().numpy())
+            for weights in restored:
+                network.use(weights.of)
+                kept.seek(0)
+                found = _logits(network, tokens[:, :-1], half, weights.own_head, advance)
+                rows = [
+                    _compare(torch.from_numpy(np.load(kept)).to(device), logits, wanted)
+                    for logits, wanted in zip(found, labels, strict=True)
+                ]
+                divergence, same, surprise, source_surprise = torch.cat(rows, 1).cpu().double()
+                scores.append(_score(weights.artifact, divergence, same, surprise))
     return Evaluation(
         against=model.source.name,
         text=str(text) if text else DEFAULT_TEXT,
         tokens=labels.numel(),
         tokens_sha256=hashlib.sha256(tokens.cpu().numpy().tobytes()).hexdigest(),
-        device=device.type,
+        device=network.device.type,
         perplexity=float(source_surprise.mean().exp()),
         artifacts=tuple(scores),
     )
 
 
-def _states(network: Network, label: str, tokens: Tensor, first: int) -> list[Tensor]:
-    """The head's inputs, for each sequence from a position on."""
+def _logits(
+    network: Network, tokens: Tensor, first: int, own_head: Callable[[], Floats | None], advance: Advance
+) -> Iterator[Tensor]:
+    """For each sequence, from a position on."""
     flow = torch.split(torch.empty(*tokens.shape, network.shapes[network.embedding][1], device=network.device), 1)
     network.embed(sequences := torch.split(tokens, 1), flow)
-    with stage(label, len(network.stages), "stages") as advance:
-        for held, run in network.stages:
-            with network.holding(held):
-                for own, states in zip(sequences, flow, strict=True):
-                    states.copy_(run(own, states))
-            advance(1)
-    return [states[0, first:].clone() for states in flow]
+    for held, run in network.stages:
+        with network.holding(held):
+            for own, states in zip(sequences, flow, strict=True):
+                states.copy_(run(own, states))
+        advance(1)
+    head = network.read(network.head) if (given := own_head()) is None else torch.from_numpy(given).to(network.device)
+    yield from (network.logits.of(states[0, first:], head) for states in flow)
+    advance(1)
 
 
 def _compare(source_logits: Tensor, logits: Tensor, labels: Tensor) -> Tensor:

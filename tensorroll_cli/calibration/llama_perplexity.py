@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from ..runtime.documents import read_text
 from ..runtime.errors import InputError, TensorRollError, UnavailableError
 from ..runtime.observer import stage
 from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..targets.artifact import AGAINST, Artifact
+from .corpus import is_data_set, sample
 from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
 
 PROGRAM = "llama-perplexity"
@@ -44,6 +44,13 @@ def _figure(report: str, label: str) -> float | None:
     return max(float(found[1]), 0) if found else None
 
 
+def _start_of(path: Path) -> str:
+    records = sample(path, SEQUENCES, 16 * LENGTH, spread=False)
+    if chats := [one.place for one in records if one.messages]:
+        raise InputError(f'{chats[0]}: {PROGRAM} applies no chat template; give plain text, or records with "text"')
+    return ("\n\n" * is_data_set(path)).join(one.text for one in records)
+
+
 def compare_in_llama_cpp(
     artifacts: Sequence[Artifact], source: GgufCheckpoint, text: Path | None, threads: int, scratch: Path
 ) -> Evaluation:
@@ -55,8 +62,8 @@ def compare_in_llama_cpp(
     keys = source.header.metadata
     context = keys.get(f"{keys.get('general.architecture')}.context_length")
     length = min(LENGTH, context) if isinstance(context, int) and context else LENGTH
-    words = read_text(text)[: 16 * SEQUENCES * LENGTH] if text else default_text(4 * SEQUENCES * length)
-    (scratch / "text").write_text(words, "utf-8")
+    words = _start_of(text) if text else default_text(4 * SEQUENCES * length)
+    (scratch / "text").write_text(words, "utf-8", errors="replace")
     logits, scores = scratch / "logits", []
     common = "-c", length, "-b", length, "--chunks", SEQUENCES, "-t", threads, "--kl-divergence-base", logits
     with stage("Scoring", 1 + len(artifacts), "models") as advance:

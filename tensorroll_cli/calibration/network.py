@@ -5,7 +5,6 @@ comes after them. Where blocks pass each other more than their states, all of th
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,34 +12,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from ..models import Model
-from ..runtime.errors import InputError, TensorRollError, some
+from ..runtime.errors import InputError, some
+from ..sources.tensor import Decoded
 from .building import empty_model
+from .devices import has_bf16
 from .products import Product, Products, Stack
 from .weights import Read, Weights, source_values
 
 _PROBE_LENGTH = 12
 _SLIGHT, _VAST = 2.0**-7, 2.0**20
-
-
-@contextmanager
-def torch_session(threads: int) -> Iterator[torch.device]:
-    """A GPU when torch has one."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    before = torch.get_num_threads(), transformers.logging.get_verbosity()
-    torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()
-    try:
-        with torch.no_grad():
-            yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    except torch.OutOfMemoryError as error:
-        raise TensorRollError("a block does not fit on the GPU in F32; hide it with CUDA_VISIBLE_DEVICES=") from error
-    finally:
-        torch.set_num_threads(before[0])
-        transformers.logging.set_verbosity(before[1])
 
 
 class Stage(NamedTuple):
@@ -59,7 +42,11 @@ class Logits:
     cap: float | None = None
 
     def of(self, hidden: Tensor, head: Tensor, out: Tensor | None = None) -> Tensor:
-        logits = torch.mm(hidden * self.scale, head.T, out=out)
+        if head.dtype == hidden.dtype:
+            logits = torch.mm(hidden * self.scale, head.T, out=out)
+        else:
+            narrow = (hidden * self.scale).to(head.dtype) @ head.T
+            logits = narrow.float() if out is None else out.copy_(narrow)
         if self.bias is not None:
             logits.add_(self.bias, alpha=self.scale)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
@@ -83,12 +70,13 @@ def _standing_in(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> It
 
 
 class Network:
-    """In F32. What lies outside the blocks stays in memory, but for the embedding and the head."""
+    """In F32, until it is told to `narrow`. What lies outside the blocks is held, but for the embedding and head."""
 
-    def __init__(self, model: Model, purpose: str, device: torch.device) -> None:
+    def __init__(self, model: Model, purpose: str, device: torch.device | str) -> None:
         """Reads no weights. Call `trace` before running it."""
         self.model: Any = empty_model(model, purpose)
-        self.device, self.config, self._name = device, self.model.config.get_text_config(), model.source.model
+        self.device = device = torch.device(device)
+        self.config, self._name = self.model.config.get_text_config(), model.source.model
         self.weights = Weights(self.model, model.tensors)
         self._read: Read = source_values
         self._lookup, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
@@ -121,6 +109,15 @@ class Network:
         self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
         self.stages = [Stage((), self._before), *map(self._stage, range(len(self.blocks))), Stage((), self._after)]
         self.logits, self.embedding_scale = Logits(), 1.0
+        # Nothing shows that a model which was published in F32 bears BF16. GPT-2's logits do not.
+        stored_wide = all(
+            one.dtype == "F32" and not isinstance(one, Decoded)
+            for name in (self.embedding, *self.stacks)
+            for one in self.weights.sources(name)
+        )
+        self.dtype = torch.bfloat16 if has_bf16(device) and not stored_wide else torch.float32
+        """Of its matrices and their products, once narrowed."""
+        self._narrow, self._staged = set[str](), dict[str, Tensor]()
         self._names, self._results = dict[int, str](), dict[nn.Module, int]()
         self._calls: dict[tuple[int, tuple[int, ...]], tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.unload(name for name, values in state.items() if values.is_meta)
@@ -140,8 +137,24 @@ class Network:
         self._read = read
         self.load(self.resident)
 
+    def narrow(self) -> None:
+        """After `trace`. Norms, the states between blocks and their gradients stay in F32."""
+        if self.dtype != torch.float32:
+            self._narrow = {self.embedding, self.head, *self.stacks}
+            self._lookup.register_forward_hook(lambda module, args, rows: rows.float())
+            self.load(self.resident)
+
+    def computing(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=bool(self._narrow), cache_enabled=False)
+
     def read(self, name: str) -> Tensor:
-        return self.weights.read([name], self._read)[name].to(self.device)
+        return self.weights.read([name], self._read, self._narrow)[name].to(self.device)
+
+    def exact(self, name: str, held: Tensor) -> Tensor:
+        """Its values as they are in the checkpoint, which are the held ones unless narrowing has rounded those."""
+        if name in self._narrow and any(one.dtype != "BF16" for one in self.weights.sources(name)):
+            return self.weights.read([name], self._read)[name]
+        return held
 
     def values(self, name: str) -> Tensor:
         """Of one that is held."""
@@ -155,8 +168,10 @@ class Network:
         setattr(self.model.get_submodule(path), own, values)
         return values
 
-    def load(self, names: Iterable[str]) -> None:
-        for name, values in self.weights.read(names, self._read).items():
+    def load(self, names: Sequence[str]) -> None:
+        staged = {name: self._staged[name] for name in names if name in self._staged}
+        read = self.weights.read((name for name in names if name not in staged), self._read, self._narrow)
+        for name, values in (staged | read).items():
             self._names[id(self._put(name, values.reshape(self.shapes[name]).to(self.device)))] = name
 
     def unload(self, names: Iterable[str]) -> None:
@@ -173,9 +188,12 @@ class Network:
             self.unload(names)
 
     @contextmanager
-    def streaming(self, first: int = 0) -> Iterator[None]:
-        """The blocks from `first` on are read as they are reached."""
+    def streaming(self, first: int = 0, staged: int = 0) -> Iterator[None]:
+        """The blocks from `first` on are brought as they are reached: so many from host memory, the rest from disk."""
         with ExitStack() as hooks:
+            hooks.callback(self._staged.clear)
+            for own in self.layers[first : first + staged]:
+                self._staged |= self.weights.read(own, self._read, self._narrow)
             for block, own in list(zip(self.blocks, self.layers, strict=True))[first:]:
                 hooks.enter_context(block.register_forward_pre_hook(lambda *_, own=own: self.load(own)))
                 hooks.enter_context(block.register_forward_hook(lambda *_, own=own: self.unload(own)))

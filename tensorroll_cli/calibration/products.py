@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..planning.statistics import rank_for
+
 _PRODUCTS = {torch.matmul, torch.mm, torch.bmm, torch.addmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
 
 
@@ -17,6 +19,10 @@ class Stack(NamedTuple):
     shape: tuple[int, int]
     """Outputs and inputs."""
     transposed: bool = False
+
+    @property
+    def rank(self) -> int | None:
+        return rank_for(self.shape, expert=self.length > 1)
 
     def matrix(self, values: Tensor, number: int) -> Tensor:
         own = values.reshape(self.length, -1)[number]

@@ -17,6 +17,10 @@ _SECONDS, _SHARE = 1.0, 0.1
 """It saves its state this often, unless that would take more than this share of the time."""
 
 
+def _bytes_of(values: Tensor) -> memoryview:
+    return values.view(-1).view(torch.uint8).numpy().data
+
+
 class Progress:
     """The work is a row of phases, each a row of steps. Files only grow, so an earlier length is an earlier state."""
 
@@ -44,7 +48,7 @@ class Progress:
         return True
 
     def append(self, name: str, values: Tensor) -> None:
-        data = values.detach().cpu().contiguous().numpy().reshape(-1).data
+        data = _bytes_of(values.detach().cpu().contiguous())
         with (self._folder / name).open("ab" if name in self._digests else "wb") as file:
             file.write(data)
         self._digests.setdefault(name, xxhash.xxh3_128()).update(data)
@@ -56,7 +60,7 @@ class Progress:
             file.seek(offset)
             for tensor in tensors:
                 host = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
-                file.readinto(host.numpy().reshape(-1).data)
+                file.readinto(_bytes_of(host))
                 tensor.copy_(host)
 
     def forget(self, name: str) -> None:

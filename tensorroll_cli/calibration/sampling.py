@@ -1,50 +1,72 @@
 """The model writes its own calibration text."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..runtime.observer import warn
+from .devices import own_memory
 from .network import Network
 from .progress import Progress
 from .sizes import Sizes
 
-_Room = dict[torch.Size, Tensor]
+_KINDS, _POSITIONS = ("keys", "values"), 16
+_Room = dict[tuple[torch.Size, torch.Size], list[Tensor]]
 _Choose = Callable[[int, Tensor], None]
 """Takes a position and its logits, and sets the next token."""
 
 
 class _StoredLayer(DynamicLayer):  # type: ignore[misc]
-    """A block's keys and values, side by side as [position, sequences, values], in a file and in `room`.
+    """A block's keys and values: in `room`, each as [sequences, heads, position, values], and by position in files.
 
-    Blocks that share their room read the file at each step. The stock layer copies the whole cache at each token,
+    Blocks that share their room read the files at each step. The stock layer copies the whole cache at each token,
     which costs more than the model does.
     """
 
-    def __init__(self, name: str, progress: Progress, length: int, room: _Room, shared: bool) -> None:
+    def __init__(self, name: str, progress: Progress, like: Tensor, room: _Room, shared: bool) -> None:
+        """`like` has the dtype to keep them in, and an item for each position."""
         super().__init__()
-        self._name, self._progress, self._length, self._room, self._shared = name, progress, length, room, shared
+        self._name, self._progress, self._like, self._room, self._shared = name, progress, like, room, shared
         self.used, self._stale = 0, True
 
     def get_seq_length(self) -> int:
         return self.used
 
     def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
-        new = torch.cat([keys.flatten(1), values.flatten(1)], 1)
-        if new.shape not in self._room:
-            self._room[new.shape] = new.new_empty(self._length, *new.shape)
-        room = self._room[new.shape]
-        if self._stale and self.used:
-            self._progress.read(self._name, room[: self.used])
-        room[self.used], self._stale = new, self._shared
-        self._progress.append(self._name, new)
-        halves = room[: self.used + 1].tensor_split([keys[0].numel()], 2)
-        keys, values = (half.view(*half.shape[:2], keys.shape[1], -1).permute(1, 2, 0, 3) for half in halves)
+        if (shapes := (keys.shape, values.shape)) not in self._room:
+            self._room[shapes] = [self._like.new_empty(*one[:2], len(self._like), one[3]) for one in shapes]
+        for kind, room, new in zip(_KINDS, self._room[shapes], (keys, values), strict=True):
+            if self._stale and self.used:
+                stored = room.new_empty(min(self.used, _POSITIONS), *room[:, :, 0].shape)
+                for first in range(0, self.used, _POSITIONS):
+                    own = stored[: self.used - first]
+                    self._progress.read(f"{self._name}-{kind}", own, offset=first * own[0].nbytes)
+                    room[:, :, first : first + len(own)] = own.permute(1, 2, 0, 3)
+            room[:, :, self.used] = new[:, :, 0]
+            self._progress.append(f"{self._name}-{kind}", room[:, :, self.used])
+        self._stale = self._shared
+        keys, values = (room[:, :, : self.used + 1] for room in self._room[shapes])
         return keys, values
+
+
+class _SharedKeys(TorchFunctionMode):
+    """For one new token, the heads that share keys are taken as one head's queries. In BF16 that is much faster."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        given = kwargs or {}
+        plain = given.get("enable_gqa") and given.get("attn_mask") is None and not given.get("is_causal")
+        if function is scaled_dot_product_attention and plain and len(args) == 3 and args[0].shape[2] == 1:
+            (sequences, heads, _, size), groups = args[0].shape, args[1].shape[1]
+            found = function(args[0].reshape(sequences, groups, -1, size), *args[1:], **given)
+            return found.reshape(sequences, heads, 1, -1)
+        return function(*args, **given)
 
 
 def draw(probabilities: Tensor, points: Tensor) -> Tensor:
@@ -59,27 +81,27 @@ def opened_with(openings: Sequence[Sequence[int]], length: int) -> Tensor:
     return torch.tensor([[*opening[: length // 2], *[-1] * length][:length] for opening in openings])
 
 
-def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progress, spare_bytes: int) -> None:
-    """Fills in the tokens that are to come, at temperature 1. As many blocks stay in memory as `spare_bytes` hold."""
+def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progress, room: int) -> None:
+    """Fills in the tokens that are to come, at temperature 1. `room` is what the host's memory has left."""
     length, sizes = tokens.shape[1], Sizes(network, tokens.numel())
-    staying = min(spare_bytes // (sizes.block + sizes.cache), len(network.blocks))
+    staying, staged = sizes.placed(len(tokens), room, own_memory(network.device))
     steps = progress.steps("Writing text", length - 1, "tokens", [tokens])
 
     def choose(at: int, logits: Tensor) -> None:
-        drawn = draw(logits.softmax(-1), points[at])
+        drawn = draw(logits.float().softmax(-1), points[at])
         tokens[:, at + 1] = torch.where(tokens[:, at + 1] < 0, drawn, tokens[:, at + 1])
 
     if (first := next(steps, None)) is not None:
-        if streamed := len(network.blocks) - staying:
+        if streamed := len(network.blocks) - staying - staged:
             warn(f"{streamed} blocks do not fit in memory, and are read again for each token; --text avoids that")
         held = [network.embedding, network.head, *(name for own in network.layers[:staying] for name in own)]
-        with network.holding(held), network.streaming(staying):
+        with network.holding(held), network.streaming(staying, staged), network.computing(), _SharedKeys():
             if _keeps_only_keys_and_values(network):
                 _write_with_stored_cache(network, tokens, chain([first], steps), choose, progress, staying)
             else:
                 _write_with_own_cache(network, tokens, first, steps, choose)
-    for layer in range(len(network.blocks)):
-        progress.forget(f"cache-{layer}")
+    for layer, kind in product(range(len(network.blocks)), _KINDS):
+        progress.forget(f"cache-{layer}-{kind}")
 
 
 def _keeps_only_keys_and_values(network: Network) -> bool:
@@ -95,9 +117,9 @@ def _keeps_only_keys_and_values(network: Network) -> bool:
 def _write_with_stored_cache(
     network: Network, tokens: Tensor, steps: Iterator[int], choose: _Choose, progress: Progress, staying: int
 ) -> None:
-    shared = _Room()
+    shared, like = _Room(), tokens.new_empty(tokens.shape[1], dtype=network.dtype)
     layers = [
-        _StoredLayer(f"cache-{at}", progress, tokens.shape[1], {} if at < staying else shared, at >= staying)
+        _StoredLayer(f"cache-{at}", progress, like, {} if at < staying else shared, at >= staying)
         for at in range(len(network.blocks))
     ]
     cache = Cache(layers=layers)

@@ -10,48 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..planning.statistics import MatrixStatistics
+from ..planning.statistics import MatrixStatistics, rank_for
+from .experts import Lender
 from .network import Network
 from .products import Product
 from .progress import Progress
 from .sampling import draw
-from .sizes import BATCH_TOKENS, LOGIT_ROWS
-
-_STRIP = 192
-
-
-class _Sums:
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        self.hessian, self.rows = torch.zeros(shape[1], shape[1], device=device), torch.zeros(shape[0], device=device)
-        self._mass = torch.zeros(2, dtype=torch.float64, device=device)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.hessian, self.rows, self._mass]
-
-    def add(self, vectors: Tensor) -> None:
-        """Adds v v' for each row v; to the lower triangle only, in strips."""
-        for first in range(0, len(self.hessian), _STRIP):
-            end = first + _STRIP
-            self.hessian[first:end, :end].addmm_(vectors[:, first:end].T, vectors[:, :end])
-        mass = vectors.norm(dim=1).double().square()
-        self._mass += torch.stack([mass.sum(), mass.square().sum()])
-
-    def add_product(self, inputs: Tensor, gradient: Tensor) -> None:
-        squares = gradient.reshape(-1, len(self.rows)).square()
-        self.rows += squares.sum(0)
-        self.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
-
-    def add_lookup(self, tokens: Tensor, gradient: Tensor) -> None:
-        """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
-        gradient = gradient.reshape(tokens.numel(), -1)
-        self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
-        self.add(gradient)
-
-    def statistics(self, tokens: int) -> MatrixStatistics:
-        shares = self.rows / self.rows.sum().clamp(min=1e-30)
-        samples = float(self._mass[0] ** 2 / self._mass[1].clamp(min=1e-300))
-        return MatrixStatistics((self.hessian / (2 * tokens)).cpu().numpy(), shares.cpu().numpy(), samples)
+from .sizes import BATCH_TOKENS, LOGIT_ROWS, tokens_through
+from .sums import Sums
 
 
 class Measured(NamedTuple):
@@ -61,6 +27,8 @@ class Measured(NamedTuple):
     """Within its stack."""
     values: Tensor
     statistics: MatrixStatistics
+    reached: bool = True
+    """By a token of its own."""
 
 
 class Sweep:
@@ -72,7 +40,8 @@ class Sweep:
         flow = torch.empty(*tokens.shape, network.shapes[network.embedding][1], device=network.device)
         each = max(BATCH_TOKENS // tokens.shape[1], 1)
         self._batches, self._flow, self._points = (torch.split(one, each) for one in (tokens, flow, points))
-        self._outer = _Sums(network.shapes[network.embedding], network.device)
+        self._like = torch.empty(0, dtype=network.dtype, device=network.device)
+        self._outer = Sums(shape := network.shapes[network.embedding], rank_for(shape, expert=False), self._like)
         self._uses = torch.zeros_like(self._outer.rows)
         self._state = [tokens, flow, self._uses, *self._outer.tensors]
 
@@ -86,14 +55,15 @@ class Sweep:
 
         for batch, gradient in zip(self._batches, self._flow, strict=True):
             outer.add_lookup(batch, gradient * network.embedding_scale)
-        yield Measured(network.embedding, 0, network.read(network.embedding), outer.statistics(self._count))
+        found, name = outer.statistics(self._count), network.embedding
+        yield Measured(name, 0, network.exact(name, network.read(name)), found)
 
     def _forward(self) -> None:
         network = self._network
         for at in self._progress.steps("Reading", len(network.stages), "stages", self._state):
             if not at:
                 network.embed(self._batches, self._flow)
-            with network.holding((stage := network.stages[at]).held):
+            with network.holding((stage := network.stages[at]).held), network.computing():
                 for tokens, states in zip(self._batches, self._flow, strict=True):
                     self._progress.append(f"inputs-{at}", states)
                     states.copy_(stage.run(tokens, states))
@@ -105,15 +75,15 @@ class Sweep:
             if weights is None:
                 weights = network.read(network.head)
                 # Many rows at once suit the matrix product, and a few at a time keep the softmax in the cache.
-                logits = weights.new_empty(LOGIT_ROWS, len(weights))
+                logits = torch.empty(LOGIT_ROWS, len(weights), device=network.device)
             runs = (torch.split(one[batch].flatten(0, 1), LOGIT_ROWS) for one in (self._flow, self._points))
             for hidden, points in zip(*runs, strict=True):
                 hidden.copy_(self._through_head(hidden, points, weights, logits[: len(hidden)]))
             if batch + 1 == len(self._flow):
                 # Like a lookup, the head adds as much to the rows as to the trace, so that both uses weigh rightly.
-                outer.rows += self._uses / self._uses.sum().clamp(min=1e-30) * outer.hessian.trace()
+                outer.rows += self._uses / self._uses.sum().clamp(min=1e-30) * outer.trace
                 if not tied:
-                    yield Measured(network.head, 0, weights, outer.statistics(self._count))
+                    yield Measured(network.head, 0, network.exact(network.head, weights), outer.statistics(self._count))
                     for tensor in outer.tensors:
                         tensor.zero_()
 
@@ -132,13 +102,15 @@ class Sweep:
             self._uses[: len(weights)] += variance.sum(0)[: len(self._uses)]
             variances.append(variance.sum(1, keepdim=True))
         self._outer.add(hidden * (logits.scale * torch.cat(variances).sqrt()))
-        return (gradients @ weights).mul_(logits.scale)
+        return (gradients.to(weights.dtype) @ weights).float().mul_(logits.scale)
 
     def _backward(self, at: int) -> Iterator[Measured]:
         network, stage, offset = self._network, self._network.stages[at], 0
         stacks = {name: network.stacks[name] for name in measured_in(network, at)}
         sums = {
-            (name, number): _Sums(stack.shape, network.device)
+            (name, number): Sums(
+                stack.shape, stack.rank, self._like, tokens_through(stack, network.config, self._count)
+            )
             for name, stack in stacks.items()
             for number in range(stack.length)
         }
@@ -155,16 +127,21 @@ class Sweep:
                 leaves.extend([product.result] * product.result.is_leaf)
 
         with network.holding(stage.held):
-            for tokens, gradient in zip(self._batches, self._flow, strict=True):
-                self._progress.read(f"inputs-{at}", states := torch.empty_like(gradient), offset=offset)
-                offset += states.nbytes
-                leaves = [states]
-                with torch.enable_grad(), network.watching(watch):
-                    output = stage.run(tokens, states.requires_grad_())
-                gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])
-            for name, number in list(sums):
-                values = stacks[name].matrix(network.values(name), number)
-                yield Measured(name, number, values, sums.pop((name, number)).statistics(self._count))
+            with (lender := Lender(network, sums, self._count)).collecting():
+                for tokens, gradient in zip(self._batches, self._flow, strict=True):
+                    self._progress.read(f"inputs-{at}", states := torch.empty_like(gradient), offset=offset)
+                    offset += states.nbytes
+                    leaves = [states]
+                    with torch.enable_grad(), network.computing(), network.watching(watch):
+                        output = stage.run(tokens, states.requires_grad_())
+                    gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])
+            idle = {key for key, one in sums.items() if not one.count}
+            lender.lend()
+            for name, stack in stacks.items():
+                values = network.exact(name, network.values(name))
+                for number in range(stack.length):
+                    found = sums.pop((name, number)).statistics(self._count)
+                    yield Measured(name, number, stack.matrix(values, number), found, (name, number) not in idle)
         self._progress.forget(f"inputs-{at}")
 
 

@@ -1,7 +1,7 @@
 """From a checkpoint's tensors to a torch model's, a few at a time, by transformers' own renamings and conversions."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +27,16 @@ def source_values(tensor: stored.Tensor) -> Floats:
     values = np.empty(stored.as_matrix(tensor.shape), np.float32)
     for rows in windows(len(values), window_rows(tensor.shape)):
         values[rows.start : rows.stop] = stored.widened(tensor.read(rows))
+    return values
+
+
+def _narrow_values(tensor: stored.Tensor) -> Tensor:
+    rows, columns = stored.as_matrix(tensor.shape)
+    if tensor.dtype == "BF16":
+        return torch.from_numpy(tensor.read(range(rows)).view(np.int16)).view(torch.bfloat16)
+    values = torch.empty(rows, columns, dtype=torch.bfloat16)
+    for own in windows(rows, window_rows(tensor.shape)):
+        values[own.start : own.stop] = torch.from_numpy(tensor.read(own))
     return values
 
 
@@ -75,18 +85,18 @@ class Weights:
         """If it is that tensor, unchanged."""
         return None if self._recipes[name][0].converter else self.sources(name)[0]
 
-    def read(self, names: Iterable[str], values: Read) -> dict[str, Tensor]:
-        """Tied ones share their memory."""
+    def read(self, names: Iterable[str], values: Read, narrow: Container[str] = ()) -> dict[str, Tensor]:
+        """Tied ones share their memory. The `narrow` ones are the checkpoint's own, in BF16."""
 
-        def of(tensor: stored.Tensor) -> Tensor:
+        def of(in_bf16: bool, tensor: stored.Tensor) -> Tensor:
             if tensor.numeric:
-                return torch.from_numpy(values(tensor)).reshape(tensor.shape)
+                return (_narrow_values(tensor) if in_bf16 else torch.from_numpy(values(tensor))).reshape(tensor.shape)
             data = torch.from_numpy(tensor.raw().read(range(1))[0])
             return data.view(_INTEGERS.get(tensor.dtype, torch.bool)).reshape(tensor.shape)
 
-        wanted = {name: self._recipes[name] for name in names}
-        made = {recipe: self._made(recipe, of) for recipe in dict.fromkeys(recipe for recipe, _ in wanted.values())}
-        return {name: made[recipe][own].contiguous() for name, (recipe, own) in wanted.items()}
+        wanted = {name: (self._recipes[name][0], name in narrow) for name in names}
+        made = {key: self._made(key[0], partial(of, key[1])) for key in dict.fromkeys(wanted.values())}
+        return {name: made[key][self._recipes[name][1]].contiguous() for name, key in wanted.items()}
 
     def _made(self, recipe: _Recipe, of: Callable[[stored.Tensor], Tensor]) -> dict[str, Tensor]:
         if not recipe.converter:

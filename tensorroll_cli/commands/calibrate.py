@@ -7,13 +7,25 @@ from .terminal import Terminal
 
 EXAMPLES = (
     "tensorroll calibrate HuggingFaceTB/SmolLM2-135M-Instruct -o smol.stats",
-    "tensorroll calibrate MODEL --text corpus.txt -o model.stats",
+    "tensorroll calibrate MODEL --text corpus.txt --text chats.jsonl --tokens 50000 -o model.stats",
 )
 _OUT = flags.output("--output -o STATS", "The statistics file to write.", str, flags.REQUIRED)
-FLAGS = flags.MODEL, _OUT, flags.TEXT, flags.REVISION, flags.THREADS, flags.MEMORY
+FLAGS = (
+    flags.MODEL,
+    _OUT,
+    flags.TEXT,
+    flags.TOKENS,
+    flags.REVISION,
+    flags.TORCH_BACKEND,
+    flags.DEVICE,
+    flags.THREADS,
+    flags.MEMORY,
+)
 
 
-def calibrate(shown: Terminal, given: Given, model: str, output: str, text: Path | None, revision: str | None) -> None:
+def calibrate(
+    shown: Terminal, given: Given, model: str, output: str, text: list[Path] | None, revision: str | None
+) -> None:
     """Measure what each matrix's errors would cost.
 
     The model writes its own text unless --text is given. Pass the result to --stats, for any budget. Needs the
@@ -22,7 +34,7 @@ def calibrate(shown: Terminal, given: Given, model: str, output: str, text: Path
     from ..api.calibrate import calibrate
     from .results import CalibrateResult
 
-    found = calibrate(model, output, text, revision, given.running)
+    found = calibrate(model, output, text, revision, given.running, tokens=given["tokens"])
     size, count = Path(output).stat().st_size, len(found.matrices)
     facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
     summary = CalibrateResult.model_validate(dict(found) | facts).as_json()

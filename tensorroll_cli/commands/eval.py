@@ -12,9 +12,20 @@ EXAMPLES = (
 )
 _ARTIFACTS = flags.argument("ARTIFACT", "Roll containers; GGUF or compressed-tensors, ours or anyone's.", list[Path])
 _AGAINST = flags.quality("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
-_TEXT = flags.quality("--text FILE", "Measure on the start of this text.", Path)
+_TEXT = flags.quality("--text FILE", "Measure on the start of this text, .jsonl or .parquet file.", Path)
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)
-FLAGS = _ARTIFACTS, _AGAINST, _TEXT, _MAX_KL, flags.REVISION, flags.CONVERTER, flags.THREADS, flags.MEMORY
+FLAGS = (
+    _ARTIFACTS,
+    _AGAINST,
+    _TEXT,
+    _MAX_KL,
+    flags.REVISION,
+    flags.CONVERTER,
+    flags.TORCH_BACKEND,
+    flags.DEVICE,
+    flags.THREADS,
+    flags.MEMORY,
+)
 
 
 def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_kl: float | None) -> None:
@@ -27,8 +38,7 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
 
     if max_kl is not None and not max_kl >= 0:
         raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-    running = Given(given, backend="cpu").running
-    found = evaluate(artifact, against, given["text"], given["revision"], running, converter=given["converter"])
+    found = evaluate(artifact, against, given["text"], given["revision"], given.running, converter=given["converter"])
 
     def number(value: float | None, digits: int) -> str:
         return "not finite" if value is None else f"{value:.{digits}f}"

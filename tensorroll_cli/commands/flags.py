@@ -47,7 +47,10 @@ REVISION = other("--revision REV", "A Hub branch, tag or commit.")
 CONVERTER = other(
     "--converter PATH", "llama.cpp's convert_hf_to_gguf.py, for other families. Or set TENSORROLL_CONVERTER.", Path
 )
-TEXT = quality("--text FILE", "Calibrate on this UTF-8 text.", Path)
+TEXT = quality(
+    "--text FILE", "Calibrate on UTF-8 text, or .jsonl or .parquet with text or messages. It repeats.", list[Path]
+)
+TOKENS = quality("--tokens N", "Calibrate on about this many tokens; by default 14336.", int)
 PLANNING = (
     budget("--size SIZE", "The most the file may take, as 90MB or 1.5GiB.", Many),
     budget("--bits BITS", "The file's bits for each weight.", Many),
@@ -73,6 +76,9 @@ _BACKENDS = "auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works."
 _SIMULATORS = "For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse."
 BACKEND = host("--backend BACKEND", _BACKENDS, str, "auto", completions.backends)
 DEVICE = host("--device N", "Which GPU to use, from 0.", int)
+TORCH_BACKEND = host(
+    "--backend BACKEND", "Where the model runs: auto, cpu or cuda. auto is any GPU that torch has.", str, "auto"
+)
 SIMULATOR = roll("--simulator NAME", _SIMULATORS, values=completions.simulators)
 THREADS = host("--threads N", "How many threads; by default, one a core.", int)
 MEMORY = host("--memory SIZE", "The most memory to use, as 2GB; by default half of what is available.")

@@ -10,10 +10,10 @@ EXAMPLES = (
     "tensorroll quantize MODEL --target compressed-tensors --bits 5 --calibrate -o out/",
 )
 _CALIBRATE = flags.quality("--calibrate", "Calibrate first, on text that the model writes itself.")
-FLAGS = flags.MODEL, flags.OUT, _CALIBRATE, flags.TEXT, *flags.PLANNING, *flags.RUNNING
+FLAGS = flags.MODEL, flags.OUT, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
 
 
-def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: bool, text: Path | None) -> None:
+def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: bool, text: list[Path] | None) -> None:
     """Write the best model that fits a budget.
 
     Give one of --size, --bits and --type. Repeat them for a ladder of sizes from one measurement, with {budget} in OUT.
@@ -25,5 +25,7 @@ def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: 
     from .summaries import run_summary
 
     budgets = given.budgets
-    records = quantize(model, output, budgets, given.planning, given.running, calibrated=calibrate, text=text)
+    records = quantize(
+        model, output, budgets, given.planning, given.running, calibrated=calibrate, text=text, tokens=given["tokens"]
+    )
     shown.show(*run_summary(output_paths(output, budgets), records, shown.seconds))

@@ -6,13 +6,16 @@ from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
 from ..ir.ops.data import Add, Load, NegExp
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
-from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, factor_bytes, metric_bytes
+from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, metric_bytes
+from ..planning.importance import Importances
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS
 from .pieces import Ops, Schedule
 
 
-def footprint_of(family: Ops, types: Types, schedule: Schedule, share: float, label: str) -> Footprint:
+def footprint_of(
+    family: Ops, types: Types, schedule: Schedule, importances: Importances, share: float, label: str
+) -> Footprint:
     """`share` is the largest part of an output that one piece of this family of ops is."""
     windowed, whole, making, alive = 0, 0, 0, dict[str, int]()
     for op in family.values():
@@ -28,7 +31,7 @@ def footprint_of(family: Ops, types: Types, schedule: Schedule, share: float, la
         else:
             windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
         if isinstance(op, Quantize) and not types[name].form and op.params.guide and op.params.guide.statistics:
-            whole, label = whole + factor_bytes(types[name].columns), f"{label}, with its Hessian,"
+            whole, label = whole + importances.factor_bytes(types[name].shape), f"{label}, with its Hessian,"
     return Footprint(windowed + making, label, whole, min(family))
 
 

@@ -58,7 +58,8 @@ class Run:
         self._resources, self._target = resources, target_named(program.manifest.target)
         manifest, ops = self._manifest, self._manifest.ir.ops
         self._types = check_program(program, model)
-        importances, types = Importances(model, manifest.ir.guide_files), with_long_rows_cut(ops, self._types)
+        importances = Importances(model, manifest.ir.guide_files, resources.shelf)
+        types = with_long_rows_cut(ops, self._types)
         pieces = list_pieces(manifest, types)
         schedule = make_schedule(dict(enumerate(ops)), types, pieces, read_across(ops, types))
         self._gates = trace_of(ops, self._types) if backend_spec(manifest.backend).simulators else None

@@ -51,7 +51,8 @@ class GroupFormat(RowFormat):
 
     @property
     def ordered_in(self) -> int:
-        return self.block_size
+        """One order serves every length of group, so that a matrix is factored once for all of them."""
+        return 128
 
     def refusal(self, columns: int, largest: float = 0) -> str | None:
         if columns % 8:

@@ -16,8 +16,8 @@ PANEL = 8
 """kPanel in kernels/feedback.h, and the widest rounding step."""
 _SPAN, _SHORT_SPAN = 512, 64
 """Columns factored at a time, which decides the last bits. The shorter suits the container's many small factors."""
-_STRIP = 256
-"""Of a low-rank factor. Feedback costs half of this a weight, beside twice the rank; shorter ones factor more slowly."""
+STRIP = 256
+"""Of a low-rank factor. Feedback costs half of this a weight, and twice the rank. Shorter ones factor more slowly."""
 _FLOOR = 0.05
 _RETRIES = (1, 10, 100, 1e4)
 
@@ -84,12 +84,15 @@ Importance = Floats | Factor | None
 def rounding_order(importance: NDArray[np.float64], group: int | None, width: int) -> NDArray[np.int32]:
     """The most important steps first, as they have the most columns left to make up for them.
 
-    Each `group` stays together. By default runs of 32 do, and their halves too, which suits all of GGUF's formats.
+    Each `group` stays together, and so do its halves, down to runs of 32. By default runs of 32 and of 16 do, which
+    suits all of GGUF's formats.
     """
-    shape = (-1, 1, group // width, width) if group else (-1, 2, 16 // width, width)
-    runs = np.arange(len(importance), dtype=np.int32).reshape(shape)
-    for axis in (2, 1, 0):
-        totals = importance[runs].sum(tuple(range(axis + 1, 4)), keepdims=True)
+    longest = math.gcd(group or 32, len(importance))
+    shortest = min(32 if group else 16, longest)
+    halvings = (longest // shortest).bit_length() - 1
+    runs = np.arange(len(importance), dtype=np.int32).reshape(-1, *[2] * halvings, shortest // width, width)
+    for axis in reversed(range(runs.ndim - 1)):
+        totals = importance[runs].sum(tuple(range(axis + 1, runs.ndim)), keepdims=True)
         runs = np.take_along_axis(runs, np.argsort(-totals, axis, kind="stable"), axis)
     return runs.reshape(-1)
 
@@ -97,11 +100,6 @@ def rounding_order(importance: NDArray[np.float64], group: int | None, width: in
 def added_damping(diagonal: NDArray[np.float64], damping: float, floor: float = _FLOOR) -> NDArray[np.float64]:
     """`damping` of each entry, and `floor` of their median."""
     return damping * diagonal + (floor and floor * float(np.median(diagonal[diagonal > 0])))
-
-
-def strip_length(columns: int, group: int | None) -> int:
-    """For a low-rank Hessian. A group is rounded within one strip."""
-    return min(rounded(_STRIP, group or 32), columns)
 
 
 def factorize(
@@ -120,9 +118,12 @@ def factorize(
         try:
             if isinstance(hessian, LowRank):
                 assert width == 1, "the gains would have to be widened too"
-                panels, squares, *between = _in_strips(hessian.vectors, order, damped, strip_length(columns, group))
+                panels, squares, *between = _in_strips(hessian.vectors, order, damped, min(STRIP, columns))
             else:
-                (panels, squares), between = _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN), []
+                (panels, squares), between = (
+                    _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN),
+                    [],
+                )
         except np.linalg.LinAlgError:
             continue
         scale = math.ldexp(1, math.frexp(squares.max())[1])
@@ -157,13 +158,15 @@ def _in_strips(
         check_wanted()
         own, these = slice(first, first + strip), slice(first // PANEL, (first + strip) // PANEL)
         block = (seen := v[own] @ left) @ v[own].T
-        within, pivots = _unit_upper(block, np.arange(len(block), dtype=np.int32), block.diagonal() + rest[own], _SHORT_SPAN)
+        within, pivots = _unit_upper(
+            block, np.arange(len(block), dtype=np.int32), block.diagonal() + rest[own], _SHORT_SPAN
+        )
         panels[these, : len(block)], squares[own] = within, pivots * level
         if first:
             through = _solved(np.hstack(list(within)), seen)
             gain = through / pivots[:, None].astype(np.float32)
             gains[these] = gain.reshape(-1, PANEL, rank).swapaxes(1, 2)
-            left -= through.T @ gain
+            left -= np.matmul(through.T, gain)
     gains[: strip // PANEL] = 0
     return panels, squares, v.reshape(columns, -1, PANEL).swapaxes(0, 1).copy(), gains
 

@@ -21,6 +21,10 @@ class LowRank:
     def __len__(self) -> int:
         return len(self.entries)
 
+    @property
+    def rank(self) -> int:
+        return int(self.vectors.shape[1])
+
     def diagonal(self) -> Floats:
         return self.entries
 
@@ -42,11 +46,19 @@ def reordered(hessian: AnyHessian, order: NDArray[np.intp]) -> AnyHessian:
 
 
 def weighted_sum(terms: Sequence[tuple[float, AnyHessian]]) -> AnyHessian:
+    """Its rank is the highest of theirs. Matrices that are joined have one input, and so much the same vectors."""
     low = [(np.float32(weight), one) for weight, one in terms if isinstance(one, LowRank)]
     if len(low) < len(terms):
-        return np.asarray(sum(np.float32(weight) * whole(one) for weight, one in terms))
+        total = np.float32(terms[0][0]) * whole(terms[0][1])
+        for weight, one in terms[1:]:
+            total += np.float32(weight) * whole(one)
+        return total
     entries = np.sum([weight * one.entries for weight, one in low], 0)
-    return LowRank(entries, np.hstack([np.sqrt(weight) * one.vectors for weight, one in low]))
+    vectors, rank = np.hstack([np.sqrt(w) * one.vectors for w, one in low]), max(one.rank for _, one in low)
+    if vectors.shape[1] > rank and is_finite(LowRank(entries, vectors)):
+        unit = vectors / np.sqrt(np.where(entries > 0, entries, 1))[:, None]
+        vectors = vectors @ np.linalg.eigh(unit.T @ unit)[1][:, -rank:]
+    return LowRank(entries, vectors)
 
 
 def is_finite(hessian: AnyHessian) -> bool:

@@ -91,7 +91,7 @@ class RowFormat(Format):
 
     @property
     def ordered_in(self) -> int | None:
-        """The groups that error feedback must round together, where the usual order will not do."""
+        """The longest run of columns that error feedback must keep together, where the usual order will not do."""
         return None
 
     def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:

@@ -2,7 +2,7 @@
 
 Values count as F16, which F32, F16 and BF16 copies of 16-bit weights all round to alike. A row's digest depends on the
 order of its values. A column's does not, so it still holds when the rows have been reordered. The digest of a row's
-signs holds when a factor has been folded into it, which its length then tells.
+signs holds when a factor has been folded into it, which its length then tells. Of a long row, only some blocks count.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,14 +18,14 @@ from ..formats.hessian import Floats
 Digests = NDArray[np.uint64]
 ROUNDINGS = 3
 """As it is, through BF16, and through Q8_0: the types in which a converter may have written it."""
-_BAND_WEIGHTS = 1 << 18
+_BAND_WEIGHTS, _BLOCK, _BLOCKS = 1 << 18, 32, 8
 
 
 class Fingerprints(NamedTuple):
     rows: Digests
     """[ROUNDINGS + 1, rows]; the last is of their signs."""
     columns: Digests
-    """[ROUNDINGS, columns]."""
+    """[ROUNDINGS - 1, columns]. The blocks of Q8_0 depend on the order of the columns, so it leaves no trace."""
     lengths: Floats
 
 
@@ -39,17 +39,26 @@ def _scrambled() -> Digests:
     return np.array([xxhash.xxh3_64_intdigest(bits.to_bytes(2, "little")) for bits in range(1 << 16)], np.uint64)
 
 
+def _blocks(band: Floats) -> Floats:
+    if (count := band.shape[1] // _BLOCK) <= _BLOCKS:
+        return band
+    firsts = np.arange(_BLOCKS) * (count - 1) // (_BLOCKS - 1) * _BLOCK
+    return np.asarray(band.take((firsts[:, None] + np.arange(_BLOCK)).reshape(-1), 1))
+
+
 def row_digests(bands: Iterable[Floats]) -> Digests:
-    return np.array([xxhash.xxh3_64_intdigest(row.data) for band in bands for row in _halves(band)], np.uint64)
+    rows = (row for band in bands for row in _halves(_blocks(band)))
+    return np.array([xxhash.xxh3_64_intdigest(row.data) for row in rows], np.uint64)
 
 
 def sign_digests(bands: Iterable[Floats]) -> Digests:
-    rows = (row for band in bands for row in np.packbits(np.ascontiguousarray(np.signbit(band)), axis=1))
+    rows = (row for band in bands for row in np.packbits(np.ascontiguousarray(np.signbit(_blocks(band))), axis=1))
     return np.array([xxhash.xxh3_64_intdigest(row.data) for row in rows], np.uint64)
 
 
 def row_lengths(bands: Iterable[Floats]) -> Floats:
-    return np.concatenate([np.sqrt(np.square(band, dtype=np.float64).sum(1)) for band in bands]).astype(np.float32)
+    squares = [np.square(_blocks(band), dtype=np.float64).sum(1) for band in bands]
+    return np.asarray(np.sqrt(np.concatenate(squares)), np.float32)
 
 
 def column_digests(bands: Iterable[Floats]) -> Digests:
@@ -61,19 +70,26 @@ def in_bands(matrix: Floats) -> Iterator[Floats]:
     return (np.ascontiguousarray(matrix[first : first + each]) for first in range(0, len(matrix), each))
 
 
-def fingerprints(matrix: Floats) -> Fingerprints:
+def fingerprints(bands: Iterable[Floats]) -> Fingerprints:
+    rows, columns, lengths = [], np.zeros((), np.uint64), []
+    for part in (_of_band(band) for own in bands for band in in_bands(own)):
+        rows.append(part.rows)
+        lengths.append(part.lengths)
+        columns = columns + part.columns
+    return Fingerprints(np.hstack(rows), columns, np.concatenate(lengths))
+
+
+def _of_band(band: Floats) -> Fingerprints:
     import gguf
 
-    def through(kind: gguf.GGMLQuantizationType) -> Iterator[Floats]:
+    def through(kind: gguf.GGMLQuantizationType, values: Floats) -> list[Floats]:
         with np.errstate(all="ignore"):
-            yield from (gguf.dequantize(gguf.quantize(band, kind), kind) for band in in_bands(matrix))
+            return [gguf.dequantize(gguf.quantize(values, kind), kind)]
 
-    types = gguf.GGMLQuantizationType
-    rows, columns = [row_digests(in_bands(matrix))] * ROUNDINGS, [column_digests(in_bands(matrix))] * ROUNDINGS
-    if any((band.view(np.uint32) & 0xFFFF).any() for band in in_bands(matrix)):
-        rows[1], columns[1] = row_digests(through(types.BF16)), column_digests(through(types.BF16))
-    if matrix.shape[1] % 32 == 0:  # Its blocks depend on the order of the columns, so those cannot be traced.
-        rows[2] = row_digests(through(types.Q8_0))
-    return Fingerprints(
-        np.stack([*rows, sign_digests(in_bands(matrix))]), np.stack(columns), row_lengths(in_bands(matrix))
-    )
+    types, some = gguf.GGMLQuantizationType, _blocks(band)
+    rows, columns = [row_digests([some])] * ROUNDINGS, [column_digests([band])] * (ROUNDINGS - 1)
+    if np.bitwise_or.reduce(band.view(np.uint32), None) & 0xFFFF:
+        rows[1], columns[1] = row_digests(rounded := through(types.BF16, band)), column_digests(rounded)
+    if band.shape[1] % _BLOCK == 0:
+        rows[2] = row_digests(through(types.Q8_0, some))
+    return Fingerprints(np.stack([*rows, sign_digests([some])]), np.stack(columns), row_lengths([some]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ..formats.hessian import STRIP
 from ..runtime.memory import Footprint
 
 Foresee = Callable[[Callable[[bool], Footprint], int], None]
@@ -12,8 +13,11 @@ MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
 _OP_BYTES, _CHUNK_BYTES = 5000, 2500
 
 
-def factor_bytes(columns: int) -> int:
-    """A Hessian, its Cholesky factor in two layouts, and a strip of them in double precision."""
+def factor_bytes(columns: int, rank: int | None) -> int:
+    """A whole Hessian, its Cholesky factor in two layouts, and a strip of them in double precision; or, in low rank,
+    the panels and several copies of the vectors."""
+    if rank:
+        return 4 * columns * (STRIP + 7 * rank) + 64 * rank**2
     return 12 * columns**2 + 32 * columns * min(columns, 512)
 
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
-from ..formats.hessian import Floats, Hessian, Importance, added_damping, factorize
+from ..formats.hessian import Factor, Floats, Hessian, Importance, added_damping, factorize
+from ..formats.low_rank import is_finite, reordered, whole
 from ..formats.metric import ErrorMetric
 from ..models import Model
 from ..models.parameters import Parameter
@@ -18,12 +20,14 @@ from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
 from ..runtime.journal import Section
 from ..runtime.observer import warn
+from ..runtime.shelf import Shelf
 from ..sources.scan import Scan
 from ..sources.tensor import as_matrix, widened
 from ..sources.windows import Slices, in_runs, shape_of, spans_of
+from .footprints import factor_bytes
 from .imatrix import Imatrix
 from .matching import find, matched
-from .statistics import MatrixStatistics, Statistics
+from .statistics import MatrixStatistics, Statistics, rank_for
 
 _LEAST_SHARE = 0.1
 """Of the mean. A row that the calibration text hardly used must not be starved of bits."""
@@ -88,7 +92,9 @@ def damping(found: MatrixStatistics) -> float:
 
 
 class Importances:
-    def __init__(self, model: Model, files: GuideFiles) -> None:
+    def __init__(self, model: Model, files: GuideFiles, shelf: Shelf | None = None) -> None:
+        """With a shelf, each Hessian is factored only once."""
+        self._shelf = shelf
         self._model, self._matches = model, dict[str, tuple[str, ...] | None]()
         self.statistics = Statistics(Path(files.statistics.path)) if files.statistics else None
         self.imatrix = Imatrix(Path(files.imatrix.path)) if files.imatrix else None
@@ -98,7 +104,19 @@ class Importances:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A cluster's worker reads the files for itself."""
-        return Importances, (self._model, self.files)
+        return Importances, (self._model, self.files, self._shelf)
+
+    @cached_property
+    def _factor_bytes(self) -> dict[int, int]:
+        """The most, for each length of row."""
+        entries = self.statistics.manifest.matrices.values() if self.statistics else ()
+        return dict(sorted({(one.shape[1], factor_bytes(one.shape[1], one.rank)) for one in entries if one.shape}))
+
+    def factor_bytes(self, shape: tuple[int, ...]) -> int:
+        """Without statistics, it is for those that calibration will write."""
+        shape = as_matrix(shape)
+        rank = None if self.statistics else rank_for(shape, expert=False)
+        return self._factor_bytes.get(shape[1]) or factor_bytes(shape[1], rank)
 
     def measuring_section(self, resources: Resources) -> Section:
         digests = {file.path: str(file.digest) for file in (self.files.statistics, self.files.imatrix) if file}
@@ -162,24 +180,38 @@ class Importances:
             importance = self.imatrix.importance(ref.imatrix, columns, ref.expert)
             return MatrixImportance(importance) if importance.any() else _UNREACHED
         if ref.statistics and self.statistics:
-            found = self._measured(self.statistics, ref, (rows, columns))
-            return _from_statistics(found, group) if found else _UNMATCHED
+            return self._factored(self.statistics, ref, (rows, columns), group)
         raise InputError(f"{ref.statistics or ref.imatrix}: its guide is in a file that `guide_files` does not name")
+
+    def _factored(
+        self, statistics: Statistics, ref: GuideRef, shape: tuple[int, int], group: int | None
+    ) -> MatrixImportance:
+        key = statistics.digest, ref.as_json(), shape, group
+        if self._shelf and (kept := self._shelf.get(key)):
+            kept = {name: one if one.ndim else one.item() for name, one in kept.items()}
+            shares, note = kept.pop("shares"), kept.pop("note", None)
+            return MatrixImportance(Factor(**kept), shares, note)
+        found = self._measured(statistics, ref, shape)
+        made = _from_statistics(found, group) if found else _UNMATCHED
+        if self._shelf and isinstance(made.importance, Factor):
+            parts = vars(made.importance) | {"shares": made.shares, "note": made.note}
+            self._shelf.put(key, {name: one for name, one in parts.items() if one is not None})
+        return made
 
     def metric(self, ref: GuideRef | None, shape: tuple[int, ...]) -> ErrorMetric | None:
         """For the roll container. None where the calibration is too thin."""
         if ref is None:
             return None
-        whole = self._model.tensor(ref.tensor).shape if ref.tensor else shape
-        spans = spans_of(ref.slices, whole)
-        if len(whole) != 2 or shape_of(ref.slices, whole) != shape:
+        full = self._model.tensor(ref.tensor).shape if ref.tensor else shape
+        spans = spans_of(ref.slices, full)
+        if len(full) != 2 or shape_of(ref.slices, full) != shape:
             raise InputError(f"its `guide` is not for a matrix of the shape {list(shape)}")
-        rows, columns = whole[::-1] if ref.transposed else whole
+        rows, columns = full[::-1] if ref.transposed else full
         if ref.statistics and self.statistics:
             found = self._measured(self.statistics, ref, (rows, columns))
             if not found or _unusable(found):
                 return None
-            hessian, shares = found.hessian, found.shares + np.float64(_LEAST_SHARE / rows)
+            hessian, shares = whole(found.hessian), found.shares + np.float64(_LEAST_SHARE / rows)
             diagonal = np.abs(hessian.diagonal().astype(np.float64))
             np.fill_diagonal(hessian, diagonal + added_damping(diagonal, damping(found)))
         elif isinstance(importance := self.prepare(ref, (rows, columns)).importance, np.ndarray):
@@ -202,7 +234,7 @@ class Importances:
         if not (found and ref.column_order):
             return found
         order = in_runs(ref.column_order, shape[1])
-        return replace(found, hessian=found.hessian[np.ix_(order, order)])
+        return replace(found, hessian=reordered(found.hessian, np.array(order)))
 
     def _from_gain(self, name: str, added: float, columns: int) -> Floats | None:
         tensor = self._model.tensor(name)
@@ -223,7 +255,7 @@ def _pinned(named: GuideFile | None, opened: Statistics | Imatrix | None) -> Gui
 
 
 def _unusable(found: MatrixStatistics) -> str | None:
-    if not (np.isfinite(found.hessian).all() and np.isfinite(found.shares).all()):
+    if not (is_finite(found.hessian) and np.isfinite(found.shares).all()):
         return "its statistics overflowed, so it is encoded without them"
     if not (found.hessian.diagonal().any() and found.shares.any()):
         return "no token reached it, so it is encoded without statistics"

@@ -52,7 +52,9 @@ def weigh(
         partial(_measure, importances, measure),
         key=lambda job: job[0].source.name,
         size=lambda job: job[0].source.bytes,
-        footprint=lambda job: measuring_footprint(job[0], bool(job[2] and job[2].statistics)),
+        footprint=lambda job: measuring_footprint(
+            job[0], importances.factor_bytes(job[0].shape) if job[2] and job[2].statistics else 0
+        ),
         result_bytes=2048,
     )
     lossy = [

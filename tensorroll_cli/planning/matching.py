@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats.hessian import Floats
+from ..formats.low_rank import AnyHessian, reordered, weighted_sum
 from ..models.parameters import Parameter
 from ..runtime.jobs import Resources
 from ..runtime.memory import Footprint
@@ -126,18 +127,17 @@ def _from_rows(
         places = [_places(row_digests(band[:, back] for band in _bands(tensor, transposed)), prints[0].rows)]
 
     # A row costs its share of its matrix's Hessian. So the rows from each matrix bring their part of that along.
-    hessian, masses, samples = None, np.full(rows, np.nan), 0.0
+    terms, masses, samples = list[tuple[float, AnyHessian]](), np.full(rows, np.nan), 0.0
     for name, place, measured in zip(names, places, prints, strict=True):
         found, own = statistics.read(name, statistics.shape(name)), (place >= 0) & np.isnan(masses)
         # An error counts for less in a row that has been scaled up.
         before, now = measured.lengths[place[own]].astype(np.float64), lengths[own]
         shares = found.shares[place[own]] * np.divide(before, now, out=np.ones_like(before), where=now > 0) ** 2
-        part = found.hessian
-        masses[own], samples = shares * part.trace(dtype=np.float64), max(samples, found.samples)
-        part *= np.float32(shares.sum())
-        hessian = part if hessian is None else np.add(hessian, part, out=hessian)
-    if hessian is None or 2 * np.count_nonzero(missed := np.isnan(masses)) >= rows:
+        masses[own], samples = shares * found.hessian.diagonal().sum(dtype=np.float64), max(samples, found.samples)
+        terms = [(1, weighted_sum([*terms, (shares.sum(), found.hessian)]))]
+        del found
+    if 2 * np.count_nonzero(missed := np.isnan(masses)) >= rows:
         return None
     masses[missed] = np.median(masses[~missed])
     shares = (masses / (masses.sum() or 1)).astype(np.float32)
-    return MatrixStatistics(hessian if order is None else hessian[np.ix_(order, order)], shares, samples)
+    return MatrixStatistics(terms[0][1] if order is None else reordered(terms[0][1], order), shares, samples)

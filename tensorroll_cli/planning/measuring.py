@@ -14,7 +14,6 @@ from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
 from ..sources.windows import in_runs
-from .footprints import factor_bytes
 from .importance import MatrixImportance
 
 Measure = Callable[[Values, RowFormat, Importance], NDArray[np.float64]]
@@ -64,10 +63,10 @@ def measure_parameter(
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
 
 
-def measuring_footprint(parameter: Parameter, with_hessian: bool) -> Footprint:
+def measuring_footprint(parameter: Parameter, factor_bytes: int) -> Footprint:
     """No less than encoding a piece of it will take."""
     rows, columns = as_matrix(parameter.shape)
     window = min(rows * columns, max(CHUNK_WEIGHTS, 16 * columns))
-    name = f"{parameter.source.name}{', with its Hessian,' * with_hessian}"
+    name = f"{parameter.source.name}{', with its Hessian,' * bool(factor_bytes)}"
     whole = parameter.source.bytes * 3 if parameter.transposed and rows * columns <= 4 * CHUNK_WEIGHTS else 0
-    return Footprint(24 * window + 32 * rows + whole + with_hessian * factor_bytes(columns), f"encoding {name}")
+    return Footprint(24 * window + 32 * rows + whole + factor_bytes, f"encoding {name}")

@@ -8,6 +8,7 @@ from ..formats.protocol import RowFormat
 from ..models.parameters import EMBEDDING, Parameter
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
+from ..runtime.memory import Footprint
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
 from ..runtime.sizes import rounded, show_size
@@ -35,13 +36,22 @@ class FlatPlanner:
         self, target: FlatTarget, asked: PlanOptions, measure: Measure, resources: Resources, foresee: Foresee
     ) -> None:
         self._target, self._measure, self._resources, parameters = target, measure, resources, target.parameters
-        self._rules, self._importances = Rules(asked, target), Importances(target.model, asked.guide_files)
+        self._rules, self._importances = (
+            Rules(asked, target),
+            Importances(target.model, asked.guide_files, resources.shelf),
+        )
         if not parameters:
             target.model.language("planned")
         target.fixed_bytes(parameters, None)  # A header that cannot be written is refused before the weights are read.
         chunks = sum(math.prod(one.shape) // CHUNK_WEIGHTS + 1 for one in parameters)
+
+        def footprint(one: Parameter, hessians: bool) -> Footprint:
+            return measuring_footprint(
+                one, self._importances.factor_bytes(one.shape) if hessians and one.role.matrix else 0
+            )
+
         foresee(
-            lambda hessians: largest([measuring_footprint(one, hessians and one.role.matrix) for one in parameters]),
+            lambda hessians: largest([footprint(one, hessians) for one in parameters]),
             bookkeeping_bytes(4 * len(parameters), 2 * chunks),
         )
         self._scans = scans = scan([one.source for one in parameters], resources)

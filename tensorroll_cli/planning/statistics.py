@@ -1,7 +1,7 @@
 """The statistics file: for each matrix, what its errors cost in KL divergence. A safetensors file.
 
-A row's error e costs about share * e H e' nats a token. A matrix is one vector: its rows' shares, the lower triangle of
-H and, since version 2, the bits of its fingerprints.
+A row's error e costs about share * e H e' nats a token. A matrix is one vector of 32-bit words: its rows' shares,
+then H, whole or in low rank, and since version 2 its fingerprints. docs/calibration.md has the layout.
 """
 
 import math
@@ -17,6 +17,7 @@ import xxhash
 from pydantic import PositiveInt
 
 from ..formats.hessian import Floats
+from ..formats.low_rank import AnyHessian, LowRank
 from ..models.families.base import Settings
 from ..runtime.documents import Document, load_json, parse
 from ..runtime.errors import InputError
@@ -36,7 +37,7 @@ _SPARE_BYTES = 160
 
 @dataclass(frozen=True)
 class MatrixStatistics:
-    hessian: Floats
+    hessian: AnyHessian
     shares: Floats
     """Of each row; they sum to 1."""
     samples: float
@@ -48,6 +49,8 @@ class MatrixEntry(Document):
     """A digest of the tensor of that name in the checkpoint; empty where it is not simply one of those."""
     shape: tuple[PositiveInt, PositiveInt] | None = None
     """Outputs and inputs. Version 1 has neither this nor fingerprints."""
+    rank: PositiveInt | None = None
+    """Of its Hessian, unless that is whole."""
     digest: str = ""
     samples: float = 0
 
@@ -61,7 +64,15 @@ class Manifest(Document):
     matrices: dict[str, MatrixEntry]
     others: dict[str, str] | None = None
     """Digests of the checkpoint's other tensors."""
-    settings: dict[str, str | bool | int | float] | None = None
+    settings: Settings | None = None
+
+
+def rank_for(shape: tuple[int, ...], expert: bool) -> int | None:
+    """None for a whole Hessian. The ranks keep a large model's statistics under a tenth of its BF16 weights."""
+    rows, columns = shape
+    if columns <= (256 if expert else 1024) or (columns <= 2048 and rows >= 11 * columns):
+        return None
+    return min(512, max(rows // 8, 192), columns // 2) // 8 * 8 if expert else 512
 
 
 def weights_digest(chunks: Chunks) -> str:
@@ -72,11 +83,34 @@ def _lower_triangle(columns: int) -> np.ndarray:
     return np.tri(columns, dtype=bool)
 
 
-def _lengths(shape: tuple[int, ...], fingerprinted: bool) -> tuple[int, int]:
+def _lengths(shape: tuple[int, ...], entry: MatrixEntry) -> tuple[int, int]:
     """In 32-bit words: of the statistics, and of all."""
-    rows, columns = shape
-    count = rows + columns * (columns + 1) // 2
-    return count, count + (2 * ROUNDINGS * (rows + columns) + 3 * rows) * fingerprinted
+    (rows, columns), rank = shape, entry.rank
+    count = rows + (columns + rank + -(-columns * rank // 4) if rank else columns * (columns + 1) // 2)
+    return count, count + ((2 * ROUNDINGS + 3) * rows + 2 * (ROUNDINGS - 1) * columns) * bool(entry.shape)
+
+
+def _packed(hessian: AnyHessian) -> list[Floats]:
+    """A vector, taken where H has a unit diagonal, is a scale and a byte a value. The damping dwarfs their error."""
+    if not isinstance(hessian, LowRank):
+        return [hessian[_lower_triangle(len(hessian))]]
+    with np.errstate(all="ignore"):
+        unit = np.nan_to_num(hessian.vectors / np.sqrt(hessian.entries)[:, None], posinf=0, neginf=0)
+    scales = np.abs(unit).max(0) / np.float32(127)
+    codes = np.rint(unit / np.where(scales > 0, scales, 1)).astype(np.int8)
+    return [hessian.entries, scales, codes.reshape(-1).view(np.float32)]
+
+
+def _unpacked(words: Floats, columns: int, rank: int | None) -> AnyHessian:
+    if not rank:
+        hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
+        hessian[lower] = hessian.T[lower] = words
+        return hessian
+    entries, scales, codes = np.split(words, [columns, columns + rank])
+    vectors = codes.view(np.int8)[: columns * rank].reshape(columns, rank) * scales
+    with np.errstate(all="ignore"):
+        vectors *= np.sqrt(entries / np.maximum(np.einsum("ij,ij->i", vectors, vectors), 1))[:, None]
+    return LowRank(entries.copy(), vectors)
 
 
 def is_statistics(path: Path) -> bool:
@@ -119,13 +153,13 @@ class Statistics:
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         entry, tensor = self.manifest.matrices.get(name), self._tensors.get(name)
-        if not (entry and tensor and tensor.dtype == "F32") or tensor.shape != _lengths(shape, bool(entry.shape))[1:]:
+        if not (entry and tensor and tensor.dtype == "F32") or tensor.shape != _lengths(shape, entry)[1:]:
             raise InputError(f"{self.path}: it has no statistics for {name} as a {shape[0]}x{shape[1]} matrix")
         return tensor
 
     def fingerprints(self, name: str) -> Fingerprints:
         """Unchecked: damaged ones match nothing."""
-        span = range(*_lengths(shape := self.shape(name), True))
+        span = range(*_lengths(shape := self.shape(name), self.manifest.matrices[name]))
         words = read_run(self._tensor(name, shape), span, None)[:, 0]
         rows, columns = np.split(words[: -shape[0]].view("<u8"), [(ROUNDINGS + 1) * shape[0]])
         return Fingerprints(rows.reshape(-1, shape[0]), columns.reshape(-1, shape[1]), words[-shape[0] :].view("<f4"))
@@ -135,8 +169,7 @@ class Statistics:
         entry = self.manifest.matrices[name]
         if digest(values) != entry.digest:
             raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
-        hessian, lower = np.empty((columns, columns), np.float32), _lower_triangle(columns)
-        hessian[lower] = hessian.T[lower] = values[rows : _lengths(shape, False)[0]]
+        hessian = _unpacked(values[rows : _lengths(shape, entry)[0]], columns, entry.rank)
         return MatrixStatistics(hessian, values[:rows].copy(), entry.samples)
 
 
@@ -145,7 +178,7 @@ class Writer:
 
     def __init__(self, file: int, manifest: Manifest) -> None:
         self._file, self.manifest = file, manifest.model_copy(deep=True)
-        counts = {name: _lengths(one.shape, True)[1] for name, one in manifest.matrices.items() if one.shape}
+        counts = {name: _lengths(one.shape, one)[1] for name, one in manifest.matrices.items() if one.shape}
         self._entries = [Entry(name, "F32", (count,), 4 * count) for name, count in counts.items()]
         layout = self._layout(len(self._layout(0).header) + _SPARE_BYTES * len(counts))
         self._header_bytes, self.bytes = len(layout.header), layout.bytes
@@ -155,8 +188,9 @@ class Writer:
         return lay_out({_KEY: compact(self.manifest.as_json())}, self._entries, header_bytes=header_bytes)
 
     def add(self, name: str, found: MatrixStatistics, prints: Fingerprints) -> MatrixEntry:
-        lower, bits = _lower_triangle(len(found.hessian)), (one.reshape(-1).view(np.float32) for one in prints)
-        values = np.concatenate([found.shares, found.hessian[lower], *bits], dtype=np.float32)
+        bits = (one.reshape(-1).view(np.float32) for one in prints)
+        values = np.concatenate([found.shares, *_packed(found.hessian), *bits], dtype=np.float32)
+        assert values.nbytes == len(range(*self._spans[name])), "its Hessian has the rank that the manifest foresaw"
         write_at(self._file, values.data, self._spans[name][0])
         facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
         self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)

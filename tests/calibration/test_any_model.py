@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, sampling, sweep
-from tensorroll_cli.calibration.network import Network, torch_session
+from tensorroll_cli.calibration.devices import torch_session
+from tensorroll_cli.calibration.network import Network
 from tensorroll_cli.calibration.progress import Progress
 from tensorroll_cli.calibration.text import Text
 from tensorroll_cli.planning.statistics import Statistics

@@ -178,6 +178,8 @@ def test_a_roll_op_shows_its_leaves(cli, report):
 def test_adapters_and_quantized_checkpoints_are_named(cli, report, model):
     assert "note" not in cli.json("inspect", model)
     tiny.edit_json(model / "config.json", quantization_config={"quant_method": "gptq"})
+    assert "note" not in cli.json("inspect", model)
+    tiny.edit_weights(model, lambda tensors: tensors.update({"fc.qweight": tensors["model.norm.weight"].int()}))
     assert "already quantized (gptq)" in cli("inspect", model).stdout and "(gptq)" in report(model)
     (model / "config.json").unlink()
     tiny.edit_json(model / "adapter_config.json", base_model_name_or_path="base")

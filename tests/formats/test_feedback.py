@@ -46,9 +46,10 @@ def low_rank(columns, rank):
     return LowRank((1.02 * np.square(vectors).sum(1)).astype(np.float32), vectors.astype(np.float32))
 
 
-@pytest.mark.parametrize(("columns", "rank", "group"), [(1056, 40, None), (576, 3, 192), (64, 8, None), (512, 8, 512)])
+@pytest.mark.parametrize(("columns", "rank", "group"), [(1056, 40, None), (576, 3, 128), (64, 8, None), (512, 8, 128)])
 def test_a_low_rank_factor_is_the_whole_one(columns, rank, group):
-    ours, dense = (factorize(one, 0.1, group=group) for one in (hessian := low_rank(columns, rank), whole(hessian)))
+    hessian = low_rank(columns, rank)
+    ours, dense = (factorize(one, 0.1, group=group) for one in (hessian, whole(hessian)))
     upper, strip = np.hstack(ours.vectors) @ np.hstack(ours.gains), ours.panels.shape[1]
     for first in range(0, columns, strip):
         upper[first:, first : first + strip] = 0
@@ -65,7 +66,9 @@ def test_feedback_through_a_low_rank_factor_reports_its_real_loss(name):
     encoded = CpuBackend().encode(values, format, factor := factorize(hessian, 0.1))
     errors, damped = judged(encoded.blocks, format) - values, whole(LowRank(factor.diagonal, hessian.vectors))
     assert_allclose(encoded.losses, ((errors @ damped) * errors).sum(1), rtol=5e-3)
-    assert encoded.losses.sum() == pytest.approx(CpuBackend().losses(values, format, factorize(whole(hessian), 0.1)).sum(), 0.02)
+    assert encoded.losses.sum() == pytest.approx(
+        CpuBackend().losses(values, format, factorize(whole(hessian), 0.1)).sum(), 0.02
+    )
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping():

@@ -64,6 +64,13 @@ DELIBERATE = [
         "mi[sx]tral$",
         "ours keep the order of the merges; the converter's are all equal",
     ),
+    ("only ours: tokenizer.ggml.unknown_token_id", "llama-biases|gemma3|phi3", "tokenizer.model states it"),
+    ("only ours: tokenizer.ggml.eot_token_id", "qwen", "without it llama.cpp ends a turn at <|endoftext|>"),
+    (
+        "differs: tokenizer.ggml.eo[tm]_token_id|only ours: tokenizer.ggml.fim_pad_token_id",
+        "glm4_moe",
+        "ours follow the config's stop tokens and the chat template; the converter goes by fixed spellings",
+    ),
     ("only theirs: tokenizer.ggml.scores", "gemma4", "llama.cpp's gemma4 tokenizer goes by the merges"),
     ("differs: tokenizer.ggml.token_type", "mi[sx]tral$|gemma4", "ours marks <unk> as unknown, and theirs as control"),
 ]

@@ -140,8 +140,8 @@ def test_the_highest_form_is_read_back(cli, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"head_dim": 1 << 31}, "config.json: it is past the limit of 65,536 values"),
-        ({"rope_scaling": {"type": "llama3", "original_max_position_embeddings": 10**400}}, "out of range"),
+        ({"head_dim": 1 << 30}, "config.json: it is past the limit of 65,536 values"),
+        ({"rope_scaling": {"type": "llama3", "original_max_position_embeddings": 10**400}}, "the most that runtimes"),
     ],
 )
 def test_enormous_numbers_in_a_config(tmp_path, refused, change, message):

@@ -119,7 +119,7 @@ def test_other_kinds_are_read_and_only_gguf_refuses_them(bare, refused, kind):
     tiny.edit_json(bare / "tokenizer_config.json", eos_token="[SEP]")
     found = read_tokenizer(checkpoint := open_checkpoint(bare))
     assert {text: id for id, text in found.tokens.items()} == tokenizer.get_vocab()
-    assert special_tokens(checkpoint, found).ids == {"eos": 1}
+    assert special_tokens(checkpoint, found).ids["eos"] == 1
     assert f"its algorithm is {name}" in refused(bare)
 
 

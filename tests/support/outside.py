@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SIMULATORS = {"cudaq": "cudaq", "qsharp": "qdk"}
 """Back ends, and their packages."""
+LAST_WORDS = {"llama-embedding": r"\]\s*$", "llama-completion": r"\n\n$", "llama-perplexity": r"Same top p|\[1\]"}
 
 
 def missing(what):
@@ -29,9 +31,13 @@ def tool(name):
 
 
 def call(name, *arguments):
+    """On a busy host, those that print their result through llama.cpp's log may exit before it is written."""
     command = [tool(name), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr[-3000:]
+    for _ in range(5):
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        assert done.returncode == 0, done.stderr[-3000:]
+        if name not in LAST_WORDS or re.search(LAST_WORDS[name], done.stdout):
+            break
     return done.stdout
 
 

@@ -48,7 +48,7 @@ def _feed_back(lane: Lane, format: RowFormat, weights: KernelImportance, table: 
     """`errors` is the address of [columns, rows]."""
     assert weights.panels is not None
     columns, strip, turns = PANEL * len(weights.panels), weights.panels.shape[1], count()
-    run = rounded(min(device.WINDOW // 4 // strip, _RUN) or 1, format.ordered_in or 32)
+    run = rounded(min(device.WINDOW // 4 // strip, _RUN) or 1, format.block_size if format.ordered_in else 32)
 
     def carry(targets: int, panels: Floats, sources: int, length: int) -> int:
         # Two buffers in turn, so that one is copied while the last is worked on.
@@ -59,6 +59,10 @@ def _feed_back(lane: Lane, format: RowFormat, weights: KernelImportance, table: 
 
     rank = 0 if weights.gains is None else weights.gains.shape[1]
     (sums,) = lane.send("sums", [np.zeros((rank, rows), np.float32)]) if rank else (0,)
+    if format.block_size > strip and weights.vectors is not None and weights.gains is not None:
+        whole = lane.send("factor", [weights.panels, weights.vectors, weights.gains])
+        lane.launch("feedback.round_row", format, rows, table, *whole, strip, rank, sums)
+        return
     for start in range(0, columns, strip):
         stop, own = min(start + strip, columns), errors + 4 * rows * start
         if start and weights.gains is not None:

@@ -1,0 +1,81 @@
+"""One matrix's Hessian while it is gathered: the sum of v v' over a vector v for each token."""
+
+import torch
+from torch import Tensor
+
+from ..formats.low_rank import AnyHessian
+from ..planning.statistics import MatrixStatistics
+from .sketch import strongest
+
+_STRIP, _RUN = 256, 2048
+
+
+def keeps_vectors(columns: int, rank: int | None, tokens: int) -> bool:
+    """A wide Hessian is never formed if its vectors, in BF16, are smaller."""
+    return rank is not None and tokens < 2 * columns
+
+
+class Sums:
+    def __init__(self, shape: tuple[int, ...], rank: int | None, like: Tensor, tokens: int | None = None) -> None:
+        """Its products have the dtype and device of `like`. Without a count of `tokens`, `tensors` is all its state."""
+        self._rank, self._dtype = rank, like.dtype
+        side = 0 if tokens is not None and keeps_vectors(shape[1], rank, tokens) else shape[1]
+        self._lower, self._vectors = torch.zeros(side, side, device=like.device), list[Tensor]()
+        self._diagonal, self.rows = (torch.zeros(length, device=like.device) for length in shape[::-1])
+        self._mass = torch.zeros(2, dtype=torch.float64)
+        self.count, self.weight = 0, 1.0
+        """How many vectors it has, and what their sum is multiplied by."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self._lower, self._diagonal, self.rows, self._mass]
+
+    @property
+    def trace(self) -> float:
+        return float(self._mass[0])
+
+    def add(self, vectors: Tensor) -> None:
+        """Adds v v' for each row v, which it overwrites."""
+        own = vectors.to(self._dtype if len(self._lower) else torch.bfloat16, copy=True)
+        for first in range(0, len(self._lower), _STRIP):
+            end = first + _STRIP
+            self._lower[first:end, :end] += own[:, first:end].T @ own[:, :end]
+        self._vectors += [] if len(self._lower) else [own]
+        self._diagonal += vectors.square_().sum(0)
+        mass = vectors.sum(1).cpu().double()
+        self._mass += torch.stack([mass.sum(), mass.square().sum()])
+        self.count += len(vectors)
+
+    def add_product(self, inputs: Tensor, gradient: Tensor) -> None:
+        squares = gradient.reshape(-1, len(self.rows)).to(torch.float32, copy=True).square_()
+        self.rows += squares.sum(0)
+        self.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
+
+    def add_lookup(self, tokens: Tensor, gradient: Tensor) -> None:
+        """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
+        gradient = gradient.reshape(tokens.numel(), -1).to(torch.float32, copy=True)
+        self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
+        self.add(gradient)
+
+    def statistics(self, tokens: int) -> MatrixStatistics:
+        shares, scale = self.rows / self.rows.sum().clamp(min=1e-30), self.weight / (2 * tokens)
+        samples = float(self._mass[0] ** 2 / self._mass[1].clamp(min=1e-300))
+        return MatrixStatistics(self._hessian(scale), shares.cpu().numpy(), samples)
+
+    def _hessian(self, scale: float) -> AnyHessian:
+        if self._rank is None:
+            return (self._lower * scale).cpu().numpy()
+        if len(self._lower):
+            whole = self._lower.tril().to(self._dtype)
+            whole += whole.tril(-1).T
+            return strongest(lambda basis: (whole @ basis.to(self._dtype)).float(), self._diagonal, self._rank, scale)
+        if self._vectors and self.count <= _RUN:  # An expert gets a few from each batch.
+            self._vectors = [torch.cat(self._vectors)]
+
+        def times(basis: Tensor) -> Tensor:
+            narrow, total = basis.T.to(self._dtype), basis.new_zeros(basis.shape[::-1])
+            for run in self._vectors:
+                total += (narrow @ (run := run.to(self._dtype)).T) @ run
+            return total.T
+
+        return strongest(times, self._diagonal, self._rank, scale)
