@@ -14,8 +14,11 @@ from peer import TENSORROLL, converter, convertible, local_folder, program, stan
 from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
-MODES = ["calibrated", "converted", "imatrix", "plain"]
-"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics."""
+MODES = ["calibrated", "converted", "whole", "imatrix", "plain"]
+"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` keeps every Hessian whole."""
+WHOLE = """import sys, tensorroll_cli.planning.statistics as statistics
+statistics.WHOLE_COLUMNS = 1 << 30
+sys.modules["tensorroll_cli"].calibrate(*sys.argv[1:])"""
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -75,11 +78,16 @@ with ThreadPoolExecutor(arguments.jobs) as pool:
 importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl")
 imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
 
-statistics = WORK / "model.stats"
-if {*MODES[:2]} & {*arguments.modes} and not arguments.peer_only and not statistics.exists():
-    cost = timed(TENSORROLL, "calibrate", FOLDER, "-o", statistics)
-    file_bytes = statistics.stat().st_size
-    print(f"calibrate: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {file_bytes / 1e6:.0f} MB file\n")
+
+
+def statistics_for(mode: str) -> Path:
+    path = WORK / ("whole.stats" if mode == "whole" else "model.stats")
+    if not path.exists():
+        command = (sys.executable, "-c", WHOLE, FOLDER) if mode == "whole" else (TENSORROLL, "calibrate", FOLDER, "-o")
+        cost = timed(*command, path)
+        print(f"{path.name}: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {path.stat().st_size / 1e6:.0f} MB file")
+    return path
+
 
 print("| Ours | Preset | Peer's bytes | Peer's KL, prose / code | Our KL | Ratio | Our seconds |\n" + "|---" * 7 + "|")
 for mode in arguments.modes:
@@ -92,7 +100,7 @@ for mode in arguments.modes:
         if arguments.peer_only:
             print(mode, preset, size, peer, flush=True)
             continue
-        ours, given = WORK / "ours.gguf", ("--stats", statistics) if mode in MODES[:2] else given
+        ours, given = WORK / "ours.gguf", ("--stats", statistics_for(mode)) if mode in MODES[:3] else given
         source = full if mode == "converted" else FOLDER
         seconds = timed(TENSORROLL, "quantize", source, "--size", size, *given, "-o", ours).seconds
         found = divergence(ours)

@@ -135,7 +135,8 @@ class Calibration:
     def _sweep(self, progress: Progress, room: int) -> Sweep:
         """All chance is drawn at the start, so that a resumed run meets the same."""
         network, tokens, generator = self._network, self._tokens, torch.Generator().manual_seed(0)
+        recorded = False
         if not self._texts:
             points = torch.rand(tokens.shape[1] - 1, len(tokens), generator=generator)
-            write_text(network, tokens, points, progress, room)
-        return Sweep(network, tokens, torch.rand(tokens.shape, generator=generator), progress)
+            recorded = write_text(network, tokens, points, progress, room)
+        return Sweep(network, tokens, torch.rand(tokens.shape, generator=generator), progress, recorded)

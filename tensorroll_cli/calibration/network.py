@@ -199,6 +199,22 @@ class Network:
                 hooks.enter_context(block.register_forward_hook(lambda *_, own=own: self.unload(own)))
             yield
 
+    @contextmanager
+    def recording(self, seen: Callable[[int, Tensor], None]) -> Iterator[None]:
+        """Gives the number and the input of each stage after the first, as the whole model runs."""
+
+        def before(at: int, block: nn.Module, args: Any, kwargs: Any) -> None:
+            seen(at, args[0] if args else kwargs["hidden_states"])
+
+        def after(block: nn.Module, args: Any, result: Any) -> None:
+            seen(len(self.stages) - 1, result if isinstance(result, Tensor) else result[0])
+
+        with ExitStack() as hooks:
+            for at, block in enumerate(self.blocks, 1):
+                hooks.enter_context(block.register_forward_pre_hook(partial(before, at), with_kwargs=True))
+            hooks.enter_context(self.blocks[-1].register_forward_hook(after))
+            yield
+
     def watching(self, seen: Callable[[Product], None]) -> Products:
         return Products(self._names, seen)
 

@@ -54,14 +54,15 @@ class Progress:
         self._digests.setdefault(name, xxhash.xxh3_128()).update(data)
         self._unflushed.add(name)
 
-    def read(self, name: str, *tensors: Tensor, offset: int = 0) -> None:
-        """Fills the tensors, one after another."""
+    def read(self, name: str, *tensors: Tensor, offset: int = 0, gap: int = 0) -> None:
+        """Fills the tensors, one after another, and skips `gap` bytes after each."""
         with (self._folder / name).open("rb") as file:
             file.seek(offset)
             for tensor in tensors:
                 host = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
                 file.readinto(_bytes_of(host))
                 tensor.copy_(host)
+                file.seek(gap, 1)
 
     def forget(self, name: str) -> None:
         """Its file goes once no saved state needs it."""

@@ -81,11 +81,15 @@ def opened_with(openings: Sequence[Sequence[int]], length: int) -> Tensor:
     return torch.tensor([[*opening[: length // 2], *[-1] * length][:length] for opening in openings])
 
 
-def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progress, room: int) -> None:
-    """Fills in the tokens that are to come, at temperature 1. `room` is what the host's memory has left."""
+def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progress, room: int) -> bool:
+    """Fills in the tokens that are to come, at temperature 1. `room` is what the host's memory has left.
+
+    Tells whether it has also kept the stages' inputs, which saves a pass through the model.
+    """
     length, sizes = tokens.shape[1], Sizes(network, tokens.numel())
     staying, staged = sizes.placed(len(tokens), room, own_memory(network.device))
-    steps = progress.steps("Writing text", length - 1, "tokens", [tokens])
+    stored = _keeps_only_keys_and_values(network)
+    steps = progress.steps("Writing text", length if stored else length - 1, "tokens", [tokens])
 
     def choose(at: int, logits: Tensor) -> None:
         drawn = draw(logits.float().softmax(-1), points[at])
@@ -96,12 +100,14 @@ def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progr
             warn(f"{streamed} blocks do not fit in memory, and are read again for each token; --text avoids that")
         held = [network.embedding, network.head, *(name for own in network.layers[:staying] for name in own)]
         with network.holding(held), network.streaming(staying, staged), network.computing(), _SharedKeys():
-            if _keeps_only_keys_and_values(network):
-                _write_with_stored_cache(network, tokens, chain([first], steps), choose, progress, staying)
+            if stored:
+                with network.recording(lambda at, states: progress.append(f"inputs-{at}", states.float())):
+                    _write_with_stored_cache(network, tokens, chain([first], steps), choose, progress, staying)
             else:
                 _write_with_own_cache(network, tokens, first, steps, choose)
     for layer, kind in product(range(len(network.blocks)), _KINDS):
         progress.forget(f"cache-{layer}-{kind}")
+    return stored
 
 
 def _keeps_only_keys_and_values(network: Network) -> bool:
@@ -126,7 +132,9 @@ def _write_with_stored_cache(
     for at in steps:
         for layer in layers:
             layer.used = at
-        choose(at, network.model(input_ids=tokens[:, at : at + 1], use_cache=True, cache=cache).logits[:, 0])
+        logits = network.model(input_ids=tokens[:, at : at + 1], use_cache=True, cache=cache).logits[:, 0]
+        if at + 1 < tokens.shape[1]:
+            choose(at, logits)
 
 
 def _write_with_own_cache(network: Network, tokens: Tensor, first: int, steps: Iterator[int], choose: _Choose) -> None:

@@ -121,6 +121,6 @@ class Sizes:
         return Footprint(size, "the head" if head > block else self._what)
 
     def on_disk(self, writing: bool) -> int:
-        """The blocks' inputs or, before them, their keys and values; and two saved states."""
-        kept = max(self._stages * self._flow, writing * self._layers * self._cache)
+        """The blocks' inputs, their keys and values, and two saved states."""
+        kept = self._stages * self._flow + writing * self._layers * self._cache
         return kept + 2 * (self._flow + 4 * self._width * self._width)

@@ -48,5 +48,5 @@ def _orthonormal(vectors: Tensor) -> Tensor:
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """In rising order."""
-    values, vectors = torch.linalg.eigh((matrix + matrix.T).cpu().double() / 2)
+    values, vectors = torch.linalg.eigh((matrix + matrix.T).cpu() / 2)
     return values.to(matrix), vectors.to(matrix)

@@ -34,8 +34,10 @@ class Measured(NamedTuple):
 class Sweep:
     """Holds one stage with its Hessians, and one layer of states or gradients. Each stage's inputs wait on the disk."""
 
-    def __init__(self, network: Network, tokens: Tensor, points: Tensor, progress: Progress) -> None:
-        """`points` has a uniform number for each token, from which its label is drawn."""
+    def __init__(self, network: Network, tokens: Tensor, points: Tensor, progress: Progress, recorded: bool = False) -> None:
+        """`points` has a uniform number for each token, from which its label is drawn. The inputs of the stages after
+        the first may have been `recorded` already. On the disk, they are [positions, sequences, width]."""
+        self._recorded = recorded
         self._network, self._progress, self._count = network, progress, tokens.numel()
         flow = torch.empty(*tokens.shape, network.shapes[network.embedding][1], device=network.device)
         each = max(BATCH_TOKENS // tokens.shape[1], 1)
@@ -43,7 +45,7 @@ class Sweep:
         self._like = torch.empty(0, dtype=network.dtype, device=network.device)
         self._outer = Sums(shape := network.shapes[network.embedding], rank_for(shape, expert=False), self._like)
         self._uses = torch.zeros_like(self._outer.rows)
-        self._state = [tokens, flow, self._uses, *self._outer.tensors]
+        self._whole_flow, self._state = flow, [tokens, flow, self._uses, *self._outer.tensors]
 
     def statistics(self, tied: bool) -> Iterator[Measured]:
         """An embedding that is `tied` to the head is measured in both its uses."""
@@ -60,13 +62,21 @@ class Sweep:
 
     def _forward(self) -> None:
         network = self._network
-        for at in self._progress.steps("Reading", len(network.stages), "stages", self._state):
-            if not at:
+        first = (len(network.stages) - 1) * self._recorded
+        for step in self._progress.steps("Reading", len(network.stages) - first, "stages", self._state):
+            if not step:
                 network.embed(self._batches, self._flow)
-            with network.holding((stage := network.stages[at]).held), network.computing():
-                for tokens, states in zip(self._batches, self._flow, strict=True):
-                    self._progress.append(f"inputs-{at}", states)
-                    states.copy_(stage.run(tokens, states))
+            for position in self._whole_flow.unbind(1):
+                self._progress.append(f"inputs-{step}", position)
+            with network.holding((stage := network.stages[first + step]).held), network.computing():
+                for batch, (tokens, states) in enumerate(zip(self._batches, self._flow, strict=True)):
+                    states.copy_(stage.run(tokens, self._inputs(first, batch) if first else states))
+
+    def _inputs(self, at: int, batch: int) -> Tensor:
+        (sequences, length, width), each = self._flow[batch].shape, len(self._flow[0])
+        states, gap = torch.empty(length, sequences, width), len(self._whole_flow) - sequences
+        self._progress.read(f"inputs-{at}", *states, offset=4 * width * each * batch, gap=4 * width * gap)
+        return states.transpose(0, 1).contiguous().to(self._network.device)
 
     def _turn(self, tied: bool) -> Iterator[Measured]:
         """Through the head and back: the last stage's outputs become the gradients there."""
@@ -105,7 +115,7 @@ class Sweep:
         return (gradients.to(weights.dtype) @ weights).float().mul_(logits.scale)
 
     def _backward(self, at: int) -> Iterator[Measured]:
-        network, stage, offset = self._network, self._network.stages[at], 0
+        network, stage = self._network, self._network.stages[at]
         stacks = {name: network.stacks[name] for name in measured_in(network, at)}
         sums = {
             (name, number): Sums(
@@ -128,10 +138,8 @@ class Sweep:
 
         with network.holding(stage.held):
             with (lender := Lender(network, sums, self._count)).collecting():
-                for tokens, gradient in zip(self._batches, self._flow, strict=True):
-                    self._progress.read(f"inputs-{at}", states := torch.empty_like(gradient), offset=offset)
-                    offset += states.nbytes
-                    leaves = [states]
+                for batch, (tokens, gradient) in enumerate(zip(self._batches, self._flow, strict=True)):
+                    leaves = [states := self._inputs(at, batch)]
                     with torch.enable_grad(), network.computing(), network.watching(watch):
                         output = stage.run(tokens, states.requires_grad_())
                     gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])

@@ -33,6 +33,7 @@ from .fingerprints import ROUNDINGS, Fingerprints
 _KEY = "tensorroll.statistics"
 _SPARE_BYTES = 160
 """For each matrix's entry in the manifest, which is written last."""
+WHOLE_COLUMNS = 1024
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Manifest(Document):
 def rank_for(shape: tuple[int, ...], expert: bool) -> int | None:
     """None for a whole Hessian. The ranks keep a large model's statistics under a tenth of its BF16 weights."""
     rows, columns = shape
-    if columns <= (256 if expert else 1024) or (columns <= 2048 and rows >= 11 * columns):
+    if columns <= (WHOLE_COLUMNS // 4 if expert else WHOLE_COLUMNS) or (columns <= 2048 and rows >= 11 * columns):
         return None
     return min(512, max(rows // 8, 192), columns // 2) // 8 * 8 if expert else 512
 
