@@ -15,7 +15,7 @@ from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MODES = ["calibrated", "converted", "whole", "imatrix", "plain"]
-"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` keeps every Hessian whole."""
+"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` has no low rank."""
 WHOLE = """import sys, tensorroll_cli.planning.statistics as statistics
 statistics.WHOLE_COLUMNS = 1 << 30
 sys.modules["tensorroll_cli"].calibrate(*sys.argv[1:])"""
@@ -79,13 +79,12 @@ importance = ("-f", arguments.imatrix_text, "-c", 512, "--chunks", 32, "--no-ppl
 imatrix = made(WORK / "imatrix.gguf", program("llama-imatrix"), "-m", full, *importance, "-o", ...)
 
 
-
 def statistics_for(mode: str) -> Path:
     path = WORK / ("whole.stats" if mode == "whole" else "model.stats")
     if not path.exists():
         command = (sys.executable, "-c", WHOLE, FOLDER) if mode == "whole" else (TENSORROLL, "calibrate", FOLDER, "-o")
         cost = timed(*command, path)
-        print(f"{path.name}: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {path.stat().st_size / 1e6:.0f} MB file")
+        print(f"{path.name}: {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:.0f} MB, {path.stat().st_size / 1e6:.0f} MB")
     return path
 
 

@@ -25,6 +25,8 @@ from .inputs import AnyModel, backend_to_measure, files_of, open_model
 
 _LATER_STAGES_BYTES = 12 << 20
 """Their code and their documents' validators, which come as they are first used."""
+_RUNG_SHARE = 2
+"""Each further budget keeps a plan, and then a journal and a record: up to half the bookkeeping of one."""
 
 
 def plan(
@@ -81,6 +83,7 @@ def plans_for(
 ) -> list[Plan]:
     def foresee(largest: Callable[[bool], Footprint], later: int) -> None:
         footprint = largest(bool(calibrating or options.stats))
+        later += (len(budgets) - 1) * later // _RUNG_SHARE
         if workers := resources.cluster:
             workers.require(Footprint(footprint.bytes + _LATER_STAGES_BYTES, footprint.what))
         footprint = Footprint(0) if workers else footprint

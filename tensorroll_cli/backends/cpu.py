@@ -33,8 +33,9 @@ class CpuBackend:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
         weights, scale = kernel_importance(importance, format, columns)
-        what = self.instruction_set, format.kernel, format.block_size, values, dtype_of(values)
-        _native.encode(*what, *weights, blocks, losses)
+        _native.encode(
+            self.instruction_set, format.kernel, format.block_size, values, dtype_of(values), *weights, blocks, losses
+        )
         return Encoded(blocks, losses * np.float64(scale))
 
     def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:

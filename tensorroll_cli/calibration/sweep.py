@@ -34,7 +34,9 @@ class Measured(NamedTuple):
 class Sweep:
     """Holds one stage with its Hessians, and one layer of states or gradients. Each stage's inputs wait on the disk."""
 
-    def __init__(self, network: Network, tokens: Tensor, points: Tensor, progress: Progress, recorded: bool = False) -> None:
+    def __init__(
+        self, network: Network, tokens: Tensor, points: Tensor, progress: Progress, recorded: bool = False
+    ) -> None:
         """`points` has a uniform number for each token, from which its label is drawn. The inputs of the stages after
         the first may have been `recorded` already. On the disk, they are [positions, sequences, width]."""
         self._recorded = recorded

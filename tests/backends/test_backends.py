@@ -24,6 +24,7 @@ from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.kernels import Gates
+from tensorroll_cli.formats.low_rank import LowRank
 from tensorroll_cli.runtime.errors import UnavailableError
 
 RANDOM = np.random.default_rng(5)
@@ -88,6 +89,14 @@ def test_group_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
     assert_as_plain(backend, values[:3], format, IMPORTANCE[:256])
     hessian = (ACTIVATIONS.T @ ACTIVATIONS)[:256, :256]
     assert_as_plain(backend, values, format, factorize(hessian, 0.1, group=format.ordered_in))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "INT4:64", "INT4:channel"])
+def test_a_low_rank_factor_gives_the_scalar_kernels_bytes(backend, name):
+    format, values = FORMATS.get(name) or group_format(name, 768, "BF16"), np.resize(WEIGHTS, (18, 768))
+    vectors = np.random.default_rng(0).normal(size=(768, 12)).astype(np.float32)
+    factor = factorize(LowRank(np.square(vectors).sum(1), vectors), 0.1, group=format.ordered_in)
+    assert_as_plain(backend, values, format, factor)
 
 
 @every_format

@@ -8,7 +8,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 from tensorroll_cli.api.inputs import open_model
-from tensorroll_cli.calibration import calibrate, sampling, sweep
+from tensorroll_cli.calibration import calibrate, experts, sampling, sweep
 from tensorroll_cli.calibration.devices import torch_session
 from tensorroll_cli.calibration.network import Network
 from tensorroll_cli.calibration.progress import Progress
@@ -93,6 +93,7 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(kind, tmp_path, monk
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_each_fused_expert_is_measured_on_its_own_tokens(kind, tmp_path, monkeypatch):
     """Two tokens reach at most four of eight experts. An expert's gradient lies in the span of its own inputs."""
+    monkeypatch.setattr(experts.Lender, "lend", lambda self: None)
     folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind] | {"num_local_experts": 8})
     found = swept(folder, tokens := torch.tensor([[7, 300]]), monkeypatch, False)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
@@ -110,6 +111,41 @@ def test_each_fused_expert_is_measured_on_its_own_tokens(kind, tmp_path, monkeyp
             span = np.linalg.eigh(lower)[1][:, -2:]
             assert_allclose(gradient @ span @ span.T, gradient, atol=0.02 * abs(gradient).max())
     assert len(reached) == 32 and 8 <= sum(reached) <= 16
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_an_expert_that_no_token_chose_borrows_its_layers(kind, tmp_path, monkeypatch):
+    """Its first matrix then has the layer's inputs, and its second what the first makes of those."""
+    folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind] | {"num_local_experts": 8})
+    found, seen = swept(folder, tokens := torch.tensor([[7, 300]]), monkeypatch, False), []
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    module = reference.get_submodule(path := "model.layers.1.mlp.experts")
+    module.register_forward_pre_hook(lambda _, args: seen.extend(args))
+    with torch.no_grad():
+        reference(tokens)
+        idle, (states, chosen, _) = min({*range(8)} - {*seen[1].flatten().tolist()}), seen
+        weights = module.gate_up_proj[idle]
+        mixed = states @ weights + module.gate_up_proj_bias[idle] if kind == "gpt_oss" else states @ weights.T
+        inner = module._apply_gate(mixed)
+    for name, inputs in (("gate_up_proj", states), ("down_proj", inner)):
+        ours, expected = np.tril(found[f"{path}.{name}", idle].hessian), np.tril(inputs.T @ inputs)
+        assert_allclose(ours / ours.trace(), expected / expected.trace(), atol=1e-5)
+        assert 0 < ours.trace() < max(found[f"{path}.{name}", int(at)].hessian.trace() for at in chosen.flatten())
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "gemma2", "mixtral"])
+def test_inputs_kept_while_writing_are_those_of_a_pass_over_the_text(kind, tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind])
+    tokens, progress = (
+        sampling.opened_with([[5], [7, 8], [9], [4], [6]], 24),
+        Progress(tmp_path, Section(), lambda: None),
+    )
+    with torch_session(1):
+        network = traced(folder)
+        assert sampling.write_text(network, tokens, torch.rand(23, 5), progress, 10**9)
+        expected = swept(folder, tokens, monkeypatch, False)
+        for one in sweep.Sweep(network, tokens, torch.zeros(tokens.shape), progress, True).statistics(False):
+            assert_hessian(one.statistics, 240 * expected[one.name, one.number].hessian)
 
 
 @pytest.mark.parametrize(

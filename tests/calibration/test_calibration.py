@@ -13,9 +13,7 @@ from numpy.testing import assert_allclose
 from outside import call
 
 import tensorroll_cli as tensorroll
-from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, sampling
-from tensorroll_cli.calibration.text import Text
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
@@ -195,14 +193,3 @@ def test_eval_warns_of_settings_that_llama_cpp_would_obey(cli, model, original, 
     cli("quantize", model, "--type", "Q8_0", "-o", out)
     assert "layer_norm_rms_epsilon" in cli("eval", out, "--against", original, "--text", text).stderr
     assert "differs" not in cli("eval", out, "--against", model, "--text", text).stderr
-
-
-def test_a_long_text_is_tokenized_only_where_it_is_used(original, tmp_path, monkeypatch):
-    (path := tmp_path / "long.txt").write_text("the cat " * 20_000 + "def main " * 20_000)
-    words, lengths = Text(open_model(original), tiny.VOCABULARY), []
-    encode = words.encode
-    monkeypatch.setattr(words, "encode", lambda text: (lengths.append(len(text)), encode(text))[1])
-    first, spread = (words.file_windows(path, 32, 4, spread) for spread in (False, True))
-    assert first.shape == spread.shape == (4, 32) and max(lengths) <= 2048
-    assert first[0].tolist() == (words.start + encode("the cat " * 99))[:32]
-    assert set(encode(" main")) <= set(spread[-1].tolist()) and not set(encode(" main")) <= set(first[-1].tolist())

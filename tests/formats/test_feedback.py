@@ -8,6 +8,7 @@ from test_encoders import BLOCK_FORMATS, judged
 
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.formats.hessian import Hessian, factorize
 from tensorroll_cli.formats.low_rank import LowRank, whole
 
@@ -60,15 +61,15 @@ def test_a_low_rank_factor_is_the_whole_one(columns, rank, group):
     assert_allclose(ours.pivots * ours.scale, dense.pivots * dense.scale, rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "IQ4_NL", "INT4:128", "INT4:channel"])
 def test_feedback_through_a_low_rank_factor_reports_its_real_loss(name):
-    hessian, format, values = low_rank(1280, 20), FORMATS[name], np.resize(WEIGHTS, (19, 1280))
-    encoded = CpuBackend().encode(values, format, factor := factorize(hessian, 0.1))
-    errors, damped = judged(encoded.blocks, format) - values, whole(LowRank(factor.diagonal, hessian.vectors))
+    hessian, values, backend = low_rank(1280, 20), np.resize(WEIGHTS, (19, 1280)), CpuBackend()
+    format = FORMATS.get(name) or group_format(name, 1280, "BF16")
+    factor, dense = (factorize(one, 0.1, group=format.ordered_in) for one in (hessian, whole(hessian)))
+    encoded = backend.encode(values, format, factor)
+    errors, damped = format.decode(backend, encoded.blocks) - values, whole(LowRank(factor.diagonal, hessian.vectors))
     assert_allclose(encoded.losses, ((errors @ damped) * errors).sum(1), rtol=5e-3)
-    assert encoded.losses.sum() == pytest.approx(
-        CpuBackend().losses(values, format, factorize(whole(hessian), 0.1)).sum(), 0.02
-    )
+    assert encoded.losses.sum() == pytest.approx(backend.losses(values, format, dense).sum(), 0.02)
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping():

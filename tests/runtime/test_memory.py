@@ -74,11 +74,18 @@ def test_a_gguf_source_larger_than_the_cap(tmp_path, out):
     source.unlink()
 
 
+@linux_only
+def test_a_long_ladder(tmp_path):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=32, intermediate_size=32, num_hidden_layers=44)
+    budgets = [word for step in range(16) for word in ("--bits", 9 + step / 4)]
+    at_its_least("quantize", folder, *budgets, "-o", tmp_path / "{budget}.gguf")
+
+
 def test_a_hessian_that_does_not_fit_is_refused_before_anything_is_read(tmp_path, refused, monkeypatch):
     folder = tiny.write_model(tmp_path / "model", hidden_size=8, intermediate_size=32768, num_hidden_layers=1)
     monkeypatch.setattr(scan, "_SCANNING", None)
-    said = refused(folder, "--bits", 9, "--calibrate", "--memory", "4GB")
-    assert "Hessian" in said and int(re.search(r"at least --memory (\d+)MB", said)[1]) > 12 * 32768**2 / 1e6
+    said = refused(folder, "--bits", 9, "--calibrate", "--memory", f"{memory.resident() + 300_000_000}")
+    assert "Hessian" in said and int(re.search(r"at least --memory (\d+)MB", said)[1]) < 4 * 32768**2 / 1e6
 
 
 def test_a_huge_transposed_matrix_goes_by_columns(cli, tmp_path, built, out, monkeypatch):
