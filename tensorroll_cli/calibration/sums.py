@@ -8,6 +8,9 @@ from ..planning.statistics import MatrixStatistics
 from .sketch import strongest
 
 _STRIP, _RUN = 256, 2048
+_MOST_MEDIANS = 4
+"""No sequence weighs more than so many typical ones. Now and then a model is near a tipping point on one, and the
+gradient there, which only holds for tiny errors, would outweigh all the others together."""
 
 
 def keeps_vectors(columns: int, rank: int | None, tokens: int) -> bool:
@@ -23,6 +26,7 @@ class Sums:
         self._lower, self._vectors = torch.zeros(side, side, device=like.device), list[Tensor]()
         self._diagonal, self.rows = (torch.zeros(length, device=like.device) for length in shape[::-1])
         self._mass = torch.zeros(2, dtype=torch.float64)
+        self._masses = torch.empty(0, device=like.device)
         self.count, self.weight = 0, 1.0
         """How many vectors it has, and what their sum is multiplied by."""
 
@@ -46,16 +50,28 @@ class Sums:
         self._mass += torch.stack([mass.sum(), mass.square().sum()])
         self.count += len(vectors)
 
-    def add_product(self, inputs: Tensor, gradient: Tensor) -> None:
+    def add_product(self, inputs: Tensor, gradient: Tensor, sequences: int | None) -> None:
+        """Its rows are those of so many whole `sequences`; None for an expert's."""
         squares = gradient.reshape(-1, len(self.rows)).to(torch.float32, copy=True).square_()
-        self.rows += squares.sum(0)
-        self.add(inputs.reshape(len(squares), -1) * squares.sum(1, keepdim=True).sqrt())
+        inputs, weights = inputs.reshape(len(squares), -1), squares.sum(1)
+        limits = self._limits(weights * inputs.norm(dim=1).float().square(), sequences)
+        self.rows += squares.mul_(limits[:, None]).sum(0)
+        self.add(inputs * (weights * limits).sqrt()[:, None])
 
-    def add_lookup(self, tokens: Tensor, gradient: Tensor) -> None:
+    def add_lookup(self, tokens: Tensor, gradient: Tensor, sequences: int | None) -> None:
         """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
-        gradient = gradient.reshape(tokens.numel(), -1).to(torch.float32, copy=True)
-        self.rows.index_add_(0, tokens.flatten(), gradient.square().sum(1))
-        self.add(gradient)
+        gradient = gradient.reshape(tokens.numel(), -1).float()
+        limits = self._limits(masses := gradient.square().sum(1), sequences)
+        self.rows.index_add_(0, tokens.flatten(), masses * limits)
+        self.add(gradient * limits.sqrt()[:, None])
+
+    def _limits(self, masses: Tensor, sequences: int | None) -> Tensor:
+        """A factor for each token's mass, by the median of the sequences so far."""
+        if not sequences or len(masses) % sequences:
+            return torch.ones_like(masses)
+        self._masses = torch.cat([self._masses, own := masses.view(sequences, -1).sum(1)])
+        most = _MOST_MEDIANS * self._masses.sort().values[len(self._masses) // 2]
+        return torch.where((own > most) & (most > 0), most / own, 1).repeat_interleave(len(masses) // sequences)
 
     def statistics(self, tokens: int) -> MatrixStatistics:
         shares, scale = self.rows / self.rows.sum().clamp(min=1e-30), self.weight / (2 * tokens)

@@ -58,7 +58,7 @@ class Sweep:
             yield from self._backward(count - 1 - step)
 
         for batch, gradient in zip(self._batches, self._flow, strict=True):
-            outer.add_lookup(batch, gradient * network.embedding_scale)
+            outer.add_lookup(batch, gradient * network.embedding_scale, len(batch))
         found, name = outer.statistics(self._count), network.embedding
         yield Measured(name, 0, network.exact(name, network.read(name)), found)
 
@@ -132,7 +132,8 @@ class Sweep:
 
             def on_gradient(gradient: Tensor | None) -> None:
                 if found and gradient is not None and gradient.numel():
-                    (found.add_product if inputs.is_floating_point() else found.add_lookup)(inputs, outputs(gradient))
+                    add = found.add_product if inputs.is_floating_point() else found.add_lookup
+                    add(inputs, outputs(gradient), len(tokens) if product.stack.length == 1 else None)
 
             if product.result.requires_grad and product.stack == stacks.get(product.name):
                 product.result.register_hook(on_gradient)  # type: ignore[no-untyped-call]

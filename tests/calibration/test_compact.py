@@ -44,6 +44,15 @@ def test_the_sketch_is_the_top_of_the_eigendecomposition(dtype, count):
     assert (sums.tensors[0].numel() == 0) == (count < 600)
 
 
+def test_one_sequence_with_a_vast_gradient_does_not_drown_the_others():
+    sums, gradient = Sums((2, 8), None, torch.empty(0)), torch.tensor([1.0, 0]).repeat(8, 3, 1)
+    gradient[1] = torch.tensor([0, 1e4])
+    for inputs, own in zip(torch.eye(8)[:, None].repeat(1, 3, 1).split(4), gradient.split(4), strict=True):
+        sums.add_product(inputs, own, 4)
+    assert_allclose(sums.statistics(24).hessian.diagonal() * 16, [1, 4, 1, 1, 1, 1, 1, 1], 1e-5)
+    assert_allclose(sums.statistics(24).shares, [7 / 11, 4 / 11], 1e-5)
+
+
 def test_joined_matrices_keep_their_rank():
     v = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
     terms = [
