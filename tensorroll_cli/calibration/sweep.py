@@ -129,11 +129,13 @@ class Sweep:
 
         def watch(product: Product) -> None:
             found, inputs, outputs = sums.get((product.name, product.number)), product.inputs.detach(), product.outputs
+            sequences = len(tokens) if product.stack.length == 1 else None
 
             def on_gradient(gradient: Tensor | None) -> None:
+                """It must not refer to the result that holds it, or neither would ever be freed."""
                 if found and gradient is not None and gradient.numel():
                     add = found.add_product if inputs.is_floating_point() else found.add_lookup
-                    add(inputs, outputs(gradient), len(tokens) if product.stack.length == 1 else None)
+                    add(inputs, outputs(gradient), sequences)
 
             if product.result.requires_grad and product.stack == stacks.get(product.name):
                 product.result.register_hook(on_gradient)  # type: ignore[no-untyped-call]

@@ -1,5 +1,8 @@
 """The stage-by-stage run of a model against transformers' own, on architectures of every kind."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import tiny
@@ -131,6 +134,19 @@ def test_an_expert_that_no_token_chose_borrows_its_layers(kind, tmp_path, monkey
         ours, expected = np.tril(found[f"{path}.{name}", idle].hessian), np.tril(inputs.T @ inputs)
         assert_allclose(ours / ours.trace(), expected / expected.trace(), atol=1e-5)
         assert 0 < ours.trace() < max(found[f"{path}.{name}", int(at)].hessian.trace() for at in chosen.flatten())
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+def test_no_product_outlives_its_batch(kind, tmp_path, monkeypatch):
+    results, watching = [], Network.watching
+
+    def noting(network, seen):
+        return watching(network, lambda product: (results.append(weakref.ref(product.result)), seen(product)))
+
+    monkeypatch.setattr(Network, "watching", noting)
+    swept(tiny.write_model(tmp_path / "model", kind, **KINDS[kind]), torch.randint(400, (5, 24)), monkeypatch, False)
+    gc.collect()
+    assert len(results) > 30 and not any(one() is not None for one in results)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "gemma2", "mixtral"])
