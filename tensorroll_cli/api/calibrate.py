@@ -10,7 +10,7 @@ from ..calibration import require_extra
 from ..execution.options import RunOptions, working
 from ..models import Model
 from ..planning.statistics import Manifest
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, UnavailableError
 from ..runtime.files import check_output, file_named
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
@@ -50,7 +50,11 @@ def torch_device(running: RunOptions) -> str:
 
     device = device_for(name := backend_name(running.backend), running.device)
     if not device.startswith("cuda") and (name == "cuda" or running.device is not None):
-        _ = LazyBackend("cuda", running.settings).opened
+        try:
+            _ = LazyBackend("cuda", running.settings).opened
+        except UnavailableError as error:
+            remedy = "check `nvidia-smi` and that torch is a CUDA build, or give --backend cpu"
+            raise UnavailableError(f"cuda was asked for, but torch sees no GPU; {remedy}") from error
         warn("this build of torch sees no GPU, so the model is run on the processor")
     return device
 

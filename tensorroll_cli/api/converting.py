@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ..models import Model
-from ..models.families import FAMILIES, model_type
+from ..models.families import model_type
 from ..runtime.errors import InputError, TensorRollError
 from ..runtime.files import check_space, partial_of
 from ..runtime.journal import Section, stamp
@@ -35,7 +35,7 @@ def find_converter(model: Model, given: str | Path | None) -> Path:
         name, remote = shlex.quote(model.source.model), " --remote" * bool(model.source.hub_revision)
         raise InputError(
             f"{model.source.model}: the architecture {model_type(model.checkpoint.config)!r} is none of those that "
-            f"tensorroll writes as GGUF by itself ({', '.join(FAMILIES)}). If llama.cpp runs it, run "
+            "tensorroll writes as GGUF by itself. If llama.cpp runs it, run "
             "`git clone https://github.com/ggml-org/llama.cpp && pip install torch transformers`, then the same "
             f"command with `--converter llama.cpp/{_SCRIPT}`. Or run `python llama.cpp/{_SCRIPT}{remote} {name} "
             "--outfile model.gguf`, and give model.gguf in its place"

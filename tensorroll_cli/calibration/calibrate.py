@@ -13,9 +13,10 @@ from ..runtime.errors import InputError, some
 from ..runtime.files import check_space, partial_of
 from ..runtime.jobs import Resources
 from ..runtime.journal import stamp
-from ..runtime.memory import Footprint
+from ..runtime.memory import Footprint, resident
 from ..runtime.observer import warn
 from ..sources.scan import CHUNK_WEIGHTS, digest, refuse_non_finite, scan
+from .corpus import reading_footprint
 from .devices import torch_session
 from .network import Network
 from .products import Stack
@@ -23,9 +24,11 @@ from .progress import Progress
 from .sampling import opened_with, write_text
 from .sizes import Sizes, claim
 from .sweep import Sweep
-from .text import FEWEST_TOKENS, Text
+from .text import FEWEST_TOKENS, MOST_CHARACTERS_A_TOKEN, Text
 
 SEQUENCES, LENGTH = 64, 224
+_LITTLE = 100 << 20
+"""A smaller need is left to the later check, which names a cap that is enough for everything."""
 
 
 def checked_digests(network: Network, resources: Resources) -> dict[str, str]:
@@ -53,8 +56,12 @@ class Calibration:
             length = tokens // (sequences := -(-tokens // length))
         else:
             sequences = SEQUENCES
-        if tokens and not texts:  # Before an absurd number of them is made.
-            claim(resources.memory, Sizes(network, tokens).writing(sequences))
+        # Before any of them is made. A text may have fewer than were asked for.
+        most = sum(path.stat().st_size for path in texts if path.is_file()) // MOST_CHARACTERS_A_TOKEN
+        sizes = Sizes(network, min(sequences * length, most) if texts else sequences * length)
+        early = max([Footprint(0), *map(reading_footprint, texts), *[sizes.sweeping()] * bool(tokens)])
+        if early.bytes > max(resources.memory.cap - resident(), _LITTLE):
+            claim(resources.memory, early)
         found = (
             words.shared_windows(texts, length, sequences) if texts else opened_with(words.openings(sequences), length)
         )

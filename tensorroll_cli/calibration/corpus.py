@@ -1,6 +1,7 @@
 """Texts and chats from a user's file. It is read once, and only a sample of it is held."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,8 +10,12 @@ from typing import Any, NamedTuple, TextIO
 
 from ..runtime.documents import LFS_POINTER, LFS_REMEDY, load_json
 from ..runtime.errors import InputError, UnavailableError, some
+from ..runtime.memory import Footprint
+from ..runtime.observer import warn
 
 _COLUMNS = "messages", "text", "tools"
+_RECORDS = re.compile(r'\s*\[?\s*\{[^{}]*"(messages|text)"\s*:')
+_PAGE_ROWS, _BATCH_BYTES = 1024, 1 << 18
 
 
 class Record(NamedTuple):
@@ -23,6 +28,15 @@ class Record(NamedTuple):
     @property
     def characters(self) -> int:
         return len(self.text or str(self.messages or ""))
+
+    def cut(self, number: int, each: int) -> "Record":
+        """Each `number` gets another part of a long text. A chat keeps its start, which its template may need."""
+        first, messages, left = number * each % max(len(self.text) - each, 1), [], 4 * each
+        for message in self.messages or ():
+            if left > 0:
+                messages.append(message | {"content": str(message["content"])[:each]})
+                left -= len(str(messages[-1]))
+        return self._replace(text=self.text[first : first + each], messages=messages)
 
 
 def is_data_set(path: Path) -> bool:
@@ -38,7 +52,7 @@ def sample(path: Path, count: int, each: int, spread: bool) -> list[Record]:
     records = _READERS[path.suffix.lower()](path) if is_data_set(path) else _pieces(path, each)
     for number, record in enumerate(one for one in records if one.characters):
         if number % step == 0:
-            kept.append(record)
+            kept.append(record.cut(number // step, each) if spread else record)
             held += min(record.characters, each)
         if not spread and held >= count * each:
             break
@@ -70,7 +84,12 @@ def _checked(path: Path, pieces: Iterable[str]) -> Iterator[str]:
 
 def _pieces(path: Path, each: int) -> Iterator[Record]:
     with _opened(path) as file:
-        yield from (Record(str(path), piece) for piece in _checked(path, iter(partial(file.read, each), "")))
+        for number, piece in enumerate(_checked(path, iter(partial(file.read, each), ""))):
+            if not number and _RECORDS.match(piece):
+                warn(
+                    f"{path} is taken as plain text; to have its records read, save it as .jsonl, with one on each line"
+                )
+            yield Record(str(path), piece)
 
 
 def _lines(path: Path) -> Iterator[Record]:
@@ -80,23 +99,44 @@ def _lines(path: Path) -> Iterator[Record]:
                 yield _record(place := f"{path}, line {number}", _parsed(place, line))
 
 
-def _rows(path: Path) -> Iterator[Record]:
+@contextmanager
+def _table(path: Path) -> Iterator[tuple[Any, list[str], int]]:
+    """The file, the columns to read, and the most bytes that a row has in those, on the average of a row group."""
     try:
-        from pyarrow import ArrowException, parquet
+        from pyarrow import ArrowException, default_memory_pool, parquet
     except ImportError as error:
         raise UnavailableError(f"{path}: reading it needs pyarrow; run: pip install pyarrow") from error
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            batches = file.iter_batches(
-                64, columns=[one for one in names if one in _COLUMNS] or names, use_threads=False
-            )
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield _record(f"{path}, row {number}", row)
+            names = [one for one in file.schema_arrow.names if one in _COLUMNS] or file.schema_arrow.names
+            sizes = [1]
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                own = (
+                    one
+                    for one in map(group.column, range(group.num_columns))
+                    if one.path_in_schema.split(".")[0] in names
+                )
+                sizes.append(sum(one.total_uncompressed_size for one in own) // max(group.num_rows, 1))
+            yield file, names, max(sizes)
+        default_memory_pool().release_unused()
     except (ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{path}: it cannot be read as Parquet ({error}); check the path, or download it again"
-        ) from error
+        remedy = "check the path, or download it again"
+        raise InputError(f"{path}: it cannot be read as Parquet ({error}); {remedy}") from error
+
+
+def _rows(path: Path) -> Iterator[Record]:
+    with _table(path) as (file, names, row_bytes):
+        batches = file.iter_batches(min(_BATCH_BYTES // row_bytes + 1, 64), columns=names, use_threads=False)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield _record(f"{path}, row {number}", row)
+
+
+def reading_footprint(path: Path) -> Footprint:
+    """Parquet is unpacked a page at a time, and its usual writer ends one only after so many rows."""
+    if _READERS.get(path.suffix.lower()) is not _rows:
+        return Footprint(0)
+    with _table(path) as (file, _, row_bytes):
+        return Footprint(4 * row_bytes * min(file.metadata.num_rows, _PAGE_ROWS), f"reading a page of {path}")
 
 
 _READERS = {".jsonl": _lines, ".ndjson": _lines, ".parquet": _rows}

@@ -22,7 +22,7 @@ from ..sources.special_tokens import chat_templates, special_tokens
 from ..sources.tokenizer import read_tokenizer
 from .corpus import Record, is_data_set, sample
 
-FEWEST_TOKENS, _MOST_CHARACTERS_A_TOKEN = 16, 16
+FEWEST_TOKENS, MOST_CHARACTERS_A_TOKEN = 16, 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
 _OPENINGS = (
     "import ", "def ", "class ", "#include <", "function ", "package main\n", "SELECT ", "<!DOCTYPE html>\n",
@@ -66,7 +66,7 @@ class Text:
 
     def of_file(self, path: Path, length: int, most: int, spread: bool) -> list[int]:
         """Tokenizing takes hundreds of bytes a character, so only a sample for `most` sequences is tokenized."""
-        records = sample(path, most, each := _MOST_CHARACTERS_A_TOKEN * length, spread)
+        records = sample(path, most, each := MOST_CHARACTERS_A_TOKEN * length, spread)
         ids = list[int]()
         for number, record in enumerate(records):
             text = record.text or self._chat(record)

@@ -12,7 +12,7 @@ EXAMPLES = (
 )
 _ARTIFACTS = flags.argument("ARTIFACT", "Roll containers; GGUF or compressed-tensors, ours or anyone's.", list[Path])
 _AGAINST = flags.quality("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
-_TEXT = flags.quality("--text FILE", "Measure on the start of this text, .jsonl or .parquet file.", Path)
+_TEXT = flags.quality("--text FILE", "Measure on the start of this text, .jsonl or .parquet file.", list[Path])
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)
 FLAGS = (
     _ARTIFACTS,
@@ -38,7 +38,10 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
 
     if max_kl is not None and not max_kl >= 0:
         raise InputError(f"--max-kl {max_kl}: give a number that is not negative, such as 0.05")
-    found = evaluate(artifact, against, given["text"], given["revision"], given.running, converter=given["converter"])
+    text, *others = given["text"] or [None]
+    if others:
+        raise InputError("--text is given more than once; run eval for each text, as each has its own figures")
+    found = evaluate(artifact, against, text, given["revision"], given.running, converter=given["converter"])
 
     def number(value: float | None, digits: int) -> str:
         return "not finite" if value is None else f"{value:.{digits}f}"

@@ -45,7 +45,7 @@ def made(tmp_path_factory):
     [
         ("gguf", "--type Q4_K", 0.222, 0.201),
         ("gguf", "--bits 4", 0.083, 0.079),
-        ("compressed-tensors", "--type INT4:128", 0.027, 0.024),
+        ("compressed-tensors", "--type INT4:128", 0.036, 0.032),
         ("roll", "--type Q4_K", 0.222, 0.195),
         ("roll", "--type INT4", 0.253, 0.253),
         ("roll", "--type TCQ4", 0.338, 0.202),

@@ -9,7 +9,7 @@ import tiny
 from pyarrow import parquet
 
 from tensorroll_cli.api.inputs import open_model
-from tensorroll_cli.calibration import corpus
+from tensorroll_cli.calibration import corpus, text
 from tensorroll_cli.calibration.text import Text
 
 CHATS = [
@@ -98,6 +98,29 @@ def test_several_files_share_the_sequences(words, tmp_path, repeats, rows):
         (tmp_path / letter).write_text(letter * count * (2 if count == 3 else 1))
     found = words.shared_windows([tmp_path / letter for letter in "xyz"], 32, 12)
     assert tuple(int((found == words.encode(letter)[0]).any(1).sum()) for letter in "xyz") == rows
+
+
+def test_long_records_are_cut_as_they_are_sampled(tmp_path):
+    chat = [{"role": "user", "content": "x" * 9000}] * 50
+    records = corpus.sample(write_lines(tmp_path / "t.jsonl", [{"text": "y" * 9000}, {"messages": chat}]), 8, 100, True)
+    assert records[0].characters == 100 < records[1].characters < 600
+
+
+def test_what_would_pass_the_cap_is_refused_before_it_is_read(cli, original, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "sample", None)
+    table = pyarrow.table({"text": [f"{number} {'the cat ' * 50_000}" for number in range(100)]})
+    parquet.write_table(table, tmp_path / "t.parquet", compression="zstd")
+    with (tmp_path / "t.txt").open("wb") as file:
+        file.truncate(1 << 28)
+    command = "calibrate", original, "-o", "m.stats", "--memory", "10MB", "--text"
+    assert "reading a page of t.parquet" in cli(*command, "t.parquet", status=2).stderr
+    assert "give at least" in cli(*command, "t.txt", "--tokens", 10**7, status=2).stderr
+
+
+def test_records_under_another_name_and_two_texts_to_score(cli, original, tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps([{"id": 1, "messages": chat} for chat in CHATS], indent=1))
+    assert "save it as .jsonl" in cli("calibrate", original, "--text", "t.json", "--tokens", 32, "-o", "s").stderr
+    assert "more than once" in cli("eval", "m", "--against", original, "--text", "a", "--text", "b", status=2).stderr
 
 
 def test_more_files_than_sequences(words, tmp_path):

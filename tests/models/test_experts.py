@@ -12,8 +12,10 @@ import torch
 import transformers
 from outside import call, formats, llama_logits, weights
 
+from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration.sweep import Sweep
 from tensorroll_cli.execution import piece_writer
+from tensorroll_cli.planning.importance import GuideFiles, GuideRef, Importances
 from tensorroll_cli.planning.statistics import Statistics
 
 IDLE = "model.layers.0.mlp.experts.3"
@@ -38,12 +40,13 @@ def mixture(tmp_path_factory):
 @pytest.fixture
 def stats(mixture, cli, tmp_path):
     said = cli("calibrate", mixture, "--text", mixture / "text.txt", "--threads", 1, "-o", "m.stats").stderr
-    assert "no token reached model.layers.0.mlp.experts.gate_up_proj#3" in said
+    assert "no token chose model.layers.0.mlp.experts.gate_up_proj#3" in said
     return tmp_path / "m.stats"
 
 
-def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path):
+def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path, monkeypatch):
     """With fewer such tokens than columns, its Hessian spans their inputs and nothing else."""
+    monkeypatch.setattr("tensorroll_cli.calibration.experts.Lender.lend", lambda self: None)
     (tmp_path / "short.txt").write_text(text := tiny.CORPUS[0] + tiny.CORPUS[1])
     cli("calibrate", mixture, "--text", "short.txt", "--threads", 1, "-o", "m.stats")
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(mixture), []
@@ -60,11 +63,13 @@ def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path
         assert np.linalg.matrix_rank(found.hessian, rtol=1e-6) > routed.sum() / 2
 
 
-def test_a_budget_holds_and_an_idle_expert_goes_without_statistics(mixture, stats, cli, out):
-    assert "no token reached it" in cli("plan", mixture, "--stats", stats, "--bits", 8, "-o", "plan.json").stderr
+def test_a_budget_holds_and_an_idle_expert_gets_feedback(mixture, stats, cli, out):
+    assert "no token" not in cli("plan", mixture, "--stats", stats, "--bits", 8, "-o", "plan.json").stderr
     plan = json.loads(out.with_name("plan.json").read_text())
-    idle = {name for name, entry in plan["tensors"].items() if "no token" in entry.get("note", "")}
-    assert idle == {f"{IDLE}.{matrix}_proj.weight" for matrix in ("gate", "up", "down")}
+    importances = Importances(open_model(mixture), GuideFiles(**plan["guide_files"]))
+    for matrix in ("gate", "up", "down"):
+        entry = plan["tensors"][f"{IDLE}.{matrix}_proj.weight"]
+        assert importances.prepare(GuideRef(**entry["guide"]), entry["shape"]).importance.growth > 0.01
     cli("run", "plan.json", "-o", out)
     assert plan["bytes"] == out.stat().st_size <= plan["budget_bytes"]
     assert formats(out)["blk.0.ffn_gate_inp.weight"] == "F32"

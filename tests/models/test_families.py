@@ -16,7 +16,8 @@ from targets.test_llama_cpp import GELU_TABLE, SINGLE_PRECISION, assert_faithful
 
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, sampling
-from tensorroll_cli.calibration.network import Network, torch_session
+from tensorroll_cli.calibration.devices import torch_session
+from tensorroll_cli.calibration.network import Network
 
 LONG = {"rope_type": "longrope", "long_factor": [1.5, 2.0, 3.0, 5.0], "short_factor": [1.1, 1.3, 1.0, 2.0]}
 LONG |= {"partial_rotary_factor": 0.5, "rope_theta": 100.0}

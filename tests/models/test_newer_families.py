@@ -19,6 +19,7 @@ from targets.test_llama_cpp import SINGLE_PRECISION
 
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate
+from tensorroll_cli.targets import open_artifact
 
 HALF = {"dtype": torch.bfloat16}
 ATTENTION_ONLY = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
@@ -163,7 +164,9 @@ def test_statistics_lower_the_divergence_in_each_target(name, written, cli, tmp_
     for path, asked in requests.items():
         cli("quantize", folder, *asked, "--set", "embed_tokens|lm_head=F32", "--threads", 1, "-o", path)
     exact, *others = (one["kl"] for one in cli.json("eval", *requests, "--against", folder, *text)["artifacts"])
-    assert exact < 1e-6
+    assert exact < 1e-6 and not open_artifact(tmp_path / "exact.gguf").differences(
+        open_model(folder).language("tested")
+    )
     assert all(0 < guided < 0.95 * plain for plain, guided in zip(others[::2], others[1::2], strict=True))
 
 

@@ -99,9 +99,9 @@ def test_a_ladder_keeps_its_finished_files(cli, original, stopped, tmp_path):
     assert len(calls) == 21 - 3 and all(tensorroll.verify(tmp_path / f"m-{bits}.gguf").ok for bits in (5, 6))
 
 
-@pytest.mark.parametrize(("nth", "lost"), [(9, False), (18, False), (21, False), (24, False), (24, True)])
+@pytest.mark.parametrize(("nth", "lost"), [(9, False), (17, False), (18, False), (19, False), (22, False), (22, True)])
 def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypatch, tmp_path, nth, lost):
-    """There are 15 steps of writing, 4 stages forward, 2 batches through the head and 4 stages back."""
+    """There are 16 steps of writing, 1 stage forward, 2 batches through the head and 4 stages back."""
     monkeypatch.setattr(calibrate, "LENGTH", 16)
     monkeypatch.setattr("tensorroll_cli.calibration.sweep.BATCH_TOKENS", 512)
     monkeypatch.setattr(progress, "_SECONDS", -1)
@@ -111,7 +111,7 @@ def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypa
     if lost:
         (tmp_path / "m.stats.journal.d/activations/inputs-0").write_bytes(b"")
     said = cli("calibrate", original, "-o", "m.stats", "--threads", 1).stderr
-    assert (len(calls), "damaged" in said) == (25 if lost else 26 - nth, lost)
+    assert (len(calls), "damaged" in said) == (23 if lost else 24 - nth, lost)
     assert (tmp_path / "m.stats").read_bytes() == (tmp_path / "clean.stats").read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean.stats", "m.stats"]
 

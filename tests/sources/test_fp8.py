@@ -84,7 +84,8 @@ def test_experts(kind, tmp_path, built):
     assert built(folder) == built(plain)
 
 
-def test_every_command_and_target_sees_the_products(pair, cli, tmp_path):
+def test_every_command_and_target_sees_the_products(pair, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorroll_cli.calibration.network.has_bf16", lambda device: False)  # Its twin is in F32.
     text, found = ("--text", families.write_text(tmp_path), "--threads", 1), []
     for number, folder in enumerate(pair):
         cli("calibrate", folder, *text, "-o", stats := tmp_path / f"{number}.stats")

@@ -162,8 +162,9 @@ class GgufFile(Artifact):
 
     def differences(self, language: LanguageModel) -> list[str]:
         def differs(found: object, wanted: object) -> bool:
-            if isinstance(found, list) and not isinstance(wanted, list):  # One for each layer.
-                return any(differs(one, wanted) for one in found)
+            if isinstance(found, list | tuple):  # One for each layer, or for each axis.
+                each = wanted if isinstance(wanted, list) else [wanted] * len(found)
+                return len(each) != len(found) or any(map(differs, found, each))
             if isinstance(found, float) and isinstance(wanted, float):
                 return not math.isclose(found, wanted, rel_tol=1e-5)
             return found != wanted

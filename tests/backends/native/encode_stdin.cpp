@@ -23,7 +23,7 @@ int main() {
         printf("%s\n", format.name);
         for (int way = 0; way < 4; ++way) {
             const float* importance = way % 2 ? input[rows] : nullptr;
-            format.encode({ways[way], format.block_size, format.block_bytes, importance, nullptr, nullptr, nullptr, blocks, losses});
+            format.encode({ways[way], format.block_size, format.block_bytes, importance, nullptr, nullptr, nullptr, nullptr, nullptr, 0, 0, blocks, losses});
             fwrite(blocks, format.block_bytes, rows * columns / format.block_size, stdout);
             fwrite(losses, sizeof losses, 1, stdout);
         }
