@@ -11,6 +11,8 @@ _STRIP, _RUN = 256, 2048
 _MOST_MEDIANS = 4
 """No sequence weighs more than so many typical ones. Now and then a model is near a tipping point on one, and the
 gradient there, which only holds for tiny errors, would outweigh all the others together."""
+_TOP_SHARE = 0.97
+"""An expert sees no whole sequences, so its tokens' gradients are cut to this quantile. Set on granite-3.1-1b-a400m."""
 
 
 def keeps_vectors(columns: int, rank: int | None, tokens: int) -> bool:
@@ -54,7 +56,7 @@ class Sums:
         """Its rows are those of so many whole `sequences`; None for an expert's."""
         squares = gradient.reshape(-1, len(self.rows)).to(torch.float32, copy=True).square_()
         inputs, weights = inputs.reshape(len(squares), -1), squares.sum(1)
-        limits = self._limits(weights * inputs.norm(dim=1).float().square(), sequences)
+        limits = self._limits(weights * inputs.norm(dim=1).float().square() if sequences else weights, sequences)
         self.rows += squares.mul_(limits[:, None]).sum(0)
         self.add(inputs * (weights * limits).sqrt()[:, None])
 
@@ -66,12 +68,13 @@ class Sums:
         self.add(gradient * limits.sqrt()[:, None])
 
     def _limits(self, masses: Tensor, sequences: int | None) -> Tensor:
-        """A factor for each token's mass, by the median of the sequences so far."""
-        if not sequences or len(masses) % sequences:
+        """A factor for each token's mass, by the sequences so far or, without those, by the tokens."""
+        if sequences and len(masses) % sequences:
             return torch.ones_like(masses)
-        self._masses = torch.cat([self._masses, own := masses.view(sequences, -1).sum(1)])
-        most = _MOST_MEDIANS * self._masses.sort().values[len(self._masses) // 2]
-        return torch.where((own > most) & (most > 0), most / own, 1).repeat_interleave(len(masses) // sequences)
+        self._masses = torch.cat([self._masses, own := masses.view(sequences or len(masses), -1).sum(1)])
+        share, times = (0.5, _MOST_MEDIANS) if sequences else (_TOP_SHARE, 1)
+        most = times * self._masses.sort().values[int(share * len(self._masses))]
+        return torch.where((own > most) & (most > 0), most / own, 1).repeat_interleave(len(masses) // len(own))
 
     def statistics(self, tokens: int) -> MatrixStatistics:
         shares, scale = self.rows / self.rows.sum().clamp(min=1e-30), self.weight / (2 * tokens)

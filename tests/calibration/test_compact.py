@@ -53,6 +53,13 @@ def test_one_sequence_with_a_vast_gradient_does_not_drown_the_others():
     assert_allclose(sums.statistics(24).shares, [7 / 11, 4 / 11], 1e-5)
 
 
+def test_nor_does_one_of_an_experts_tokens():
+    sums, gradient = Sums((1, 100), None, torch.empty(0)), torch.ones(100, 1)
+    gradient[7] = 1e4
+    sums.add_product(torch.eye(100), gradient, None)
+    assert sums.statistics(100).samples == pytest.approx(100)
+
+
 def test_joined_matrices_keep_their_rank():
     v = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
     terms = [
