@@ -109,9 +109,9 @@ class Network:
         self.context: int = getattr(self.config, "max_position_embeddings", None) or 1 << 20
         self.stages = [Stage((), self._before), *map(self._stage, range(len(self.blocks))), Stage((), self._after)]
         self.logits, self.embedding_scale = Logits(), 1.0
-        # Nothing shows that a model which was published in F32 bears BF16. GPT-2's logits do not.
+        # Nothing shows that a model which was published in F32 or F16 bears BF16. GPT-2 and Pythia do not.
         stored_wide = all(
-            one.dtype == "F32" and not isinstance(one, Decoded)
+            one.dtype != "BF16" and not isinstance(one, Decoded)
             for name in (self.embedding, *self.stacks)
             for one in self.weights.sources(name)
         )

@@ -138,10 +138,12 @@ def test_the_shelf_gives_nothing_that_is_damaged_and_leaves_room(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_bf16_measures_what_f32_does(tmp_path, monkeypatch, dtype, kind):
-    folder, found = tiny.write_model(tmp_path / "model", kind, dtype=dtype, num_hidden_layers=1), []
+def test_bf16_measures_what_f32_does(tmp_path, monkeypatch, kind):
+    folder, found = tiny.write_model(tmp_path / "model", kind, dtype=torch.bfloat16, num_hidden_layers=1), []
+    tiny.edit_weights(
+        folder, lambda all: all.update({name: one.float() * 1.001 for name, one in all.items() if "o_proj" in name})
+    )
     (text := tmp_path / "text").write_text(" ".join(tiny.CORPUS) * 9)
     monkeypatch.setattr("tensorroll_cli.calibration.sweep.draw", lambda chances, points: (99 * points).long())
     for narrow in (False, True):
@@ -155,9 +157,11 @@ def test_bf16_measures_what_f32_does(tmp_path, monkeypatch, dtype, kind):
         assert all(map(np.array_equal, *(one.fingerprints(name) for one in found)))
 
 
-def test_a_model_in_f32_stays_so(original, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_model_with_more_digits_is_run_in_f32(tmp_path, monkeypatch, dtype):
+    folder = tiny.write_model(tmp_path / "model", dtype=dtype)
     monkeypatch.setattr(network, "has_bf16", lambda _: True)
-    assert network.Network(open_model(original), "tested", "cpu").dtype == torch.float32
+    assert network.Network(open_model(folder), "tested", "cpu").dtype == torch.float32
 
 
 @pytest.mark.parametrize(("host", "reads"), [(10**9, 1), (0, 12)])
