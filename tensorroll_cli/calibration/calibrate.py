@@ -15,7 +15,7 @@ from ..runtime.jobs import Resources
 from ..runtime.journal import stamp
 from ..runtime.memory import Footprint, resident
 from ..runtime.observer import warn
-from ..sources.scan import CHUNK_WEIGHTS, digest, refuse_non_finite, scan
+from ..sources.scan import digest, refuse_non_finite, scan, window_rows
 from .corpus import reading_footprint
 from .devices import torch_session
 from .network import Network
@@ -102,7 +102,7 @@ class Calibration:
             if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
                 warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
             for found in self._sweep(progress, room).statistics(tied):
-                name, each = self._name(found.name, found.number), max(CHUNK_WEIGHTS // found.values.shape[1], 1)
+                name, each = self._name(found.name, found.number), window_rows(found.values.shape)
                 prints = fingerprints(band.float().cpu().numpy() for band in torch.split(found.values, each))
                 kept.add(name, writer.add(name, found.statistics, prints).as_json())
                 idle += [name] * (not found.reached and "expert" in name)

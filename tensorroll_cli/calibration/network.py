@@ -56,8 +56,16 @@ class _ReachedError(Exception):
     """Ends a forward pass early, with the states there."""
 
 
+def _states_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]  # type: ignore[no-any-return]
+
+
+def _states_out(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result[0]
+
+
 def _reach(*args: Any, **kwargs: Any) -> None:
-    raise _ReachedError(args[0] if args else kwargs["hidden_states"])
+    raise _ReachedError(_states_in(args, kwargs))
 
 
 @contextmanager
@@ -204,10 +212,10 @@ class Network:
         """Gives the number and the input of each stage after the first, as the whole model runs."""
 
         def before(at: int, block: nn.Module, args: Any, kwargs: Any) -> None:
-            seen(at, args[0] if args else kwargs["hidden_states"])
+            seen(at, _states_in(args, kwargs))
 
         def after(block: nn.Module, args: Any, result: Any) -> None:
-            seen(len(self.stages) - 1, result if isinstance(result, Tensor) else result[0])
+            seen(len(self.stages) - 1, _states_out(result))
 
         with ExitStack() as hooks:
             for at, block in enumerate(self.blocks, 1):
@@ -315,7 +323,6 @@ class Network:
                 with torch.no_grad():
                     self._until(self._head, torch.zeros_like(tokens), torch.zeros_like(states), note)
             args, kwargs = self._calls[layer, tuple(states.shape)]
-            result = self.blocks[layer](states.clone(), *args, **kwargs)
-            return result if isinstance(result, Tensor) else result[0]
+            return _states_out(self.blocks[layer](states.clone(), *args, **kwargs))
 
         return Stage(self.layers[layer], run)
