@@ -21,18 +21,20 @@ MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def matrices(model: str) -> list[Floats]:
-    """Up to 512 rows of the embedding and of each matrix in the middle layer, where rows suit every format."""
+    """The first rows of the embedding and of each matrix in the middle layer, where rows suit every format."""
     opened = open_model(model).language("measured")
     found = []
     for one in opened.parameters:
         if one.role.matrix and one.layer in (None, opened.family.layers // 2) and one.shape[1] % 256 == 0:
             values = widened(one.source.read(range(one.source.shape[0])))
-            found.append(np.ascontiguousarray((values.T if one.transposed else values)[:512]))
+            found.append(np.ascontiguousarray((values.T if one.transposed else values)[: arguments.rows]))
     return found
 
 
 def peer_encode(values: Floats, format: RowFormat, importance: Floats | None) -> NDArray[np.uint8]:
     blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
+    if importance is None and format.slow:  # It will not encode most of these without one.
+        importance = np.ones(values.shape[1], np.float32)
     source, target, weights = (
         ctypes.c_void_p(None if a is None else a.ctypes.data) for a in (values, blocks, importance)
     )
@@ -64,6 +66,8 @@ def trial(
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", default=MODELS)
+parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[name for name in FORMATS if name[0] in "QIMN"])
+parser.add_argument("--rows", type=int, default=512, help="of each matrix")
 parser.add_argument("--repeats", type=int, default=5)
 arguments = parser.parse_args()
 GGML, CPU = ggml(), CpuBackend()
@@ -71,7 +75,7 @@ MATRICES = [values for model in arguments.models for values in matrices(model)]
 
 print(f"{sum(values.size for values in MATRICES):,} weights in {len(MATRICES)} matrices on {CPU.device}\n")
 print("| Format | Ours | ggml | Speed | Error | With importance: ours | ggml | Speed | Error |" + "\n|" + "---|" * 9)
-for format in (format for format in FORMATS.values() if format.block_size > 1):
+for format in map(FORMATS.__getitem__, arguments.formats):
     cells = [format.name]
     for weighted in (False, True):
         (ours, our_errors), (theirs, their_errors) = (

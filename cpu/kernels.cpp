@@ -3,6 +3,7 @@
 
 #include "../kernels/block_feedback.h"
 #include "../kernels/group_formats.h"
+#include "../kernels/octets.h"
 
 namespace {
 
@@ -12,23 +13,25 @@ using tensorroll::Scan;
 
 constexpr int kTileColumns = 256;
 
-template <class Format, class Weights>
-void encode_rows(const Matrix& matrix, Weights importance, uint8_t* blocks, float* losses) {
+const Lattice* as_lattice(const void* table) { return static_cast<const Lattice*>(table); }
+
+template <class Format, class Weights> void encode_rows(const Job& job, Weights importance) {
+    const Matrix& matrix = job.values;
     const int64_t row_bytes = matrix.columns / Format::size * Format::bytes;
     Floats tile[kTileColumns];
     for (int64_t row = 0; row < matrix.rows; row += kLanes) {
         const Band<const uint8_t> source(matrix.data, matrix.row_stride, row, matrix.rows);
-        const Band<uint8_t> target(blocks, row_bytes, row, matrix.rows);
+        const Band<uint8_t> target(job.blocks, row_bytes, row, matrix.rows);
         BandSink sink{target, 0};
         Floats loss{};
         for (int64_t first = 0; first < matrix.columns; first += kTileColumns) {
             const int64_t count = matrix.columns - first < kTileColumns ? matrix.columns - first : kTileColumns;
             load_tile(matrix, source, first, count, tile);
             for (int c = 0; c < count; c += Format::size, sink.block_at += Format::bytes) {
-                loss += encode_block<Format, Floats>(BlockAt<const Floats*>{tile + c}, importance + (first + c), sink);
+                loss += encode_block<Floats>(Format{}, as_lattice(job.lattice), BlockAt<const Floats*>{tile + c}, importance + (first + c), sink);
             }
         }
-        memcpy(losses + row, &loss, sizeof(float) * source.count);
+        memcpy(job.losses + row, &loss, sizeof(float) * source.count);
     }
 }
 
@@ -43,52 +46,84 @@ __attribute__((noinline)) void carry_all(Floats* targets, int width, DenseFactor
     for (int at = 0; at < width; at += kPanel) carry_to<Floats>(targets + at, factor, errors, count, at);
 }
 
-template <class Format> void encode_in_order(const Job& job) {
-    const Matrix& matrix = job.values;
-    const int columns = int(matrix.columns), row_blocks = columns / job.block_size;
-    const Scratch<Floats> values(columns), errors(columns), spare(job.block_size), sums(job.rank);
-    const Scratch<Words> codes(columns);
-    const Scratch<Scales<Format, Floats>> scales(row_blocks);
-    const Row<Format, Floats> row{job.block_size, job.order,   job.pivots,  job.importance, values.items,
-                                  errors.items,   spare.items, codes.items, scales.items};
-    for (int64_t first = 0; first < matrix.rows; first += kLanes) {
-        const Band<const uint8_t> source(matrix.data, matrix.row_stride, first, matrix.rows);
-        const Band<uint8_t> target(job.blocks, int64_t(row_blocks) * job.block_bytes, first, matrix.rows);
-        load_tile(matrix, source, 0, columns, values.items);
-        Floats loss{};
-        for (int b = 0; b < row_blocks; ++b) row.begin_block(b);
-        for (int k = 0; k < job.rank; ++k) sums.items[k] = Floats{};
-        int64_t start = 0;
+// A band of rows on its way through a factor.
+template <class Format> struct FedBand {
+    Row<Format, Floats> row;
+    Floats* sums;
+    Floats loss;
+
+    void begin(const Job& job, int64_t first) {
+        const Matrix& matrix = job.values;
+        load_tile(matrix, Band<const uint8_t>(matrix.data, matrix.row_stride, first, matrix.rows), 0, matrix.columns, row.values);
+        for (int b = 0; b < matrix.columns / job.block_size; ++b) row.begin_block(b);
+        for (int k = 0; k < job.rank; ++k) sums[k] = Floats{};
+        loss = Floats{};
+    }
+
+    // Takes the strip at `start`, or the whole row if that is one group. Returns where it has got to.
+    int64_t advance(const Job& job, int64_t start) {
+        const int64_t columns = job.values.columns;
         if constexpr (Format::group == 0) {
             if (job.block_size > job.strip) {
-                loss = round_group(row, StripFactor<Floats*>{job.panels, job.vectors, job.gains, columns, job.strip, job.rank, sums.items}, 0);
-                start = columns;
+                loss = round_group(row, StripFactor<Floats*>{job.panels, job.vectors, job.gains, columns, job.strip, job.rank, sums}, 0);
+                return columns;
             }
         }
-        for (; start < columns; start += job.strip) {
-            const int count = int(columns - start < job.strip ? columns - start : job.strip);
-            Floats* own = errors.items + start;
-            if (start) carry_all(own, count, {job.gains + start * job.rank, job.rank}, sums.items, job.rank);
-            row.round_strip(job.panels + start * job.strip, job.strip, int(start), int(start) + count, loss);
-            if (start + count < columns) carry_all(sums.items, job.rank, {job.vectors + start * kPanel, columns}, own, count);
-        }
+        const int count = int(columns - start < job.strip ? columns - start : job.strip);
+        Floats* own = row.errors + start;
+        if (start) carry_all(own, count, {job.gains + start * job.rank, job.rank}, sums, job.rank);
+        row.round_strip(job.panels + start * job.strip, job.strip, int(start), int(start) + count, loss);
+        if (start + count < columns) carry_all(sums, job.rank, {job.vectors + start * kPanel, columns}, own, count);
+        return start + count;
+    }
+
+    void finish(const Job& job, int64_t first) const {
+        const int64_t row_blocks = job.values.columns / job.block_size;
+        const Band<uint8_t> target(job.blocks, row_blocks * job.block_bytes, first, job.values.rows);
         for (int b = 0; b < row_blocks; ++b) {
             BandSink sink{target, int64_t(b) * job.block_bytes};
             pack_block(row, b, sink);
         }
-        memcpy(job.losses + first, &loss, sizeof(float) * source.count);
+        memcpy(job.losses + first, &loss, sizeof(float) * target.count);
+    }
+};
+
+// So many rows take each strip in turn, while its part of the factor is in the cache.
+constexpr int kRowsTogether = 64;
+
+template <class Format> void encode_in_order(const Job& job) {
+    const int64_t rows = job.values.rows, columns = job.values.columns, row_blocks = columns / job.block_size;
+    const int most = job.rank ? int(((rows < kRowsTogether ? rows : kRowsTogether) + kLanes - 1) / kLanes) : 1;
+    const Scratch<Floats> values(most * columns), errors(most * columns), spare(job.block_size), sums(most * job.rank);
+    const Scratch<Words> codes(most * columns);
+    const Scratch<Scales<Format, Floats>> scales(most * row_blocks);
+    const Scratch<FedBand<Format>> bands(most);
+    for (int i = 0; i < most; ++i) {
+        bands.items[i].row = {job.block_size, job.order, job.pivots, job.importance, values.items + i * columns, errors.items + i * columns,
+                              spare.items, codes.items + i * columns, scales.items + i * row_blocks, as_lattice(job.lattice)};
+        bands.items[i].sums = sums.items + i * job.rank;
+    }
+    for (int64_t first = 0; first < rows; first += most * kLanes) {
+        int count = 0;
+        for (; count < most && first + count * kLanes < rows; ++count) bands.items[count].begin(job, first + count * kLanes);
+        for (int64_t start = 0, reached = 0; start < columns; start = reached) {
+            for (int i = 0; i < count; ++i) reached = bands.items[i].advance(job, start);
+        }
+        for (int i = 0; i < count; ++i) bands.items[i].finish(job, first + i * kLanes);
     }
 }
 
 template <class Format> void encode_blocks(const Job& job) {
     if (job.order) encode_in_order<Format>(job);
-    else if (job.importance) encode_rows<Format>(job.values, job.importance, job.blocks, job.losses);
-    else encode_rows<Format>(job.values, Unweighted{}, job.blocks, job.losses);
+    else if (job.importance) encode_rows<Format>(job, job.importance);
+    else encode_rows<Format>(job, Unweighted{});
 }
 
-template <class Format> void decode_blocks(const uint8_t* blocks, int64_t count, float* values) {
+template <class Format> void decode_blocks(const void* lattice, const uint8_t* blocks, int64_t count, float* values) {
     for (int64_t b = 0; b < count; ++b, blocks += Format::bytes) {
-        for (int first = 0; first < Format::size; first += 16, values += 16) decode_sixteen<Format>(blocks, first, values);
+        for (int first = 0; first < Format::size; first += 16, values += 16) {
+            decode_sixteen(Format{}, as_lattice(lattice), blocks, first, values);
+        }
     }
 }
 
@@ -124,7 +159,7 @@ template <class Format> void encode_floats(const Job& job) {
     });
 }
 
-template <class Format> void decode_floats(const uint8_t* __restrict__ stored, int64_t count, float* __restrict__ values) {
+template <class Format> void decode_floats(const void*, const uint8_t* __restrict__ stored, int64_t count, float* __restrict__ values) {
     constexpr int64_t width = sizeof(typename Format::Stored);
     for (int64_t i = 0; i < count; ++i) values[i] = Format::widen(stored_at<Format>(stored + i * width));
 }
@@ -156,10 +191,13 @@ Scan scan(const uint8_t* data, Dtype dtype, int64_t count) {
     return with_dtype(dtype, [&](auto source) { return scan_values<decltype(source)>(data, count); });
 }
 
-#define BLOCK(Format) {#Format, Format::size, Format::bytes, 0, encode_blocks<Format>, decode_blocks<Format>},
-#define FLOAT(Format) {#Format, 1, sizeof(Format::Stored), 0, encode_floats<Format>, decode_floats<Format>},
-#define GROUP(Format) {#Format, 0, Format::bytes, Format::bits, encode_in_order<Format>, nullptr},
-const FormatKernels formats[] = {TENSORROLL_BLOCK_FORMATS(BLOCK) TENSORROLL_FLOAT_FORMATS(FLOAT) TENSORROLL_GROUP_FORMATS(GROUP)};
+#define BLOCK(Format) {#Format, Format::size, Format::bytes, 0, 0, encode_blocks<Format>, decode_blocks<Format>},
+#define OCTET(Format) \
+    {#Format, Format::size, Format::bytes, 0, Format::Grid::width > 1 ? sizeof(Lattice) : 0, encode_blocks<Format>, decode_blocks<Format>},
+#define FLOAT(Format) {#Format, 1, sizeof(Format::Stored), 0, 0, encode_floats<Format>, decode_floats<Format>},
+#define GROUP(Format) {#Format, 0, Format::bytes, Format::bits, 0, encode_in_order<Format>, nullptr},
+const FormatKernels formats[] = {TENSORROLL_BLOCK_FORMATS(BLOCK) TENSORROLL_OCTET_FORMATS(OCTET)
+                                 TENSORROLL_FLOAT_FORMATS(FLOAT) TENSORROLL_GROUP_FORMATS(GROUP)};
 
 }  // namespace
 

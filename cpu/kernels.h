@@ -25,6 +25,7 @@ struct Job {
     int strip, rank;
     uint8_t* blocks;
     float* losses;
+    const void* lattice;
 };
 
 struct Scan {
@@ -35,9 +36,9 @@ struct Scan {
 // A group format has no block size of its own and no `decode`, and its codes come on top of its `block_bytes`.
 struct FormatKernels {
     const char* name;
-    int block_size, block_bytes, code_bits;
+    int block_size, block_bytes, code_bits, lattice_bytes;
     void (*encode)(const Job& job);
-    void (*decode)(const uint8_t* blocks, int64_t block_count, float* values);
+    void (*decode)(const void* lattice, const uint8_t* blocks, int64_t block_count, float* values);
 };
 
 struct Kernels {

@@ -17,6 +17,7 @@ namespace {
 
 template <class Item, int Rank> using Dense = nb::ndarray<Item, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 using Panels = std::optional<Dense<const float, 3>>;
+using Table = Dense<const uint32_t, 1>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 
 void require(bool holds, const char* rule) {
@@ -104,7 +105,12 @@ template <class Array> auto data_or_null(const std::optional<Array>& array, size
     return array ? array->data() : nullptr;
 }
 
-void encode(const std::string& instruction_set, const std::string& name, int block_size, const AnyMatrix& values,
+const void* checked_lattice(const FormatKernels& format, const Table& lattice) {
+    require(lattice.nbytes() == size_t(format.lattice_bytes), "the lattice is not of the format's size");
+    return lattice.data();
+}
+
+void encode(const std::string& instruction_set, const std::string& name, int block_size, const Table& lattice, const AnyMatrix& values,
             const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
             const std::optional<Dense<const int32_t, 1>>& order, const std::optional<Dense<const float, 2>>& pivots,
             const Panels& panels, const Panels& vectors, const Panels& gains, const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
@@ -116,7 +122,7 @@ void encode(const std::string& instruction_set, const std::string& name, int blo
     const Job job{as_matrix(values, dtype), format.block_size, format.block_bytes, data_or_null(importance, columns),
                   data_or_null(order, columns), data_or_null(pivots, columns), data_or_null(panels, columns * strip),
                   data_or_null(vectors, columns * rank), data_or_null(gains, columns * rank), int(strip), int(rank),
-                  blocks.data(), losses.data()};
+                  blocks.data(), losses.data(), checked_lattice(format, lattice)};
     require(bool(vectors) == bool(gains) && rank % 8 == 0 && (gains || strip == columns), "strips need vectors and gains");
     const size_t group = format.code_bits && size_t(block_size) != columns ? block_size : 32;
     require(strip == columns || (strip && strip < columns && strip % group == 0), "a strip must be whole groups");
@@ -131,12 +137,13 @@ void encode(const std::string& instruction_set, const std::string& name, int blo
     format.encode(job);
 }
 
-void decode(const std::string& instruction_set, const std::string& name, const Dense<const uint8_t, 2>& blocks,
+void decode(const std::string& instruction_set, const std::string& name, const Table& lattice, const Dense<const uint8_t, 2>& blocks,
             const Dense<float, 2>& values) {
     const FormatKernels format = find_format(instruction_set, name);
     check_blocks(format, values.shape(0), values.shape(1), blocks.size());
+    const void* table = checked_lattice(format, lattice);
     nb::gil_scoped_release released;
-    format.decode(blocks.data(), values.size() / format.block_size, values.data());
+    format.decode(table, blocks.data(), values.size() / format.block_size, values.data());
 }
 
 void multiply(const std::string& instruction_set, const std::string& format, const Dense<const float, 2>& activations,
@@ -193,10 +200,10 @@ std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig,
 NB_MODULE(_native, module) {
     using namespace nb::literals;
     module.def("instruction_sets", instruction_sets);
-    module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "values"_a, "dtype"_a, "importance"_a.none(),
+    module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "lattice"_a, "values"_a, "dtype"_a, "importance"_a.none(),
                "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "vectors"_a.none(), "gains"_a.none(),
                "blocks"_a.noconvert(), "losses"_a.noconvert());
-    module.def("decode", decode, "instruction_set"_a, "format"_a, "blocks"_a, "values"_a.noconvert());
+    module.def("decode", decode, "instruction_set"_a, "format"_a, "lattice"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());
     module.def("decode_runs", decode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "stored"_a, "values"_a.noconvert());

@@ -84,6 +84,7 @@ struct BandSink {
         memcpy(words, &word, sizeof word);
         for (int r = 0; r < kLanes; ++r) memcpy(band.rows[r] + block_at + at, words + r, Bytes);
     }
+    LANE_FN void put8(int at, Words word) { put<1>(at, word); }
     LANE_FN void put16(int at, Words word) { put<2>(at, word); }
     LANE_FN void put32(int at, Words word) { put<4>(at, word); }
     LANE_FN void put128(int at, const Words* words) {

@@ -54,6 +54,7 @@ VECTOR_FN Words byte_indices(Words index) { return (index & 15u) | 0x80808000u; 
 
 VECTOR_FN Floats lesser(Floats a, Floats b) { return vminq_f32(a, b); }
 VECTOR_FN Floats greater(Floats a, Floats b) { return vmaxq_f32(a, b); }
+VECTOR_FN Floats multiply_add(Floats a, float b, Floats c) { return vfmaq_n_f32(c, a, b); }
 VECTOR_FN Words zip_low(Words a, Words b) { return vzip1q_u32(a, b); }
 VECTOR_FN Words zip_high(Words a, Words b) { return vzip2q_u32(a, b); }
 VECTOR_FN Words table_byte(uint64_t low, uint64_t high, Words index) {
@@ -88,6 +89,7 @@ VECTOR_FN Words load_quads(const uint8_t* const* rows, int64_t at) {
 
 VECTOR_FN Floats lesser(Floats a, Floats b) { return X86(min_ps)(a, b); }
 VECTOR_FN Floats greater(Floats a, Floats b) { return X86(max_ps)(a, b); }
+VECTOR_FN Floats multiply_add(Floats a, float b, Floats c) { return X86(fmadd_ps)(a, X86(set1_ps)(b), c); }
 VECTOR_FN Words zip_low(Words a, Words b) { return (Words)X86(unpacklo_epi32)((X86Words)a, (X86Words)b); }
 VECTOR_FN Words zip_high(Words a, Words b) { return (Words)X86(unpackhi_epi32)((X86Words)a, (X86Words)b); }
 VECTOR_FN Words table_byte(uint64_t low, uint64_t high, Words index) {

@@ -8,6 +8,7 @@ struct Job {
     uint8_t* blocks;          // null to measure only
     float* parts;             // [parts of a row][rows]: the loss of each block, or of each interleaved run of floats
     float* losses;            // by row
+    const Lattice* lattice;
 };
 
 namespace {
@@ -36,16 +37,16 @@ template <class Format, class Weights> DEVICE_FN float encode_part(const Job& jo
     } else {
         const int64_t column = part * Format::size, block = (row * columns + column) / Format::size;
         BlockSink<Format> sink{job.blocks ? job.blocks + block * Format::bytes : nullptr};
-        return encode_block<Format, float>(BlockOfMatrix{job.values, row, column}, w + column, sink);
+        return encode_block<float>(Format{}, job.lattice, BlockOfMatrix{job.values, row, column}, w + column, sink);
     }
 }
 
-template <class Format> DEVICE_FN void decode_run(const uint8_t* stored, int64_t count, int64_t first, float* values) {
+template <class Format> DEVICE_FN void decode_run(const Lattice* lattice, const uint8_t* stored, int64_t count, int64_t first, float* values) {
     if constexpr (kIsFloat<Format>) {
         const auto* items = reinterpret_cast<const typename Format::Stored*>(stored);
         for (int64_t i = first; i < first + 16 && i < count; ++i) values[i] = Format::widen(uint32_t(items[i]));
     } else {
-        decode_sixteen<Format>(stored + first / Format::size * Format::bytes, int(first % Format::size), values + first);
+        decode_sixteen(Format{}, lattice, stored + first / Format::size * Format::bytes, int(first % Format::size), values + first);
     }
 }
 
@@ -71,6 +72,6 @@ KERNEL sum_losses(const Job* jobs) {
 }
 
 // A thread for each sixteen of the `count` values.
-KERNEL decode(const uint8_t* stored, int64_t count, float* values) {
-    if (16 * thread_index() < count) decode_run<FORMAT>(stored, count, 16 * thread_index(), values);
+KERNEL decode(const Lattice* lattice, const uint8_t* stored, int64_t count, float* values) {
+    if (16 * thread_index() < count) decode_run<FORMAT>(lattice, stored, count, 16 * thread_index(), values);
 }

@@ -17,6 +17,7 @@ struct Rows {
     Scales<FORMAT, float>* scales;  // [rows][blocks]
     uint8_t* blocks;                // null to measure only
     float* losses;
+    const Lattice* lattice;
 };
 
 // The host sets aside a byte a value for each block's scales, and no group is shorter than a panel.
@@ -34,7 +35,7 @@ struct Share {
         : rows(all.source.rows), index(thread_index() % rows), item(int(thread_index() / rows)),
           columns(int(all.source.columns)), blocks(columns / int(all.block_size)),
           row{int(all.block_size), all.order, all.pivots, all.importance, {all.values + index, rows},
-              {all.errors + index, rows}, {all.spare + index, rows}, {all.codes + index, rows}, all.scales + index * blocks} {}
+              {all.errors + index, rows}, {all.spare + index, rows}, {all.codes + index, rows}, all.scales + index * blocks, all.lattice} {}
 };
 
 }  // namespace

@@ -8,7 +8,7 @@
 #define FORMAT Q4_K
 #endif
 
-#include "../kernels/block.h"
+#include "../kernels/octets.h"
 
 #define KERNEL extern "C" __global__ __launch_bounds__(128, 2) void
 #define DEVICE_FN __device__ __forceinline__
@@ -81,8 +81,12 @@ struct Matrix {
 template <class Format> struct BlockSink {
     uint8_t* block;
 
+    LANE_FN void put8(int at, uint32_t word) {
+        if (block) block[at] = uint8_t(word);
+    }
     LANE_FN void put16(int at, uint32_t word) {
-        if (block) *reinterpret_cast<uint16_t*>(block + at) = uint16_t(word);
+        if (Format::bytes % 2) put8(at, word), put8(at + 1, word >> 8);
+        else if (block) *reinterpret_cast<uint16_t*>(block + at) = uint16_t(word);
     }
     LANE_FN void put32(int at, uint32_t word) {
         if (Format::bytes % 4 || at % 4) put16(at, word), put16(at + 2, word >> 16);

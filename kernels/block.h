@@ -1,6 +1,7 @@
 // Encoding and decoding one block.
 #pragma once
 
+#include "lattice.h"
 #include "pack.h"
 
 namespace {
@@ -25,9 +26,9 @@ template <class Format, class Lane> struct Rounder {
     LANE_FN void operator()(const Lane* x, const float*, Rounded<Lane>* rounded) const { *rounded = (*this)(*x); }
 };
 
-// Writes one block a lane to the sink and returns its weighted squared error.
-template <class Format, class Lane, class Block, class Weights, class Sink>
-LANE_FN Lane encode_block(const Block& block, Weights w, Sink& sink) {
+// Writes one block a lane to the sink and returns its weighted squared error. Only some formats have a lattice.
+template <class Lane, class Format, class Block, class Weights, class Sink>
+LANE_FN Lane encode_block(Format, const Lattice*, const Block& block, Weights w, Sink& sink) {
     const Scales<Format, Lane> scales = fit_scales<Format, Lane>(block, w);
     Codes<Format, Lane> codes;
     Lane loss{};
@@ -56,7 +57,7 @@ LANE_FN Lane encode_block(const Block& block, Weights w, Sink& sink) {
 
 // Decodes the sixteen values from `first` on, a multiple of 16: they always share their scales.
 template <class Format>
-LANE_FN void decode_sixteen(const uint8_t* __restrict__ block, int first, float* __restrict__ values) {
+LANE_FN void decode_sixteen(Format, const Lattice*, const uint8_t* __restrict__ block, int first, float* __restrict__ values) {
     using Low = typename Format::Low;
     const int g = first / Format::group;
     const float step = stored_step<Format>(block, g);

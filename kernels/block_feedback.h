@@ -12,7 +12,37 @@ template <class Lane> struct Placement {
 };
 
 // Four times as many trials lower the loss by a further 1 to 3 per cent.
-constexpr int kWideTrials = 20, kNearTrials = 8;
+constexpr int kWideTrials = 19, kNearTrials = 8;
+
+// Two trials in one walk. Each value waits for the error of the one before, so one trial leaves a core half idle.
+template <class Lane> struct Pair {
+    Lane a, b;
+
+    LANE_FN Pair operator-(Pair other) const { return {a - other.a, b - other.b}; }
+    LANE_FN Pair operator*(Pair other) const { return {a * other.a, b * other.b}; }
+    LANE_FN Pair operator*(float other) const { return {a * other, b * other}; }
+    LANE_FN void operator+=(Pair other) { a += other.a, b += other.b; }
+};
+
+template <class Lane> LANE_FN Pair<Lane> multiply_add(Pair<Lane> x, float u, Pair<Lane> sum) {
+    return {multiply_add(x.a, u, sum.a), multiply_add(x.b, u, sum.b)};
+}
+
+// Only losses are wanted of a pair, so it has no codes.
+template <class Lane> struct Rounded<Pair<Lane>> {
+    Pair<Lane> level;
+};
+
+template <class Format, class Lane> struct PairRounder {
+    static constexpr int width = 1;
+    Rounder<Format, Lane> a, b;
+    LANE_FN void operator()(const Pair<Lane>* x, const float*, Rounded<Pair<Lane>>* rounded) const { rounded->level = {a(x->a).level, b(x->b).level}; }
+};
+
+template <class Lane> struct Twice {
+    const Lane* values;
+    LANE_FN Pair<Lane> operator[](int i) const { return {values[i], values[i]}; }
+};
 
 // Puts the group's extremes near the ends of the grid, over a wider span than the plain search tries.
 template <class Format, class Lane> LANE_FN Placement<Lane> wide_trial(Range<Lane> range, Square point) {
@@ -57,7 +87,6 @@ LANE_FN Lane round_group(const Row<Format, Lane, Items>& row, Factor factor, int
     const int32_t* order = row.order + start;
     const float* pivots = row.pivots + start;
     Lane ideal[Format::group], misses[Format::group];  // `ideal` is what it would best hold if it were not rounded
-    Rounded<Lane> rounded[Format::group];
     walk<Lane>(factor, pivots, Format::group, Unrounded{}, row.errors + start, +misses,
                [&](int i, Rounded<Lane> found) { return row.values[order[i]] - (ideal[i] = found.level); });
 
@@ -68,29 +97,36 @@ LANE_FN Lane round_group(const Row<Format, Lane, Items>& row, Factor factor, int
     Placement<Lane> best = snap<Format, Lane>({fit.step, fit.offset}, units, per);
     Lane best_loss = splat<Lane>(3e38f);
     Square point;
-    // The first trial is the plain fit; the last repeats the winner, to leave its codes in `rounded`.
-    for (int i = 0, last = kWideTrials + kNearTrials + 1; i <= last; ++i, point.advance()) {
-        Placement<Lane> trial = best;
-        if (i > 0 && i < last) {
-            trial = i <= kWideTrials ? wide_trial<Format>(range, point) : near_trial<Format>(best, units, point);
-            trial = snap<Format>(trial, units, per);
-        }
-        const Lane loss = walk<Lane>(factor, pivots, Format::group, Rounder<Format, Lane>(trial.step, trial.offset), +ideal, +misses,
-                                     [&](int j, Rounded<Lane> found) { return rounded[j] = found, ideal[j] - found.level; });
+    const auto trial = [&](int i) {  // The first is the plain fit.
+        const Placement<Lane> wanted = i <= kWideTrials ? wide_trial<Format>(range, point) : near_trial<Format>(best, units, point);
+        point.advance();
+        return i ? snap<Format>(wanted, units, per) : best;
+    };
+    const auto consider = [&](Placement<Lane> tried, Lane loss) {
         const auto better = loss < best_loss;
         best_loss = better ? loss : best_loss;
-        best = {better ? trial.step : best.step, better ? trial.offset : best.offset};
+        best = {better ? tried.step : best.step, better ? tried.offset : best.offset};
+    };
+    LANE_ROLLED
+    for (int i = 0; i <= kWideTrials + kNearTrials; i += 2) {
+        const Placement<Lane> a = trial(i), b = trial(i + 1);
+        const PairRounder<Format, Lane> round{{a.step, a.offset}, {b.step, b.offset}};
+        const Twice<Lane> both{ideal};
+        Pair<Lane> errors[Format::group];
+        const auto losses = walk<Pair<Lane>>(factor, pivots, Format::group, round, both, +errors,
+                                             [&](int j, Rounded<Pair<Lane>> found) { return both[j] - found.level; });
+        consider(a, losses.a), consider(b, losses.b);
     }
+    walk<Lane>(factor, pivots, Format::group, Rounder<Format, Lane>(best.step, best.offset), +ideal, +misses, [&](int i, Rounded<Lane> found) {
+        row.errors[start + i] = row.values[order[i]] - found.level, row.codes[order[i]] = found.code;
+        return ideal[i] - found.level;
+    });
 
     if constexpr (kGroups<Format> == 1) {
         scales = Scales<Format, Lane>{{best.step, best.offset}, {{splat<Lane>(1.0f), splat<Lane>(1.0f)}}};
     } else {
         const int g = order[0] % Format::size / Format::group;
         scales.counts[g] = {round_nearest(best.step * per.step), round_nearest(best.offset * per.offset)};
-    }
-    for (int i = 0; i < Format::group; ++i) {
-        row.errors[start + i] = row.values[order[i]] - rounded[i].level;
-        row.codes[order[i]] = rounded[i].code;
     }
     return best_loss;
 }

@@ -28,13 +28,13 @@ struct DenseFactor {
         for (int i = 0; i < to; ++i, u += kPanel) {
             const Lane error = errors[i];
             LANE_UNROLL
-            for (int j = 0; j < kPanel; ++j) targets[j] += error * u[j];
+            for (int j = 0; j < kPanel; ++j) targets[j] = multiply_add(error, u[j], targets[j]);
         }
     }
 
     // Adds the error of position at + i to the target of at + j, in the same panel.
     template <class Lane> LANE_FN void pass(Lane error, int at, int i, int j, Lane& target) const {
-        target += error * panels[at * (columns + kPanel) + i * kPanel + j];
+        target = multiply_add(error, panels[at * (columns + kPanel) + i * kPanel + j], target);
     }
 };
 
@@ -50,6 +50,12 @@ struct IdentityFactor {
 struct Unrounded {
     static constexpr int width = 1;
     template <class Lane> LANE_FN void operator()(const Lane* x, const float*, Rounded<Lane>* rounded) const { *rounded = {*x, Word<Lane>{}}; }
+};
+
+// With this one, a walk over errors only adds up their loss.
+struct Zeroed {
+    static constexpr int width = 1;
+    template <class Lane> LANE_FN void operator()(const Lane*, const float*, Rounded<Lane>* rounded) const { *rounded = {Lane{}, Word<Lane>{}}; }
 };
 
 // Rounds `count` positions, which start out as `carried`, and returns their loss. `pivots` is D, as [count][width].
@@ -113,7 +119,7 @@ template <class Sums> struct StripFactor {
     }
 
     template <class Lane> LANE_FN void pass(Lane error, int at, int i, int j, Lane& target) const {
-        target += error * panels[at * strip + (at % int(strip) + i) * kPanel + j];
+        target = multiply_add(error, panels[at * strip + (at % int(strip) + i) * kPanel + j], target);
     }
 };
 
@@ -130,6 +136,7 @@ template <class Format, class Lane, template <class> class Items = Pointer> stru
     Items<Lane> spare;                 // a block long
     Items<Word<Lane>> codes;           // by column
     Scales<Format, Lane>* scales;      // by block
+    const Lattice* lattice;
 
     LANE_FN void begin_block(int b) const {
         fit_block(*this, b);

@@ -1,17 +1,20 @@
 // What the kernels may ask of a lane type, given here for `float`: one lane a thread.
 // A vector back end declares the same primitives for its own type before it includes this file.
-// Every operation is exactly rounded and none is fused, so all lane types give the same bits.
+// Every operation is exactly rounded and only `multiply_add` is fused, so all lane types give the same bits.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 #ifdef __CUDACC__
 #define LANE_FN __host__ __device__ __forceinline__
+#define LANE_APART __host__ __device__ __noinline__  // for what is long, and called from several places
 #define LANE_UNROLL _Pragma("unroll")
 #define LANE_ROLLED _Pragma("unroll 1")  // where unrolling would run a GPU thread out of registers
 #else
 #define LANE_FN inline __attribute__((always_inline))
+#define LANE_APART __attribute__((noinline))
 #define LANE_UNROLL _Pragma("GCC unroll 32")
 #define LANE_ROLLED
 #endif
@@ -34,6 +37,7 @@ LANE_FN float from_bits(uint32_t bits) {
 LANE_FN float to_float(uint32_t small) { return float(int32_t(small)); }
 LANE_FN float lesser(float a, float b) { return a < b ? a : b; }
 LANE_FN float greater(float a, float b) { return a > b ? a : b; }
+LANE_FN float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
 LANE_FN float lookup(const float* table, uint32_t index) { return table[index]; }
 

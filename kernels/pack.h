@@ -1,5 +1,5 @@
 // Pack: between a block's codes and scales and its bytes.
-// A sink takes little-endian words at byte offsets: put16(at, word), put32(at, word), put128(at, words).
+// A sink takes little-endian words at byte offsets: put8(at, word), put16(at, word), put32(at, word), put128(at, words).
 #pragma once
 
 #include "fit_scales.h"
@@ -48,9 +48,15 @@ template <class Format, class Lane> struct Codes {
     template <class Sink> LANE_FN void store(Sink& sink) const { low.store(sink), high.store(sink); }
 };
 
+template <class Bits> LANE_FN void put_bits(Bits* words, int at, int count, Bits code) {
+    code &= (1u << count) - 1;
+    words[at / 32] |= code << (at % 32);
+    if (at % 32 + count > 32) words[at / 32 + 1] |= code >> (32 - at % 32);
+}
+
 template <class Bits> LANE_FN void put_field(Bits* words, Field field, Bits code) {
-    words[field.low_at / 32] |= (code & ((1u << field.low_bits) - 1)) << (field.low_at % 32);
-    if (field.high_bits) words[field.high_at / 32] |= (code >> field.low_bits) << (field.high_at % 32);
+    put_bits(words, field.low_at, field.low_bits, code);
+    if (field.high_bits) put_bits(words, field.high_at, field.high_bits, code >> field.low_bits);
 }
 
 template <class Format, class Lane, class Sink>
@@ -78,8 +84,10 @@ LANE_FN void store_scales(const Scales<Format, Lane>& scales, Sink& sink) {
     }
 }
 
+// They lie within two bytes.
 LANE_FN uint32_t bits_at(const uint8_t* bytes, int at, int count) {
-    return uint32_t(bytes[at / 8] >> (at % 8)) & ((1u << count) - 1);
+    const uint32_t next = at % 8 + count > 8 ? bytes[at / 8 + 1] : 0;
+    return (bytes[at / 8] | next << 8) >> (at % 8) & ((1u << count) - 1);
 }
 
 LANE_FN uint32_t field_at(const uint8_t* bytes, Field field) {

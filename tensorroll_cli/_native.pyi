@@ -8,6 +8,7 @@ def encode(
     instruction_set: str,
     format: str,
     block_size: int,
+    lattice: NDArray[np.uint32],
     values: NDArray[Any],
     dtype: str,
     importance: NDArray[np.float32] | None,
@@ -19,7 +20,13 @@ def encode(
     blocks: NDArray[np.uint8],
     losses: NDArray[np.float32],
 ) -> None: ...
-def decode(instruction_set: str, format: str, blocks: NDArray[np.uint8], values: NDArray[np.float32]) -> None: ...
+def decode(
+    instruction_set: str,
+    format: str,
+    lattice: NDArray[np.uint32],
+    blocks: NDArray[np.uint8],
+    values: NDArray[np.float32],
+) -> None: ...
 def multiply(
     instruction_set: str,
     format: str,

@@ -36,7 +36,7 @@ def plan(
     options, running = options or PlanOptions(), running or RunOptions()
     model = open_model(model, revision=options.revision)
     with working(running, files_of(model, *options.guide_files.paths)) as (resources,):
-        return plans_for(open_target(model, options), [budget], options, running, resources)[0]
+        return planner_for(open_target(model, options), [budget], options, running, resources).plans([budget])[0]
 
 
 def write_plans(
@@ -49,7 +49,7 @@ def write_plans(
         check_document_output(path, [*model.checkpoint.files(), *options.guide_files.paths])
     with working(running, files_of(model, *options.guide_files.paths), paths, settings_of(budgets, options)) as each:
         target = open_target(model, options, each[0], converted_path)
-        plans = plans_for(target, budgets, options, running, each[0])
+        plans = planner_for(target, budgets, options, running, each[0]).plans(budgets)
         for path, made in zip(paths, plans, strict=True):
             made.write(path)
     return plans
@@ -72,7 +72,7 @@ def open_target(
     return kind(model, model.source, asked)
 
 
-def plans_for(
+def planner_for(
     target: Target,
     budgets: Sequence[Budget],
     options: PlanOptions,
@@ -80,7 +80,7 @@ def plans_for(
     resources: Resources,
     outputs: Sequence[Path] = (),
     calibrating: Footprint | None = None,
-) -> list[Plan]:
+) -> FlatPlanner | RollPlanner:
     def foresee(largest: Callable[[bool], Footprint], later: int) -> None:
         footprint = largest(bool(calibrating or options.stats))
         later += (len(budgets) - 1) * later // _RUNG_SHARE
@@ -96,9 +96,9 @@ def plans_for(
 
     backend = backend_to_measure(running)
     if isinstance(target, TreeTarget):
-        return RollPlanner(target, options, backend, resources, foresee).plans(budgets)
+        return RollPlanner(target, options, backend, resources, foresee)
     assert isinstance(target, FlatTarget)
-    return FlatPlanner(target, options, backend.losses, resources, foresee).plans(budgets)
+    return FlatPlanner(target, options, backend.losses, resources, foresee)
 
 
 def about_least_bytes(model: Model, budget: Budget) -> int:

@@ -17,7 +17,7 @@ from ..runtime.shelf import Shelf
 from ..targets import target_for
 from .calibrate import Texts, calibration_of, text_paths
 from .inputs import AnyModel, files_of, open_model
-from .plan import about_least_bytes, open_target, plans_for, settings_of
+from .plan import about_least_bytes, open_target, planner_for, settings_of
 from .run import claimed, run_plan
 
 
@@ -80,11 +80,10 @@ def quantize(
             target = open_target(model, options, first, stats.with_name("converted.gguf"))
             if calibrated or text:
                 calibration = calibration_of(model, text, tokens, running, first)
-                # A plan without statistics finds any fault in the options, before the long wait.
-                plans_for(target, budgets, options, running, first, outputs, calibration.footprint)
+                planner_for(target, budgets, options, running, first, outputs, calibration.footprint).check(budgets)
                 options = replace(options, stats=stats)
                 calibration.write(stats)
-            plans = plans_for(target, budgets, options, running, first, outputs)
+            plans = planner_for(target, budgets, options, running, first, outputs).plans(budgets)
         records = [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]
     if not options.guide_files.paths and (model.is_language_model or model.converted) and any(map(_is_lossy, records)):
         how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"

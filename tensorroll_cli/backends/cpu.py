@@ -33,9 +33,8 @@ class CpuBackend:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
         weights, scale = kernel_importance(importance, format, columns)
-        _native.encode(
-            self.instruction_set, format.kernel, format.block_size, values, dtype_of(values), *weights, blocks, losses
-        )
+        isa, lattice, dtype = self.instruction_set, format.lattice, dtype_of(values)
+        _native.encode(isa, format.kernel, format.block_size, lattice, values, dtype, *weights, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
     def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
@@ -43,7 +42,7 @@ class CpuBackend:
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
-        _native.decode(self.instruction_set, format.kernel, blocks, values)
+        _native.decode(self.instruction_set, format.kernel, format.lattice, blocks, values)
         return values
 
     def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:

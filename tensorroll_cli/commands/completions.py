@@ -23,6 +23,10 @@ def policies() -> list[str]:
     return ["off", "auto", "force"]
 
 
+def pads() -> list[str]:
+    return ["auto", "off"]
+
+
 def formats() -> list[str]:
     """Codebook formats come in any width, so only its whole widths are offered."""
     from ..formats import FORMATS, group

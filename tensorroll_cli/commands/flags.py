@@ -59,6 +59,11 @@ PLANNING = (
     quality("--imatrix FILE", "An importance matrix from llama-imatrix.", Path),
     quality("--formats A,B", "Choose only among these formats.", Many, values=completions.format_lists),
     quality("--set REGEX=FORMAT", "Fix the format of matching source tensors. The last match wins.", Many),
+    quality(
+        "--pad MODE",
+        "auto pads odd feed-forward widths where that pays, or off. Under --size and --bits, auto.",
+        values=completions.pads,
+    ),
     output("--target TARGET", "The kind of artifact: gguf, roll or compressed-tensors.", values=completions.targets),
     output("--pre-tokenizer NAME", "llama.cpp's name for how the tokenizer splits text."),
     output("--metadata KEY=VALUE", "Set a key in the header. For GGUF, int:5 or bool:true is typed.", Many),

@@ -93,6 +93,7 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
     if plan.edited:
         return [f"{path}: edited since it was planned at {plan.bytes:,} bytes; `lower` gives its new size"]
     dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
+    dropped += [f"  {plan.padding}"] * bool(plan.padding)
     estimate = f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"
     title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
     shares = total_lines(plan_nodes(plan)) if holds_trees(plan.target) else share_lines(plan_shares(plan))

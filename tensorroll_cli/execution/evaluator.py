@@ -6,6 +6,7 @@ from threading import Lock
 
 from ..backends.protocol import Backend
 from ..ir.ops import AnyOp, Gather, Gemm
+from ..ir.ops.layout import Pad
 from ..ir.values import ValueType
 from ..runtime.parallel import check_wanted
 from ..sources.scan import digest
@@ -60,6 +61,8 @@ class Evaluator:
         if isinstance(op, Gather) and len(inputs[0].shape) == 2 and not op.params.columns:
             run = len(op.params.order)
             return [range(rows.start // run * run, -(-rows.stop // run) * run)]
+        if isinstance(op, Pad) and op.pads_rows(inputs[0]):
+            return [op.source_rows(inputs[0], rows)]
         return [rows] * len(inputs)
 
     def _hold(self, name: str, rows: range, trace: Trace) -> None:

@@ -6,7 +6,7 @@ from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
 from ..ir.ops.data import Add, Load, NegExp
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
-from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, SAMPLING_BYTES, metric_bytes
+from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, FEEDBACK_BYTES, SAMPLING_BYTES, metric_bytes
 from ..planning.importance import Importances
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS
@@ -31,7 +31,9 @@ def footprint_of(
         else:
             windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
         if isinstance(op, Quantize) and not types[name].form and op.params.guide and op.params.guide.statistics:
-            whole, label = whole + importances.factor_bytes(types[name].shape), f"{label}, with its Hessian,"
+            windowed += FEEDBACK_BYTES * types[name].columns
+            shape = padding.stripped(types[name].shape) if (padding := op.params.guide.padding) else types[name].shape
+            whole, label = whole + importances.factor_bytes(shape), f"{label}, with its Hessian,"
     return Footprint(windowed + making, label, whole, min(family))
 
 

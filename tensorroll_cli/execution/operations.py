@@ -50,6 +50,8 @@ class Operations:
                 return inputs[0].T, None
             case Transpose() | Reshape():
                 return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items)), None
+            case Pad() if op.is_plain(result):
+                return _padded_rows(op, _unpacked(inputs[0], kinds[0], backend), kinds[0], result, rows), None
             case Pad(params=params):
                 return _padded(_laid_out(inputs[0], kinds[0], params.layout, backend), result), None
             case Gather(params=params):
@@ -208,6 +210,19 @@ def _padded(values: Values, result: ValueType) -> Values:
     padded = np.moveaxis(np.zeros(items, values.dtype), -1, result.axis)
     padded[tuple(map(slice, values.shape))] = values
     return padded.reshape(as_matrix(result.items))
+
+
+def _padded_rows(op: Pad, values: Values, kind: ValueType, result: ValueType, rows: range) -> Values:
+    """`values` is all of its input, or the rows that these need."""
+    padded = np.zeros((len(rows), result.columns), values.dtype)
+    if op.pads_rows(result):
+        origins, first = op.origins(kind, rows), 0 if len(values) == kind.rows else op.source_rows(kind, rows).start
+        padded[origins >= 0] = values[origins[origins >= 0] - first]
+    else:
+        runs = op.params.runs or 1
+        shared = min(kind.columns, result.columns) // runs
+        padded.reshape(len(rows), runs, -1)[..., :shared] = values.reshape(len(rows), runs, -1)[..., :shared]
+    return padded
 
 
 def _product(inputs: Sequence[Values], kinds: Sequence[ValueType], backend: Backend) -> Floats:

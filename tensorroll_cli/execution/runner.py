@@ -20,6 +20,7 @@ from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
+from ..ir.padding import zeros_added
 from ..ir.program import Program
 from ..ir.windowing import read_across
 from ..models import Model
@@ -199,9 +200,11 @@ class Run:
     def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
         manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
         parts: dict[object, tuple[str, int, int]] = {}
+        zeros = zeros_added(ops := manifest.ir.ops, self._types)
         for out in manifest.outputs:
+            own = math.prod(out.shape) - zeros.get(ops[out.seq].outputs[0], 0)
             _, weights, size = parts.get(key := out.tensor if self._target.joins_parts else out.seq, ("", 0, 0))
-            parts[key] = out.format, weights + math.prod(out.shape), size + out.bytes
+            parts[key] = out.format, weights + own, size + out.bytes
         return Record(
             tensorroll=__version__,
             target=manifest.target,

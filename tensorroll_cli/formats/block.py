@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..sources.tensor import ARRAY_TYPES, widened
+from ..sources.tensor import ARRAY_TYPES, Values, widened
 from .hessian import Floats, Hessian
 from .kernels import Blocks, Kernels
+from .lattice import lattice_of
 from .protocol import RowFormat, Shape
 
 _HALF = 65504.0
@@ -30,6 +32,45 @@ class BlockFormat(RowFormat):
         return BLOCK_FORMATS.values()
 
 
+@dataclass(frozen=True)
+class OctetFormat(BlockFormat):
+    """Its kernels round eight values at a time."""
+
+    packed_gemm: bool = False
+
+
+class LatticeFormat(OctetFormat):
+    """Runs of 4 or 8 values are codewords."""
+
+    @property
+    def slow(self) -> bool:
+        return True
+
+    @property
+    def lattice(self) -> NDArray[np.uint32]:
+        return lattice_of(self.name)
+
+
+class Fp4Format(OctetFormat):
+    """For GPUs that multiply it natively. It loses more than others of about its width."""
+
+    @property
+    def stands_in(self) -> bool:
+        return False
+
+
+class TernaryFormat(OctetFormat):
+    @property
+    def stands_in(self) -> bool:
+        return False
+
+
+def is_ternary(values: Values) -> bool:
+    """Whether, in each whole block, all those that are not zero have one magnitude. Some must not be zero."""
+    sizes = np.abs(widened(values)[:, : values.shape[1] // 256 * 256]).reshape(-1, 256)
+    return bool(sizes.any() and np.all((sizes == 0) | (sizes == sizes.max(1, keepdims=True))))
+
+
 class FloatFormat(BlockFormat):
     @property
     def native(self) -> frozenset[str]:
@@ -49,12 +90,23 @@ class FloatFormat(BlockFormat):
 BLOCK_FORMATS = {
     format.name: format
     for format in (
+        LatticeFormat("IQ1_S", 256, 50, _HALF * 12, 19, 24),
+        TernaryFormat("TQ1_0", 256, 54, _HALF, 34, 36),
+        LatticeFormat("IQ1_M", 256, 56, _HALF * 12, 29, 31),
+        LatticeFormat("IQ2_XXS", 256, 66, _HALF * 100, 16, 19),
+        TernaryFormat("TQ2_0", 256, 66, _HALF, 35, 37),
+        LatticeFormat("IQ2_XS", 256, 74, _HALF * 100, 17, 20),
+        LatticeFormat("IQ2_S", 256, 82, _HALF * 100, 22, 28),
         BlockFormat("Q2_K", 256, 84, _HALF * 15, 10, 10),
+        LatticeFormat("IQ3_XXS", 256, 98, _HALF * 300, 18, 23),
         BlockFormat("Q3_K", 256, 110, _HALF * 31 * 3, 11, 12),
+        LatticeFormat("IQ3_S", 256, 110, _HALF * 300, 21, 26),
         BlockFormat("IQ4_XS", 256, 136, _HALF * 28 * 95, 23, 30),
+        Fp4Format("MXFP4", 32, 17, 2.0**56, 39, 38),
         BlockFormat("Q4_K", 256, 144, _HALF * 61, 12, 15),
         BlockFormat("IQ4_NL", 32, 18, _HALF * 95, 20, 25),
         BlockFormat("Q4_0", 32, 18, _HALF * 7, 2, 2),
+        Fp4Format("NVFP4", 64, 36, 448.0 * 6, 40, 39),
         BlockFormat("Q4_1", 32, 20, _HALF, 3, 3),
         BlockFormat("Q5_K", 256, 176, _HALF * 61, 13, 17),
         BlockFormat("Q5_0", 32, 22, _HALF * 14, 6, 8),

@@ -1,7 +1,7 @@
 """From a Hessian to the factor that error feedback runs on; kernels/feedback.h has the arithmetic."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,7 +18,7 @@ _SPAN, _SHORT_SPAN = 512, 64
 """Columns factored at a time, which decides the last bits. The shorter suits the container's many small factors."""
 STRIP = 256
 """Of a low-rank factor. Feedback costs half of this a weight, and twice the rank. Shorter ones factor more slowly."""
-_FLOOR = 0.05
+_FLOOR, _LEAST_PIVOT = 0.05, 1e-9
 _RETRIES = (1, 10, 100, 1e4)
 
 
@@ -81,6 +81,25 @@ Importance = Floats | Factor | None
 """What tells an encoder which errors matter: nothing, an importance for each column, or a whole Hessian."""
 
 
+def with_idle_columns(importance: Importance, count: int) -> Importance:
+    """For so many more columns, whose inputs are always zero. They are rounded last, and their errors cost nothing."""
+    if importance is None or not count:
+        return importance
+    if not isinstance(importance, Factor):
+        return np.pad(importance, (0, count))
+    factor, columns, strip = importance, len(importance.order) + count, importance.panels.shape[1]
+    longer = (columns if factor.gains is None else min(STRIP, columns)) - strip
+    return replace(
+        factor,
+        order=np.concatenate([factor.order, np.arange(len(factor.order), columns, dtype=np.int32)]),
+        panels=np.pad(factor.panels, ((0, count // PANEL), (0, longer), (0, 0))),
+        pivots=np.pad(factor.pivots, ((0, count), (0, 0)), constant_values=_LEAST_PIVOT),
+        diagonal=np.pad(factor.diagonal, (0, count)),
+        vectors=None if factor.vectors is None else np.pad(factor.vectors, ((0, 0), (0, count), (0, 0))),
+        gains=None if factor.gains is None else np.pad(factor.gains, ((0, count // PANEL), (0, 0), (0, 0))),
+    )
+
+
 def rounding_order(importance: NDArray[np.float64], group: int | None, width: int) -> NDArray[np.int32]:
     """The most important steps first, as they have the most columns left to make up for them.
 
@@ -128,7 +147,9 @@ def factorize(
             continue
         scale = math.ldexp(1, math.frexp(squares.max())[1])
         pivots = (squares[:, None] / scale).astype(np.float32)
-        panels, pivots = _widen_steps(panels, pivots, width) if width > 1 else (panels, np.maximum(pivots, 1e-9))
+        panels, pivots = (
+            _widen_steps(panels, pivots, width) if width > 1 else (panels, np.maximum(pivots, _LEAST_PIVOT))
+        )
         return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra, *between)
     return None
 

@@ -85,6 +85,21 @@ class RowFormat(Format):
         return self.name
 
     @property
+    def lattice(self) -> NDArray[np.uint32]:
+        """The codewords that its kernels take, if any."""
+        return np.empty(0, np.uint32)
+
+    @property
+    def slow(self) -> bool:
+        """Whether it takes many times as long to encode as the usual ones."""
+        return False
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether it may take the place of a narrower one that was asked for."""
+        return True
+
+    @property
     def by_rows(self) -> bool:
         """Whether its kernel takes whole rows, as error feedback does, even without a factor."""
         return False
@@ -166,5 +181,5 @@ def legal(formats: Iterable[Row], columns: int, largest: float) -> list[Row]:
 def no_narrower(wanted: RowFormat, fitting: Iterable[Row], preferred: Sequence[str] = ()) -> list[Row]:
     """The smallest of these that are at least as wide as the wanted one; from the preferred, if there are any."""
     wide = [format for format in fitting if format.bits >= wanted.bits]
-    wide = [format for format in wide if format.name in preferred] or wide
+    wide = [format for format in wide if format.name in preferred] or [one for one in wide if one.stands_in]
     return [format for format in wide if format.bits == wide[0].bits]

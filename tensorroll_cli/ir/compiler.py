@@ -8,7 +8,7 @@ from ..models import Model
 from ..models.parameters import Parameter
 from ..planning.document import Plan, TensorPlan
 from ..planning.importance import GuideRef
-from ..planning.planner import is_copy_of_twin
+from ..planning.menu import is_copy_of_twin
 from ..runtime.errors import InputError
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
@@ -18,7 +18,7 @@ from ..targets import target_named, usual_target
 from ..targets.target import FlatTarget, Target
 from .ops import AnyOp, Ir
 from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, Quantize, QuantizeParams
-from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose
+from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose, padding_op
 from .roll_compiler import roll_ops
 from .verifier import value_types
 
@@ -98,7 +98,7 @@ def _format(target: FlatTarget, parameter: Parameter, entry: TensorPlan, found: 
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     refuse_non_finite(name, found.non_finite)
-    format.check(name, as_matrix(parameter.shape)[1], found.largest)
+    format.check(name, as_matrix(parameter.stored_shape)[1], found.largest)
     return format
 
 
@@ -112,6 +112,9 @@ def _parameter_ops(
     for op in _respelling_ops(parameter, value) if target.standard_spelling else ():
         value = op.outputs[0]
         yield op
+    if parameter.padding:
+        yield padding_op(value, value := f"{name}:padded", parameter.padding)
+        guide = guide and guide.model_copy(update={"padding": parameter.padding})
     widened = target.standard_spelling and (parameter.added or parameter.logarithm)
     if guide and guide.column_order and not target.standard_spelling:
         guide = guide.model_copy(update={"column_order": None})

@@ -1,10 +1,11 @@
-"""The pass that makes a packed GEMM's k a multiple of the back end's tile."""
+"""The pass that makes a packed GEMM's k a multiple of the back end's tile, and a count of any padding."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ..runtime.sizes import rounded
 from .ops import AnyOp
-from .ops.data import Gemm
+from .ops.data import Emit, Gemm, Quantize
 from .ops.layout import LayoutStep, Pad, PadParams, Reshape, Transpose
 from .values import ValueType
 
@@ -43,6 +44,17 @@ def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], tile
                 op = op.model_copy(update={"inputs": inputs})
         rewritten.append(op)
     return _without_unused(rewritten, baked)
+
+
+def zeros_added(ops: Sequence[AnyOp], types: Mapping[str, ValueType]) -> dict[str, int]:
+    """For each value that was padded, and then only quantized and stored: how many of its values are padding."""
+    zeros = dict[str, int]()
+    for op in ops:
+        if isinstance(op, Pad) and not op.params.inverse:
+            zeros[op.outputs[0]] = math.prod(types[op.outputs[0]].shape) - math.prod(types[op.inputs[0]].shape)
+        elif isinstance(op, Quantize | Emit) and op.inputs[0] in zeros:
+            zeros[op.outputs[0]] = zeros[op.inputs[0]]
+    return zeros
 
 
 def _without_unused(ops: Sequence[AnyOp], candidates: set[str]) -> list[AnyOp]:

@@ -19,7 +19,7 @@ from ..targets.artifact import Encoding, Restorable
 from ..targets.restored import RestoredTarget
 from .ops import AnyOp, Ir
 from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, NegExpParams
-from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose
+from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose, padding_op
 from .ops.roll import Reconstruct, ReconstructParams
 
 
@@ -56,6 +56,7 @@ def _bands(tensor: Restorable) -> list[tuple[tuple[slice, ...], list[Encoding]]]
 def _load(part: Encoding, shape: tuple[int, ...]) -> LoadParams:
     if isinstance(part.form, Raw):
         return LoadParams(tensor=part.data.name)
+    shape = part.padding.grown(shape) if part.padding else shape
     fields = {
         "tensor": part.data.name,
         "form": part.form,
@@ -74,6 +75,8 @@ def _ops(tensor: Restorable) -> Iterator[AnyOp]:
         for part in parts:
             value = f"{name}:{next(numbers)}"
             yield Load(outputs=(value,), params=_load(part, shape_of(part.slices, tensor.shape)))
+            if part.padding:
+                yield padding_op(value, value := f"{value}:stripped", part.padding, inverse=True)
             if tensor.logarithm:
                 inverse = NegExpParams(inverse=True)
                 yield NegExp(inputs=(value,), outputs=(value := f"{value}:logarithm",), params=inverse)

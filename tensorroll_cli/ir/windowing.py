@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from ..sources.scan import CHUNK_WEIGHTS, window_rows
 from .ops import AnyOp, Emit, Gather, Reconstruct, Transpose
 from .ops.data import Load
+from .ops.layout import Pad
 from .values import ValueType
 
 Types = Mapping[str, ValueType]
@@ -21,6 +22,8 @@ def by_rows(op: AnyOp, types: Types) -> bool:
         return False
     if isinstance(op, Gather) and not op.params.columns and len(op.params.order) > _LONG_RUN:
         return False
+    if isinstance(op, Pad):
+        return op.is_plain(values[-1])
     return op.by_rows or (isinstance(op, Reconstruct) and len(op.inputs) == 1)
 
 

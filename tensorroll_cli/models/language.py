@@ -12,7 +12,7 @@ from ..sources.purpose import CLASSIFICATION, purpose_of
 from ..sources.special_tokens import SpecialTokens, special_tokens
 from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
 from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
-from .families.base import Family
+from .families.base import Family, Settings
 from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
@@ -29,14 +29,10 @@ class LanguageModel:
             model = checkpoint.source.model
             raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
         try:
-            self.constants, settings = family.constants(), family.settings()
+            self.constants, _ = family.constants(), family.settings()
         except ArithmeticError as error:
             config = checkpoint.folder / "config.json"
             raise InputError(f"{config}: a RoPE setting is out of range; correct it") from error
-        self.settings = {
-            f"{family.architecture}.{key}": value for key, value in settings.items() if key != "context_length"
-        }
-        """What, beside the tensors, decides its outputs."""
         wholes = {view.whole for view in views.values()}
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
         tensors |= {name: view.tensor for name, view in views.items()}
@@ -49,6 +45,12 @@ class LanguageModel:
         self.unused = {name: tensor for name, tensor in left.items() if name not in used and name not in cut}
         self.embedding = self.parameters[0]
         self.head = self.parameters[-1] if self.parameters[-1].role == HEAD else None
+
+    @property
+    def settings(self) -> Settings:
+        """What, beside the tensors, decides its outputs."""
+        name, own = self.family.architecture, self.family.settings()
+        return {f"{name}.{key}": value for key, value in own.items() if key != "context_length"}
 
     @cached_property
     def modules(self) -> list[Parameter]:

@@ -1,8 +1,11 @@
 """A tensor of a language model, and what it does there."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+from pydantic import Field, PositiveInt
+
+from ..runtime.documents import Document
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
 
@@ -35,6 +38,28 @@ EXACT = Role("exact", matrix=False)
 """Norms, biases and position tables."""
 MATRIX = Role("matrix")
 """One of which nothing more is known."""
+
+
+Widths = dict[str, Annotated[int, Field(gt=0, lt=1 << 31)]]
+"""Keys of a config, and what they are padded to."""
+
+
+class Padding(Document):
+    """Zeros that take an axis from one length to another. It is so many equal `runs`, and each gets its share."""
+
+    axis: Literal[-2, -1]
+    length: PositiveInt
+    to: PositiveInt
+    runs: PositiveInt = 1
+
+    def _with(self, shape: tuple[int, ...], length: int) -> tuple[int, ...]:
+        return (*shape[: self.axis], length, *shape[len(shape) + self.axis + 1 :])
+
+    def grown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self._with(shape, self.to)
+
+    def stripped(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self._with(shape, self.length)
 
 
 class Expert(NamedTuple):
@@ -86,6 +111,8 @@ class Part:
     """Where the checkpoint has the same values along other axes."""
     logarithm: bool = False
     """The checkpoint has log(-x) for each value x."""
+    runs: int = 1
+    """Its rows are so many matrices, one above the other, that have the same units."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +125,11 @@ class Parameter(Part):
     """The source tensor that a runtime uses instead when this one is left out."""
     gain: "Parameter | None" = None
     """The norm whose output this matrix reads."""
+    padding: Padding | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.padding.grown(self.shape) if self.padding else self.shape
 
     @property
     def source_names(self) -> list[str]:

@@ -29,12 +29,13 @@ class Rules:
         wanted = target.format_name(budget.type) if budget.type else None
         if not lead.role.matrix:
             return Candidates([(target.exact or FORMATS.get(lead.source.dtype, F32)).name], target.why_exact)
-        shapes = {one.shape[-1]: target.formats(one) for one in together}
+        shapes = {one.stored_shape[-1]: target.formats(one) for one in together}
 
         def refusal(name: str) -> str | None:
-            if name not in shapes[lead.shape[-1]]:
+            if name not in shapes[lead.stored_shape[-1]]:
                 return target.why_not(lead, name)
-            return next(filter(None, (own[name].refusal(columns, largest) for columns, own in shapes.items())), None)
+            causes = (own[name].refusal(columns, largest) for columns, own in shapes.items())
+            return next(filter(None, causes), None) or target.objection(lead, shapes[lead.stored_shape[-1]][name])
 
         for pattern, format in reversed(self._settings):
             if any(map(pattern.search, names)):

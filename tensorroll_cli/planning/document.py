@@ -123,6 +123,8 @@ class Plan(Document):
     bytes: StatedSize | None = None
     """Of the finished file; at most that, but for a GGUF file in one part."""
     weights: StatedSize | None = None
+    padding: str | None = None
+    """What `target_options.padded` does, in words."""
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
     curve: Curve | None = None
@@ -135,6 +137,7 @@ class Plan(Document):
     def signed(self) -> Self:
         calibrated = [bool(file) for file in (self.guide_files.statistics, self.guide_files.imatrix)]
         digest = xxhash.xxh64(ascii([self.target, self.bytes, self.curve, calibrated]).encode())
+        digest.update(ascii(self.target_options.padded).encode() if self.target_options.padded else b"")
         for name, entry in sorted(self.tensors.items()):
             deciding = entry.model_dump_json(exclude={"why", "note", "scan", "candidates"}, exclude_none=True)
             digest.update(f"{name!a}{deciding}".encode())

@@ -10,6 +10,8 @@ Foresee = Callable[[Callable[[bool], Footprint], int], None]
 
 MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
 """For each weight of a leaf of the roll container. Sampling, with shots, comes on top."""
+FEEDBACK_BYTES = 13 * 64
+"""For each column: the values, errors, codes and scales of kRowsTogether rows, in cpu/kernels.cpp."""
 _OP_BYTES, _CHUNK_BYTES = 5000, 2500
 
 

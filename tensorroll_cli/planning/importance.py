@@ -10,11 +10,11 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import NonNegativeInt, model_validator
 
-from ..formats.hessian import Factor, Floats, Hessian, Importance, added_damping, factorize
+from ..formats.hessian import Factor, Floats, Hessian, Importance, added_damping, factorize, with_idle_columns
 from ..formats.low_rank import is_finite, reordered, whole
 from ..formats.metric import ErrorMetric
 from ..models import Model
-from ..models.parameters import Parameter
+from ..models.parameters import Padding, Parameter
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
@@ -65,6 +65,8 @@ class GuideRef(Document):
     slices: Slices | None = None
     column_order: tuple[NonNegativeInt, ...] | None = None
     """How each run of that many columns has been permuted since the statistics were taken."""
+    padding: Padding | None = None
+    """What the matrix has gained since."""
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:
@@ -174,6 +176,12 @@ class Importances:
         rows, columns = as_matrix(shape)
         if ref is None:
             return MatrixImportance(None)
+        if padding := ref.padding:
+            if (rows, columns)[padding.axis] != padding.to or padding.to < padding.length:
+                raise InputError(f"its `guide` is not for a matrix that is padded to the shape {list(shape)}")
+            own = padding.stripped((rows, columns))
+            bare = self.prepare(ref.model_copy(update={"padding": None}), own, group)
+            return MatrixImportance(with_idle_columns(bare.importance, columns - own[1]))
         if ref.gain:
             return MatrixImportance(self._from_gain(ref.gain, ref.added or 0, columns))
         if ref.imatrix and self.imatrix:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.hessian import Factor, Floats, Importance
+from ..formats.hessian import Factor, Floats, Importance, with_idle_columns
 from ..formats.protocol import RowFormat
 from ..models.parameters import Parameter
 from ..runtime.memory import Footprint
@@ -57,8 +58,17 @@ def measure_parameter(
     sample, importance = read_rows(parameter, sample_rows(parameter.shape, prepared.shares)), prepared.importance
     by_column = importance.diagonal if isinstance(importance, Factor) else 1 if importance is None else importance
     energy = float((np.square(widened(sample), dtype=np.float64) * by_column).sum())
-    # A row's loss can overflow single precision where its values do not.
-    losses = {one.name: math.fsum(measure(sample, one, importance).tolist()) for one in formats}
+
+    @cache
+    def padded(zeros: int) -> tuple[Values, Importance]:
+        """A format whose blocks do not fill the rows is on offer only if they may be padded."""
+        return np.pad(sample, ((0, 0), (0, zeros))) if zeros else sample, with_idle_columns(importance, zeros)
+
+    losses = {}
+    for format in formats:
+        values, own = padded(-sample.shape[1] % format.block_size)
+        # A row's loss can overflow single precision where its values do not.
+        losses[format.name] = math.fsum(measure(values, format, own).tolist())
     relative = {name: min(1.0, loss / (energy or 1)) for name, loss in losses.items()}
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
 

@@ -1,34 +1,34 @@
 """Scan, measure, solve, for a target with one format a tensor: from a model and budgets to a plan for each."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
-from ..formats.protocol import RowFormat
-from ..models.parameters import EMBEDDING, Parameter
+from ..models.parameters import Parameter
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
 from ..runtime.memory import Footprint
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
-from ..runtime.sizes import rounded, show_size
-from ..sources.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
-from ..targets.target import Candidates, FlatTarget
+from ..runtime.sizes import show_size
+from ..sources.scan import CHUNK_WEIGHTS, refuse_non_finite, scan
+from ..targets.target import FlatTarget
 from .candidates import Rules
 from .document import Candidate, Plan, TensorPlan
 from .footprints import Foresee, bookkeeping_bytes
 from .importance import Importances
 from .losses import Losses, weigh
 from .measuring import Measure, measuring_footprint
+from .menu import Choice, Menu, is_copy_of_twin
 from .request import Budget, PlanOptions
-from .solver import Cost, curve_of, marginal_value, solve
+from .solver import curve_of, marginal_value
 
-_Allowed = dict[str, Candidates]
-"""By source tensor."""
-
-
-def is_copy_of_twin(parameter: Parameter, scans: dict[str, Scan]) -> bool:
-    return parameter.twin in scans and scans[parameter.twin].chunks == scans[parameter.source.name].chunks
+_WORTH_PADDING = 0.97
+"""Of the loss without it. Padding costs some speed, and the use of adapters."""
+_PLAIN_REACH, _GUIDED_REACH = 1, 2
+"""How many bits below a budget's level slow formats are tried. Without a guide, they would take most of the time."""
+_FEW_BITS = 2.5
 
 
 class FlatPlanner:
@@ -36,6 +36,7 @@ class FlatPlanner:
         self, target: FlatTarget, asked: PlanOptions, measure: Measure, resources: Resources, foresee: Foresee
     ) -> None:
         self._target, self._measure, self._resources, parameters = target, measure, resources, target.parameters
+        self._asked = asked
         self._rules, self._importances = (
             Rules(asked, target),
             Importances(target.model, asked.guide_files, resources.shelf),
@@ -57,22 +58,45 @@ class FlatPlanner:
         self._scans = scans = scan([one.source for one in parameters], resources)
         for one in parameters:
             refuse_non_finite(one.source.name, scans[one.source.name].non_finite if one.standard_name else 0)
-        self._merged = [one for one in parameters if is_copy_of_twin(one, scans)]
-        self._kept, sets = [one for one in parameters if not is_copy_of_twin(one, scans)], defaultdict(list)
-        for place, one in enumerate(self._kept):
-            sets[target.together(one) or place].append(one)
-        self._sets = list(sets.values())
-        self._weights = sum(math.prod(one.shape) for one in self._kept)
+        self._kept = [one for one in parameters if not is_copy_of_twin(one, scans)]
+        self._guided = bool(asked.stats or asked.imatrix)
         self._check_importances()
+
+    def check(self, budgets: Sequence[Budget]) -> None:
+        """Refuses what `plans` would, without measuring."""
+        for budget in budgets:
+            self._menus(budget)
 
     def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
         """All budgets share one scan and one measurement."""
-        ladder = list(map(self._allowed, budgets))
-        formats = [{format for allowed in ladder for format in self._formats(one, allowed)} for one in self._kept]
+        ladder = list(map(self._menus, budgets))
+        formats = [{format for own in ladder for menu in own for format in menu.formats(one)} for one in self._kept]
         layers = max(one.layer or 0 for one in self._kept) + 1
         found = weigh(self._kept, formats, layers, self._importances, self._measure, self._resources)
         losses = {one.source.name: own for one, own in zip(self._kept, found, strict=True)}
-        return [self._decide(budget, allowed, losses) for budget, allowed in zip(budgets, ladder, strict=True)]
+        return [self._plan(_best([menu.solved(losses) for menu in menus]), losses) for menus in ladder]
+
+    @cached_property
+    def _padded_targets(self) -> Sequence[FlatTarget]:
+        return self._target.padded_variants()
+
+    def _menus(self, budget: Budget) -> list[Menu]:
+        """The least padded first. Refuses a budget, or a --set, that none of them can meet."""
+        menus, errors = [], []
+        for target in (self._target, *(self._padded_targets if self._asked.pads(budget) else ())):
+            try:
+                menus.append(Menu(target, self._rules, self._scans, budget))
+            except InputError as error:
+                errors.append(error)
+        if not menus:
+            raise errors[0]
+        if not (fitting := [menu for menu in menus if menu.fits]):
+            min(menus, key=lambda menu: menu.least_bytes).refuse()
+        for menu in () if self._asked.format_names else fitting:
+            menu.drop_slow_formats(_GUIDED_REACH if self._guided else _PLAIN_REACH)
+        if budget.type:
+            return [min(menus, key=lambda menu: sum(bool(one.instead_of) for one in menu.allowed.values()))]
+        return fitting
 
     def _check_importances(self) -> None:
         matrices = [one for one in self._kept if one.role.matrix]
@@ -84,64 +108,23 @@ class FlatPlanner:
             if lacking:
                 warn(f"{imatrix.path} has nothing for {some(lacking)}, so they go by their weights alone")
 
-    def _formats(self, parameter: Parameter, allowed: _Allowed) -> list[RowFormat]:
-        return list(map(self._target.formats(parameter).__getitem__, allowed[parameter.source.name].formats))
-
-    def _bytes(self, parameter: Parameter, format: RowFormat) -> int:
-        size = format.bytes_of(parameter.shape) if parameter.source.numeric else parameter.source.bytes
-        return rounded(size, self._target.alignment)
-
-    def _allowed(self, budget: Budget) -> _Allowed:
-        """Refuses a budget that their smallest formats do not fit."""
-        target, allowed = self._target, _Allowed()
-        for together in self._sets:
-            names = [one.source.name for one in together]
-            twins = [other.source.name for other in self._merged if other.twin in names]
-            known = [name for one in together for name in one.source_names]
-            extreme = max(self._scans[name].largest for name in names)
-            allowed |= dict.fromkeys(names, self._rules.candidates(together, known + twins, extreme, budget))
-        sizes = [self._bytes(one, self._formats(one, allowed)[0]) for one in self._kept]
-        least = sum(sizes) + target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
-        if limit is not None and limit < least:
-            least = sum(sizes) + target.fixed_bytes(self._kept, 2 * least)  # Larger files have longer headers.
-            unpacked = [
-                f", with {show_size(size)} of embedding, which cannot be packed"
-                for one, size in zip(self._kept, sizes, strict=True)
-                if one.role == EMBEDDING and min(format.bits for format in target.formats(one).values()) >= 8
-            ]
-            budget.check_room(least, self._weights, "".join(unpacked))
-        return allowed
-
-    def _decide(self, budget: Budget, allowed: _Allowed, losses: dict[str, Losses]) -> Plan:
-        target, measured = self._target, dict[str, list[Candidate]]()
-        for one in self._kept:
-            by_format = losses[one.source.name].by_format
-            measured[one.source.name] = [
-                Candidate(format=format.name, bytes=self._bytes(one, format), loss=by_format[format])
-                for format in self._formats(one, allowed)
-            ]
-        items = [
-            [
-                Cost(sum(one.bytes for one in alike), sum(one.loss for one in alike))
-                for alike in zip(*(measured[one.source.name] for one in together), strict=True)
-            ]
-            for together in self._sets
-        ]
-        fixed = target.fixed_bytes(self._kept, limit := budget.limit(self._weights))
-        room = sum(max(costs).bytes for costs in items) if limit is None else limit - fixed
-        picks = solve(items, room, slack=limit and limit // 100)
-        price = marginal_value(items, picks)
-        total = fixed + sum(costs[pick].bytes for costs, pick in zip(items, picks, strict=True))
-        chosen = {one.source.name: pick for together, pick in zip(self._sets, picks, strict=True) for one in together}
+    def _plan(self, choice: Choice, losses: dict[str, Losses]) -> Plan:
+        (menu, items, picks), total = choice, choice.cost.bytes
+        target, budget, limit, price = menu.target, menu.budget, menu.limit, marginal_value(items, picks)
+        chosen = {one.source.name: pick for together, pick in zip(menu.sets, picks, strict=True) for one in together}
 
         tensors = {}
-        for one in self._kept:
-            name = one.source.name
-            tensors[name] = self._entry(one, allowed[name].why, losses[name], measured[name], chosen[name], price)
-        for one in self._merged:
+        for one in menu.kept:
+            own = losses[name := one.source.name]
+            measured = [
+                Candidate(format=format.name, bytes=menu.bytes_of(one, format), loss=own.by_format[format])
+                for format in menu.formats(one)
+            ]
+            tensors[name] = self._entry(one, menu.allowed[name].why, own, measured, chosen[name], price)
+        for one in menu.merged:
             name = one.source.name
             tensors[name] = TensorPlan.merged_into(one.twin, shape=one.source.shape, scan=self._scans[name])
-        self._warn_of_choices(allowed, chosen)
+        self._warn_of_choices(menu, chosen)
         if limit is not None and total < 0.99 * limit:
             cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")
@@ -154,21 +137,28 @@ class FlatPlanner:
             budget=str(budget),
             budget_bytes=limit,
             bytes=total,
-            weights=self._weights,
+            weights=menu.weights,
+            padding=target.padding_note,
             estimated_kl=loss if self._importances.statistics else None,
-            curve=curve_of(items, fixed),
+            curve=curve_of(items, menu.fixed_bytes),
             tensors=tensors,
             dropped=target.dropped,
         ).signed()
 
-    def _warn_of_choices(self, allowed: _Allowed, chosen: dict[str, int]) -> None:
-        replaced = Counter((one.formats[chosen[name]], one.instead_of, one.why) for name, one in allowed.items())
+    def _warn_of_choices(self, menu: Menu, chosen: dict[str, int]) -> None:
+        replaced = Counter((one.formats[chosen[name]], one.instead_of, one.why) for name, one in menu.allowed.items())
         for (format, wanted, refusal), count in replaced.items():
             if wanted:
                 warn(f"{format} instead of {wanted} in {count} of the tensors: {refusal}")
-        for one in self._kept:
-            if caveat := self._target.caveat(one, self._formats(one, allowed)[chosen[one.source.name]]):
-                warn(caveat)
+        formats = [menu.formats(one)[chosen[one.source.name]] for one in menu.kept]
+        caveats = [*map(menu.target.caveat, menu.kept, formats), menu.target.padding_note]
+        for caveat in filter(None, dict.fromkeys(caveats)):
+            warn(caveat)
+        if not self._guided and (count := sum(format.slow and format.bits < _FEW_BITS for format in formats)):
+            warn(
+                f"{menu.budget} leaves {count} of the tensors under {_FEW_BITS} bits a weight, where a model is seldom "
+                "usable without statistics; add --calibrate or --stats"
+            )
 
     def _entry(
         self, parameter: Parameter, why: str | None, losses: Losses, measured: list[Candidate], pick: int, price: float
@@ -193,6 +183,11 @@ class FlatPlanner:
             candidates=tuple(measured) if source.numeric else (),
             scan=self._scans[source.name],
         )
+
+
+def _best(choices: Sequence[Choice]) -> Choice:
+    """Each width that is padded must pay for itself."""
+    return min(choices, key=lambda one: one.cost.loss / _WORTH_PADDING ** len(one.menu.target.options.padded or ()))
 
 
 def _comparison(best: Candidate, second: Candidate) -> str:

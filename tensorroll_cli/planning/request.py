@@ -61,12 +61,16 @@ class Budget:
             raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
         return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
 
-    def check_room(self, least: int, weights: int, cause: str = "") -> None:
+    def check_room(self, least: int, weights: int) -> None:
         if (limit := self.limit(weights)) is not None and limit < least:
-            raise InputError(
-                f"{self} is {limit:,} bytes, but the smallest possible file is {least:,} bytes ({show_size(least)})"
-                f"{cause}; give at least --size {least} or --bits {math.ceil(800 * least / weights) / 100}"
-            )
+            raise self.refusal(least, weights)
+
+    def refusal(self, least: int, weights: int, cause: str = "") -> InputError:
+        bits = math.ceil(800 * least / weights) / 100
+        return InputError(
+            f"{self} is {self.limit(weights):,} bytes, but the smallest possible file is {least:,} bytes "
+            f"({show_size(least)}){cause}; give at least --size {least} or --bits {bits}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +92,8 @@ class PlanOptions:
     """A file from llama-imatrix."""
     converter: str | Path | None = None
     """llama.cpp's convert_hf_to_gguf.py, for a family that we lack. By default, $TENSORROLL_CONVERTER."""
+    pad: str | None = None
+    """`auto` widens feed-forward layers where that pays, and is the default under a size or bits; `off` never does."""
     axis: int | None = None
     """This and the rest are for the roll container."""
     depth: int | None = None
@@ -104,6 +110,8 @@ class PlanOptions:
                 raise InputError(f"--{name} {value}: give a whole number from {least} to {most}")
         if self.quantum_policy not in (None, "off", "auto", "force"):
             raise InputError(f"--quantum-policy {self.quantum_policy}: choose from off, auto and force")
+        if self.pad not in (None, "auto", "off"):
+            raise InputError(f"--pad {self.pad}: choose from auto and off")
         if self.shots and self.quantum_policy == "off":
             raise InputError(
                 "--shots reads the circuit out, which --quantum-policy off rules out; leave one of them out"
@@ -124,6 +132,9 @@ class PlanOptions:
         metadata = tuple(dict(map(_key_and_value, self.metadata)).items()) or None
         asked = TargetOptions(pre_tokenizer=self.pre_tokenizer, metadata=metadata, split_bytes=split_bytes)
         return kind.accepted(asked)
+
+    def pads(self, budget: Budget) -> bool:
+        return self.pad == "auto" or (self.pad is None and budget.type is None)
 
     @property
     def format_names(self) -> list[str]:

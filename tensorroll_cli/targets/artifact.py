@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from ..formats.forms import StorageForm
 from ..formats.protocol import RowFormat
 from ..models.language import LanguageModel
+from ..models.parameters import Padding
 from ..runtime.documents import Document
 from ..runtime.errors import DamagedError, some
 from ..sources.file_type import file_type
@@ -27,6 +28,8 @@ class Encoding(NamedTuple):
     form: StorageForm | None = None
     slices: Slices | None = None
     """The box that it fills, if not all."""
+    padding: Padding | None = None
+    """What it holds beyond that box."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Restorable:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    """As stored."""
+    """As stored, but for any padding."""
     parts: tuple[Encoding, ...]
     transposed: bool = False
     order: tuple[int, ...] = ()

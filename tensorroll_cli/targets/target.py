@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from pydantic import PositiveInt
 
@@ -10,7 +10,7 @@ from ..formats import FORMATS
 from ..formats.forms import StorageForm
 from ..formats.protocol import RowFormat, no_narrower
 from ..models import Model
-from ..models.parameters import Parameter
+from ..models.parameters import Parameter, Widths
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..sources.location import Source
@@ -27,6 +27,7 @@ class TargetOptions(Document):
     metadata: tuple[tuple[str, str], ...] | None = None
     """Keys and values, as --metadata takes them."""
     split_bytes: PositiveInt | None = None
+    padded: Widths | None = None
 
 
 class Target(ABC):
@@ -46,11 +47,19 @@ class Target(ABC):
     joins_parts: ClassVar[bool] = False
     """Whether EMITs of one name are one tensor, with one checksum."""
     checksummed: ClassVar[bool] = True
+    pads: ClassVar[bool] = False
     activity: ClassVar[str] = "Encoding"
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         """`source` is the identity that a document gives the model."""
         self.model, self.source, self.options = model, source or model.source, options or TargetOptions()
+        if self.options.padded and not self.pads:
+            raise InputError(f"a {self.noun} cannot be padded; remove `padded` from `target_options`")
+
+    def padded(self, widths: Widths | None) -> Self:
+        if widths == self.options.padded:
+            return self
+        return type(self)(self.model, self.source, self.options.model_copy(update={"padded": widths}))
 
     @classmethod
     def accepted(cls, options: TargetOptions) -> TargetOptions:
@@ -148,6 +157,18 @@ class FlatTarget(Target):
         """Parameters with the same word here must have the same format."""
         return None
 
+    def padded_variants(self) -> Sequence[Self]:
+        """The ways to pad the model that would allow more formats, the least padded first."""
+        return ()
+
+    @property
+    def padding_note(self) -> str | None:
+        return None
+
+    def objection(self, parameter: Parameter, format: RowFormat) -> str | None:
+        """Why the planner must not give it one of its `formats` that could hold its rows."""
+        return None
+
     def why_not(self, parameter: Parameter, format: str) -> str:
         """For a format that `formats` lacks."""
         return f"in a {self.noun} it can be {', '.join(self.formats(parameter))}, but not {format}"
@@ -179,8 +200,8 @@ class FlatTarget(Target):
             if (tensor := by_place.pop((name, place.slices), None)) is None:
                 expert = f"expert {parameter.expert.number} of " if parameter.expert else ""
                 faults += [f"{expert}{name} is missing"] * (parameter.source.name not in merged)
-            elif tensor.shape != parameter.shape:
-                faults.append(f"{name} must have the shape {list(parameter.shape)}")
+            elif tensor.shape != parameter.stored_shape:
+                faults.append(f"{name} must have the shape {list(parameter.stored_shape)}")
             elif self.exact and not parameter.role.matrix and tensor.format != self.exact:
                 faults.append(f"{name} must be {self.exact.name}")
         return faults + [f"{name} has no place in it" for name, _ in by_place if self.parameters]

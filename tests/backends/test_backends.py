@@ -123,7 +123,7 @@ def test_any_bytes_decode_as_the_gguf_package_decodes_them(backend, format):
         assert_array_equal(backend.decode(blocks, format), judged(blocks, format))
 
 
-@block_formats
+@pytest.mark.parametrize("format", [one for one in BLOCK_FORMATS if one.packed_gemm], ids=lambda format: format.name)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 19, 1536), (7, 1, 512), (4, 18, 1024)])
 def test_packed_products(backend, format, m, n, k):
     blocks, activations = PLAIN.encode(WEIGHTS[:n, :k], format).blocks, ACTIVATIONS[:m, :k]

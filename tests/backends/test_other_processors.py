@@ -26,12 +26,12 @@ def assert_same_bytes_as_here(*command):
     singles, first = halves.view(np.float32), halves.reshape(-1)[: 21 * 512]
     ways = [singles, singles.reshape(512, 21).T, first.reshape(21, 512), first.view(np.float16).reshape(512, 21).T]
 
-    given = halves.tobytes() + importance.tobytes()
+    given = halves.tobytes() + importance.tobytes() + b"".join(one.lattice.tobytes() for one in FORMATS.values())
     output = io.BytesIO(subprocess.run(command, input=given, capture_output=True, check=True).stdout)
     seen = set()
     while name := output.readline().decode().strip():
         seen.add(name)
-        for way, values in enumerate(ways):
+        for way, values in enumerate(ways[: 2 if FORMATS[name].slow else 4]):
             encoded = CpuBackend().encode(values, FORMATS[name], importance if way % 2 else None)
             expected = encoded.blocks.tobytes() + encoded.losses.astype(np.float32).tobytes()
             assert output.read(len(expected)) == expected, (name, way)

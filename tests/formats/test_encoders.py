@@ -16,13 +16,27 @@ from tensorroll_cli.sources.tensor import widened
 RANDOM = np.random.default_rng(7)
 WEIGHTS = (RANDOM.standard_t(6, (37, 768)) * 0.05).astype(np.float32)
 IMPORTANCE = RANDOM.lognormal(0, 1.5, 768).astype(np.float32)
-BLOCK_FORMATS = [name for name, format in FORMATS.items() if format.block_size > 1]
+EVEN = np.ones(768, np.float32)  # ggml will not encode most IQ formats without an importance.
+TERNARY = ["TQ1_0", "TQ2_0"]
+LATTICES = [name for name, format in FORMATS.items() if format.slow]
+BLOCK_FORMATS = [name for name, format in FORMATS.items() if format.block_size > 1 and name not in TERNARY]
 PLAIN = CpuBackend("plain")
 
 # Both tables hold what is measured on WEIGHTS, without and with IMPORTANCE. Our bytes are the same on every processor;
 # the margin is for the tables' rounding, and for ggml's search, which varies a little with its compiler.
 MARGIN = 1.005
 RELATIVE_ERRORS = {
+    "IQ1_S": (2.461e-1, 1.378e-1),
+    "TQ1_0": (6.430e-1, 5.682e-1),
+    "IQ1_M": (1.989e-1, 9.143e-2),
+    "IQ2_XXS": (1.219e-1, 5.579e-2),
+    "TQ2_0": (6.430e-1, 5.682e-1),
+    "IQ2_XS": (8.968e-2, 4.088e-2),
+    "IQ2_S": (7.102e-2, 3.810e-2),
+    "IQ3_XXS": (3.550e-2, 1.401e-2),
+    "IQ3_S": (2.071e-2, 1.014e-2),
+    "MXFP4": (1.456e-2, 1.342e-2),
+    "NVFP4": (6.776e-3, 3.873e-3),
     "Q2_K": (8.076e-2, 3.754e-2),
     "Q3_K": (2.698e-2, 1.650e-2),
     "IQ4_XS": (7.115e-3, 4.107e-3),
@@ -40,6 +54,15 @@ RELATIVE_ERRORS = {
     "F32": (0, 0),
 }
 SHARES_OF_GGMLS_ERROR = {
+    "IQ1_S": (0.832, 0.854),
+    "IQ1_M": (0.848, 0.822),
+    "IQ2_XXS": (0.868, 0.754),
+    "IQ2_XS": (0.873, 0.736),
+    "IQ2_S": (0.902, 0.795),
+    "IQ3_XXS": (0.944, 0.844),
+    "IQ3_S": (0.901, 0.802),
+    "MXFP4": (0.948, 0.871),
+    "NVFP4": (0.785, 0.483),
     "Q2_K": (0.737, 0.904),
     "Q3_K": (0.902, 0.976),
     "IQ4_XS": (0.924, 0.872),
@@ -114,7 +137,7 @@ def test_the_error_is_below_ggmls(name, importance):
         weighted_squares(judged(blocks, format) - WEIGHTS, importance).sum()
         for blocks in (
             CpuBackend().encode(WEIGHTS, format, importance).blocks,
-            ggml_blocks(WEIGHTS, format, importance),
+            ggml_blocks(WEIGHTS, format, EVEN if importance is None and format.slow else importance),
         )
     )
     assert ours / theirs < MARGIN * SHARES_OF_GGMLS_ERROR[name][importance is not None] < 1
@@ -128,7 +151,7 @@ def test_the_search_beats_plain_rounding(name):
     )
 
 
-@pytest.mark.parametrize("name", BLOCK_FORMATS)
+@pytest.mark.parametrize("name", [name for name in BLOCK_FORMATS if name != "MXFP4"])  # Its scales lie too far apart.
 def test_importance_moves_error_to_where_it_matters_less(name):
     weighted, unweighted = error(WEIGHTS, FORMATS[name], IMPORTANCE), error(WEIGHTS, FORMATS[name])
     assert (weighted * IMPORTANCE).sum() < 0.75 * (unweighted * IMPORTANCE).sum()
@@ -160,7 +183,9 @@ def test_degenerate_blocks_stay_finite(backend, format, importance):
     assert_array_equal(blocks, PLAIN.encode(rows, format, importance).blocks)
     decoded = judged(blocks, format)
     assert np.isfinite(decoded).all() and not decoded[:2].any()
-    assert_allclose(decoded[2:7], rows[2:7], rtol=0.02, atol=1e-6)
+    # A constant run need not be near a codeword, and FP4's scales are coarse.
+    coarse = format.block_size > 1 and not format.packed_gemm
+    assert_allclose(decoded[2:7], rows[2:7], rtol=0.9 if coarse else 0.02, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)

@@ -74,11 +74,11 @@ def test_type_falls_back_to_the_smallest_format_that_is_no_narrower(cli, tmp_pat
     assert "rows of 576 values do not split into Q4_K" in warnings and "F16 instead of Q4_K in 1 of" in warnings
     found = formats(out)
     assert found["blk.0.attn_q.weight"] in ("IQ4_NL", "Q4_0") and found["blk.0.ffn_down.weight"] == "F16"
-    cli("quantize", folder, "--bits", 7, "-o", out)
+    cli("quantize", folder, *(unpadded := ("--bits", 7, "--pad", "off")), "-o", out)
     assert formats(out)["blk.0.ffn_down.weight"] == "F16"
     assert (
         "these fit: F16, BF16, F32"
-        in cli("quantize", folder, "--bits", 7, "--set", "down=Q4_0", "-o", out, status=2).stderr
+        in cli("quantize", folder, *unpadded, "--set", "down=Q4_0", "-o", out, status=2).stderr
     )
 
 

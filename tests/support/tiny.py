@@ -130,6 +130,12 @@ def edit_weights(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def make_ternary(tensors):
+    for weight in tensors.values():
+        if weight.dim() == 2:
+            weight.copy_(weight.div(weight.std()).round().clamp(-1, 1) / 32)
+
+
 def split_into_shards(folder):
     tensors, weight_map = load_file(folder / "model.safetensors"), {}
     for number in (1, 2):

@@ -36,7 +36,7 @@ GELU_TABLE = {"gpt2": 6e-4, "gemma3_text": 6e-4, "gemma3": 1.3e-3, GPT2: 4.4e-3}
 def activation_rounding(format):
     """llama.cpp rounds activations to suit the weights. Each bound is a quarter above the most that was measured."""
     floats = {"F32": SINGLE_PRECISION, "F16": 7.3e-4, "BF16": 5.8e-3}
-    return floats[format.name] if format.block_size == 1 else {32: 0.023, 256: 0.03}[format.block_size]
+    return floats[format.name] if format.block_size == 1 else {32: 0.023, 64: 0.023, 256: 0.03}[format.block_size]
 
 
 def relative_miss(folder, artifact, text=tiny.PROBES[0]):
@@ -73,7 +73,9 @@ def test_a_real_model_gives_its_ids_and_logits(name, built, out):
 def test_every_format_runs_as_it_decodes(name, model, built, out):
     # With smaller weights the attention is not so sharp that it magnifies each rounding.
     tiny.edit_weights(model, lambda tensors: [weight.div_(4) for weight in tensors.values() if weight.dim() == 2])
-    built(model, "--type", name)
+    if name.startswith("TQ"):
+        tiny.edit_weights(model, tiny.make_ternary)
+    built(model, "--type", name, "--set", f"embed={'F32' if name.startswith(('TQ', 'NV')) else name}")
     assert set(formats(out).values()) == {name, "F32"}
     stored, decoded = weights(out), {}
     for parameter in open_model(model).language("tested").parameters:

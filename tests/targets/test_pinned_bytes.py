@@ -9,8 +9,10 @@ from outside import ROOT
 from safetensors.numpy import save_file
 from tiny import edit_json
 
+FIRST_FORMATS = "Q2_K,Q3_K,IQ4_XS,Q4_K,IQ4_NL,Q4_0,Q4_1,Q5_K,Q5_0,Q5_1,Q6_K,Q8_0,F16"
 PINNED = {
-    "--bits 4 -o m.gguf": "0be310f5946c6ab2e88607d12ec91fc5",
+    "--bits 4 -o m.gguf": "2725ae8e4e58427c9d7113ebbb6e8ece",
+    f"--bits 4 --formats {FIRST_FORMATS} --pad off -o m.gguf": "0be310f5946c6ab2e88607d12ec91fc5",
     "--bits 6 --split-size 200kB -o m.gguf": "97bb5b37011f8cde6dc809270e6b9a36",
     "--type Q4_K -o m.gguf": "b809dce94d7c11bc6a92a7327f709137",
     "--bits 7 --target compressed-tensors -o m": "99463b9c9e43c38e7a85ec90a92285cc",

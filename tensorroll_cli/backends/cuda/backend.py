@@ -65,9 +65,10 @@ class CudaBackend:
         stored, flat = blocks.reshape(-1), values.reshape(-1)
         with self.gpu.lane() as lane:
             for run in windows(len(flat), device.WINDOW):
-                (source,) = lane.send("inputs", [stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]])
+                own = stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]
+                sent = lane.send("inputs", [format.lattice, own])
                 (target,) = lane.reserve("results", [4 * len(run)])
-                lane.launch("encode.decode", format, -(-len(run) // 16), source, len(run), target)
+                lane.launch("encode.decode", format, -(-len(run) // 16), *sent, len(run), target)
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
         return values
 

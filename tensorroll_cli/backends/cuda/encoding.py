@@ -47,7 +47,7 @@ def place_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat) -> int:
     arrays, facts = zip(*(as_sent(job.values) for job in jobs), strict=True)
     unweighted = np.empty(0, np.float32)
     importances = [unweighted if job.importance is None else job.importance for job in jobs]
-    inputs = lane.send("inputs", [*arrays, *importances])
+    inputs = lane.send("inputs", [*arrays, *importances, format.lattice])
     parts = lane.reserve("scratch", [4 * len(j.values) * parts_of_row(j.values.shape[1], format) for j in jobs])
     sizes = [size for job in jobs for size in (0 if job.blocks is None else job.blocks.size, 4 * len(job.values))]
     results = lane.reserve("results", sizes)
@@ -59,6 +59,7 @@ def place_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat) -> int:
             0 if job.blocks is None else results[2 * i],
             parts[i],
             results[2 * i + 1],
+            inputs[-1],
         ]
         for i, job in enumerate(jobs)
     ]

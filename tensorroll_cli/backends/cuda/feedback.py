@@ -23,10 +23,10 @@ def encode_rows(
 ) -> Floats:
     """Fills `blocks` if there are any, and gives each row's loss."""
     (rows, columns), (array, facts) = values.shape, as_sent(values)
-    data, *sent = lane.send("inputs", [array, *map(np.asarray, weights[:3])])
+    data, *sent, lattice = lane.send("inputs", [array, *map(np.asarray, weights[:3]), format.lattice])
     state = lane.reserve("scratch", [4 * values.size] * 3 + [4 * rows * format.block_size, values.size])
     results = lane.reserve("results", [0 if blocks is None else blocks.size, 4 * rows])
-    fields = [data, *facts, format.block_size, format.block_bytes, *sent, *state, *results]
+    fields = [data, *facts, format.block_size, format.block_bytes, *sent, *state, *results, lattice]
     (table,) = lane.send("table", [np.array(fields, np.uint64)])
 
     lane.launch("feedback.widen", format, values.size, table)

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
 
 from ...models import Model
+from ...models.parameters import Padding
 from ...runtime.documents import POSSIBLE_SHAPE, Document, StatedSize
 from ...runtime.errors import InputError
 from ...sources.windows import Slices, shape_of
@@ -69,11 +72,13 @@ class PadParams(Document):
     """Reshapes and transposes to apply first."""
     axis: int = -1
     length: StatedSize
+    runs: PositiveInt | None = None
+    """The axis is so many equal runs, and the zeros go at the end of each."""
+    inverse: Literal[True] | None = None
+    """It takes the padding off, down to `length`."""
 
 
 class Pad(BaseOp):
-    by_rows: ClassVar[bool] = False
-
     op: Literal["PAD"] = "PAD"
     params: PadParams
 
@@ -81,13 +86,45 @@ class Pad(BaseOp):
         value, axis, length = inputs[0], self.params.axis, self.params.length
         for step in self.params.layout:
             value = step.apply(value)
-        shape = list(value.shape)
-        if not -len(shape) <= axis < len(shape) or length < shape[axis]:
-            raise InputError(f"`axis` {axis} must be an axis of {shape} that is no longer than `length` {length}")
+        shape, runs, inverse = list(value.shape), self.params.runs, self.params.inverse
+        if not -len(shape) <= axis < len(shape) or (length > shape[axis] if inverse else length < shape[axis]):
+            bound = "shorter" if inverse else "longer"
+            raise InputError(f"`axis` {axis} must be an axis of {shape} that is no {bound} than `length` {length}")
+        if inverse or runs:
+            if self.params.layout or len(shape) > 2 or not length or length % (runs or 1) or shape[axis] % (runs or 1):
+                raise InputError("`runs` and `inverse` need a vector or matrix, no `layout`, and whole runs")
+            value = value.unpacked()
         shape[axis] = length
         if value.packed and shape[value.axis] % value.format.block_size:
             raise InputError(f"`length` {length} is not whole {value.format.name} blocks of {value.format.block_size}")
         return replace(value, shape=tuple(shape))
+
+    def is_plain(self, result: ValueType) -> bool:
+        """Whether it only moves the values of a vector or matrix, and so can do a window of rows at a time."""
+        return not (self.params.layout or result.packed or len(result.shape) > 2)
+
+    def pads_rows(self, result: ValueType) -> bool:
+        return len(result.shape) == 2 and self.params.axis in (0, -2)
+
+    def origins(self, source: ValueType, span: range) -> NDArray[np.intp]:
+        """For these places along its axis, those in its input; -1 for the zeros."""
+        runs = self.params.runs or 1
+        (run, within), had = (
+            np.divmod(np.array(span), self.params.length // runs),
+            source.shape[self.params.axis] // runs,
+        )
+        return np.where(within < had, run * had + within, -1)
+
+    def source_rows(self, source: ValueType, rows: range) -> range:
+        """Never none, which not every source can read."""
+        wanted = (found := self.origins(source, rows))[found >= 0]
+        return range(int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else range(min(source.rows, 1))
+
+
+def padding_op(value: str, output: str, padding: Padding, inverse: bool = False) -> Pad:
+    length, runs = padding.length if inverse else padding.to, padding.runs if padding.runs > 1 else None
+    params = PadParams(axis=padding.axis, length=length, runs=runs, inverse=inverse or None)
+    return Pad(inputs=(value,), outputs=(output,), params=params)
 
 
 class GatherParams(Document):

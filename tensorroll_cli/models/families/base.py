@@ -49,6 +49,8 @@ class Family(ExternalDocument):
     """Patterns for the tensors that its checkpoints have beside its parts, and what each is."""
     visible_tokens: ClassVar[tuple[str, ...]] = ()
     """Special tokens that are part of its answers."""
+    width_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of its config that may count the units of a feed-forward block."""
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     tie_word_embeddings: bool = False

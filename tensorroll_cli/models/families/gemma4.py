@@ -214,7 +214,8 @@ class Gemma4(Layered):
         yield Part("router.scale", "ffn_gate_inp.scale", (width,))
         yield Part("router.per_expert_scale", "ffn_down_exps.scale", (self.experts,))
         yield self._norm("pre_feedforward_layernorm_2", "pre_ffw_norm_2")
-        yield from stacked("experts.#.gate_up_proj", "ffn_gate_up_exps", (2 * inner, width), UP, self.experts)
+        for part in stacked("experts.#.gate_up_proj", "ffn_gate_up_exps", (2 * inner, width), UP, self.experts):
+            yield replace(part, runs=2)
         yield from stacked("experts.#.down_proj", "ffn_down_exps", (width, inner), DOWN, self.experts)
         yield self._norm("post_feedforward_layernorm_1", "post_ffw_norm_1")
         yield self._norm("post_feedforward_layernorm_2", "post_ffw_norm_2")

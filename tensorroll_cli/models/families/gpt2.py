@@ -13,6 +13,7 @@ from .base import Family, Settings, linear
 class Gpt2(Family):
     name: ClassVar[str] = "gpt2"
     embedding_source: ClassVar[str] = "wte.weight"
+    width_keys: ClassVar[tuple[str, ...]] = ("n_inner",)
     layers_source: ClassVar[str] = "h"
     unlike_linear: ClassVar[str] = "Conv1D"
 

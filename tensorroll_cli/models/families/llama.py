@@ -24,6 +24,9 @@ class Llama(Family, RopeConfig):
     layers_source: ClassVar[str] = "layers"
     ffn_norm: ClassVar[str] = "ffn_norm"
     """The standard name of the norm before the feed-forward block."""
+    width_keys: ClassVar[tuple[str, ...]] = tuple(
+        f"{kind}intermediate_size" for kind in ("", "moe_", "shared_", "shared_expert_")
+    )
 
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 11008

@@ -60,5 +60,5 @@ class Phi3(Windowed):
 
     def feed_forward_parts(self) -> Iterator[Part]:
         width, inner = self.hidden_size, self.intermediate_size
-        yield from linear("mlp.gate_up_proj", "ffn_up", (2 * inner, width), UP, bias=False)
+        yield Part("mlp.gate_up_proj.weight", "ffn_up.weight", (2 * inner, width), UP, runs=2)
         yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, bias=False)

@@ -22,7 +22,7 @@ from ...targets.target import TreeTarget
 from ..document import Plan, TensorPlan
 from ..footprints import Foresee, bookkeeping_bytes
 from ..importance import GuideRef, Importances
-from ..planner import is_copy_of_twin
+from ..menu import is_copy_of_twin
 from ..request import Budget, PlanOptions
 from ..solver import Cost, curve_of, solve
 from .bands import Band, Measurer, Packed, band_footprint
@@ -97,6 +97,10 @@ class RollPlanner:
                 f"{importances.files.paths[0]}: it has none of this model's tensors; is it another model's?"
             )
         return refs
+
+    def check(self, budgets: Sequence[Budget]) -> None:
+        """Its smallest size is known only once it has been measured."""
+        self.plans(budgets)
 
     def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
         """All budgets share one measurement."""

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
+from itertools import combinations
+from typing import Self
 
 from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
-from ...formats.block import BlockFormat
+from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS, LanguageModel
-from ...models.parameters import Parameter
+from ...models.padding import described, padded, whole_widths
+from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter, Widths
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...runtime.sizes import rounded
@@ -30,6 +34,8 @@ from .vocabulary import loadable_name as loadable_name
 from .vocabulary import vocabulary_metadata as vocabulary_metadata
 
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.")
+_LONGEST_BLOCK, _TERNARY_ROWS = 256, 4
+_NOT_LOOKED_UP = ("TQ1_0", "TQ2_0", "NVFP4")
 
 
 def _is_bare(model: Model, source: Source | None) -> bool:
@@ -39,7 +45,7 @@ def _is_bare(model: Model, source: Source | None) -> bool:
 
 class GgufTarget(FlatTarget):
     name, noun, suffix, reader = "gguf", "GGUF file", ".gguf", GgufFile
-    alignment, joins_parts, standard_spelling = ALIGNMENT, True, True
+    alignment, joins_parts, standard_spelling, pads = ALIGNMENT, True, True, True
     exact: RowFormat | None = F32
     why_exact = "the runtime reads it only as F32"
 
@@ -52,6 +58,33 @@ class GgufTarget(FlatTarget):
             self._place(self._language)
         elif model.converted is not None:
             self._take_over(model.converted)
+        self._ternary = dict[str, bool]()
+        if self.options.padded:
+            self._pad()
+
+    def _pad(self) -> None:
+        if not self._language:
+            raise InputError(f"{self.source.model}: only a checkpoint of a known family can be padded")
+        self._language = padded(self.model.language("padded"), self.options.padded or {})
+        self.parameters = self._language.parameters
+
+    def padded(self, widths: Widths | None) -> Self:
+        """Without warning again of what is dropped."""
+        if widths == self.options.padded:
+            return self
+        other = copy(self)
+        other.options = self.options.model_copy(update={"padded": widths})
+        vars(other).pop("_entries", None)
+        other._pad()
+        return other
+
+    def padded_variants(self) -> list[Self]:
+        widths = whole_widths(self._language, _LONGEST_BLOCK).items() if self._language else ()
+        return [self.padded(dict(own)) for count in range(len(widths)) for own in combinations(widths, count + 1)]
+
+    @property
+    def padding_note(self) -> str | None:
+        return described(self.model.language("padded"), self.options.padded) if self.options.padded else None
 
     def _take_over(self, parameters: Sequence[Parameter]) -> None:
         self.parameters, self.exact, self.why_exact = parameters, None, "it is no plain matrix of floats"
@@ -117,10 +150,24 @@ class GgufTarget(FlatTarget):
         return {one.name: one for one in blocks}
 
     def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
-        format = for_bits(bits, columns := parameter.shape[-1], largest)
+        format = for_bits(bits, columns := parameter.stored_shape[-1], largest)
         if parameter.role.matrix and (refusal := FORMATS[BY_BITS[bits]].refusal(columns, largest)):
             warn(f"{parameter.source.name}: {format.name} instead of {bits} bits: {refusal}")
         return format.name
+
+    def objection(self, parameter: Parameter, format: RowFormat) -> str | None:
+        if format.name in _NOT_LOOKED_UP and parameter.role in (EMBEDDING, LAYER_EMBEDDING):
+            return f"llama.cpp cannot look up rows of {format.name} on CUDA"
+        if not isinstance(format, TernaryFormat):
+            return None
+        if (source := parameter.source).name not in self._ternary:  # Measuring then has the last word.
+            self._ternary[source.name] = is_ternary(source.read(range(min(source.shape[0], _TERNARY_ROWS))))
+        return None if self._ternary[source.name] else "its weights are not ternary"
+
+    def caveat(self, parameter: Parameter, format: RowFormat) -> str | None:
+        if isinstance(format, TernaryFormat):
+            return f"llama.cpp has no CUDA kernels for {format.name}, and will run those tensors on the processor"
+        return None
 
     def why_not(self, parameter: Parameter, format: str) -> str:
         return f"{self.why_exact}, not as {format}; say PRESERVE"

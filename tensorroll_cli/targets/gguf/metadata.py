@@ -37,7 +37,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
         "general.license": source.license,
         **_OURS,
         "tensorroll.source_revision": source.revision,
-        origins.KEY: origins.describe(language.parameters),
+        origins.KEY: origins.describe(language.parameters, options.padded),
         f"{name}.vocab_size": language.embedding.shape[0],
     }
     metadata = (

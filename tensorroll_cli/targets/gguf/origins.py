@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from ...models.parameters import Parameter
+from ...models.parameters import Padding, Parameter, Widths
 from ...runtime.documents import Document, StatedShape, load_json, parse
 from ...runtime.errors import InputError
 from ...sources.gguf.header import Header
@@ -39,12 +39,14 @@ class Origin(Document):
     """The source's, where that has other axes."""
     logarithm: Literal[True] | None = None
     """The source has log(-x) for each value x."""
+    padding: Padding | None = None
 
 
 class Origins(Document):
     origins_version: Literal[1] = 1
     tensors: dict[str, Origin]
     """A `*` in both names stands for any layer."""
+    padded: Widths | None = None
 
     def of(self, name: str) -> Origin | None:
         if name in self.tensors or not (layer := re.match(r"blk\.(\d+)\.", name)):
@@ -63,7 +65,7 @@ def _source(one: Parameter, heights: Mapping[str, int]) -> dict[str, object]:
     return {"source": one.source.name}
 
 
-def describe(parameters: Sequence[Parameter]) -> str:
+def describe(parameters: Sequence[Parameter], padded: Widths | None = None) -> str:
     names, tensors = {one.source.name: one.standard_name for one in parameters}, dict[str, Origin]()
     dtypes, heights = defaultdict(set), Counter[str]()
     for one in parameters:
@@ -74,6 +76,7 @@ def describe(parameters: Sequence[Parameter]) -> str:
             "transposed": one.transposed or (one.within and one.within.transposed),
             "order": one.order,
             "column_order": one.column_order,
+            "padding": one.padding,
         }
         changes |= {"added": one.added, "shape": one.source_shape, "logarithm": one.logarithm}
         facts = {key: value for key, value in changes.items() if value} | {"twin": names.get(one.twin or "")}
@@ -83,7 +86,7 @@ def describe(parameters: Sequence[Parameter]) -> str:
         general = origin.model_copy(update={"source": source})
         if tensors.setdefault(name, general) != general:
             tensors[one.standard_name] = origin
-    return compact(Origins(tensors=tensors).as_json())
+    return compact(Origins(tensors=tensors, padded=padded).as_json())
 
 
 def read_origins(path: Path, header: Header) -> Origins:

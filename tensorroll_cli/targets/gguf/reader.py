@@ -16,7 +16,8 @@ import numpy as np
 from ...formats import FORMATS
 from ...formats.block import BlockFormat
 from ...models.language import LanguageModel
-from ...models.parameters import HEAD, Part
+from ...models.padding import padded
+from ...models.parameters import HEAD, Padding, Part
 from ...runtime.errors import DamagedError, InputError
 from ...sources.file_type import file_type
 from ...sources.gguf.header import Header, Scalar, TensorInfo, read_header
@@ -27,7 +28,7 @@ from ...sources.tensor import as_matrix
 from ...sources.windows import Slices
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
-from .origins import Origin, read_origins
+from .origins import Origin, Origins, read_origins
 
 _SCALING = re.compile(r"\.scaling\.(?!yarn_beta|yarn_truncate|finetuned)")
 """The keys that change a model by being left out."""
@@ -76,6 +77,19 @@ class GgufFile(Artifact):
     def _formats(self) -> dict[int, BlockFormat]:
         return {one.ggml_type: one for one in FORMATS.values() if isinstance(one, BlockFormat)}
 
+    @cached_property
+    def _origins(self) -> Origins:
+        return read_origins(self.path, self._header)
+
+    def _padding(self, info: TensorInfo) -> Padding | None:
+        padding = origin.padding if (origin := self._origins.of(info.name)) else None
+        if padding and (len(info.shape) < -padding.axis or info.shape[padding.axis] != padding.to):
+            raise InputError(f"{info.path}: {info.name} is not of the shape that it was padded to; build it again")
+        return padding
+
+    def _shape(self, info: TensorInfo) -> tuple[int, ...]:
+        return padding.stripped(info.shape) if (padding := self._padding(info)) else info.shape
+
     def checksums(self, file: Path) -> Checksums:
         header = read_header(file)
         own, slots = header.metadata.get(HEADER_CHECKSUM), header.metadata.get(TENSOR_CHECKSUMS)
@@ -97,13 +111,13 @@ class GgufFile(Artifact):
         data = stored_rows(info) if format else decoded(info)
         if expert is not None:
             data = data.part(f"{info.name}#{expert}", range(expert * info.shape[1], (expert + 1) * info.shape[1]))
-        return Encoding(data, format)
+        return Encoding(data, format, padding=self._padding(info))
 
     def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
         """A file that does not say where its tensors came from gives them in F32, under its own names."""
         if language:
             return list(self._of_model(language))
-        origins, infos = read_origins(self.path, self._header), self._infos
+        origins, infos = self._origins, self._infos
         twins = {name: infos[one.twin] for name, one in origins.tensors.items() if one.twin in infos}
         bands = defaultdict[str, list[Restorable]](list)
         for name, info in (infos | {name: info for name, info in twins.items() if name not in infos}).items():
@@ -116,7 +130,7 @@ class GgufFile(Artifact):
         whole = Restorable(
             origin.source,
             origin.dtype,
-            info.shape,
+            shape := self._shape(info),
             (self._encoding(info),),
             bool(origin.transposed),
             origin.order or (),
@@ -130,7 +144,7 @@ class GgufFile(Artifact):
             return
         if len(info.shape) != 3 and (origin.experts or len(info.shape) != 2):
             raise InputError(f"{info.path}: {info.name} is said to be a stack of experts, but is not; build it again")
-        columns = 0, info.shape[-2 if origin.transposed else -1] * (1 if origin.parity is None else 2)
+        columns = 0, shape[-2 if origin.transposed else -1] * (1 if origin.parity is None else 2)
         if len(info.shape) == 2:
             yield replace(whole, slices=(origin.rows, columns))
             return
@@ -139,9 +153,7 @@ class GgufFile(Artifact):
             slices: Slices | None = origin.rows and ((number, number + 1), origin.rows, columns)
             if origin.rows and (step := origin.step):
                 slices = (number * step + origin.rows[0], number * step + origin.rows[1]), columns
-            yield _as_half(
-                replace(whole, name=name, shape=info.shape[1:], parts=parts, slices=slices), origin.parity, 0
-            )
+            yield _as_half(replace(whole, name=name, shape=shape[1:], parts=parts, slices=slices), origin.parity, 0)
 
     def _of_model(self, language: LanguageModel) -> Iterator[Restorable]:
         parts: list[Part] = [one for one in language.parameters if one.role != HEAD]
@@ -150,7 +162,7 @@ class GgufFile(Artifact):
         for part in parts:
             info = self._infos.get(part.standard_name)
             shape = (part.expert.of, *part.shape) if part.expert else part.shape
-            if info is None or info.shape != shape:
+            if info is None or self._shape(info) != shape:
                 found = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
                 raise InputError(f"{self.path}: {part.standard_name} {found}; {AGAINST}")
             encoding = self._encoding(info, part.expert.number if part.expert else None)
@@ -169,7 +181,8 @@ class GgufFile(Artifact):
                 return not math.isclose(found, wanted, rel_tol=1e-5)
             return found != wanted
 
-        own, tokens, settings = self._header.metadata, language.tokenizer.tokens, language.settings.items()
+        own, tokens = self._header.metadata, language.tokenizer.tokens
+        settings = padded(language, self._origins.padded or {}).settings.items()
         wrong = [key for key, one in settings if differs(own.get(key, None if _SCALING.search(key) else one), one)]
         for name, values in language.constants.items():
             info = self._infos.get(name)

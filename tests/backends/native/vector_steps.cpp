@@ -64,7 +64,7 @@ struct Input {
 template <class Factor> void round_rows(Factor factor) {
     for (float* values : input.values) {
         float out[kColumns + 1] = {};
-        const Row<Checkerboard, float> row{32, input.order, input.pivots, nullptr, values, out, nullptr, nullptr, nullptr};
+        const Row<Checkerboard, float> row{32, input.order, input.pivots, nullptr, values, out, nullptr, nullptr, nullptr, nullptr};
         for (int b = 0; b < kColumns / 32; ++b) row.begin_block(b);
         row.round(factor, 0, kColumns, out[kColumns]);
         fwrite(out, sizeof out, 1, stdout);
