@@ -5,6 +5,8 @@ LLAMA_CPP := $(CURDIR)/.tools/llama.cpp
 CONDA := $(firstword $(shell command -v micromamba || command -v mamba || command -v conda || true))
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* cudaq/*.py qsharp/*.* qsharp/src/* kernels/*)
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja setuptools wheel
+# The build folder is kept, so that only what has changed is compiled again.
+EDITABLE := --no-build-isolation --config-settings build-dir=.venv/build -e
 CHECK_TOOLS := pytest safetensors
 KIT := $(CURDIR)/.tools/gpu-kit
 GPU_PYTHON ?= 3.12
@@ -103,9 +105,9 @@ simulators: .venv/dev
 .venv/base: $(NATIVE)
 	[ -x "$(BIN)/pip" ] || $(PYTHON) -m venv .venv
 	"$(BIN)/pip" install -q $(BUILD_TOOLS)
-	"$(BIN)/pip" install -q --no-build-isolation -e .
+	"$(BIN)/pip" install -q $(EDITABLE) .
 	touch $@
 
 .venv/dev: .venv/base
-	"$(BIN)/pip" install -q --no-compile --no-build-isolation -e '.[calibrate,cluster,dev]'
+	"$(BIN)/pip" install -q --no-compile $(EDITABLE) '.[calibrate,cluster,dev]'
 	touch $@

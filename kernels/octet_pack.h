@@ -65,18 +65,28 @@ LANE_FN void store_octets(const Lattice* lattice, const Scales<Octets<Layout>, L
     if (Layout::bytes % 4 == 1) sink.put8(4 * whole, words[whole]);
 }
 
+// They lie within two bytes.
+LANE_FN uint32_t bits_across(const uint8_t* bytes, int at, int count) {
+    const uint32_t next = at % 8 + count > 8 ? bytes[at / 8 + 1] : 0;
+    return (bytes[at / 8] | next << 8) >> (at % 8) & ((1u << count) - 1);
+}
+
 template <class Layout> LANE_FN uint32_t stored_octet(Layout, const Lattice* lattice, const uint8_t* block, int o) {
     using Grid = typename Layout::Grid;
     uint32_t octet = 0;
     if constexpr (Grid::width == 1) {
-        for (int i = 0; i < 8; ++i) octet |= bits_at(block, Layout::code_at(8 * o + i), Layout::code_bits) << (4 * i);
+        for (int i = 0; i < 8; ++i) octet |= bits_across(block, Layout::code_at(8 * o + i), Layout::code_bits) << (4 * i);
     } else {
         for (int first = 0; first < 8; first += Grid::width) {
-            octet |= lattice->codewords[field_at(block, Layout::number_field((8 * o + first) / Grid::width))] << (4 * first);
+            const Field field = Layout::number_field((8 * o + first) / Grid::width);
+            const uint32_t high = bits_across(block, field.high_at, field.high_bits);
+            octet |= lattice->codewords[bits_across(block, field.low_at, field.low_bits) | high << field.low_bits] << (4 * first);
         }
-        const uint32_t signs = bits_at(block, Layout::signs_at(o), Grid::sign_bits);
-        if (Grid::sign_bits == 1) return octet | signs * kTopBits;
-        for (int i = 0; i < Grid::sign_bits; ++i) octet ^= (signs >> i & 1u) * (8u << (4 * i) | uint32_t(Grid::sign_bits == 7) << 31);
+        const uint32_t signs = bits_across(block, Layout::signs_at(o), Grid::sign_bits);
+        // One sign is everyone's. Of seven, each also flips the eighth.
+        for (int i = 0; i < Grid::sign_bits; ++i) {
+            octet ^= (signs >> i & 1u) * (Grid::sign_bits == 1 ? kTopBits : 8u << (4 * i) | uint32_t(Grid::sign_bits == 7) << 31);
+        }
     }
     return octet;
 }
@@ -90,10 +100,10 @@ LANE_FN uint32_t stored_octet(Tq1, const Lattice*, const uint8_t* block, int o) 
 template <class Layout>
 LANE_FN void decode_sixteen(Octets<Layout>, const Lattice* lattice, const uint8_t* __restrict__ block, int first, float* __restrict__ values) {
     using Steps = typename Layout::Steps;
-    float step = Steps::factor(bits_at(block, Layout::count_at(first / Layout::group), Steps::bits));
+    float step = Steps::factor(bits_across(block, Layout::count_at(first / Layout::group), Steps::bits));
     if constexpr (Steps::has_unit) {
         uint32_t unit = 0;
-        for (int n = 0; n < 4; ++n) unit |= bits_at(block, Layout::unit_at(n), 4) << (4 * n);
+        for (int n = 0; n < 4; ++n) unit |= bits_across(block, Layout::unit_at(n), 4) << (4 * n);
         step *= F16::widen(unit);
     }
     for (int o = 0; o < 2; ++o) {

@@ -84,10 +84,8 @@ LANE_FN void store_scales(const Scales<Format, Lane>& scales, Sink& sink) {
     }
 }
 
-// They lie within two bytes.
 LANE_FN uint32_t bits_at(const uint8_t* bytes, int at, int count) {
-    const uint32_t next = at % 8 + count > 8 ? bytes[at / 8 + 1] : 0;
-    return (bytes[at / 8] | next << 8) >> (at % 8) & ((1u << count) - 1);
+    return uint32_t(bytes[at / 8] >> (at % 8)) & ((1u << count) - 1);
 }
 
 LANE_FN uint32_t field_at(const uint8_t* bytes, Field field) {

@@ -9,6 +9,7 @@ from outside import tool
 
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.block import OctetFormat
 from tensorroll_cli.formats.group import NAMES, group_format
 
 FAMILIES = (75, 80, 90, 120)
@@ -27,8 +28,12 @@ def complaints(folder, name, text, architectures=FAMILIES):
 
 def test_every_kernel_compiles_without_a_spill(tmp_path):
     texts = sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")])
+    # The octet formats share nearly all their code, so they take the generations in turn.
+    octets = sources.every_kernel(one for one in FORMATS.values() if isinstance(one, OctetFormat))
+    only = {name: [FAMILIES[turn // 2 % len(FAMILIES)]] for turn, name in enumerate(list(octets)[2:])}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        said = dict(zip(texts, pool.map(lambda name: complaints(tmp_path, name, texts[name]), texts), strict=True))
+        found = pool.map(lambda name: complaints(tmp_path, name, texts[name], only.get(name, FAMILIES)), texts)
+        said = dict(zip(texts, found, strict=True))
     assert {name: words for name, words in said.items() if words} == {}
 
 

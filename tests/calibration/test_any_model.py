@@ -154,7 +154,7 @@ def test_inputs_kept_while_writing_are_those_of_a_pass_over_the_text(kind, tmp_p
     folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind])
     tokens, progress = (
         sampling.opened_with([[5], [7, 8], [9], [4], [6]], 24),
-        Progress(tmp_path, Section(), lambda: None),
+        Progress(tmp_path / "kept", Section(), lambda: None),
     )
     with torch_session(1):
         network = traced(folder)
@@ -172,7 +172,10 @@ def test_the_model_continues_each_opening_as_it_would_without_a_cache(kind, monk
     folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind])
     monkeypatch.setattr(sampling, "draw", lambda probabilities, _: probabilities.argmax(-1))
     with torch_session(1):
-        tokens, progress = sampling.opened_with([[5], [7, 8, 9]], 20), Progress(tmp_path, Section(), lambda: None)
+        tokens, progress = (
+            sampling.opened_with([[5], [7, 8, 9]], 20),
+            Progress(tmp_path / "kept", Section(), lambda: None),
+        )
         sampling.write_text(traced(folder), tokens, torch.zeros(19, 2), progress, spare_bytes)
         greedy = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits.argmax(-1)
     assert tokens[1, :3].tolist() == [7, 8, 9] and torch.equal(tokens[:, 3:], greedy[:, 2:-1])

@@ -172,7 +172,9 @@ def test_blocks_that_a_gpu_cannot_hold_wait_in_host_memory(original, tmp_path, m
         names = []
         running.use(lambda tensor: names.append(tensor.name) or weights.source_values(tensor))
         tokens = sampling.opened_with([[5]], 12)
-        sampling.write_text(running, tokens, torch.zeros(11, 1), Progress(tmp_path, Section(), lambda: None), host)
+        sampling.write_text(
+            running, tokens, torch.zeros(11, 1), Progress(tmp_path / "kept", Section(), lambda: None), host
+        )
     assert names.count(DOWN) == reads and Sizes(running, 12).placed(1, 0, 10**9) == (2, 0)
 
 

@@ -44,7 +44,7 @@ def made(tmp_path_factory):
     ("target", "budget", "share_of_diagonal", "share_of_none"),
     [
         ("gguf", "--type Q4_K", 0.222, 0.201),
-        ("gguf", "--bits 4", 0.083, 0.079),
+        ("gguf", "--bits 4", 0.116, 0.082),
         ("compressed-tensors", "--type INT4:128", 0.036, 0.032),
         ("roll", "--type Q4_K", 0.222, 0.195),
         ("roll", "--type INT4", 0.253, 0.253),

@@ -96,7 +96,7 @@ def test_no_colour_and_no_bars(arguments, words):
         ("lower --backend cu", ["cuda", "cudaq"]),
         ("doctor --require q", ["qsharp"]),
         ("run --simulator s", ["sparse"]),
-        ("plan --type IQ", ["IQ4_XS", "IQ4_NL"]),
+        ("plan --type IQ4", ["IQ4_XS", "IQ4_NL"]),
         ("plan --formats Q4_K,Q4", ["Q4_K,Q4_0", "Q4_K,Q4_1"]),
     ],
 )
