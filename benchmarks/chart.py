@@ -12,7 +12,7 @@ parser.add_argument("-o", "--output", type=Path, required=True)
 arguments = parser.parse_args()
 
 SIDES = {"peer": ("llama-quantize with an importance matrix", "#777777"), "ours": ("tensorroll --calibrate", "#0b62c4")}
-figure, panels = plt.subplots(1, len(arguments.work), figsize=(4.8 * len(arguments.work), 3.8), squeeze=False)
+figure, panels = plt.subplots(1, len(arguments.work), figsize=(max(4.8 * len(arguments.work), 7.2), 3.8), squeeze=False)
 for panel, work in zip(panels[0], arguments.work, strict=True):
     rows = sorted(
         (json.loads(path.read_text()) for path in work.glob("row-calibrated-*.json")), key=lambda row: row["bytes"]
