@@ -17,6 +17,7 @@ from tensorroll_cli.ir import program
 from tensorroll_cli.ir.ops import Ir
 from tensorroll_cli.planning import statistics
 from tensorroll_cli.planning.document import Plan, TensorPlan
+from tensorroll_cli.publishing.ledger import Release
 from tensorroll_cli.runtime.documents import Document
 from tensorroll_cli.targets.artifact import StoredTensor
 from tensorroll_cli.targets.roll import manifest as container
@@ -69,6 +70,7 @@ DOCUMENTS: dict[str, tuple[str, Any]] = {
     "statistics": ("The manifest in a statistics file's header", statistics.Manifest),
     "container": ("The manifest in a roll container's header", container.Manifest),
     "trace": ("trace.json, the gates of a simulator's program", GateTrace),
+    "release": ("release.json, which release also prints with --json", Release),
     "doctor": ("What doctor writes with -o or --json", Report),
     "eval-result": ("What eval prints with --json", Evaluation),
     "verify-result": ("What verify prints with --json", Verification),

@@ -16,6 +16,7 @@ __all__ = [
     "lower",
     "plan",
     "quantize",
+    "release",
     "restore",
     "run",
     "verify",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from .api.lower import lower
     from .api.plan import plan
     from .api.quantize import quantize
+    from .api.release import release
     from .api.restore import restore
     from .api.run import run
     from .api.tensor_roll import TensorRoll

@@ -30,10 +30,11 @@ def calibrate(
     running: RunOptions | None = None,
     *,
     tokens: int | None = None,
+    lora: str | Path | None = None,
 ) -> Manifest:
     """Writes the statistics file that `PlanOptions.stats` takes. Without text files, the model writes its own."""
     require_extra()
-    output, model = file_named(output), open_model(model, revision=revision)
+    output, model = file_named(output), open_model(model, revision=revision, lora=lora)
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
     check_output(output, [*model.checkpoint.files(), *text_paths(text)])

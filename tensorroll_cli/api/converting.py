@@ -13,6 +13,7 @@ from ..runtime.files import check_space, partial_of
 from ..runtime.journal import Section, stamp
 from ..runtime.observer import note
 from ..sources import open_checkpoint
+from ..sources.adapter.config import MERGE_IT
 
 VARIABLE, _SCRIPT = "TENSORROLL_CONVERTER", "convert_hf_to_gguf.py"
 _LINES_SHOWN = 3
@@ -31,6 +32,8 @@ def _options(model: Model) -> list[str]:
 
 def find_converter(model: Model, given: str | Path | None) -> Path:
     """The script, or the folder of llama.cpp's source that holds it."""
+    if adapter := model.source.adapter:
+        raise InputError(f"{adapter.model}: this family needs the converter, which reads no adapter; {MERGE_IT}")
     if not (given := given or os.environ.get(VARIABLE)):
         name, remote = shlex.quote(model.source.model), " --remote" * bool(model.source.hub_revision)
         raise InputError(

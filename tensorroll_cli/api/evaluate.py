@@ -31,16 +31,31 @@ def evaluate(
     running: RunOptions | None = None,
     *,
     converter: str | Path | None = None,
+    lora: str | Path | None = None,
 ) -> Evaluation:
     """KL divergence, top-token agreement and perplexity of artifacts against the checkpoint they were made from."""
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
-    model, running = open_model(against, revision=revision), running or RunOptions()
+    return scored(
+        artifacts, open_model(against, revision=revision, lora=lora), text, running or RunOptions(), converter
+    )
+
+
+def scored(
+    artifacts: Sequence[str | Path],
+    model: Model,
+    text: str | Path | None,
+    running: RunOptions,
+    converter: str | Path | None,
+    folder: Path | None = None,
+) -> Evaluation:
+    """Its own files go in `folder`. By default that is the artifacts', as the system's may be small, or in memory."""
+    folder = folder or Path(artifacts[0]).parent
     if model.family:
         require_extra()
     resources, opened = running.resources(), [open_artifact(Path(path)) for path in artifacts]
     if not model.family and any(one.runs_in_llama_cpp for one in opened):
-        return _in_llama_cpp(opened, model, Path(text) if text else None, resources.threads, converter)
+        return _in_llama_cpp(opened, model, Path(text) if text else None, resources.threads, converter, folder)
     require_extra()
     if not model.checkpoint.config:
         model.language("evaluated")
@@ -51,20 +66,23 @@ def evaluate(
         restored.append(RestoredWeights(artifact, model, backend))
     from ..calibration.evaluation import compare_all
 
-    with _scratch(opened) as scratch:
+    with _scratch(folder) as scratch:
         return compare_all(
             restored, model, Path(text) if text else None, torch_device(running), Path(scratch), resources
         )
 
 
-def _scratch(artifacts: Sequence[Artifact]) -> "TemporaryDirectory[str]":
-    """Beside the artifacts, as the system's folder for such files may be small, or in memory."""
-    folder = artifacts[0].path.parent
+def _scratch(folder: Path) -> "TemporaryDirectory[str]":
     return TemporaryDirectory(prefix=".tensorroll-", dir=folder if os.access(folder, os.W_OK) else None)
 
 
 def _in_llama_cpp(
-    artifacts: Sequence[Artifact], model: Model, text: Path | None, threads: int, converter: str | Path | None
+    artifacts: Sequence[Artifact],
+    model: Model,
+    text: Path | None,
+    threads: int,
+    converter: str | Path | None,
+    folder: Path,
 ) -> Evaluation:
     if others := [one.path for one in artifacts if not one.runs_in_llama_cpp]:
         raise InputError(f"{others[0]}: llama.cpp must run the GGUF files, and cannot run this; evaluate it apart")
@@ -72,7 +90,7 @@ def _in_llama_cpp(
     if not script and model.converted is None:
         model.language("evaluated")
     require_program()
-    with _scratch(artifacts) as scratch:
+    with _scratch(folder) as scratch:
         source = (converted(model, script, Path(scratch, "source.gguf")) if script else model).checkpoint
         assert isinstance(source, GgufCheckpoint)
         return compare_in_llama_cpp(artifacts, source, text, threads, Path(scratch))

@@ -14,20 +14,22 @@ from ..planning.document import Plan
 from ..runtime.documents import read_json
 from ..runtime.errors import InputError
 from ..runtime.observer import note
-from ..sources import open_checkpoint
+from ..sources import open_checkpoint, reopen
 from ..sources.checkpoint import GivenTensors
 from ..sources.location import Source
 
 AnyModel = str | Path | Model
 
 
-def open_model(model: AnyModel | None, source: Source | None = None, revision: str | None = None) -> Model:
-    """`model` if there is one, else the checkpoint that a document names."""
-    if model is not None:
-        return model if isinstance(model, Model) else Model(open_checkpoint(model, revision))
-    if source and not source.hub_revision and not Path(source.model).exists():
-        raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
-    return Model(open_checkpoint(source.model, source.hub_revision) if source else GivenTensors())
+def open_model(
+    model: AnyModel | None, source: Source | None = None, revision: str | None = None, lora: str | Path | None = None
+) -> Model:
+    """`model` if there is one, else the checkpoint that a document names; with the document's adapter, either way."""
+    if isinstance(model, Model):
+        return model
+    if source:
+        return Model(reopen(source, model))
+    return Model(GivenTensors() if model is None else open_checkpoint(model, revision, lora))
 
 
 def files_of(model: Model, *others: Path) -> Callable[[], list[Path]]:

@@ -20,6 +20,7 @@ from ..runtime.memory import Footprint
 from ..runtime.observer import note
 from ..targets import target_for, usual_target
 from ..targets.target import FlatTarget, Target, TreeTarget
+from .budgets import plans_for, sized
 from .converting import converted, find_converter, lacks_family
 from .inputs import AnyModel, backend_to_measure, files_of, open_model
 
@@ -34,25 +35,34 @@ def plan(
 ) -> Plan:
     """Measures a checkpoint and decides what each tensor becomes. Save the result with `.write(path)`."""
     options, running = options or PlanOptions(), running or RunOptions()
-    model = open_model(model, revision=options.revision)
+    model = open_model(model, revision=options.revision, lora=options.lora)
     with working(running, files_of(model, *options.guide_files.paths)) as (resources,):
-        return planner_for(open_target(model, options), [budget], options, running, resources).plans([budget])[0]
+        target = open_target(model, options)
+        return _plans(target, [budget], options, running, resources)[0]
 
 
 def write_plans(
     model: AnyModel, output: str | Path, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions
 ) -> list[Plan]:
     """Unlike `plan`, it can be resumed."""
-    paths, model = output_paths(file_named(output), budgets), open_model(model, revision=options.revision)
+    paths = output_paths(file_named(output), budgets)
+    model = open_model(model, revision=options.revision, lora=options.lora)
     converted_path = paths[0].with_name(f"{paths[0].stem}.converted.gguf")
     for path in paths:
         check_document_output(path, [*model.checkpoint.files(), *options.guide_files.paths])
     with working(running, files_of(model, *options.guide_files.paths), paths, settings_of(budgets, options)) as each:
         target = open_target(model, options, each[0], converted_path)
-        plans = planner_for(target, budgets, options, running, each[0]).plans(budgets)
+        plans = _plans(target, budgets, options, running, each[0])
         for path, made in zip(paths, plans, strict=True):
             made.write(path)
     return plans
+
+
+def _plans(
+    target: Target, budgets: Sequence[Budget], options: PlanOptions, running: RunOptions, resources: Resources
+) -> list[Plan]:
+    budgets = [sized(budget, target) for budget in budgets]
+    return plans_for(planner_for(target, budgets, options, running, resources), budgets, target, running, resources)
 
 
 def open_target(
@@ -106,7 +116,7 @@ def about_least_bytes(model: Model, budget: Budget) -> int:
     tensors = sorted((one for one in model.tensors.values() if one.numeric), key=lambda one: one.bytes)[:-1]
     weights = sum(math.prod(one.shape) for one in tensors)
     wanted = int(format_named(budget.type).bits * weights / 8) if budget.type else budget.limit(weights)
-    return min(wanted or 0, sum(one.bytes for one in tensors))
+    return min(max(wanted or 0, 0), sum(one.bytes for one in tensors))
 
 
 def settings_of(budgets: Sequence[Budget], options: PlanOptions) -> dict[str, str]:

@@ -15,6 +15,7 @@ from ..runtime.files import file_named, scratch_of
 from ..runtime.observer import note
 from ..runtime.shelf import Shelf
 from ..targets import target_for
+from .budgets import plans_for, sized
 from .calibrate import Texts, calibration_of, text_paths
 from .inputs import AnyModel, files_of, open_model
 from .plan import about_least_bytes, open_target, planner_for, settings_of
@@ -37,11 +38,26 @@ def quantize(
     With `calibrated` or `text` files, `calibrate` runs first, on about `tokens`. Its statistics are not kept.
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
-    options, running, outputs = options or PlanOptions(), running or RunOptions(), output_paths(output, budgets)
+    outputs, options = output_paths(output, budgets), options or PlanOptions()
+    if target_for(outputs[0], options.target).suffix:
+        file_named(output)
+    return quantize_to(model, outputs, budgets, options, running or RunOptions(), calibrated, text, tokens)
+
+
+def quantize_to(
+    model: AnyModel,
+    outputs: Sequence[Path],
+    budgets: Sequence[Budget],
+    options: PlanOptions,
+    running: RunOptions,
+    calibrated: bool,
+    text: Texts,
+    tokens: int | None,
+    kept_stats: Path | None = None,
+) -> list[Record]:
+    """`kept_stats` is a lasting place for the statistics. If they are there, they are not measured again."""
     kind = target_for(outputs[0], options.target)
     options = replace(options, target=kind.name)
-    if kind.suffix:
-        file_named(output)
     if calibrated or text:
         if options.stats or options.imatrix:
             raise InputError(
@@ -50,7 +66,7 @@ def quantize(
         require_extra()
     elif tokens is not None:
         raise InputError("--tokens is the amount of calibration; add --calibrate or --text, or leave it out")
-    model = open_model(model, revision=options.revision)
+    model = open_model(model, revision=options.revision, lora=options.lora)
     for path in outputs:
         claimed(path, [*model.checkpoint.files(), *options.guide_files.paths, *text_paths(text)], kind)
 
@@ -69,21 +85,24 @@ def quantize(
         {"--text": str(text), "--tokens": str(tokens)} if calibrated or text else {}
     )
     with working(running, files_of(model, *options.guide_files.paths), outputs, asked) as each:
-        stats = scratch_of(outputs[0]) / "model.stats"
-        if calibrated or text or options.stats:
-            # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
-            shelf = Shelf(stats.parent.absolute(), 2 * sum(about_least_bytes(model, budget) for budget in budgets))
-            each = [replace(own, shelf=shelf) for own in each]
-            shelf.folder.mkdir(exist_ok=True)
-        first = each[0]
+        first, scratch = each[0], scratch_of(outputs[0])
         with recording_failure():
-            target = open_target(model, options, first, stats.with_name("converted.gguf"))
+            target = open_target(model, options, first, scratch / "converted.gguf")
+            budgets = [sized(budget, target) for budget in budgets]
+            if calibrated or text or options.stats:
+                # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
+                shelf = Shelf(scratch.absolute(), 2 * sum(about_least_bytes(model, budget) for budget in budgets))
+                first, *_ = each = [replace(own, shelf=shelf) for own in each]
+                scratch.mkdir(exist_ok=True)
             if calibrated or text:
-                calibration = calibration_of(model, text, tokens, running, first)
-                planner_for(target, budgets, options, running, first, outputs, calibration.footprint).check(budgets)
+                stats = kept_stats or scratch / "model.stats"
+                if not (kept_stats and kept_stats.exists()):
+                    calibration = calibration_of(model, text, tokens, running, first)
+                    planner_for(target, budgets, options, running, first, outputs, calibration.footprint).check(budgets)
+                    calibration.write(stats)
                 options = replace(options, stats=stats)
-                calibration.write(stats)
-            plans = planner_for(target, budgets, options, running, first, outputs).plans(budgets)
+            planner = planner_for(target, budgets, options, running, first, outputs)
+            plans = plans_for(planner, budgets, target, running, first)
         records = [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]
     if not options.guide_files.paths and (model.is_language_model or model.converted) and any(map(_is_lossy, records)):
         how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"

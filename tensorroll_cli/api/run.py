@@ -45,7 +45,7 @@ def run(
 
 
 def run_plan(plan: Plan, target: Target, output: Path, running: RunOptions, resources: Resources) -> Record:
-    ir = compile_plan(plan, target := target.padded(plan.target_options.padded), resources)
+    ir = compile_plan(plan, target := target.with_options(plan.target_options), resources)
     return lowered(ir, target, output, running, resources).execute(Planned.of(plan, ir))
 
 

@@ -119,7 +119,7 @@ class Network:
         self.logits, self.embedding_scale = Logits(), 1.0
         # Nothing shows that a model which was published in F32 or F16 bears BF16. GPT-2 and Pythia do not.
         stored_wide = all(
-            one.dtype != "BF16" and not isinstance(one, Decoded)
+            one.dtype != "BF16" and not (isinstance(one, Decoded) and one.widens)
             for name in (self.embedding, *self.stacks)
             for one in self.weights.sources(name)
         )

@@ -36,7 +36,7 @@ class Text:
         """`rows` are the embedding's."""
         self._rows, self._checkpoint = rows, (checkpoint := model.checkpoint)
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
-        path = checkpoint.folder / "tokenizer.json"
+        path = checkpoint.path_of("tokenizer.json")
         self.vocabulary = model.language("read").tokenizer if model.family else read_tokenizer(checkpoint)
         self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
@@ -44,7 +44,7 @@ class Text:
             Tokenizer.from_str(read_text(path))
             if path.exists()
             else transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder, trust_remote_code=False
+                checkpoint.path_of("tokenizer_config.json").parent, trust_remote_code=False
             ).backend_tokenizer
         )
         self._tokenizer.no_truncation()

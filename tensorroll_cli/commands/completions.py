@@ -23,6 +23,12 @@ def policies() -> list[str]:
     return ["off", "auto", "force"]
 
 
+def presets() -> list[str]:
+    from ..formats.presets import PRESETS
+
+    return list(PRESETS)
+
+
 def pads() -> list[str]:
     return ["auto", "off"]
 

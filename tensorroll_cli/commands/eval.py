@@ -19,6 +19,7 @@ FLAGS = (
     _AGAINST,
     _TEXT,
     _MAX_KL,
+    flags.LORA,
     flags.REVISION,
     flags.CONVERTER,
     flags.TORCH_BACKEND,
@@ -41,7 +42,9 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
     text, *others = given["text"] or [None]
     if others:
         raise InputError("--text is given more than once; run eval for each text, as each has its own figures")
-    found = evaluate(artifact, against, text, given["revision"], given.running, converter=given["converter"])
+    found = evaluate(
+        artifact, against, text, given["revision"], given.running, converter=given["converter"], lora=given["lora"]
+    )
 
     def number(value: float | None, digits: int) -> str:
         return "not finite" if value is None else f"{value:.{digits}f}"

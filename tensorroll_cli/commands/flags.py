@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from ..runtime.errors import InputError
 from ..runtime.sizes import TIME_LIMIT_SECONDS
 from . import completions
 
@@ -44,6 +45,7 @@ OUT = output(
 )
 MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
 REVISION = other("--revision REV", "A Hub branch, tag or commit.")
+LORA = other("--lora ADAPTER", "A LoRA adapter to merge into the model: a folder or a Hugging Face id.")
 CONVERTER = other(
     "--converter PATH", "llama.cpp's convert_hf_to_gguf.py, for other families. Or set TENSORROLL_CONVERTER.", Path
 )
@@ -55,19 +57,24 @@ PLANNING = (
     budget("--size SIZE", "The most the file may take, as 90MB or 1.5GiB.", Many),
     budget("--bits BITS", "The file's bits for each weight.", Many),
     budget("--type FORMAT", "One format for every matrix.", Many, values=completions.formats),
+    budget("--preset NAME", "The size and label of a llama.cpp preset, as Q4_K_M.", Many, values=completions.presets),
+    budget("--fit SIZE", "All the memory that llama.cpp may take: weights, cache and buffers.", Many),
+    budget("--context N", "The tokens that --fit leaves room for; by default 8192, or the model's most.", int),
+    budget("--max-kl X", "The smallest file whose KL divergence, as `eval` measures it, is under this.", Many),
     quality("--stats STATS", "Statistics from `calibrate`: a better mix, and error feedback.", Path),
     quality("--imatrix FILE", "An importance matrix from llama-imatrix.", Path),
     quality("--formats A,B", "Choose only among these formats.", Many, values=completions.format_lists),
-    quality("--set REGEX=FORMAT", "Fix the format of matching source tensors. The last match wins.", Many),
+    quality("--set REGEX=FORMAT", "Fix the format of tensors whose names match. The last match wins.", Many),
     quality(
         "--pad MODE",
-        "auto pads odd feed-forward widths where that pays, or off. Under --size and --bits, auto.",
+        "auto pads odd feed-forward widths where that pays, or off. Under --type off, else auto.",
         values=completions.pads,
     ),
     output("--target TARGET", "The kind of artifact: gguf, roll or compressed-tensors.", values=completions.targets),
     output("--pre-tokenizer NAME", "llama.cpp's name for how the tokenizer splits text."),
     output("--metadata KEY=VALUE", "Set a key in the header. For GGUF, int:5 or bool:true is typed.", Many),
     output("--split-size SIZE", "Write shards of at most this size, as 2GB."),
+    LORA,
     REVISION,
     CONVERTER,
     roll("--axis N", "Halve tensors along this axis; by default the first.", int),
@@ -104,9 +111,12 @@ class Given(dict[str, Any]):
 
     @property
     def budgets(self) -> "list[Budget]":
-        from ..planning.request import Budget
+        from ..planning.budget import KINDS, Budget
 
-        return [Budget(**{field.name: text}) for field in fields(Budget) for text in self[field.name] or ()]
+        if self["context"] is not None and not self["fit"]:
+            raise InputError("--context is for --fit; add that, as in --fit 8GB, or leave it out")
+        context = {"fit": self["context"]}
+        return [Budget(**{kind: text}, context=context.get(kind)) for kind in KINDS for text in self[kind] or ()]
 
     @property
     def planning(self) -> "PlanOptions":

@@ -13,7 +13,7 @@ FLAGS = flags.MODEL, _OUT, *flags.PLANNING, *flags.RUNNING
 def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
     """Measure a checkpoint and choose each tensor's format.
 
-    Give one of --size, --bits and --type, or several with {budget} in PLAN. `inspect` shows the choices and the
+    Give one budget, or several with {budget} in PLAN. `inspect` shows the choices and the
     reasons; the plan may be edited before `build-ir` or `run`.
     """
     from ..api.plan import write_plans
@@ -26,6 +26,7 @@ def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
     summaries, lines = [], []
     for path, made in zip(paths, write_plans(model, output, budgets, given.planning, given.running), strict=True):
         sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
-        summaries.append(PlanSummary(path=str(path), **sizes, formats=plan_shares(made)))
+        found = {"overhead": made.overhead, "measured_kl": made.measured_kl}
+        summaries.append(PlanSummary(path=str(path), **sizes, **found, formats=plan_shares(made)))
         lines += plan_lines(path, made)
     shown.show(PlanResult(plans=tuple(summaries)).model_dump(mode="json"), lines)

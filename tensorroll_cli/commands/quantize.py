@@ -8,6 +8,8 @@ EXAMPLES = (
     "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf",
     "tensorroll quantize MODEL --stats model.stats --bits 4 --bits 5 -o 'model-{budget}.gguf'",
     "tensorroll quantize MODEL --target compressed-tensors --bits 5 --calibrate -o out/",
+    "tensorroll quantize MODEL --lora my-adapter --text chats.jsonl --fit 8GB --context 16384 -o mine.gguf",
+    "tensorroll quantize MODEL --max-kl 0.02 --calibrate -o smallest.gguf",
 )
 _CALIBRATE = flags.quality("--calibrate", "Calibrate first, on text that the model writes itself.")
 FLAGS = flags.MODEL, flags.OUT, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
@@ -16,7 +18,7 @@ FLAGS = flags.MODEL, flags.OUT, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLA
 def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: bool, text: list[Path] | None) -> None:
     """Write the best model that fits a budget.
 
-    Give one of --size, --bits and --type. Repeat them for a ladder of sizes from one measurement, with {budget} in OUT.
+    Give one budget, or several for a ladder of sizes from one measurement, with {budget} in OUT.
     An OUT that ends in .gguf is for llama.cpp; one that ends in .safetensors is a roll container, for any checkpoint.
     With --target compressed-tensors, OUT is a folder for vLLM and transformers.
     """

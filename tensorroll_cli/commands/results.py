@@ -6,6 +6,7 @@ from ..execution.record import Artifact, FormatShare
 from ..planning import statistics
 from ..runtime.documents import Document
 from ..sources.location import Source
+from ..targets.target import Overhead
 
 
 class Built(Document):
@@ -18,6 +19,8 @@ class Built(Document):
     backend: str
     weights: int
     bits_per_weight: float
+    overhead: Overhead | None = None
+    measured_kl: float | None = None
     formats: dict[str, FormatShare]
 
 
@@ -34,6 +37,8 @@ class PlanSummary(Document):
     bytes: int
     weights: int
     estimated_kl: float | None
+    overhead: Overhead | None = None
+    measured_kl: float | None = None
     formats: dict[str, FormatShare]
 
 
@@ -75,5 +80,5 @@ class CheckpointListing(Document):
     source: Source
     model_type: str | None
     note: str | None = None
-    """Why it cannot be quantized: it is an adapter, or is quantized already."""
+    """That it is an adapter, or is quantized already."""
     tensors: tuple[SourceTensor, ...]

@@ -11,7 +11,8 @@ from ..planning.document import Plan
 from ..planning.statistics import Statistics, is_statistics
 from ..runtime.documents import read_json
 from ..runtime.errors import InputError
-from ..sources import open_checkpoint
+from ..sources import open_as_saved
+from ..sources.adapter.config import CONFIG
 from ..sources.checkpoint import Checkpoint
 from ..sources.safetensors.shards import INDEX
 from ..targets import find_artifact, open_artifact
@@ -25,7 +26,7 @@ def open_subject(text: str) -> Subject:
     if (artifact := find_artifact(path := Path(text))) and (artifact.ours or artifact.target.suffix):
         return open_artifact(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
-        return Statistics(path) if is_statistics(path) else open_checkpoint(text)
+        return Statistics(path) if is_statistics(path) else open_as_saved(text)
     keys = read_json(path) if path.is_file() else {}
     if "record_version" in keys:
         return Record.read(path)
@@ -34,6 +35,9 @@ def open_subject(text: str) -> Subject:
 
 def why_no_source(checkpoint: Checkpoint) -> str | None:
     """What `quantize` would say of an adapter or of a checkpoint that is quantized already."""
+    if not checkpoint.side_file("config.json") and (adapter := checkpoint.side_file(CONFIG)):
+        base = adapter.get("base_model_name_or_path")
+        return f"{checkpoint.source.name} is a LoRA adapter for {base}; `quantize` merges it into that model"
     try:
         checkpoint.refuse_quantized()
     except InputError as error:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..execution.record import FormatShare, Record, format_shares, record_path
+from ..execution.record import FormatShare, Planned, Record, format_shares, record_path
 from ..ir.ops import Ir
 from ..ir.program import Manifest
 from ..planning.document import Plan
@@ -46,8 +46,22 @@ def artifact_lines(path: Path, record: Record) -> list[str]:
     return [
         headline(path, record.weight_bytes, weights),
         *share_lines(record.formats, "part" if holds_trees(record.target) else "tensor"),
+        *_budget_lines(record.weight_bytes, record.planned),
         f"  {files if record.artifacts[1:] else f'SHA-256 {first.sha256[:16]}...'}, recorded in {record_path(path)}",
     ]
+
+
+def _budget_lines(size: int, made: Plan | Planned | None) -> list[str]:
+    """What --fit and --max-kl have found."""
+    lines = []
+    if made and (beside := made.overhead):
+        lines.append(
+            f"  at {beside.context:,} tokens: {show_size(size)} of weights + {show_size(beside.cache)} of KV cache + "
+            f"{show_size(beside.compute)} of compute buffers = {show_size(size + beside.bytes)}"
+        )
+    if made and made.measured_kl is not None:
+        lines.append(f"  KL divergence {made.measured_kl:.5f}, as `eval` measures it")
+    return lines
 
 
 def closing_line(record: Record, seconds: float) -> str:
@@ -70,6 +84,8 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
             backend=record.backend,
             weights=weights,
             bits_per_weight=8 * record.weight_bytes / max(weights, 1),
+            overhead=record.planned and record.planned.overhead,
+            measured_kl=record.planned and record.planned.measured_kl,
             formats=record.formats,
         )
 
@@ -97,7 +113,8 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
     estimate = f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"
     title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
     shares = total_lines(plan_nodes(plan)) if holds_trees(plan.target) else share_lines(plan_shares(plan))
-    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *[estimate] * bool(plan.estimated_kl)]
+    found = _budget_lines(plan.bytes, plan) + [estimate] * bool(plan.estimated_kl and plan.measured_kl is None)
+    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *found]
 
 
 def _artifact(target: str | None) -> str:

@@ -15,6 +15,7 @@ from ..runtime.documents import Document, StatedSize
 from ..runtime.files import beside
 from ..sources.location import Source
 from ..targets.shards import holds_weights
+from ..targets.target import Overhead
 
 
 class OpRecord(Document):
@@ -49,9 +50,11 @@ class Worker(Document):
 
 
 class Planned(Document):
-    """What the planner expected to lose. It measured samples, and the artifact had not been made yet."""
+    """What the planner expected to lose. Its losses come from samples, before the artifact was made."""
 
     budget: str | None = None
+    overhead: Overhead | None = None
+    measured_kl: float | None = None
     estimates_kl: bool
     """Otherwise a loss is a weighted relative error."""
     curve: Curve
@@ -70,7 +73,8 @@ class Planned(Document):
             sources[op.outputs[0]] = names = loaded or [one for value in op.inputs for one in sources[value]]
             if isinstance(op, Emit) and (loss := sum(unplaced.pop(name, 0) for name in names)):
                 losses[op.tensor] = losses.get(op.tensor, 0) + loss
-        return cls(budget=plan.budget, estimates_kl=plan.estimated_kl is not None, curve=plan.curve, losses=losses)
+        known = {"budget": plan.budget, "overhead": plan.overhead, "measured_kl": plan.measured_kl}
+        return cls(**known, estimates_kl=plan.estimated_kl is not None, curve=plan.curve, losses=losses)
 
 
 class Record(Document):

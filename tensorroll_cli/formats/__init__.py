@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 from ..runtime.errors import InputError, nearest
 from .block import BLOCK_FORMATS
 from .codebook import codebook_format
+from .presets import PRESETS
 from .protocol import Format, RowFormat, legal, no_narrower
 
 FORMATS: dict[str, RowFormat] = {**BLOCK_FORMATS}
@@ -20,12 +21,9 @@ def row_format_named(text: str) -> RowFormat:
     name = text.strip().upper()
     if name in FORMATS:
         return FORMATS[name]
-    if preset := re.fullmatch(r"(Q\d_K)_(S|M|L|XL)", name):
-        plain = FORMATS.get(preset[1], FORMATS["Q8_0"])
-        raise InputError(
-            f"{text} is a llama.cpp preset, a mix of formats; for a measured mix give --bits (or --size), "
-            f"for example --bits {plain.bits + 0.4:.1f}, or for one format --type {plain.name}"
-        )
+    if name in PRESETS or re.fullmatch(r"Q\d_K_(S|M|L|XL)", name):
+        like = name if name in PRESETS else next((one for one in reversed(PRESETS) if one[:4] == name[:4]), "Q8_0")
+        raise InputError(f"{text} is a mix of formats; give --preset {like}, or the format {PRESETS[like].mostly}")
     if codebook_format(name):
         raise InputError(f"{name} needs a roll container (.safetensors), or --target compressed-tensors")
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")

@@ -6,20 +6,21 @@ from ..formats import F32, FORMATS
 from ..models.parameters import Parameter
 from ..runtime.errors import InputError, some
 from ..targets.target import Candidates, FlatTarget
-from .request import Budget, PlanOptions, parse_setting
+from .request import Budget, PlanOptions, settings_among
 
 
 class Rules:
     def __init__(self, options: PlanOptions, target: FlatTarget) -> None:
         self._target, self._among = target, list(map(target.format_name, options.format_names))
-        self._settings = [parse_setting(text, target.format_name) for text in options.set]
+        own = {one.source.name: one.source_names for one in target.parameters}
+        placed = {one.source.name: [target.place(one).tensor] for one in target.parameters} if options.set else {}
+        self._settings = settings_among(options.set, target.format_name, own, placed)
         matrices = [one.source.name for one in target.parameters if one.role.matrix]
-        for pattern, format in self._settings:
-            matched = [one.source.name for one in target.parameters if any(map(pattern.search, one.source_names))]
+        for pattern, format, matched in self._settings:
             if not matched:
-                raise InputError(f"--set '{pattern.pattern}' matches no tensor; their names are like {some(matrices)}")
-            if format != "F32" and not set(matched) & set(matrices):
-                raise InputError(f"--set '{pattern.pattern}' matches only tensors that stay exact: {some(matched)}")
+                raise InputError(f"--set '{pattern}' matches no tensor; their names are like {some(matrices)}")
+            if format != "F32" and not matched & set(matrices):
+                raise InputError(f"--set '{pattern}' matches only tensors that stay exact: {some(sorted(matched))}")
 
     def candidates(
         self, together: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
@@ -37,13 +38,13 @@ class Rules:
             causes = (own[name].refusal(columns, largest) for columns, own in shapes.items())
             return next(filter(None, causes), None) or target.objection(lead, shapes[lead.stored_shape[-1]][name])
 
-        for pattern, format in reversed(self._settings):
-            if any(map(pattern.search, names)):
+        for pattern, format, matched in self._settings:
+            if not matched.isdisjoint(names):
                 if cause := refusal(format):
                     fitting = ", ".join(name for name in target.formats(lead) if not refusal(name))
                     raise InputError(
-                        f"{lead.source.name}: {cause}, so --set '{pattern.pattern}' cannot make it {format}; "
+                        f"{lead.source.name}: {cause}, so --set '{pattern}' cannot make it {format}; "
                         f"these fit: {fitting}"
                     )
-                return Candidates([format], f"--set '{pattern.pattern}' asks for it")
+                return Candidates([format], f"--set '{pattern}' asks for it")
         return target.candidates(lead, refusal, wanted, self._among)

@@ -21,7 +21,7 @@ from ..runtime.documents import Document, StatedShape, StatedSize, parse, read_j
 from ..runtime.errors import InputError, nearest
 from ..sources.location import Source
 from ..sources.scan import Scan
-from ..targets.target import TargetOptions
+from ..targets.target import Overhead, TargetOptions
 from .importance import GuideFiles, GuideRef
 
 Decision = Literal[
@@ -122,11 +122,15 @@ class Plan(Document):
     budget_bytes: int | None = None
     bytes: StatedSize | None = None
     """Of the finished file; at most that, but for a GGUF file in one part."""
+    overhead: Overhead | None = None
+    """Under --fit: what the runtime takes beside the file."""
     weights: StatedSize | None = None
     padding: str | None = None
     """What `target_options.padded` does, in words."""
     estimated_kl: float | None = None
     """The sum of the losses, where statistics make them estimates of KL divergence."""
+    measured_kl: float | None = None
+    """Under --max-kl: what `eval` found for this plan's file."""
     curve: Curve | None = None
     """What other budgets would have given, from the same measurement."""
     signature: str | None = None

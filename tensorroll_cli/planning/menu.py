@@ -48,9 +48,8 @@ class Menu:
         for together in self.sets:
             names = [one.source.name for one in together]
             twins = [other.source.name for other in self.merged if other.twin in names]
-            known = [name for one in together for name in one.source_names]
             extreme = max(scans[name].largest for name in names)
-            self.allowed |= dict.fromkeys(names, rules.candidates(together, known + twins, extreme, budget))
+            self.allowed |= dict.fromkeys(names, rules.candidates(together, names + twins, extreme, budget))
         self.fixed_bytes = target.fixed_bytes(self.kept, self.limit)
 
     def formats(self, parameter: Parameter) -> list[RowFormat]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from ..models.parameters import Parameter
@@ -14,6 +14,7 @@ from ..runtime.parallel import largest
 from ..runtime.sizes import show_size
 from ..sources.scan import CHUNK_WEIGHTS, refuse_non_finite, scan
 from ..targets.target import FlatTarget
+from .budget import Allowance
 from .candidates import Rules
 from .document import Candidate, Plan, TensorPlan
 from .footprints import Foresee, bookkeeping_bytes
@@ -29,6 +30,8 @@ _WORTH_PADDING = 0.97
 _PLAIN_REACH, _GUIDED_REACH = 1, 2
 """How many bits below a budget's level slow formats are tried. Without a guide, they would take most of the time."""
 _FEW_BITS = 2.5
+_FULL, _FULL_PRESET = 0.99, 0.97
+"""Of a budget. A file that takes less gets a warning."""
 
 
 class FlatPlanner:
@@ -68,13 +71,24 @@ class FlatPlanner:
             self._menus(budget)
 
     def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
-        """All budgets share one scan and one measurement."""
-        ladder = list(map(self._menus, budgets))
-        formats = [{format for own in ladder for menu in own for format in menu.formats(one)} for one in self._kept]
+        return list(map(self.measured(budgets), budgets))
+
+    def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
+        """What plans each of these, from one measurement. One that has no size stands for every size."""
+        ladder = {budget: self._menus(budget) for budget in budgets}
+        formats = [
+            {format for own in ladder.values() for menu in own for format in menu.formats(one)} for one in self._kept
+        ]
         layers = max(one.layer or 0 for one in self._kept) + 1
         found = weigh(self._kept, formats, layers, self._importances, self._measure, self._resources)
         losses = {one.source.name: own for one, own in zip(self._kept, found, strict=True)}
-        return [self._plan(_best([menu.solved(losses) for menu in menus]), losses) for menus in ladder]
+
+        def plan(budget: Budget) -> Plan:
+            return self._plan(
+                _best([menu.solved(losses) for menu in ladder.get(budget) or self._menus(budget)]), losses
+            )
+
+        return plan
 
     @cached_property
     def _padded_targets(self) -> Sequence[FlatTarget]:
@@ -125,18 +139,19 @@ class FlatPlanner:
             name = one.source.name
             tensors[name] = TensorPlan.merged_into(one.twin, shape=one.source.shape, scan=self._scans[name])
         self._warn_of_choices(menu, chosen)
-        if limit is not None and total < 0.99 * limit:
+        if limit is not None and total < (_FULL_PRESET if budget.preset else _FULL) * limit and not budget.kl:
             cause = "no larger format fits in the rest" if price else "no format on offer would lose less"
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: {cause}")
         loss = float(f"{sum(entry.loss or 0 for entry in tensors.values()):.3g}")
         return Plan(
             target=target.name,
             source=target.source,
-            target_options=target.options,
+            target_options=target.labelled(budget.preset or budget.type, total - menu.fixed_bytes),
             guide_files=self._importances.files,
             budget=str(budget),
             budget_bytes=limit,
             bytes=total,
+            overhead=budget.overhead if isinstance(budget, Allowance) else None,
             weights=menu.weights,
             padding=target.padding_note,
             estimated_kl=loss if self._importances.statistics else None,

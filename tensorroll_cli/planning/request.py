@@ -1,20 +1,19 @@
 """What is asked of the planner."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from ..formats import format_named, row_format_named
-from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
 from ..runtime.limits import AXES, MOST_DEPTH, MOST_RANK
-from ..runtime.sizes import NUMBER, parse_size, show_size
+from ..runtime.patterns import check_pattern, matches
+from ..runtime.sizes import parse_size
 from ..targets import target_named
 from ..targets.target import TargetOptions
+from .budget import Budget as Budget
+from .budget import output_paths as output_paths
 from .importance import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
@@ -29,57 +28,12 @@ _RANGES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
-    """Exactly one of a file size, the file's bits for each weight, and one format for every matrix."""
-
-    size: str | int | None = None
-    bits: str | float | None = None
-    type: str | None = None
-
-    def __post_init__(self) -> None:
-        if [self.size, self.bits, self.type].count(None) != 2:
-            raise InputError("a budget is exactly one of a size, bits a weight and a type")
-        _ = self.type is None or format_named(self.type), self.limit(weights=1)
-
-    @property
-    def label(self) -> str:
-        """As it was typed, for `{budget}` in an output's name."""
-        return "".join(str(next(part for part in (self.size, self.bits, self.type) if part is not None)).split())
-
-    def __str__(self) -> str:
-        return f"--{'size' if self.size is not None else 'bits' if self.bits is not None else 'type'} {self.label}"
-
-    @property
-    def format(self) -> RowFormat | None:
-        return None if self.type is None else row_format_named(self.type)
-
-    def limit(self, weights: int) -> int | None:
-        """In bytes."""
-        if self.bits is None:
-            return None if self.size is None else parse_size(str(self.size))
-        if not re.fullmatch(NUMBER, str(self.bits).strip(), re.ASCII):
-            raise InputError(f"--bits {self.bits}: write a positive number, with a point and no comma: 4.5")
-        return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
-
-    def check_room(self, least: int, weights: int) -> None:
-        if (limit := self.limit(weights)) is not None and limit < least:
-            raise self.refusal(least, weights)
-
-    def refusal(self, least: int, weights: int, cause: str = "") -> InputError:
-        bits = math.ceil(800 * least / weights) / 100
-        return InputError(
-            f"{self} is {self.limit(weights):,} bytes, but the smallest possible file is {least:,} bytes "
-            f"({show_size(least)}){cause}; give at least --size {least} or --bits {bits}"
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class PlanOptions:
     target: str | None = None
     formats: Sequence[str] = ()
     """The formats to choose among; all of them if empty."""
     set: Sequence[str] = ()
-    """`REGEX=FORMAT`, searched for in source tensor names; the last match wins."""
+    """`REGEX=FORMAT`, searched for in source tensor names or, if none has it, the target's; the last match wins."""
     revision: str | None = None
     pre_tokenizer: str | None = None
     metadata: Sequence[str] = ()
@@ -101,6 +55,8 @@ class PlanOptions:
     quantum_policy: str | None = None
     shots: int | None = None
     seed: int | None = None
+    lora: str | Path | None = None
+    """An adapter to merge into the model: a folder or a Hub id."""
 
     def __post_init__(self) -> None:
         if self.stats and self.imatrix:
@@ -157,20 +113,27 @@ def _key_and_value(text: str) -> tuple[str, str]:
     return key, value
 
 
-def parse_setting(text: str, named: Callable[[str], Named]) -> tuple[re.Pattern[str], Named]:
+def parse_setting(text: str, named: Callable[[str], Named]) -> tuple[str, Named]:
     pattern, _, name = text.rpartition("=")
     if not pattern.strip():
         raise InputError(f"--set {text!r}: write REGEX=FORMAT, for example 'down_proj=Q6_K'")
-    try:
-        return re.compile(pattern.strip()), named(name)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InputError(f"--set {text!r}: not a regular expression ({error}); for any text write .*") from error
+    check_pattern(pattern.strip(), f"--set {text!r}")
+    return pattern.strip(), named(name)
 
 
-def output_paths(pattern: str | Path, budgets: Sequence[Budget]) -> list[Path]:
-    if not budgets:
-        raise InputError("no budget; give --size 90MB, --bits 4.5 or --type Q4_K")
-    paths = [Path(str(pattern).replace("{budget}", budget.label)) for budget in budgets]
-    if len(set(paths)) < len(paths):
-        raise InputError(f"{pattern}: each budget needs its own output; put {{budget}} in the name, and repeat none")
-    return paths
+class Setting(NamedTuple, Generic[Named]):
+    pattern: str
+    format: Named
+    tensors: set[str]
+
+
+def settings_among(
+    texts: Sequence[str], named: Callable[[str], Named], *spellings: Mapping[str, Sequence[str]]
+) -> list[Setting[Named]]:
+    """Those of --set, the last first. A spelling gives each tensor's names; the first in which any matches counts."""
+    settings = [Setting(*parse_setting(text, named), set()) for text in reversed(texts)]
+    for spelling in spellings:
+        left, names = [one for one in settings if not one.tensors], {name for own in spelling.values() for name in own}
+        for one, found in zip(left, matches([one.pattern for one in left], names, "--set"), strict=True):
+            one.tensors.update(tensor for tensor, own in spelling.items() if not found.isdisjoint(own))
+    return settings

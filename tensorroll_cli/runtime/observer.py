@@ -22,6 +22,22 @@ class Observer:
         logging.getLogger("tensorroll").info(message)
 
 
+class _Unheard(Observer):
+    def __init__(self, outer: Observer) -> None:
+        self._outer = outer
+
+    @contextmanager
+    def stage(self, label: str, total: int, unit: str) -> Iterator[Advance]:
+        with self._outer.stage(label, total, unit) as advance:
+            yield advance
+
+    def warn(self, message: str) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        pass
+
+
 current: ContextVar[Observer] = ContextVar("observer", default=Observer())  # noqa: B039 (it has no state)
 
 
@@ -29,6 +45,16 @@ current: ContextVar[Observer] = ContextVar("observer", default=Observer())  # no
 def stage(label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
     with current.get().stage(label, total, unit) as advance:
         yield advance
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """For work that only tries something out: its progress shows, and its warnings do not."""
+    token = current.set(_Unheard(current.get()))
+    try:
+        yield
+    finally:
+        current.reset(token)
 
 
 def warn(message: str) -> None:

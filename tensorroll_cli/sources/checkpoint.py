@@ -50,10 +50,18 @@ class Checkpoint(ABC):
     def metadata(self) -> dict[str, str]:
         return {}
 
+    def side_paths(self) -> dict[str, Path]:
+        """The files beside the weights, by name."""
+        return {name: self.folder / name for name in names_in(self.folder)}
+
+    def path_of(self, name: str) -> Path:
+        """Of a file beside the weights, whether it is there or not."""
+        return self.folder / name
+
     def side_file(self, name: str) -> dict[str, Any]:
         """A JSON file beside the weights, read once; empty where there is none."""
         if name not in self._side_files:
-            self._side_files[name] = read_json(path) if is_present(path := self.folder / name) else {}
+            self._side_files[name] = read_json(path) if is_present(path := self.path_of(name)) else {}
         return self._side_files[name]
 
     @cached_property
@@ -72,11 +80,6 @@ class Checkpoint(ABC):
     def config(self) -> dict[str, Any]:
         """The top level, overridden by `text_config`; or nothing. Refuses what is not a full model in floats."""
         model, config = self.source.model, self.side_file("config.json")
-        if not config and (adapter := self.side_file("adapter_config.json")):
-            raise InputError(
-                f"{model} is a LoRA adapter for {adapter.get('base_model_name_or_path')}, not a full model; "
-                "merge it into that model (peft's `merge_and_unload`) and give the result"
-            )
         if quantization := self.unread_quantization:
             method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "unnamed")
             raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")

@@ -30,4 +30,4 @@ class Sampling(ExternalDocument):
 
 def sampling(checkpoint: Checkpoint) -> Sampling:
     name = "generation_config.json"
-    return parse(Sampling, checkpoint.side_file(name), checkpoint.folder / name)
+    return parse(Sampling, checkpoint.side_file(name), checkpoint.path_of(name))

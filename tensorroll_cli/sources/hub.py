@@ -27,8 +27,8 @@ def fetch_side_files(repo: str, revision: str | None) -> Path:
     return folder
 
 
-def fetch_weights(repo: str, folder: Path) -> None:
-    wanted = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {SINGLE}
+def fetch_weights(repo: str, folder: Path, single: str = SINGLE) -> None:
+    wanted = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {single}
     if all((folder / name).exists() for name in wanted):
         return
     with _explained(repo):
@@ -64,7 +64,7 @@ def _names(repo: str, revision: str | None) -> list[str]:
     try:
         return _listed(repo, revision)
     except Exception:
-        for name in ("config.json", SINGLE, INDEX):
+        for name in ("config.json", "adapter_config.json", SINGLE, INDEX):
             if isinstance(try_to_load_from_cache(repo, name, revision=revision), str):
                 return [name]
         raise

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from . import hub
+from .card import HUB_ID, Card, read_card
 from .safetensors.shards import INDEX
 
 
@@ -17,10 +18,32 @@ class Source(Document):
     name: str
     revision: str | None = None
     license: str | None = None
+    card: Card | None = None
+    adapter: "Source | None" = None
+    """The one that is merged into it."""
 
     @property
     def hub_revision(self) -> str | None:
         return None if Path(self.model).is_absolute() else self.revision
+
+    @property
+    def hub_id(self) -> str | None:
+        """Where it comes from the Hub, or from the Hub's cache."""
+        return self.name if self.revision else None
+
+    @property
+    def title(self) -> str:
+        """Its name, or that of what an adapter makes of it."""
+        if not self.adapter:
+            return self.name
+        base, own = (one.name.rpartition("/")[2] for one in (self, self.adapter))
+        return self.adapter.name if base.lower() in own.lower() else f"{base}-{own}"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What an artifact says of it."""
+        facts = {"name": self.title, "revision": self.revision, "license": self.license}
+        return {key: value for key, value in facts.items() if value}
 
 
 @dataclass(frozen=True)
@@ -34,24 +57,24 @@ class Location:
 def locate(model: str, revision: str | None) -> Location:
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links must stay unresolved)
     if not model or not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or path.suffix in (".safetensors", ".json", ".gguf"):
+        if not re.fullmatch(HUB_ID, model) or path.suffix in (".safetensors", ".json", ".gguf"):
             raise InputError(f"{model}: no such file or folder; give a checkpoint's folder or file, or a Hub id")
         folder = hub.fetch_side_files(model, revision)
-        return Location(Source(model=model, name=model, revision=folder.name, license=_license(folder)), folder)
+        return Location(_source(model, model, folder.name, folder), folder)
     if revision:
         raise InputError(f"--revision picks a Hub revision, but {model} is a local path; leave it out")
 
     folder, file = (path, None) if path.is_dir() else (path.parent, None if path.name == INDEX else path)
-    name = file.stem if file and not re.fullmatch(r"model(-\d+-of-\d+)?", file.stem) else folder.name
+    name = (
+        file.stem
+        if file and not re.fullmatch(r"model(-\d+-of-\d+)?|adapter_(model|config)", file.stem)
+        else folder.name
+    )
     if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", folder.as_posix()):
         name, revision = cached[1].replace("--", "/"), cached[2]
-    return Location(Source(model=str(path), name=name, revision=revision, license=_license(folder)), folder, file)
+    return Location(_source(str(path), name, revision, folder), folder, file)
 
 
-def _license(folder: Path) -> str | None:
-    """The `license` of the model card's front matter."""
-    card = folder / "README.md"
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-    front_matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
-    found = front_matter and re.search(r"^license:\s*(?:-\s+|\[)?['\"]?([\w.+-]+)", front_matter[1], re.MULTILINE)
-    return found[1] if found else None
+def _source(model: str, name: str, revision: str | None, folder: Path) -> Source:
+    license, card = read_card(folder)
+    return Source(model=model, name=name, revision=revision, license=license, card=card)

@@ -1,7 +1,7 @@
 """Which files beside the weights belong to a model. Names are relative to its folder."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,12 +11,16 @@ from ..runtime.observer import warn
 from .safetensors.shards import INDEX
 
 TEMPLATES = "additional_chat_templates"
-_COMPANION = re.compile(
-    r"(?i:licen[cs]e|notice|use_policy)([._-][\w.-]*)?|chat_template\.(jinja|json)|modules\.json"
-    r"|(added_tokens|special_tokens_map|tekken|tokenizer|vocab|config_sentence_transformers)\.json"
-    r"|(generation|tokenizer|processor|(video_)?preprocessor|sentence_bert)_config\.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
+_OF_THE_TOKENIZER = re.compile(
+    r"chat_template\.(jinja|json)|(added_tokens|special_tokens_map|tekken|tokenizer|tokenizer_config|vocab)\.json"
     r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model|(merges|vocab)\.txt|[\w-]+\.tiktoken"
     rf"|{TEMPLATES}/[\w-][^/\\]*\.jinja"
+)
+LEGAL = re.compile(r"(?i:licen[cs]e|notice|use_policy)([._-][\w.-]*)?")
+_COMPANION = re.compile(
+    rf"{LEGAL.pattern}|{_OF_THE_TOKENIZER.pattern}|(modules|config_sentence_transformers)\.json"
+    r"|(generation|processor|(video_)?preprocessor|sentence_bert)_config\.json"
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"  # The modules of sentence-transformers.
 )
 _CODE = re.compile(r"\w+\.py")
@@ -25,6 +29,10 @@ _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json",
 
 def is_side_file(name: str) -> bool:
     return name in (INDEX, "README.md", "adapter_config.json", "config.json") or bool(_COMPANION.fullmatch(name))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return bool(_OF_THE_TOKENIZER.fullmatch(name))
 
 
 def is_code(name: str) -> bool:
@@ -63,7 +71,7 @@ def _code(folder: Path) -> Iterator[str]:
         wanted += [file for module in dict.fromkeys(modules) if (file := f"{module}.py") not in wanted]
 
 
-def companions(folder: Path) -> dict[str, bytes]:
+def companions(folder: Path, paths: Mapping[str, Path]) -> dict[str, bytes]:
     """Those that a quantized folder takes along unchanged."""
-    names = sorted({*filter(_COMPANION.fullmatch, names_in(folder)), *_code(folder)})
-    return {name: read_bytes(folder / name) for name in names}
+    names = sorted({*filter(_COMPANION.fullmatch, paths), *_code(folder)})
+    return {name: read_bytes(paths[name]) for name in names}

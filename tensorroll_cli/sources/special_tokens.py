@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..runtime.documents import ExternalDocument, is_present, parse, read_text
 from .checkpoint import Checkpoint
-from .side_files import TEMPLATES, names_in
+from .side_files import TEMPLATES
 from .tokenizer import Tokenizer
 
 
@@ -50,7 +50,7 @@ class _Ids(ExternalDocument):
 
 
 def _settings(checkpoint: Checkpoint, name: str) -> _Settings:
-    return parse(_Settings, checkpoint.side_file(name), checkpoint.folder / name)
+    return parse(_Settings, checkpoint.side_file(name), checkpoint.path_of(name))
 
 
 def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialTokens:
@@ -59,7 +59,7 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
     configs = [
         parse(_Ids, checkpoint.config, checkpoint.folder / "config.json"),
         *(
-            parse(_Ids, checkpoint.side_file(name), checkpoint.folder / name)
+            parse(_Ids, checkpoint.side_file(name), checkpoint.path_of(name))
             for name in ("config.json", "generation_config.json")
         ),
     ]
@@ -85,9 +85,8 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
 
 def chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """By name; the usual one is `default`. As in transformers, a file of its own overrides the config."""
-    folder = checkpoint.folder
-    files = {"default": folder / "chat_template.jinja"}
-    files |= {path.stem: path for name in names_in(folder) if (path := folder / name).match(f"{TEMPLATES}/[!.]*.jinja")}
+    files = {"default": checkpoint.path_of("chat_template.jinja")}
+    files |= {path.stem: path for path in checkpoint.side_paths().values() if path.match(f"{TEMPLATES}/[!.]*.jinja")}
     own = {name: text for name, path in files.items() if is_present(path) and (text := read_text(path)).strip()}
     for name in () if "default" in own else ("tokenizer_config.json", "chat_template.json"):
         if found := _settings(checkpoint, name).chat_template:

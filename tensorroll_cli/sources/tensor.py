@@ -36,6 +36,14 @@ def widened(values: Values) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
+def narrowed(values: NDArray[np.float32], dtype: str) -> Values:
+    """To the nearest, and from half way to the even one."""
+    if dtype != "BF16":
+        return values.astype(ARRAY_TYPES[dtype], copy=False)
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns: every axis but the last counts as rows."""
     return math.prod(shape[:-1]), shape[-1] if shape else 1
@@ -94,10 +102,13 @@ class Decoded(Tensor):
     """Gives those rows of the stored tensor. It can be pickled."""
     first: int = 0
     """The place of its first byte in the stored tensor."""
+    widens: bool = False
+    """Whether its values are stored in fewer bits than BF16 has."""
 
     @classmethod
     def of(cls, stored: Tensor, shape: tuple[int, ...], decode: Callable[[range], NDArray[np.float32]]) -> Self:
-        return cls(stored.name, "F32", shape, stored.path, stored.offset, 4 * math.prod(shape), 4 * shape[-1], decode)
+        size, stride = 4 * math.prod(shape), 4 * shape[-1]
+        return cls(stored.name, "F32", shape, stored.path, stored.offset, size, stride, decode, widens=True)
 
     def part(self, name: str, rows: range) -> Self:
         part = super().part(name, rows)

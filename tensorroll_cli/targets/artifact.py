@@ -15,7 +15,7 @@ from ..runtime.errors import DamagedError, some
 from ..sources.file_type import file_type
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
-from .target import Target
+from .target import Overhead, Target
 
 AGAINST = "give the checkpoint that it was made from with --against"
 
@@ -136,6 +136,14 @@ class Artifact(ABC):
 
     @property
     def source_name(self) -> str | None:
+        return None
+
+    @property
+    def label(self) -> str | None:
+        """The preset or the format that runtimes show for it."""
+        return None
+
+    def overhead(self, context: int | None) -> Overhead | None:
         return None
 
     def differences(self, language: LanguageModel) -> list[str]:

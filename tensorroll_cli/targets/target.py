@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from ..formats import FORMATS
 from ..formats.forms import StorageForm
@@ -30,6 +30,34 @@ class TargetOptions(Document):
     padded: Widths | None = None
 
 
+class Overhead(Document):
+    """The bytes that a runtime takes beside the weights."""
+
+    context: PositiveInt
+    trained: PositiveInt | None = None
+    """The longest context that the model was trained on."""
+    cache: NonNegativeInt
+    """Keys, values and recurrent states."""
+    compute: NonNegativeInt
+
+    @property
+    def bytes(self) -> int:
+        return self.cache + self.compute
+
+
+class Customs(NamedTuple):
+    """How such artifacts are published."""
+
+    ladder: tuple[tuple[str, str], ...]
+    """The kinds and values of the budgets that people download."""
+    ending: str
+    """Of a repository's name."""
+    tags: tuple[str, ...]
+    commands: tuple[str, ...]
+    """To use one. `{path}` is its first file or its folder, and `{context}` a number of tokens."""
+    splits: bool = True
+
+
 class Target(ABC):
     """The class is a kind of artifact, and an instance is one model on its way into one."""
 
@@ -49,6 +77,13 @@ class Target(ABC):
     checksummed: ClassVar[bool] = True
     pads: ClassVar[bool] = False
     activity: ClassVar[str] = "Encoding"
+    customs: ClassVar[Customs] = Customs(
+        tuple(("bits", bits) for bits in "34568"),
+        "tensorroll",
+        ("tensorroll",),
+        ("tensorroll restore {path} -o model.safetensors",),
+        splits=False,
+    )
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         """`source` is the identity that a document gives the model."""
@@ -56,10 +91,17 @@ class Target(ABC):
         if self.options.padded and not self.pads:
             raise InputError(f"a {self.noun} cannot be padded; remove `padded` from `target_options`")
 
-    def padded(self, widths: Widths | None) -> Self:
-        if widths == self.options.padded:
-            return self
-        return type(self)(self.model, self.source, self.options.model_copy(update={"padded": widths}))
+    def with_options(self, options: TargetOptions) -> Self:
+        """Those that the planner has made of its own, by padding and labelling."""
+        return self if options == self.options else type(self)(self.model, self.source, options)
+
+    def labelled(self, name: str | None, data_bytes: int) -> TargetOptions:
+        """Its options, with the label of a file of that preset or format or, failing that, of that size."""
+        return self.options
+
+    def overhead(self, context: int | None) -> Overhead | None:
+        """None where its runtime's is not known."""
+        return None
 
     @classmethod
     def accepted(cls, options: TargetOptions) -> TargetOptions:

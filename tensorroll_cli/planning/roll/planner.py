@@ -103,10 +103,16 @@ class RollPlanner:
         self.plans(budgets)
 
     def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
-        """All budgets share one measurement."""
-        ladder = [[band for tensor in self._copies for band in self._bands(tensor, budget)] for budget in budgets]
-        jobs = list(dict.fromkeys(band for items in ladder for band in items))
-        many = min(sum(bool(band.search) for band in items) for items in ladder) > _MANY_BANDS
+        return list(map(self.measured(budgets), budgets))
+
+    def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
+        """What plans each of these, from one measurement. One that has no size stands for every size."""
+        rungs = {one.type: one for one in budgets}
+        ladder = {
+            kind: [band for tensor in self._copies for band in self._bands(tensor, one)] for kind, one in rungs.items()
+        }
+        jobs = list(dict.fromkeys(band for items in ladder.values() for band in items))
+        many = min(sum(bool(band.search) for band in items) for items in ladder.values()) > _MANY_BANDS
         measuring = Jobs[Band](
             "Measuring",
             Measurer(self._target, self._copies, self._refs, self._importances, self._kernels, many),
@@ -125,17 +131,14 @@ class RollPlanner:
             if one.energy and band.tensor.name in self._refs and not one.calibrated
         ]:
             warn(f"{some(dict.fromkeys(thin))}: the calibration is too thin there, so they are encoded without it")
-        return [
-            self._decide(budget, {band: measured[band] for band in items})
-            for budget, items in zip(budgets, ladder, strict=True)
-        ]
+        return lambda budget: self._decide(budget, {band: measured[band] for band in ladder[budget.type]})
 
     def _bands(self, tensor: Tensor, budget: Budget) -> list[Band]:
         found, search = self._scans[tensor.name], self._search
         names = [one.name for one in (tensor, *self._copies[tensor])]
-        setting = next((one for one in self._settings if tensor.numeric and any(map(one[0].search, names))), None)
+        setting = next((one for one in self._settings if not one.tensors.isdisjoint(names)), None)
         if setting:
-            search = search.only(setting[1], f"--set '{setting[0].pattern}' asks for it")
+            search = search.only(setting.format, f"--set '{setting.pattern}' asks for it")
         elif why_exact(tensor, found):
             return [Band(tensor, None, None)]
         elif budget.type:
@@ -188,7 +191,7 @@ class RollPlanner:
 
         total = fixed + sum(costs[index].bytes for costs, index in zip(items, chosen, strict=True))
         loss = float(f"{sum(costs[index].loss for costs, index in zip(items, chosen, strict=True)):.3g}")
-        if limit is not None and total < 0.99 * limit:
+        if limit is not None and total < 0.99 * limit and not budget.kl:
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: nothing better fits")
         return Plan(
             target=self._target.name,

@@ -1,6 +1,5 @@
 """What may be tried on a tensor."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,7 +11,7 @@ from ...formats.protocol import Format, RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.tensor import Tensor
-from ..request import PlanOptions, parse_setting
+from ..request import PlanOptions, Setting, settings_among
 
 _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")
 """Beside the trellis: for values that take few levels, and for budgets above its 8 bits."""
@@ -64,13 +63,9 @@ class Search:
         return replace(self, formats=tuple(formats))
 
 
-def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[tuple[re.Pattern[str], Format]]:
-    """Those of --set, the last first."""
-    settings = [parse_setting(text, format_named) for text in options.set]
-    names = [tensor.name for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS]
-    for pattern, _ in settings:
-        if not any(map(pattern.search, names)):
-            raise InputError(
-                f"--set '{pattern.pattern}' matches no tensor of floats; their names are like {some(names)}"
-            )
-    return settings[::-1]
+def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[Setting[Format]]:
+    names = {tensor.name: [tensor.name] for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS}
+    for one in (settings := settings_among(options.set, format_named, names)):
+        if not one.tensors:
+            raise InputError(f"--set '{one.pattern}' matches no tensor of floats; their names are like {some(names)}")
+    return settings

@@ -34,7 +34,7 @@ _READERS: dict[str, Callable[[Path, Checkpoint], Tokenizer]] = {
 def read_tokenizer(checkpoint: Checkpoint, rows: int | None = None) -> Tokenizer:
     """A special token that no file gives an id is left out where the embedding's `rows` have no room for it."""
     for name, read in _READERS.items():
-        if is_present(path := checkpoint.folder / name):
+        if is_present(path := checkpoint.path_of(name)):
             add_from_side_files(tokenizer := read(path, checkpoint), checkpoint, rows)
             return tokenizer
     raise InputError(

@@ -56,8 +56,8 @@ def add_from_side_files(tokenizer: Tokenizer, checkpoint: Checkpoint, rows: int 
 
 def _numbered(checkpoint: Checkpoint) -> dict[int, Added]:
     listed, described = "added_tokens.json", "tokenizer_config.json"
-    ids = parse(RootModel[dict[str, _Id]], checkpoint.side_file(listed), checkpoint.folder / listed).root
-    newer = parse(_Described, checkpoint.side_file(described), checkpoint.folder / described).added_tokens_decoder
+    ids = parse(RootModel[dict[str, _Id]], checkpoint.side_file(listed), checkpoint.path_of(listed)).root
+    newer = parse(_Described, checkpoint.side_file(described), checkpoint.path_of(described)).added_tokens_decoder
     return {id: Added(content=text) for text, id in ids.items()} | (newer or {})
 
 

@@ -21,7 +21,7 @@ from ...sources.safetensors.shards import INDEX, SINGLE
 from ..layout import Layout, Stored
 from ..safetensors_header import compact, seal
 from ..shards import Shard, divide, joined, most_shards
-from ..target import Candidates, FlatTarget, TargetOptions
+from ..target import Candidates, Customs, FlatTarget, TargetOptions
 from . import weights_file
 from .config import quantization_config
 from .folder import Folder
@@ -37,6 +37,9 @@ _BY_BITS = {
 
 class CompressedTensorsTarget(FlatTarget):
     name, noun, suffix, reader = "compressed-tensors", "compressed-tensors folder", "", Folder
+    customs = Customs(
+        (("type", "INT4"), ("type", "INT8")), name, ("compressed-tensors", "tensorroll"), ("vllm serve ./{path}",)
+    )
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         language = model.language(f"written as {self.name}")
@@ -125,7 +128,7 @@ class CompressedTensorsTarget(FlatTarget):
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        return side_files.companions(self.model.checkpoint.folder)
+        return side_files.companions(self.model.checkpoint.folder, self.model.checkpoint.side_paths())
 
     @cached_property
     def _empty_bytes(self) -> int:
@@ -134,9 +137,7 @@ class CompressedTensorsTarget(FlatTarget):
 
     @cached_property
     def _metadata(self) -> dict[str, str]:
-        source = self.source
-        facts = {"name": source.name, "revision": source.revision, "license": source.license}
-        ours = {f"tensorroll.source_{key}": value for key, value in facts.items() if value}
+        ours = {f"tensorroll.source_{key}": value for key, value in self.source.facts.items()}
         others = {
             one.source.name: one.source.dtype for one in self.parameters if one.source.dtype != self._dtype or one.twin
         }

@@ -13,7 +13,7 @@ from ...formats.protocol import RowFormat
 from ...models import Model
 from ...models.language import BUFFERS, LanguageModel
 from ...models.padding import described, padded, whole_widths
-from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter, Widths
+from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...runtime.sizes import rounded
@@ -25,9 +25,10 @@ from ...sources.location import Source
 from ...sources.tensor import DTYPE_BITS
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
-from ..target import FlatTarget, TargetOptions
-from . import container, metadata, splits
+from ..target import Customs, FlatTarget, Overhead, TargetOptions
+from . import container, labels, memory, metadata, sizes, splits
 from . import origins as origins
+from .outline import Outline, Shaped
 from .overrides import overridden as overridden
 from .reader import GgufFile
 from .vocabulary import loadable_name as loadable_name
@@ -43,11 +44,21 @@ def _is_bare(model: Model, source: Source | None) -> bool:
     return not (source or model.checkpoint.side_file("config.json") or model.converted)
 
 
+def _file_type(options: TargetOptions) -> int | None:
+    return None if (given := dict(options.metadata or ()).get(labels.KEY)) is None else labels.file_type_named(given)
+
+
 class GgufTarget(FlatTarget):
     name, noun, suffix, reader = "gguf", "GGUF file", ".gguf", GgufFile
     alignment, joins_parts, standard_spelling, pads = ALIGNMENT, True, True, True
     exact: RowFormat | None = F32
     why_exact = "the runtime reads it only as F32"
+    customs = Customs(
+        tuple(("preset", one) for one in ("IQ2_M", "Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),
+        "GGUF",
+        ("gguf", "llama.cpp", "tensorroll"),
+        ("llama-cli -m {path} -c {context}", "llama-server -m {path} -c {context} -np 1"),
+    )
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         self._language = None
@@ -68,19 +79,51 @@ class GgufTarget(FlatTarget):
         self._language = padded(self.model.language("padded"), self.options.padded or {})
         self.parameters = self._language.parameters
 
-    def padded(self, widths: Widths | None) -> Self:
+    def with_options(self, options: TargetOptions) -> Self:
         """Without warning again of what is dropped."""
-        if widths == self.options.padded:
-            return self
         other = copy(self)
-        other.options = self.options.model_copy(update={"padded": widths})
-        vars(other).pop("_entries", None)
-        other._pad()
+        other.options = options
+        if options.padded != self.options.padded:
+            vars(other).pop("_entries", None)
+            other._pad()
         return other
 
     def padded_variants(self) -> list[Self]:
         widths = whole_widths(self._language, _LONGEST_BLOCK).items() if self._language else ()
-        return [self.padded(dict(own)) for count in range(len(widths)) for own in combinations(widths, count + 1)]
+        choices = [dict(own) for count in range(len(widths)) for own in combinations(widths, count + 1)]
+        return [self.with_options(self.options.model_copy(update={"padded": own})) for own in choices]
+
+    @cached_property
+    def _outline(self) -> Outline:
+        """Without padding, and without a head that only repeats the embedding."""
+        tensors = {}
+        for one in self._counted:
+            stack = one.expert.of if one.expert else 1
+            shape = (stack, *one.shape) if one.expert else one.shape
+            size = F32.bytes_of(shape) if self.exact and one.source.numeric else one.source.bytes * stack
+            tensors[one.standard_name] = Shaped(one.standard_name, shape, None if one.role.matrix else size)
+        if self._language:
+            family = self.model.language("measured").family
+            return Outline(family.architecture, family.settings(), list(tensors.values()))
+        keys = checkpoint.header.metadata if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint) else {}
+        return Outline.of(keys, list(tensors.values()))
+
+    @property
+    def _counted(self) -> list[Parameter]:
+        tied = self.model.checkpoint.config.get("tie_word_embeddings")
+        return [one for one in self.parameters if not (one.twin and tied)]
+
+    def preset_bytes(self, preset: str) -> int:
+        return self.fixed_bytes(self._counted, None) + sizes.preset_bytes(self._outline, preset)
+
+    def overhead(self, context: int | None) -> Overhead:
+        return memory.overhead(self._outline, context)
+
+    def labelled(self, name: str | None, data_bytes: int) -> TargetOptions:
+        given = dict(self.options.metadata or ())
+        if labels.KEY in given or not (name := name or sizes.nearest_preset(self._outline, data_bytes)):
+            return self.options
+        return self.options.model_copy(update={"metadata": (*given.items(), (labels.KEY, name.strip().upper()))})
 
     @property
     def padding_note(self) -> str | None:
@@ -118,6 +161,7 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def accepted(cls, options: TargetOptions) -> TargetOptions:
+        _file_type(options)
         return options
 
     @classmethod
@@ -188,7 +232,7 @@ class GgufTarget(FlatTarget):
         return metadata.bare_entries()
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
-        return splits.lay_out(self._entries, tensors, self.options.split_bytes)
+        return splits.lay_out(self._entries, tensors, self.options.split_bytes, _file_type(self.options))
 
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
         """Exact, unless it may be split, as a header does not depend on the formats."""

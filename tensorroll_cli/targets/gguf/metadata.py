@@ -1,5 +1,6 @@
 """The keys of a GGUF file's header: made from a checkpoint's config and tokenizer, or carried over from a GGUF."""
 
+import math
 import re
 import struct
 
@@ -10,6 +11,7 @@ from ...sources.gguf.header import NUMBERS, Value, encode_metadata, encode_strin
 from ...sources.location import Source
 from ..target import TargetOptions
 from . import origins
+from .description import description
 from .overrides import overridden
 from .usage import usage_metadata
 from .vocabulary import loadable_name, vocabulary_metadata
@@ -33,8 +35,9 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
     general: dict[str, Value | None] = {
         "general.architecture": name,
         "general.type": "model",
-        "general.name": loadable_name(source.name, vocabulary),
+        "general.name": loadable_name(source.title, vocabulary),
         "general.license": source.license,
+        **description(source, sum(math.prod(one.shape) for one in language.parameters if not one.twin)),
         **_OURS,
         "tensorroll.source_revision": source.revision,
         origins.KEY: origins.describe(language.parameters, options.padded),

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from ...runtime.errors import InputError
 from ...runtime.sizes import NUMBER
 from ...sources.gguf.header import Scalar, Value
+from . import labels
 
-_RESERVED = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
+_RESERVED = re.compile(r"general\.(architecture|alignment|quantization_version)|split\..*")
 _OF_SHAPES = (
     *("block_count", "embedding_length", "feed_forward_length", "expert_feed_forward_length", "expert_count"),
     *("attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
@@ -22,6 +23,8 @@ def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[
     """A value has the type named before it, as in `int:5`; else that of the key it replaces; else it is text."""
     typed, found = (f"{metadata.get('general.architecture')}.", "tokenizer.ggml."), dict(metadata)
     for key, text in given.items():
+        if key == labels.KEY:  # The container writes it.
+            continue
         fixed = _RESERVED.fullmatch(key) or key in (typed[0] + name for name in _OF_SHAPES)
         if fixed or not isinstance(before := metadata.get(key, ""), Scalar):
             raise InputError(f"--metadata {key}: it follows from the checkpoint, and cannot be set")

@@ -27,8 +27,11 @@ from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
 from ...sources.windows import Slices
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
+from ..target import Overhead
+from . import labels, memory
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
 from .origins import Origin, Origins, read_origins
+from .outline import Outline, Shaped
 
 _SCALING = re.compile(r"\.scaling\.(?!yarn_beta|yarn_truncate|finetuned)")
 """The keys that change a model by being left out."""
@@ -68,6 +71,14 @@ class GgufFile(Artifact):
     @cached_property
     def _header(self) -> Header:
         return read_whole(self.path)
+
+    @property
+    def label(self) -> str | None:
+        return labels.label_of(self._header.metadata.get(labels.KEY))
+
+    def overhead(self, context: int | None) -> Overhead:
+        tensors = [Shaped(info.name, info.shape) for info in self._header.tensors]
+        return memory.overhead(Outline.of(self._header.metadata, tensors), context)
 
     @cached_property
     def _infos(self) -> dict[str, TensorInfo]:

@@ -24,9 +24,11 @@ PART_BYTES = container.lay_out(_keys(0, 0, 0), []).bytes + ALIGNMENT
 """The most that each part adds."""
 
 
-def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: int | None) -> Layout:
+def lay_out(
+    entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: int | None, file_type: int | None = None
+) -> Layout:
     """One plain file, where that is no larger than a part may be."""
-    whole = container.lay_out(entries, tensors)
+    whole = container.lay_out(entries, tensors, file_type)
     if split_bytes is None or whole.bytes <= split_bytes:
         return whole
 
@@ -35,7 +37,10 @@ def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], split_bytes: in
         return rounded(tensor.bytes, ALIGNMENT) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)
-    count, mostly = len({tensor.name for tensor in tensors}), container.file_type(tensors)
+    count, mostly = (
+        len({tensor.name for tensor in tensors}),
+        container.file_type(tensors) if file_type is None else file_type,
+    )
     return joined(
         [
             Shard(

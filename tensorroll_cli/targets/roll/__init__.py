@@ -66,8 +66,7 @@ class RollTarget(TreeTarget):
         return dtype, tensor.shape
 
     def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
-        name, revision, license = self.source.name or None, self.source.revision, self.source.license
-        manifest = Manifest(name=name, revision=revision, license=license, tensors=described)
+        manifest = Manifest(**self.source.facts, tensors=described)
         ours = blank_slots(CONTAINER, len(entries)) | {MANIFEST: compact(manifest.as_json())}
         return lay_out(ours | self.model.checkpoint.metadata | dict(self.options.metadata or ()), entries)
 

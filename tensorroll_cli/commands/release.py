@@ -1,0 +1,49 @@
+import shlex
+from pathlib import Path
+
+from ..runtime.sizes import show_size
+from . import flags
+from .flags import Given
+from .terminal import Terminal, table
+
+EXAMPLES = (
+    "tensorroll release HuggingFaceTB/SmolLM2-135M-Instruct -o out/",
+    "tensorroll release MODEL -o out/ --preset IQ3_M --compare theirs.gguf",
+    "tensorroll release MODEL -o out/ --target compressed-tensors",
+)
+_OUT = flags.output(
+    "--output -o DIR", "The folder to fill. Statistics and records go to DIR.work.", str, flags.REQUIRED
+)
+_COMPARE = flags.output(
+    "--compare FILE", "Another's artifact, to measure and show beside these. It repeats.", list[Path]
+)
+_CALIBRATE = flags.quality("--calibrate", "A release always does, unless it is given --stats or --imatrix.")
+FLAGS = flags.MODEL, _OUT, _COMPARE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
+
+
+def release(shown: Terminal, given: Given, model: str, output: str, compare: list[Path] | None) -> None:
+    """Write a ladder of sizes, with a model card, ready to upload.
+
+    It calibrates once and measures every file. Without budgets it makes the sizes that people download: for GGUF,
+    eight presets from IQ2_M to Q8_0. Run it again to resume, or to add a size. It uploads nothing. Needs the
+    calibrate extra.
+    """
+    from ..api.release import release
+
+    calibration = {"text": given["text"], "tokens": given["tokens"]}
+    made = release(model, output, given.budgets, given.planning, given.running, compare=compare or (), **calibration)
+    rows = [
+        (
+            row.name + " (compared)" * (not row.budget),
+            show_size(row.bytes),
+            show_size(row.bytes + row.overhead.bytes) if row.overhead else "",
+            "not finite" if row.score.kl is None else f"{row.score.kl:.5f}",
+            f"{row.score.top_token_agreement:.1%}",
+        )
+        for row in made.rows
+        if row.score
+    ]
+    titles = "file", "size", "memory" * any(row.overhead for row in made.rows), "mean KL", "same top"
+    upload = shlex.join(["hf", "upload", f"OWNER/{made.repository}", output])
+    closing = f"Done in {shown.seconds:.1f} s. Read {Path(output, 'README.md')}, then: {upload}"
+    shown.show(made.as_json(), [*table([titles, *rows], "<>>>>"), closing])

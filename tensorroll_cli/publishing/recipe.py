@@ -1,0 +1,70 @@
+"""What decides a release's bytes: as digests, to tell whether a size may be added, and as a command for its card."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models import Model
+from ..planning.request import PlanOptions
+from ..runtime.errors import InputError
+from ..runtime.jobs import Resources
+from ..sources.location import Source
+from ..sources.scan import scan
+from ..sources.side_files import is_side_file
+from .ledger import Release
+
+_FILES = ("--stats", "--imatrix", "--text")
+_OF_THE_MODEL = ("--revision", "--lora", "--converter")
+
+
+def _digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:16]
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def _public(source: Source) -> str:
+    return source.hub_id or Path(source.model).name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Model
+    options: PlanOptions
+    texts: Sequence[Path]
+    tokens: int | None
+
+    def _flags(self) -> Iterator[tuple[str, list[str]]]:
+        for name, value in (vars(self.options) | {"text": self.texts, "tokens": self.tokens}).items():
+            values = value if isinstance(value, list | tuple) else [value] * (value is not None)
+            if values and (flag := f"--{name.replace('_', '-')}") not in _OF_THE_MODEL:
+                yield flag, list(map(str, values))
+
+    def digests(self, resources: Resources) -> dict[str, str]:
+        """By content, so that a model or a text may be moved, or fetched again."""
+        checkpoint, scans = self.model.checkpoint, scan(list(self.model.tensors.values()), resources)
+        beside = {name: path for name, path in checkpoint.side_paths().items() if name != "README.md"}
+        files = [sha256_of(path) for name, path in sorted(beside.items()) if is_side_file(name)]
+        found = {"the model": _digest([*files, *sorted((name, one.chunks) for name, one in scans.items())])}
+        for flag, values in self._flags():
+            found[flag] = _digest(sha256_of(Path(one)) if flag in _FILES else one for one in values)
+        return found
+
+    def command(self, release: Release, folder: str) -> list[str]:
+        """Files go by their names alone."""
+        source = self.model.source
+        words = ["tensorroll", "release", _public(source), "-o", folder]
+        words += ["--revision", source.revision] if source.hub_id and source.revision else []
+        words += ["--lora", _public(source.adapter)] if source.adapter else []
+        for row in release.rows:
+            words += row.budget.split() if row.budget else ["--compare", row.name]
+        for flag, values in self._flags():
+            words += [word for one in values for word in (flag, Path(one).name if flag in _FILES else one)]
+        return words

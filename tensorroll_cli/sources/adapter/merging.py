@@ -1,0 +1,103 @@
+"""The arithmetic of a merge, for any window of rows. A value never depends on the window or on the processor."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.errors import InputError
+from ..scan import window_rows, windows
+from ..tensor import Decoded, Tensor, Values, as_matrix, narrowed, widened
+
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+_BITS = 21
+"""Factors become whole numbers of this many bits. Their products then sum exactly, in any order, up to rank 2048."""
+
+
+def _whole(tensor: Tensor) -> Floats:
+    if not np.isfinite(values := widened(tensor.read(range(as_matrix(tensor.shape)[0])))).all():
+        raise InputError(f"{tensor.path}: {tensor.name} has values that are NaN or infinite; its training diverged")
+    return values
+
+
+def _fixed(values: Floats, axis: int) -> Floats:
+    """Rounded to whole multiples of a power of two, which those along the axis share."""
+    shift = _BITS - np.frexp(np.abs(values).max(axis, keepdims=True))[1]
+    return np.asarray(np.ldexp(np.rint(np.ldexp(values, shift)), -shift))
+
+
+@dataclass(frozen=True, eq=False)
+class LowRankUpdate:
+    base: Tensor
+    down: Tensor
+    """peft's A, as [rank, inputs]."""
+    up: Tensor
+    """Its B, as [outputs, rank]."""
+    scale: float
+    transposed: bool
+    """Whether the base is [inputs, outputs]."""
+    magnitudes: Tensor | None
+    """For DoRA: the length that each output's weights are given."""
+
+    def summed(self, rows: range) -> Doubles:
+        left, right = _factors(self)
+        with np.errstate(all="ignore"):
+            return widened(self.base.read(rows)) + self.scale * (left[rows.start : rows.stop] @ right)
+
+    def __call__(self, rows: range) -> Values:
+        values = self.summed(rows)
+        with np.errstate(all="ignore"):  # The scan reports what is not finite.
+            if self.magnitudes and self.transposed:
+                values *= _column_gains(self, self.magnitudes)
+            elif self.magnitudes:
+                wanted = _whole(self.magnitudes).reshape(-1, 1)[rows.start : rows.stop]
+                values *= wanted / np.sqrt(np.square(values).sum(1, keepdims=True))
+            return narrowed(values.astype(np.float32), self.base.dtype)
+
+
+@lru_cache(maxsize=16)
+def _factors(update: LowRankUpdate) -> tuple[Floats, Doubles]:
+    down, up = _fixed(_whole(update.down), 0), _fixed(_whole(update.up), 1)
+    left, right = (down.T, up.T) if update.transposed else (up, down)
+    return left, right.astype(np.float64)
+
+
+@lru_cache(maxsize=256)
+def _column_gains(update: LowRankUpdate, magnitudes: Tensor) -> Doubles:
+    shape = update.base.shape
+    squares = sum(np.square(update.summed(rows)).sum(0) for rows in windows(shape[0], window_rows(shape) // 8 + 1))
+    return np.asarray(_whole(magnitudes).reshape(-1) / np.sqrt(squares))
+
+
+@dataclass(frozen=True)
+class ReplacedRows:
+    base: Tensor
+    values: Tensor
+    places: tuple[int, ...]
+
+    def __call__(self, rows: range) -> Values:
+        found = self.base.read(rows)
+        for own, place in enumerate(self.places):
+            if place in rows:
+                found[place - rows.start] = narrowed(widened(self.values.read(range(own, own + 1))), self.base.dtype)
+        return found
+
+
+@dataclass(frozen=True)
+class AddedBias:
+    base: Tensor
+    values: Tensor
+    scale: float
+
+    def __call__(self, rows: range) -> Values:
+        return narrowed(_whole(self.base) + np.float32(self.scale) * _whole(self.values), self.base.dtype)
+
+
+def merged(change: LowRankUpdate | ReplacedRows | AddedBias) -> Decoded:
+    """In the type of its base, as peft leaves it."""
+    base = change.base
+    stride = base.bytes // as_matrix(base.shape)[0]
+    widens = isinstance(base, Decoded) and base.widens
+    return Decoded(base.name, base.dtype, base.shape, base.path, base.offset, base.bytes, stride, change, widens=widens)

@@ -1,0 +1,57 @@
+"""What the front matter of a model card says of the model."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..runtime.documents import Document
+from ..runtime.observer import warn
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_LINK = re.compile(r"https?://\S+|\w[\w.-]*")
+
+
+class Card(Document):
+    license_name: str | None = None
+    license_link: str | None = None
+    task: str | None = None
+    tags: tuple[str, ...] | None = None
+    languages: tuple[str, ...] | None = None
+    base_models: tuple[str, ...] | None = None
+    """Hub ids. Trainers also write local paths there, which are left out."""
+
+
+def _front_matter(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    if not (block := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
+        return {}
+    import yaml  # It is slow to import.
+
+    try:
+        found = yaml.load(block[1], yaml.BaseLoader)  # Every value stays text, as the language `no` must.
+    except (yaml.YAMLError, RecursionError):
+        warn(f"{path}: its front matter is not valid YAML, so the licence, tags and languages are left out")
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def read_card(folder: Path) -> tuple[str | None, Card]:
+    """The licence, and the rest."""
+    found = _front_matter(folder / "README.md")
+
+    def texts(key: str, shape: re.Pattern[str] | None = None) -> tuple[str, ...]:
+        listed = value if isinstance(value := found.get(key), list) else [value]
+        words = (one.strip().encode(errors="replace").decode() for one in listed if isinstance(one, str))
+        return tuple(dict.fromkeys(one for one in words if one and (not shape or shape.fullmatch(one))))
+
+    def first(key: str, shape: re.Pattern[str] | None = None) -> str | None:
+        return next(iter(texts(key, shape)), None)
+
+    return first("license"), Card(
+        license_name=first("license_name"),
+        license_link=first("license_link", _LINK),
+        task=first("pipeline_tag"),
+        tags=texts("tags") or None,
+        languages=texts("language") or None,
+        base_models=texts("base_model", HUB_ID) or None,
+    )

@@ -1,0 +1,159 @@
+"""`release`: the folder, its card, and running it again."""
+
+import getpass
+import html
+import json
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import families
+import outside
+import pytest
+import tiny
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from tensorroll_cli.api import quantize
+from tensorroll_cli.calibration import scores
+from tensorroll_cli.calibration.calibrate import Calibration
+
+COMMIT = "0123456789" * 4
+NAME = "Tiny-1M-Chat"
+
+
+@pytest.fixture(autouse=True)
+def short_evaluation(monkeypatch):
+    monkeypatch.setattr("tensorroll_cli.calibration.evaluation.default_text", lambda: scores.default_text(1500))
+
+
+@pytest.fixture
+def source(model, tmp_path):
+    """As it lies in the Hub's cache."""
+    (model / "README.md").write_text("---\nlicense: mit\nlanguage: no\npipeline_tag: text-generation\n---\n")
+    (model / "LICENSE").write_text("Terms")
+    (snapshots := tmp_path / f"models--some--{NAME}/snapshots").mkdir(parents=True)
+    return model.rename(snapshots / COMMIT)
+
+
+@pytest.fixture
+def release(cli, source, tmp_path):
+    text = families.write_text(tmp_path)
+    return lambda *more, **status: cli("release", source, "-o", "out", "--text", text, *more, **status)
+
+
+def stamps():
+    return {path.name: path.stat().st_mtime_ns for path in Path("out").glob("*.gguf")}
+
+
+def rendered():
+    return MarkdownIt("commonmark").enable("table").render(ModelCard.load("out/README.md").text)
+
+
+def test_the_usual_release(cli, release, source, tmp_path):
+    rows = json.loads(release("--json").stdout)["rows"]
+    labels = {"IQ2_M": 29, "Q2_K": 10, "Q3_K_M": 12, "IQ4_XS": 30, "Q4_K_M": 15, "Q5_K_M": 17, "Q6_K": 18, "Q8_0": 7}
+    names = [f"{NAME}-{label}.gguf" for label in labels]
+    others = {"README.md", "SHA256SUMS", "kl.svg", "release.json", "LICENSE"}
+    assert {path.name for path in Path("out").iterdir()} == {*names, *others}
+    assert [outside.metadata(f"out/{name}")["general.file_type"] for name in names] == list(labels.values())
+    assert subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd="out", text=True).count("OK") == 8
+    data = ModelCard.load("out/README.md").data
+    assert (data.base_model, data.base_model_relation) == (f"some/{NAME}", "quantized")
+    assert (data.license, data.language) == ("mit", ["no"])
+    (score,) = cli.json("eval", f"out/{names[4]}", "--against", source)["artifacts"]
+    assert rows[4]["score"]["kl"] == pytest.approx(score["kl"])
+    page = rendered()
+    assert f"{score['kl']:.4f}</td>" in page
+    assert all(f'<a href="./{name}">{name}</a>' in page for name in names)
+    assert len(ElementTree.parse("out/kl.svg").findall("{*}circle")) == 8
+    for path in Path("out").iterdir():
+        assert str(tmp_path).encode() not in path.read_bytes()
+        assert path.suffix == ".gguf" or getpass.getuser() not in path.read_text()
+    cli("verify", f"out/{names[0]}")
+
+
+def test_adding_a_size_redoes_nothing(release, monkeypatch):
+    release("--preset", "Q8_0")
+    before = stamps()
+    monkeypatch.delattr(Calibration, "write")
+    release("--preset", "Q8_0", "--bits", 6.7)
+    added, page = f"{NAME}-6.7bpw-Q6_K.gguf", rendered()
+    assert stamps() == before | {added: stamps()[added]}
+    assert f"{NAME}-Q8_0.gguf" in page
+    assert "--bits 6.7 --preset Q8_0 --target gguf --text text.txt" in page
+    Path("out", added).unlink()
+    release("--preset", "Q8_0")
+    assert stamps() == before
+    assert added not in rendered() + Path("out/SHA256SUMS").read_text()
+
+
+def test_it_resumes(release, source, stopped, tmp_path, monkeypatch):
+    budgets = "--preset", "Q4_0", "--preset", "Q8_0"
+    stopped(quantize, "run_plan", 2, "release", source, "-o", "out", "--text", tmp_path / "text.txt", *budgets)
+    (finished,) = (path.stat().st_mtime_ns for path in Path("out.work").rglob("Q4_0.gguf"))
+    monkeypatch.delattr(Calibration, "write")
+    release(*budgets)
+    assert stamps()[f"{NAME}-Q4_0.gguf"] == finished
+    assert len(stamps()) == 2
+
+
+def test_what_a_user_changed_is_never_lost(release):
+    release("--preset", "Q8_0")
+    card = Path("out/README.md")
+    card.write_text(edited := card.read_text().replace("Quantized", "My quantized"))
+    assert "has been edited" in release("--preset", "Q4_0").stderr
+    assert card.read_text() == edited
+    assert "Q4_0.gguf" in Path("out.work/README.md").read_text()
+    assert "--pad differed" in release("--preset", "Q5_0", "--pad", "off", status=2).stderr
+    (foreign := Path(f"out/{NAME}-Q5_0.gguf")).write_text("mine")
+    assert "needs this name" in release("--preset", "Q5_0", status=2).stderr
+    assert foreign.read_text() == "mine"
+    foreign.replace(f"out/{NAME}-Q4_0.gguf")
+    assert "has changed" in release("--preset", "Q4_0", status=2).stderr
+
+
+def test_compared_files_and_hostile_text(cli, release, source):
+    hostile = "a|b <img src=x> [c](d) *e* `f` $g$ _h_"
+    (source / "README.md").write_text(
+        f"---\nlicense: other\nlicense_name: {json.dumps(hostile + chr(10) + '---')}\n---"
+    )
+    cli("quantize", source, "--type", "Q4_0", "-o", theirs := f"{hostile}.gguf")
+    assert "not a file" in release("--compare", "absent.gguf", status=2).stderr
+    release("--preset", "Q8_0", "--metadata", "note=``` x")
+    release("--compare", Path(theirs).absolute(), "--metadata", "note=``` x")
+    assert len(stamps()) == 1
+    page = rendered()
+    assert f"<em>{html.escape(theirs)}</em>" in page
+    assert page.count("<img") == 1
+    command = shlex.split(html.unescape(page.split('"language-sh">')[-1].split("</code>")[0]))
+    assert command[-8:] == ["--preset", "Q8_0", "--target", "gguf", "--metadata", "note=``` x", "--text", "text.txt"]
+    assert ModelCard.load("out/README.md").data.license_name == f"{hostile}\n---"
+    assert len(ElementTree.parse("out/kl.svg").findall("{*}rect")) == 2
+
+
+def test_split_files_run(release):
+    release("--preset", "Q8_0", "--split-size", "600kB")
+    first, *others = sorted(Path("out").glob("*.gguf"))
+    assert first.name == f"{NAME}-Q8_0-00001-of-{len(others) + 1:05}.gguf"
+    assert len(outside.llama_logits(shutil.copytree("out", "copy") / Path(first.name), "the fox")) == tiny.VOCABULARY
+    assert f"{NAME}-Q8_0-*-of-" in rendered()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [("--target compressed-tensors", ["INT4", "INT8"]), ("--target roll --type INT4", ["INT4.safetensors"])],
+)
+def test_other_targets(cli, release, arguments, names):
+    rows = json.loads(release(*arguments.split(), "--json").stdout)["rows"]
+    assert [row["name"] for row in rows] == [f"{NAME}-{name}" for name in names]
+    assert all(0 < row["score"]["kl"] < 1 for row in rows)
+    subprocess.run(["sha256sum", "-c", "--quiet", "SHA256SUMS"], cwd="out", check=True)
+    cli("verify", f"out/{rows[0]['name']}")
+
+
+def test_outputs_that_are_refused(cli, source):
+    assert "name a folder" in cli("release", source, "-o", "m.gguf", status=2).stderr
+    assert "holds the input" in cli("release", source, "-o", source, status=2).stderr
