@@ -30,6 +30,7 @@ from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
+from tensorroll_cli.sources.adapter.config import AdapterConfig
 from tensorroll_cli.sources.file_type import CONTAINER
 from tensorroll_cli.sources.gguf.header import Header, encode_metadata, read_header
 from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
@@ -244,10 +245,23 @@ def index(data: bytes) -> None:
     inspected(written(f"{copied('model')}/model.safetensors.index.json", data))
 
 
-@target(b"s1.5 GiB", b"b4.5", b"tTCQ4.125:128x128", b"tq4_k_m", b"=^a{1,2}(b|c)$=INT4")
+@target(b"---\nlicense: mit\nlanguage: [en, no]\nbase_model:\n- a/b\n---\n")
+def card(data: bytes) -> None:
+    _with_side_file("README.md", data)
+
+
+@target({"peft_type": "LORA", "r": 4, "rank_pattern": {"q_proj": 2}, "trainable_token_indices": {"a": [1]}})
+def adapter_config(data: bytes) -> None:
+    AdapterConfig.read(written("adapter_config.json", data).parent, "adapter")
+
+
+_BUDGETS = {b"s": "size", b"b": "bits", b"t": "type", b"p": "preset", b"f": "fit", b"k": "max_kl"}
+
+
+@target(b"s1.5 GiB", b"b4.5", b"tTCQ4.125:128x128", b"tq4_k_m", b"k2e-2", b"f8GB", b"=^a{1,2}(b|c)$=INT4")
 def flags(data: bytes) -> None:
     """The first byte says which."""
-    kind, text = {b"s": "size", b"b": "bits", b"t": "type"}.get(data[:1]), data[1:].decode(errors="surrogateescape")
+    kind, text = _BUDGETS.get(data[:1]), data[1:].decode(errors="surrogateescape")
     if kind:
         Budget(**{kind: text}).check_room(1000, 1000)
     else:

@@ -66,8 +66,10 @@ def _adapted(location: Location | None, adapter: Location) -> Checkpoint:
         location = location or locate(config.base_model_name_or_path or "", config.revision)
     except InputError as error:
         raise InputError(
-            f"{name} is a LoRA adapter, and its base cannot be opened; give the base as MODEL, with --lora {name}. "
-            + (str(error) if config.base_model_name_or_path else f"Its {CONFIG} names none")
+            f"{name} is a LoRA adapter for {config.base_model_name_or_path or 'a model that it does not name'}, "
+            f"which cannot be opened; give the base as MODEL, with --lora {name}"
+            + f". The cause: {error}"
+            * bool(config.base_model_name_or_path)
         ) from error
     if _is_adapter(location):
         raise InputError(f"{location.source.model} is an adapter itself; only one is merged, so give a full model")

@@ -100,7 +100,7 @@ def repeat_without_an_index(model):
 
 def become_an_adapter(model):
     (model / "config.json").unlink()
-    tiny.edit_json(model / "adapter_config.json", base_model_name_or_path="some/base")
+    tiny.edit_json(model / "adapter_config.json", base_model_name_or_path="/gone/base")
     save_file({"q_proj.lora_A.weight": torch.ones(4, 32)}, model / WEIGHTS)
 
 

@@ -95,12 +95,12 @@ def test_set_and_formats(model, built, out):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--type", "Q4_K_M"], "--bits"),
+        (["--type", "Q4_K_XL"], "--preset Q4_K_M"),
         (["--size", "1,5GB"], "no commas"),
         (["--bits", "4,5"], "no comma"),
         (["--bits", "nan"], "positive number"),
         (["--bits", 4, "--bits", 5], "{budget}"),
-        (["--bits", 5, "--set", "ffn_down=Q6_K"], "matches no tensor"),
+        (["--bits", 5, "--set", "ffn_out=Q6_K"], "matches no tensor"),
         (["--bits", 5, "--set", "*.weight=Q6_K"], "not a regular expression"),
         (["--bits", 5, "--set", "norm=Q8_0"], "stay exact"),
         (["--bits", 5, "--threads", 0], "1 or more"),

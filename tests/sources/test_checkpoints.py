@@ -81,8 +81,8 @@ def test_not_a_full_model(model, refused):
     assert "already quantized (awq)" in refused(model)
     (model / "config.json").unlink()
     assert "no config.json" in refused(model)
-    tiny.edit_json(model / "adapter_config.json", base_model_name_or_path="some/base")
-    assert "LoRA adapter for some/base" in refused(model)
+    tiny.edit_json(model / "adapter_config.json", base_model_name_or_path="/gone/base")
+    assert "LoRA adapter for /gone/base" in refused(model)
 
 
 @pytest.mark.parametrize("tie", [True, False, None])

@@ -11,10 +11,10 @@ from tiny import edit_json
 
 FIRST_FORMATS = "Q2_K,Q3_K,IQ4_XS,Q4_K,IQ4_NL,Q4_0,Q4_1,Q5_K,Q5_0,Q5_1,Q6_K,Q8_0,F16"
 PINNED = {
-    "--bits 4 -o m.gguf": "2725ae8e4e58427c9d7113ebbb6e8ece",
-    f"--bits 4 --formats {FIRST_FORMATS} --pad off -o m.gguf": "0be310f5946c6ab2e88607d12ec91fc5",
-    "--bits 6 --split-size 200kB -o m.gguf": "97bb5b37011f8cde6dc809270e6b9a36",
-    "--type Q4_K -o m.gguf": "b809dce94d7c11bc6a92a7327f709137",
+    "--bits 4 -o m.gguf": "dcb519403a0a773a662fd5f2b44e88b3",
+    f"--bits 4 --formats {FIRST_FORMATS} --pad off -o m.gguf": "9f57ffea5fb1d669b37b05c00109b452",
+    "--bits 6 --split-size 200kB -o m.gguf": "e5b3dcfd613d60b89ef6d5d9f54d548b",
+    "--type Q4_K -o m.gguf": "d9c2edd1237470128ec23062b850a8d6",
     "--bits 7 --target compressed-tensors -o m": "99463b9c9e43c38e7a85ec90a92285cc",
     "--type FP8 --target compressed-tensors -o m": "4b465f8dabba2108624c74e6594fffcc",
     "--bits 5 --formats INT4,CB5,Q6_K -o m.safetensors": "8129dda65ac7b5056cb2ae4317931939",

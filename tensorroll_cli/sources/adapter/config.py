@@ -69,7 +69,7 @@ class AdapterConfig(ExternalDocument):
 
 
 def _other_kind(found: dict[str, Any]) -> str | None:
-    if (kind := str(found.get("peft_type", "that is not named"))).upper() != "LORA":
+    if (kind := str(found.get("peft_type", "LORA"))).upper() != "LORA":
         return kind
     if str(start := found.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
         return f"{start} (init_lora_weights)"
