@@ -88,7 +88,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
         options = tensorroll.PlanOptions(target="roll")
         target = open_target(open_model(folder), options)
         planner = RollPlanner(target, options, CpuBackend, Resources(), lambda *_: None, frozenset(without.split()))
-        tensorroll.run(planner.plans([tensorroll.Budget(size=size)])[0], ROLL)
+        tensorroll.run(planner.measured([budget := tensorroll.Budget(size=size)])(budget), ROLL)
         return weight_error(restored(ROLL), source)
 
     full = error("")

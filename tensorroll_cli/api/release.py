@@ -6,20 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..backends.lazy import LazyBackend
+from ..backends.protocol import Settings
 from ..calibration import require_extra
 from ..calibration.llama_perplexity import require_program
 from ..execution.options import RunOptions
+from ..execution.reading import RestoredWeights
 from ..models import Model
 from ..planning.budget import Budget
 from ..planning.request import PlanOptions
 from ..publishing.folder import ReleaseFolder, work_folder
 from ..publishing.ledger import File, Release, Row, Scoring
-from ..publishing.naming import ending_of, stem_of
+from ..publishing.naming import ladder_of, stem_of
 from ..publishing.recipe import Recipe, sha256_of
 from ..runtime.errors import InputError
 from ..runtime.files import check_place, locked
 from ..runtime.observer import note, warn
 from ..targets import open_artifact, target_for, usual_target
+from ..targets.artifact import AGAINST
 from .calibrate import Texts, text_paths
 from .evaluate import scored
 from .inputs import AnyModel, open_model
@@ -48,38 +52,36 @@ def release(
     _check(model, output)
     kind = target_for(Path(), options.target) if options.target else usual_target(model)
     options = replace(options, target=kind.name)
-    recipe, others = Recipe(model, options, text_paths(text), tokens), _others(compare)
+    recipe, others = Recipe(model, options, text_paths(text), tokens), _others(compare, model)
     if kind.customs.splits and options.split_size is None:
         options = replace(options, split_size=_HUB_FILE_LIMIT)
     options.for_target(kind.name)
     usual: list[dict[str, Any]] = [{name: value} for name, value in kind.customs.ladder]
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
-    ladder = {ending_of(one): one for one in budgets or [Budget(**one) for one in usual]}
+    ladder = ladder_of(budgets or [Budget(**one) for one in usual])
+    if len(ladder) > 1 and any(one.startswith("general.file_type") for one in map(str.strip, options.metadata)):
+        raise InputError("--metadata general.file_type would give every size one label; leave it out")
     calibrated = model.converted is None and not options.guide_files.paths
     if model.converted is not None and not options.guide_files.paths:
         warn("a GGUF file cannot be calibrated; release its checkpoint, or give --stats or --imatrix, for better files")
 
-    stem = stem_of(
-        title := model.source.title, sum(math.prod(one.shape) for one in model.parameters("released") if not one.twin)
-    )
-    digests = recipe.digests(running.resources())
-    fresh = Release(model=title, repository=f"{stem}-{kind.customs.ending}", target=kind.name, recipe=digests)
+    weights = sum(math.prod(one.shape) for one in model.parameters("released") if not one.twin)
+    stem, digests = stem_of(recipe.title, weights), recipe.digests(running.resources())
+    fresh = Release(model=recipe.title, stem=stem, target=kind.name, recipe=digests)
     with locked(work_folder(output) / "lock", output):
-        folder = ReleaseFolder(output, fresh, stem)
+        folder = ReleaseFolder(output, fresh)
         for ending in ladder:
             folder.take_in(ending)
         folder.drop_deleted()
-        # --compare alone, on a release that exists, asks for no more sizes.
-        ladder = ladder if budgets or not (others and folder.release.own) else {}
-        made = {row.budget for row in folder.release.own}
-        if left := {ending: one for ending, one in ladder.items() if str(one) not in made}:
+        only_comparing = others and not budgets and folder.finished
+        if left := folder.lacking({} if only_comparing else ladder):
             outputs, stats = list(map(folder.staged, left)), folder.work / "model.stats"
             quantize_to(model, outputs, list(left.values()), options, running, calibrated, text, tokens, stats)
             for ending in left:
                 folder.take_in(ending)
-            folder.clear_staged()
-        else:
+        elif not only_comparing:
             note(f"{output} already has every size")
+        folder.clear_staged()
         _score(folder, others, model, running, options.converter)
         folder.describe(recipe)
     return folder.release
@@ -99,10 +101,15 @@ def _check(model: Model, output: Path) -> None:
     require_extra() if model.converted is None else require_program()
 
 
-def _others(paths: Sequence[str | Path]) -> dict[Path, Row]:
-    """Opened before the long work, so that a wrong name costs nothing."""
+def _others(paths: Sequence[str | Path], model: Model) -> dict[Path, Row]:
+    """Opened before the long work, so that a wrong file costs nothing."""
     rows = {}
     for artifact in map(open_artifact, map(Path, paths)):
+        try:
+            if model.family:
+                RestoredWeights(artifact, model, LazyBackend("cpu", Settings()).opened)
+        except InputError as error:
+            raise InputError(str(error).replace(AGAINST, "give --compare a file of this model")) from error
         name = artifact.path.absolute().name
         files = (
             File(path=f"part{at}", bytes=one.stat().st_size, sha256=sha256_of(one))

@@ -35,7 +35,7 @@ def calibrate(
     from ..api.calibrate import calibrate
     from .results import CalibrateResult
 
-    found = calibrate(model, output, text, revision, given.running, tokens=given["tokens"], lora=given["lora"])
+    found = calibrate(model, output, text, revision, given.running, tokens=given["tokens"], lora=given.lora)
     size, count = Path(output).stat().st_size, len(found.matrices)
     facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
     summary = CalibrateResult.model_validate(dict(found) | facts).as_json()

@@ -43,7 +43,7 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
     if others:
         raise InputError("--text is given more than once; run eval for each text, as each has its own figures")
     found = evaluate(
-        artifact, against, text, given["revision"], given.running, converter=given["converter"], lora=given["lora"]
+        artifact, against, text, given["revision"], given.running, converter=given["converter"], lora=given.lora
     )
 
     def number(value: float | None, digits: int) -> str:

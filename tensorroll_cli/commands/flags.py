@@ -1,6 +1,6 @@
 """The arguments and flags that commands share, and the options that they make up."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from inspect import Parameter
 from pathlib import Path
@@ -45,7 +45,7 @@ OUT = output(
 )
 MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
 REVISION = other("--revision REV", "A Hub branch, tag or commit.")
-LORA = other("--lora ADAPTER", "A LoRA adapter to merge into the model: a folder or a Hugging Face id.")
+LORA = other("--lora ADAPTER", "A LoRA adapter to merge into the model: a folder or a Hugging Face id.", Many)
 CONVERTER = other(
     "--converter PATH", "llama.cpp's convert_hf_to_gguf.py, for other families. Or set TENSORROLL_CONVERTER.", Path
 )
@@ -119,10 +119,17 @@ class Given(dict[str, Any]):
         return [Budget(**{kind: text}, context=context.get(kind)) for kind in KINDS for text in self[kind] or ()]
 
     @property
+    def lora(self) -> str | None:
+        adapters: list[str] = self["lora"] or []
+        if adapters[1:]:
+            raise InputError("--lora is given more than once, and only one adapter is merged; combine them with peft")
+        return next(iter(adapters), None)
+
+    @property
     def planning(self) -> "PlanOptions":
         from ..planning.request import PlanOptions
 
-        return PlanOptions(**self._for(PlanOptions))
+        return replace(PlanOptions(**self._for(PlanOptions)), lora=self.lora)
 
     @property
     def running(self) -> "RunOptions":

@@ -37,7 +37,7 @@ def release(shown: Terminal, given: Given, model: str, output: str, compare: lis
             row.name + " (compared)" * (not row.budget),
             show_size(row.bytes),
             show_size(row.bytes + row.overhead.bytes) if row.overhead else "",
-            "not finite" if row.score.kl is None else f"{row.score.kl:.5f}",
+            "not finite" if row.score.kl is None else f"{max(row.score.kl, 0):.5f}",
             f"{row.score.top_token_agreement:.1%}",
         )
         for row in made.rows

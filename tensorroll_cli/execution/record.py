@@ -55,6 +55,7 @@ class Planned(Document):
     budget: str | None = None
     overhead: Overhead | None = None
     measured_kl: float | None = None
+    padding: str | None = None
     estimates_kl: bool
     """Otherwise a loss is a weighted relative error."""
     curve: Curve
@@ -74,7 +75,9 @@ class Planned(Document):
             if isinstance(op, Emit) and (loss := sum(unplaced.pop(name, 0) for name in names)):
                 losses[op.tensor] = losses.get(op.tensor, 0) + loss
         known = {"budget": plan.budget, "overhead": plan.overhead, "measured_kl": plan.measured_kl}
-        return cls(**known, estimates_kl=plan.estimated_kl is not None, curve=plan.curve, losses=losses)
+        return cls(
+            **known, padding=plan.padding, estimates_kl=plan.estimated_kl is not None, curve=plan.curve, losses=losses
+        )
 
 
 class Record(Document):

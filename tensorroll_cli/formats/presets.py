@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..runtime.errors import InputError, nearest
+from .block import BLOCK_FORMATS
 
 
 class Preset(NamedTuple):
@@ -46,6 +47,9 @@ _SHORT = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 def preset_named(text: str) -> str:
     name = text.strip().upper()
     if (name := _SHORT.get(name, name)) not in PRESETS:
-        remedy = "for plain floats give --type" if name in ("F16", "BF16", "F32") else nearest(name, PRESETS)
+        like = [one for one in PRESETS if one.startswith(name[:4])]
+        remedy = f"choose from {', '.join(like)}" if like else nearest(name, PRESETS)
+        if name in BLOCK_FORMATS:
+            remedy = "it is one format, so give --type"
         raise InputError(f"unknown preset {text!r}; {remedy}")
     return name

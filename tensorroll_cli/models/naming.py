@@ -14,15 +14,16 @@ def size_label(weights: int) -> str:
 
 
 def name_parts(title: str, weights: int) -> dict[str, str]:
-    """Under the names of GGUF's keys. A count in the name that is far from the model's is no size, as 128k is not."""
+    """In order, under GGUF's keys. A count in the name that is far from the model's is no size, as 128k is not."""
     parts = dict[str, list[str]](basename=[], size_label=[], finetune=[], version=[])
-    for word in filter(None, re.split(r"[-\s]", title.rpartition("/")[2])):
-        if parts["basename"] and _SIZE.fullmatch(word) and not (word[-1] in "kK" and weights > 10**7):
+    words = list(filter(None, re.split(r"[-\s]", title.rpartition("/")[2])))
+    for place, word in enumerate(words):
+        later = bool(parts["size_label"] or parts["finetune"])
+        if place and not parts["finetune"] and _SIZE.fullmatch(word) and not (word[-1] in "kK" and weights > 10**7):
             parts["size_label"].append(word.upper().replace("X", "x"))
-        elif parts["basename"] and _VERSION.fullmatch(word):
+        elif later and place == len(words) - 1 and _VERSION.fullmatch(word):
             parts["version"].append(word)
         else:
-            later = parts["size_label"] or parts["finetune"] or (parts["basename"] and _TUNED.fullmatch(word))
-            parts["finetune" if later else "basename"].append(word)
+            parts["finetune" if later or (place and _TUNED.fullmatch(word)) else "basename"].append(word)
     parts["size_label"] = parts["size_label"] or [size_label(weights)]
     return {key: "-".join(words) for key, words in parts.items() if words}

@@ -66,12 +66,9 @@ class FlatPlanner:
         self._check_importances()
 
     def check(self, budgets: Sequence[Budget]) -> None:
-        """Refuses what `plans` would, without measuring."""
+        """Refuses what planning would, without measuring."""
         for budget in budgets:
             self._menus(budget)
-
-    def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
-        return list(map(self.measured(budgets), budgets))
 
     def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
         """What plans each of these, from one measurement. One that has no size stands for every size."""

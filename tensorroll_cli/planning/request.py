@@ -47,7 +47,7 @@ class PlanOptions:
     converter: str | Path | None = None
     """llama.cpp's convert_hf_to_gguf.py, for a family that we lack. By default, $TENSORROLL_CONVERTER."""
     pad: str | None = None
-    """`auto` widens feed-forward layers where that pays, and is the default under a size or bits; `off` never does."""
+    """`auto` widens feed-forward layers where that pays, and is the default but for a type; `off` never does."""
     axis: int | None = None
     """This and the rest are for the roll container."""
     depth: int | None = None

@@ -14,7 +14,7 @@ _TRIALS = 4
 """More are made only while none is under the limit."""
 _AIM, _LAST_AIM = 0.95, 0.85
 """Of the limit. KL falls about 6% for each 1% of size, and a measurement lies a few percent off its prediction."""
-_CLOSE, _RESOLUTION = 1.02, 1.002
+_CLOSE, _RESOLUTION = 1.015, 1.002
 """Ratios of sizes."""
 _FIRST_BITS = 5
 """Where to begin without statistics, as the losses then tell only how KL changes."""

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 import yaml
@@ -16,8 +17,14 @@ from .ledger import Release, Row
 
 NAME = "README.md"
 _MARK = "<!-- Once this card has been edited, tensorroll leaves it alone. {} -->\n"
-_USUAL = "Q4_K_M"
-"""What llama.cpp and Ollama fetch when no label is given."""
+_LABELS = (
+    "A label gives a file's size. The mix of formats inside is tensorroll's own, chosen for this model by "
+    "measurement, so a file differs from another tool's with the same label."
+)
+_PADDED = (
+    "In {}, the feed-forward layers are padded with zeros, which allows better formats and changes no result. "
+    "LoRA adapters that were made for the source do not fit them."
+)
 
 
 def _marked(text: bytes) -> bytes:
@@ -52,10 +59,10 @@ def _front_matter(source: Source, customs: Customs) -> str:
     keys = {
         "base_model": bases[0] if len(bases) == 1 else bases,
         "base_model_relation": bases and relation,
-        "license": source.license,
+        "license": source.licenses if source.licenses[1:] else "".join(source.licenses),
         "license_name": card.license_name,
         "license_link": card.license_link,
-        "language": list(card.languages or ()),
+        "language": source.languages,
         "pipeline_tag": card.task,
         "tags": list(customs.tags),
     }
@@ -63,19 +70,22 @@ def _front_matter(source: Source, customs: Customs) -> str:
 
 
 def _table(rows: Sequence[Row]) -> str:
-    context = next((row.overhead.context for row in rows if row.overhead), None)
+    contexts = Counter(row.overhead.context for row in rows if row.overhead)
+    context = max(contexts, key=contexts.__getitem__, default=0)
 
     def cells(row: Row) -> list[str]:
         name, parts = _text(row.name), f" and {len(row.files) - 1} more parts" * bool(row.label and row.files[1:])
         memory = [show_size(row.bytes + row.overhead.bytes) if row.overhead else ""] * bool(context)
-        kl = "not finite" if not row.score or row.score.kl is None else f"{row.score.kl:.4f}"
+        if row.overhead and row.overhead.context != context:
+            memory[0] += f" at {row.overhead.context:,}"
+        kl = "not finite" if not row.score or row.score.kl is None else f"{max(row.score.kl, 0):.4f}"
         first = f"[{name}](./{row.name}){parts}" if row.budget else f"*{name}* (not here)"
         return [first, show_size(row.bytes), *memory, kl, f"{row.score.top_token_agreement:.1%}" if row.score else ""]
 
     titles = [
         "File",
         "Size",
-        *[f"Memory at {context or 0:,} tokens"] * bool(context),
+        *[f"Memory at {context:,} tokens"] * bool(context),
         "KL divergence",
         "Same top token",
     ]
@@ -93,21 +103,22 @@ def _method(release: Release) -> str:
     return said
 
 
-def card(release: Release, source: Source, customs: Customs, command: Sequence[str]) -> bytes:
+def card(release: Release, source: Source, customs: Customs, commands: Sequence[Sequence[str]]) -> bytes:
     own, repository = release.own, release.repository
-    usual = next((row for row in own if row.label == _USUAL), own[len(own) // 2])
+    usual = next((row for row in own if row.label and row.label == customs.usual), own[len(own) // 2])
     context = usual.overhead.context if usual.overhead else 0
     running = [line.format(path=usual.name, context=context) for line in customs.commands]
     fetched = re.sub(r"-00001-of-", "-*-of-", usual.name) + "/*" * any("/" in one.path for one in usual.files)
     merged = f", with the LoRA adapter {_named(source.adapter)} merged in" if source.adapter else ""
+    padded = [_text(str(row.ending)) for row in own if row.padded]
     blocks = [
         _front_matter(source, customs),
         f"# {_text(repository)}",
         f"Quantized versions of {_named(source)}{merged}, made with tensorroll.",
-        "A label gives a file's size. The mix of formats inside is tensorroll's own, chosen for this model by "
-        "measurement, so a file differs from another tool's with the same label.",
+        *[_LABELS] * any(row.label for row in own),
         _table(release.rows),
         _method(release),
+        *[_PADDED.format(", ".join(padded))] * bool(padded),
         *[f"![KL divergence against size](./{plot.NAME})"] * any(row.score and row.score.kl is not None for row in own),
         "## Running it",
         "In place of `OWNER`, write the name of this repository's owner.",
@@ -116,6 +127,6 @@ def card(release: Release, source: Source, customs: Customs, command: Sequence[s
         ),
         "`sha256sum -c --ignore-missing SHA256SUMS` checks what you have downloaded.",
         "## How it was made",
-        _shell([shlex.join(command)]),
+        _shell(list(map(shlex.join, commands))),
     ]
     return _marked("".join(f"{block}\n\n" for block in blocks).encode(errors="replace"))

@@ -1,9 +1,11 @@
 """A release's folder, and the one beside it for what must not be uploaded: statistics, records and unfinished work."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..execution.record import Record, record_path
+from ..planning.budget import Budget
 from ..runtime.documents import is_present, read_bytes
 from ..runtime.errors import InputError, some
 from ..runtime.files import beside, remove, write_whole
@@ -12,7 +14,7 @@ from ..sources.side_files import LEGAL
 from ..targets import open_artifact, target_named
 from . import card, ledger, plot
 from .ledger import File, Release, Row
-from .naming import full_name
+from .naming import check_same, full_name
 from .recipe import Recipe, sha256_of
 
 CHECKSUMS = "SHA256SUMS"
@@ -23,9 +25,9 @@ def work_folder(path: Path) -> Path:
 
 
 class ReleaseFolder:
-    def __init__(self, path: Path, fresh: Release, stem: str) -> None:
-        """`fresh` is the release that would begin here; `stem` begins the names of its files."""
-        self.path, self._stem, self._suffix = path, stem, target_named(fresh.target).suffix
+    def __init__(self, path: Path, fresh: Release) -> None:
+        """`fresh` is the release that would begin here."""
+        self.path, self._suffix = path, target_named(fresh.target).suffix
         self.work = work_folder(path) / hashlib.sha256(ascii(fresh.recipe).encode()).hexdigest()[:12]
         self.release = Release.read(path / ledger.NAME) if is_present(path / ledger.NAME) else fresh
         before, now = self.release.recipe, fresh.recipe
@@ -67,17 +69,19 @@ class ReleaseFolder:
 
     def _row(self, record: Record, ending: str, first: Path) -> Row:
         artifact = open_artifact(first)
-        name = full_name(self._stem, ending, artifact.label)
+        name = full_name(self.release.stem, ending, artifact.label)
         return Row(
             name=name + first.name.removeprefix(ending),
             label=artifact.label,
             budget=record.planned and record.planned.budget,
+            ending=ending,
+            padded=bool(record.planned and record.planned.padding) or None,
             bytes=record.weight_bytes,
             files=tuple(
                 File(path=name + one.path.removeprefix(ending), bytes=one.bytes, sha256=one.sha256)
                 for one in record.artifacts
             ),
-            overhead=artifact.overhead(None),
+            overhead=(record.planned and record.planned.overhead) or artifact.overhead(None),
         )
 
     def drop_deleted(self) -> None:
@@ -94,6 +98,17 @@ class ReleaseFolder:
             kept += [row] * bool(there or not row.budget)
         self.release = self.release.model_copy(update={"rows": tuple(kept)})
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.release.own) and not (self.work / "staged").exists()
+
+    def lacking(self, ladder: Mapping[str, Budget]) -> dict[str, Budget]:
+        """Names are compared as a file system that ignores case would."""
+        made = {str(row.ending).lower(): str(row.budget) for row in self.release.own}
+        for ending, budget in ladder.items():
+            check_same(made.get(ending.lower(), budget), budget)
+        return {ending: budget for ending, budget in ladder.items() if ending.lower() not in made}
+
     def clear_staged(self) -> None:
         remove(self.work / "staged")
 
@@ -107,8 +122,8 @@ class ReleaseFolder:
         for name, path in checkpoint.side_paths().items():
             if LEGAL.fullmatch(name) and not is_present(self.path / name):
                 write_whole(self.path / name, read_bytes(path))
-        path, command = self.path / card.NAME, recipe.command(release, f"{release.repository}/")
+        path = self.path / card.NAME
         if is_present(path) and not card.is_unedited(read_bytes(path)):
             warn(f"{path} has been edited, and stays as it is; the new card is {work_folder(self.path) / card.NAME}")
             path = work_folder(self.path) / card.NAME
-        write_whole(path, card.card(release, checkpoint.source, kind.customs, command))
+        write_whole(path, card.card(release, recipe.source, kind.customs, recipe.commands(release)))

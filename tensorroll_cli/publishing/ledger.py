@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ..calibration.scores import Score
 from ..runtime.documents import Document, StatedSize
+from ..targets import target_named
 from ..targets.target import Overhead
 
 NAME = "release.json"
@@ -24,6 +25,9 @@ class Row(Document):
     label: str | None = None
     budget: str | None = None
     """None for another's artifact, which is only compared."""
+    ending: str | None = None
+    """What the budget adds to its name."""
+    padded: bool | None = None
     bytes: StatedSize
     files: tuple[File, ...] = ()
     overhead: Overhead | None = None
@@ -40,8 +44,8 @@ class Scoring(Document):
 class Release(Document):
     release_version: Literal[1] = 1
     model: str
-    repository: str
-    """The name that is suggested for it."""
+    stem: InFolder
+    """How the names of its files begin."""
     target: str
     recipe: dict[str, str]
     """A digest of each thing that decides the bytes. Sizes are added only under the same ones."""
@@ -53,9 +57,15 @@ class Release(Document):
     def own(self) -> list[Row]:
         return [row for row in self.rows if row.budget]
 
+    @property
+    def repository(self) -> str:
+        """The name that is suggested for it."""
+        return f"{self.stem}-{target_named(self.target).customs.ending}"
+
     def with_rows(self, *rows: Row) -> Self:
-        """Each takes the place of one of its name and origin."""
-        by_name = {(row.name, bool(row.budget)): row for row in (*self.rows, *rows)}
+        """Each takes the place of one of its name and origin, and of one that has the same files."""
+        kept = (one for one in self.rows if all(one.files != row.files for row in rows))
+        by_name = {(row.name, bool(row.budget)): row for row in (*kept, *rows)}
         return self.model_copy(update={"rows": tuple(sorted(by_name.values(), key=lambda row: (row.bytes, row.name)))})
 
     def checksums(self) -> bytes:

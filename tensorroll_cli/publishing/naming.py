@@ -2,9 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
+from ..formats import FORMATS
+from ..formats.presets import PRESETS
 from ..models.naming import name_parts
 from ..planning.budget import Budget
+from ..runtime.errors import InputError
 
 _UNITS = {"size": "{}", "bits": "{}bpw", "type": "{}", "preset": "{}", "fit": "fit{}", "max_kl": "kl{}"}
 
@@ -16,12 +20,28 @@ def _plain(text: str) -> str:
 
 
 def stem_of(title: str, weights: int) -> str:
-    return _plain("-".join(name_parts(_plain(title.rpartition("/")[2])[:100] or "model", weights).values()))
+    """Without the label that a GGUF source may have."""
+    name = re.sub(rf"(?i)([-.]({'|'.join([*PRESETS, *FORMATS, 'GGUF'])}))+$", "", _plain(title.rpartition("/")[2]))
+    return "-".join(name_parts(name[:100] or "model", weights).values())
 
 
 def ending_of(budget: Budget) -> str:
     label = budget.label.upper() if budget.type else budget.label
     return _plain(_UNITS[budget.kind].format(label) + f"-c{budget.context}" * bool(budget.context))
+
+
+def check_same(first: Budget | str, second: Budget) -> None:
+    """For two budgets with one ending."""
+    if str(first).lower() != str(second).lower():
+        raise InputError(f"{first} and {second} would have one name in a release; keep one of them, or give another -o")
+
+
+def ladder_of(budgets: Iterable[Budget]) -> dict[str, Budget]:
+    """By their endings, each once."""
+    found = dict[str, Budget]()
+    for budget in budgets:
+        check_same(found.setdefault(ending_of(budget).lower(), budget), budget)
+    return {ending_of(budget): budget for budget in found.values()}
 
 
 def full_name(stem: str, ending: str, label: str | None) -> str:

@@ -1,6 +1,7 @@
 """What decides a release's bytes: as digests, to tell whether a size may be added, and as a command for its card."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,14 +58,36 @@ class Recipe:
             found[flag] = _digest(sha256_of(Path(one)) if flag in _FILES else one for one in values)
         return found
 
-    def command(self, release: Release, folder: str) -> list[str]:
-        """Files go by their names alone."""
-        source = self.model.source
-        words = ["tensorroll", "release", _public(source), "-o", folder]
-        words += ["--revision", source.revision] if source.hub_id and source.revision else []
-        words += ["--lora", _public(source.adapter)] if source.adapter else []
+    def _given(self, key: str) -> str | None:
+        given = dict(self.options.for_target(str(self.options.target)).metadata or ())
+        return given[key].removeprefix("str:") if key in given else None
+
+    @property
+    def title(self) -> str:
+        return self._given("general.name") or self.model.source.title
+
+    @property
+    def source(self) -> Source:
+        """With the licence that --metadata gives the files, so that the card agrees with them."""
+        source, license = self.model.source, self._given("general.license")
+        if not license:
+            return source
+        adapter = source.adapter and source.adapter.model_copy(update={"license": None})
+        return source.model_copy(update={"license": license, "adapter": adapter})
+
+    def commands(self, release: Release) -> list[list[str]]:
+        """One for each --context. Files go by their names alone."""
+        source, asked = self.model.source, defaultdict[str, list[str]](list)
+        first = ["tensorroll", "release", _public(source), "-o", f"{release.repository}/"]
+        first += ["--revision", source.revision] if source.hub_id and source.revision else []
+        first += ["--lora", _public(source.adapter)] if source.adapter else []
         for row in release.rows:
-            words += row.budget.split() if row.budget else ["--compare", row.name]
-        for flag, values in self._flags():
-            words += [word for one in values for word in (flag, Path(one).name if flag in _FILES else one)]
-        return words
+            words = row.budget.split() if row.budget else ["--compare", row.name]
+            asked[" ".join(words[2:])] += words[:2]
+        flags = [
+            word
+            for flag, values in self._flags()
+            for one in values
+            for word in (flag, Path(one).name if flag in _FILES else one)
+        ]
+        return [[*first, *asked[context], *context.split(), *flags] for context in sorted(asked, reverse=True)]

@@ -29,6 +29,11 @@ def open_as_saved(model: str) -> Checkpoint:
 
 def reopen(source: Source, model: str | Path | None = None) -> Checkpoint:
     """What a document names. `model` is the new place of its checkpoint or of its adapter."""
+    if source.adapter and not (_is_there(source) or _is_there(source.adapter)):
+        raise InputError(
+            f"{source.model} and its adapter {source.adapter.model} are no longer there, and --model names only one; "
+            "correct them under `source` in the document"
+        )
     given = None if model is None else locate(str(model), None)
     if given and _is_adapter(given):
         return _adapted(_found(source) if source.adapter and _is_there(source) else None, given)

@@ -1,6 +1,7 @@
 """What the front matter of a model card says of the model."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from ..runtime.documents import Document
 from ..runtime.observer import warn
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_TAG = re.compile(r"[^/\\]+")
+"""peft writes the path of a base into a tag."""
 _LINK = re.compile(r"https?://\S+|\w[\w.-]*")
 
 
@@ -36,8 +39,11 @@ def _front_matter(path: Path) -> dict[str, Any]:
 
 
 def read_card(folder: Path) -> tuple[str | None, Card]:
+    return card_of(_front_matter(folder / "README.md"))
+
+
+def card_of(found: Mapping[str, object]) -> tuple[str | None, Card]:
     """The licence, and the rest."""
-    found = _front_matter(folder / "README.md")
 
     def texts(key: str, shape: re.Pattern[str] | None = None) -> tuple[str, ...]:
         listed = value if isinstance(value := found.get(key), list) else [value]
@@ -51,7 +57,7 @@ def read_card(folder: Path) -> tuple[str | None, Card]:
         license_name=first("license_name"),
         license_link=first("license_link", _LINK),
         task=first("pipeline_tag"),
-        tags=texts("tags") or None,
+        tags=texts("tags", _TAG) or None,
         languages=texts("language") or None,
         base_models=texts("base_model", HUB_ID) or None,
     )

@@ -40,9 +40,19 @@ class Source(Document):
         return self.adapter.name if base.lower() in own.lower() else f"{base}-{own}"
 
     @property
+    def licenses(self) -> list[str]:
+        """Its own and its adapter's, which both hold."""
+        return list(dict.fromkeys(filter(None, (self.license, self.adapter.license if self.adapter else None))))
+
+    @property
+    def languages(self) -> list[str]:
+        cards = (one.card for one in (self.adapter, self) if one and one.card)
+        return list(dict.fromkeys(language for card in cards for language in card.languages or ()))
+
+    @property
     def facts(self) -> dict[str, str]:
         """What an artifact says of it."""
-        facts = {"name": self.title, "revision": self.revision, "license": self.license}
+        facts = {"name": self.title, "revision": self.revision, "license": " AND ".join(self.licenses)}
         return {key: value for key, value in facts.items() if value}
 
 

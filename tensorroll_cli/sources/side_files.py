@@ -1,5 +1,6 @@
 """Which files beside the weights belong to a model. Names are relative to its folder."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ _COMPANION = re.compile(
     r"|(generation|processor|(video_)?preprocessor|sentence_bert)_config\.json"
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"  # The modules of sentence-transformers.
 )
+_SETTINGS, _OF_A_PATH = "tokenizer_config.json", re.compile(r"_?name_or_path|\w+_file")
 _CODE = re.compile(r"\w+\.py")
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 
@@ -72,6 +74,10 @@ def _code(folder: Path) -> Iterator[str]:
 
 
 def companions(folder: Path, paths: Mapping[str, Path]) -> dict[str, bytes]:
-    """Those that a quantized folder takes along unchanged."""
+    """Those that a quantized folder takes along, unchanged but for the paths that older tokenizers were saved with."""
     names = sorted({*filter(_COMPANION.fullmatch, paths), *_code(folder)})
-    return {name: read_bytes(paths[name]) for name in names}
+    found = {name: read_bytes(paths[name]) for name in names}
+    settings = read_json(paths[_SETTINGS]) if _SETTINGS in found else {}
+    if local := [key for key, one in settings.items() if _OF_A_PATH.fullmatch(key) and isinstance(one, str)]:
+        found[_SETTINGS] = json.dumps({key: settings[key] for key in settings if key not in local}, indent=2).encode()
+    return found

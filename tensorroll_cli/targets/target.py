@@ -56,6 +56,8 @@ class Customs(NamedTuple):
     commands: tuple[str, ...]
     """To use one. `{path}` is its first file or its folder, and `{context}` a number of tokens."""
     splits: bool = True
+    usual: str | None = None
+    """The label that runtimes fetch when they are given none."""
 
 
 class Target(ABC):

@@ -84,7 +84,8 @@ def test_labels(cli, built, model, out, arguments, file_type):
 
 
 def test_the_card_reaches_the_header(built, model, out):
-    card = "license: other\nlicense_name: own\nlanguage: [no, en]\ntags:\n- a\npipeline_tag: text-generation"
+    card = "license: other\nlicense_name: own\nlanguage: [no, en]\n"
+    card += "tags:\n- a\n- base_model:adapter:/home/me/base\npipeline_tag: text-generation"
     (model / "README.md").write_text(f"---\n{card}\nbase_model:\n- some/base\n- /home/me/base\n---\n", newline="\r\n")
     built(model.rename(model.with_name("Tiny-Llama-1.4m-Chat-v0.2")))
     found = {key.removeprefix("general."): value for key, value in outside.metadata(out).items()}
@@ -100,6 +101,8 @@ def test_the_card_reaches_the_header(built, model, out):
         ("openai-community/gpt2", 124_439_808, "gpt2 124M"),
         ("Qwen/Qwen3-30B-A3B-Instruct-2507", 30 * 10**9, "Qwen3 30B-A3B Instruct-2507"),
         ("Mixtral-8x7B-Instruct-v0.1", 47 * 10**9, "Mixtral 8x7B Instruct v0.1"),
+        ("DeepSeek-V3-0324", 671 * 10**9, "DeepSeek-V3-0324 671B"),
+        ("Qwen2.5-7B-Instruct-1M", 7 * 10**9, "Qwen2.5 7B Instruct-1M"),
         ("Phi-3-mini-128k-instruct", 3_821_079_552, "Phi-3-mini-128k 3.8B instruct"),
     ],
 )
@@ -137,7 +140,7 @@ def test_fit_leaves_the_rest_to_the_weights(cli, refused, model, out):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--preset Q4_K_XL", "did you mean Q4_K"),
+        ("--preset Q4_K_XL", "choose from Q4_K_S, Q4_K_M"),
         ("--preset F16", "give --type"),
         ("--bits 5 --context 100", "--context is for --fit"),
         ("--fit 1GB --context 0", "above 0"),

@@ -146,14 +146,40 @@ def test_split_files_run(release):
     ("arguments", "names"),
     [("--target compressed-tensors", ["INT4", "INT8"]), ("--target roll --type INT4", ["INT4.safetensors"])],
 )
-def test_other_targets(cli, release, arguments, names):
+def test_other_targets(cli, release, source, arguments, names):
+    tiny.edit_json(source / "tokenizer_config.json", name_or_path="/home/someone/model")
     rows = json.loads(release(*arguments.split(), "--json").stdout)["rows"]
     assert [row["name"] for row in rows] == [f"{NAME}-{name}" for name in names]
     assert all(0 < row["score"]["kl"] < 1 for row in rows)
     subprocess.run(["sha256sum", "-c", "--quiet", "SHA256SUMS"], cwd="out", check=True)
     cli("verify", f"out/{rows[0]['name']}")
+    assert not any("someone" in path.read_text() for path in Path("out").rglob("*.json"))
 
 
-def test_outputs_that_are_refused(cli, source):
+def test_each_context_has_its_memory_and_its_command(release):
+    for size, context in (("9MB", 64), ("12MB", 1024)):
+        rows = json.loads(release("--fit", size, "--context", context, "--json").stdout)["rows"]
+    assert {row["overhead"]["context"] for row in rows} == {64, 1024}
+    assert "--fit 9MB --context 64 --target" in rendered()
+    assert "--fit 12MB --context 1024 --target" in rendered()
+
+
+def test_a_gguf_source_keeps_its_card_and_a_padded_file_is_named(cli, tmp_path, llama_cpp_on_path):
+    odd = tiny.write_model(tmp_path / "Odd-1M-Q8_0", hidden_size=256, intermediate_size=480)
+    (odd / "README.md").write_text("---\nlicense: mit\nlanguage: de\nbase_model: some/base\n---\n")
+    cli("release", odd, "-o", "out", "--bits", 3, "--text", families.write_text(tmp_path))
+    assert "In 3bpw, the feed-forward layers are padded" in rendered()
+    cli("quantize", odd, "--type", "F16", "-o", "source.gguf")
+    cli("release", "source.gguf", "-o", "second", "--preset", "Q4_0")
+    data = ModelCard.load("second/README.md").data
+    assert (data.license, data.language, data.base_model) == ("mit", ["de"], "some/base")
+    assert Path("second/Odd-1M-Q4_0.gguf").exists()
+
+
+def test_what_is_refused_before_any_work(cli, release, source, tmp_path):
+    cli("quantize", tiny.write_model(tmp_path / "other"), "--type", "Q8_0", "-o", "other.gguf")
+    assert "a file of this model" in release("--compare", "other.gguf", status=2).stderr
+    assert "one name" in release("--type", "q4_0", "--preset", "Q4_0", status=2).stderr
+    assert not Path("out").exists()
     assert "name a folder" in cli("release", source, "-o", "m.gguf", status=2).stderr
     assert "holds the input" in cli("release", source, "-o", source, status=2).stderr

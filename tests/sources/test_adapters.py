@@ -138,6 +138,16 @@ def test_every_road_gives_one_file(cli, built, model, adapter, tmp_path, out):
     assert out.read_bytes() == wanted
 
 
+def test_both_licences_hold(cli, built, model, adapter, out, tmp_path):
+    for folder, license in ((model, "mit"), (adapter, "cc-by-nc-4.0")):
+        (folder / "README.md").write_text(f"---\nlicense: {license}\n---\n")
+        (folder / "LICENSE").write_text(license)
+    built(adapter)
+    assert outside.metadata(out)["general.license"] == "mit AND cc-by-nc-4.0"
+    cli("quantize", adapter, "--type", "INT8", "--target", "compressed-tensors", "-o", "folder")
+    assert [path.read_text() for path in sorted(tmp_path.glob("folder/LICENSE*"))] == ["mit", "cc-by-nc-4.0"]
+
+
 def test_calibration_and_eval_see_the_adapter(cli, model, adapter, tmp_path, out):
     text = ("--text", families.write_text(tmp_path))
     cli("calibrate", model, "--lora", adapter, *text, "-o", "m.stats")
@@ -170,6 +180,7 @@ def test_what_is_refused(refused, adapter, change, message):
 
 def test_other_bases_pickles_and_diverged_weights(cli, refused, model, adapter, tmp_path):
     assert "does not fit" in refused(tiny.write_model(tmp_path / "other"), "--lora", adapter, "--bits", 6)
+    assert "more than once" in refused(model, "--lora", adapter, "--lora", adapter, "--bits", 6)
     assert "no adapter_config.json" in refused(model, "--lora", model, "--bits", 6)
     cli("quantize", model, "--type", "F16", "-o", "base.gguf")
     assert "not merged into a GGUF" in refused("base.gguf", "--lora", adapter, "--bits", 6)

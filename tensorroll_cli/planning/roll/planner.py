@@ -100,10 +100,9 @@ class RollPlanner:
 
     def check(self, budgets: Sequence[Budget]) -> None:
         """Its smallest size is known only once it has been measured."""
-        self.plans(budgets)
-
-    def plans(self, budgets: Sequence[Budget]) -> list[Plan]:
-        return list(map(self.measured(budgets), budgets))
+        planned = self.measured(budgets)
+        for budget in budgets:
+            planned(budget)
 
     def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
         """What plans each of these, from one measurement. One that has no size stands for every size."""

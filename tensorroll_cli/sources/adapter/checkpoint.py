@@ -1,6 +1,5 @@
 """A checkpoint with an adapter merged into it. Nothing is written: each window is merged as it is read."""
 
-import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from .. import hub
 from ..checkpoint import Checkpoint
 from ..location import Location
 from ..safetensors.file import read_tensors
-from ..side_files import VOCABULARIES, is_side_file, is_tokenizer_file, names_in
+from ..side_files import LEGAL, VOCABULARIES, is_side_file, is_tokenizer_file, names_in
 from ..tensor import Tensor
 from .config import WEIGHTS, AdapterConfig
 from .placing import Merge
@@ -54,13 +53,15 @@ class AdaptedCheckpoint(Checkpoint):
     def _own_names(self) -> set[str]:
         """Those of the adapter's files that take the place of the base's."""
         names = names_in(self._adapter.folder)
-        return {name for name in names if is_tokenizer_file(name) or re.match("(?i)licen[cs]e|generation_config", name)}
+        return {name for name in names if is_tokenizer_file(name) or name == "generation_config.json"}
 
     def side_paths(self) -> dict[str, Path]:
         """A vocabulary brings its whole tokenizer, as the base's other files may contradict it."""
         whole = not self._own_names.isdisjoint(VOCABULARIES)
         kept = {name: path for name, path in self._base.side_paths().items() if not (whole and is_tokenizer_file(name))}
-        return kept | {name: self._adapter.folder / name for name in self._own_names}
+        folder = self._adapter.folder
+        legal = {f"{name}.adapter": folder / name for name in names_in(folder) if LEGAL.fullmatch(name)}
+        return kept | legal | {name: folder / name for name in self._own_names}
 
     def path_of(self, name: str) -> Path:
         return self.side_paths().get(name) or (self._adapter.folder if is_tokenizer_file(name) else self.folder) / name

@@ -1,11 +1,13 @@
 """A GGUF file as the source of weights, whatever its architecture."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import DamagedError, InputError, some
+from ..card import card_of
 from ..checkpoint import Checkpoint
 from ..file_type import file_type
 from ..location import Location
@@ -16,6 +18,7 @@ from .tensors import decoded, stored
 
 NEARLY_EXACT = "Q8_0"
 """It loses so little that it can stand for the original. Encoding a narrower type again would add to its error."""
+_HUB, _BASE = "https://huggingface.co/", re.compile(r"base_model\.\d+\.repo_url")
 
 
 class GgufCheckpoint(Checkpoint):
@@ -26,9 +29,12 @@ class GgufCheckpoint(Checkpoint):
         self.path = path = Path(self.source.model)
         if missing := [part.name for part in named_parts(path) if not part.exists()]:
             raise InputError(f"{path}: its part {missing[0]} is missing; keep the parts together")
-        facts = {"name": whole_path(path).stem, "license": None}
-        facts |= {key: text for key in facts if isinstance(text := self.header.metadata.get(f"general.{key}"), str)}
-        self.source = self.source.model_copy(update=facts)
+        general = {key[8:]: value for key, value in self.header.metadata.items() if key.startswith("general.")}
+        bases = [str(url).removeprefix(_HUB) for key, url in general.items() if _BASE.fullmatch(key)]
+        front_matter = {key.replace(".", "_"): value for key, value in general.items()}
+        license, card = card_of(front_matter | {"language": general.get("languages"), "base_model": bases})
+        name = name if isinstance(name := general.get("name"), str) else whole_path(path).stem
+        self.source = self.source.model_copy(update={"name": name, "license": license, "card": card})
 
     def __getstate__(self) -> dict[str, Any]:
         """A cluster's worker has no use for the vocabulary."""

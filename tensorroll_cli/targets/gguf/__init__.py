@@ -58,6 +58,7 @@ class GgufTarget(FlatTarget):
         "GGUF",
         ("gguf", "llama.cpp", "tensorroll"),
         ("llama-cli -m {path} -c {context}", "llama-server -m {path} -c {context} -np 1"),
+        usual="Q4_K_M",
     )
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:

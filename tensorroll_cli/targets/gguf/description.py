@@ -14,7 +14,7 @@ def description(source: Source, weights: int) -> dict[str, Value | None]:
         "license.name": card.license_name,
         "license.link": card.license_link,
         "tags": [*dict.fromkeys([*(card.tags or ()), *filter(None, [card.task])])],
-        "languages": list(card.languages or ()),
+        "languages": source.languages,
     }
     bases = [source.hub_id] if source.adapter and source.hub_id else card.base_models or ()
     keys["base_model.count"] = len(bases)

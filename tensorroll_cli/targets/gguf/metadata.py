@@ -36,7 +36,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
         "general.architecture": name,
         "general.type": "model",
         "general.name": loadable_name(source.title, vocabulary),
-        "general.license": source.license,
+        "general.license": source.facts.get("license"),
         **description(source, sum(math.prod(one.shape) for one in language.parameters if not one.twin)),
         **_OURS,
         "tensorroll.source_revision": source.revision,
