@@ -4,6 +4,8 @@ import argparse
 import ctypes
 import time
 from collections.abc import Callable
+from functools import partial
+from timeit import repeat
 
 import gguf
 import numpy as np
@@ -13,6 +15,7 @@ from peer import ggml
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.protocol import RowFormat
 from tensorroll_cli.sources.tensor import widened
 
@@ -64,6 +67,16 @@ def trial(
     return sum(values.size for values in MATRICES) / seconds / 1e6, errors
 
 
+def feedback_speed(format: RowFormat) -> float:
+    """With a whole Hessian of random inputs, which is factored beforehand."""
+    seconds = 0.0
+    for values in MATRICES:
+        inputs = np.random.default_rng(0).standard_normal((256, values.shape[1]), np.float32)
+        factor = factorize(inputs.T @ inputs, 0.2, group=format.ordered_in)
+        seconds += min(repeat(partial(CPU.encode, values, format, factor), repeat=arguments.repeats, number=1))
+    return sum(values.size for values in MATRICES) / seconds / 1e6
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", default=MODELS)
 parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[name for name in FORMATS if name[0] in "QIMN"])
@@ -74,7 +87,10 @@ GGML, CPU = ggml(), CpuBackend()
 MATRICES = [values for model in arguments.models for values in matrices(model)]
 
 print(f"{sum(values.size for values in MATRICES):,} weights in {len(MATRICES)} matrices on {CPU.device}\n")
-print("| Format | Ours | ggml | Speed | Error | With importance: ours | ggml | Speed | Error |" + "\n|" + "---|" * 9)
+heads = (
+    "| Format | Ours | ggml | Speed | Error | With importance: ours | ggml | Speed | Error | With feedback | Speed |"
+)
+print(heads + "\n|" + "---|" * 11)
 for format in map(FORMATS.__getitem__, arguments.formats):
     cells = [format.name]
     for weighted in (False, True):
@@ -84,4 +100,5 @@ for format in map(FORMATS.__getitem__, arguments.formats):
         )
         worst = max(a / b for a, b in zip(our_errors, their_errors, strict=True))
         cells += [f"{ours:.0f}", f"{theirs:.1f}", f"{ours / theirs:.1f}x", f"{worst:.3f}"]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    fed = feedback_speed(format)
+    print(f"| {' | '.join(cells)} | {fed:.1f} | {fed / theirs:.1f}x |", flush=True)
