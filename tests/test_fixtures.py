@@ -1,5 +1,6 @@
 """What each release wrote must open, whole, for good. Add a folder for a new version; never write an old one again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from rolls import relative_error, restored
 from safetensors.torch import load_file
 
 SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors", "folder": "", "parts": ".gguf"}
-SUFFIXES["matched"] = ".gguf"
+SUFFIXES |= {"matched": ".gguf", "padded": ".gguf"}
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_artifacts_and_their_records(cli, written, name):
 
 
 @pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program"])
-@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts", "matched"])
+@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts", "matched", "padded"])
 def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     """Error feedback may choose other codes on another machine, so they are held to the error that they had."""
     cli("inspect", f"{target}-{stage}")
@@ -51,3 +52,14 @@ def test_plans_ir_programs_and_statistics(cli, written, target, stage):
 def test_a_program_with_its_kernels_and_gate_trace(cli, written, name, installed):
     cli("run", "gates-program", "--model", "model", "-o", out := written / "again.safetensors")
     assert_near(restored(cli, out), load_file(written / "model/model.safetensors"), 0.02)
+
+
+def test_a_release_keeps_its_files_and_figures(cli, written):
+    (artifact,), (before,) = (
+        Path("released").glob("*.gguf"),
+        json.loads(Path("released/release.json").read_text())["rows"],
+    )
+    stamp = artifact.stat().st_mtime_ns
+    (row,) = cli.json("release", "model", "--preset", "Q8_0", "--stats", "model.stats", "-o", "released")["rows"]
+    assert (row["files"], row["score"]["kl"]) == (before["files"], before["score"]["kl"])
+    assert artifact.stat().st_mtime_ns == stamp
