@@ -14,8 +14,9 @@ from peer import TENSORROLL, converter, convertible, local_folder, program, stan
 from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
-MODES = ["calibrated", "converted", "whole", "imatrix", "plain"]
-"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` has no low rank."""
+MODES = ["calibrated", "converted", "whole", "alone", "imatrix", "plain"]
+"""`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` has no low rank.
+`alone` takes each preset as a format for every layer matrix, on both sides, with the embedding and head in Q8_0."""
 WHOLE = """import sys, tensorroll_cli.planning.statistics as statistics
 statistics.WHOLE_COLUMNS = 1 << 30
 sys.modules["tensorroll_cli"].calibrate(*sys.argv[1:])"""
@@ -26,9 +27,10 @@ parser.add_argument("--prose", type=Path, required=True, help="text to measure o
 parser.add_argument("--imatrix-text", type=Path, required=True, help="other text, for the peer's importance matrix")
 parser.add_argument("--work", type=Path, required=True, help="keeps the peer's files, and results by file content")
 parser.add_argument("--presets", nargs="+", default=PRESETS)
-parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+parser.add_argument("--modes", nargs="+", choices=MODES, default=["calibrated"])
 parser.add_argument("--jobs", type=int, default=2, help="texts judged at once, on a core each")
 parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, to measure on")
+parser.add_argument("--bench", action="store_true", help="also time both files with llama-bench")
 parser.add_argument("--peer-only", action="store_true")
 arguments = parser.parse_args()
 WORK: Path = arguments.work
@@ -59,6 +61,14 @@ def divergence(model: Path) -> dict[str, float]:
         with ThreadPoolExecutor(arguments.jobs) as pool:
             known.write_text(json.dumps(dict(zip(BASES, pool.map(partial(judge, model), BASES.values()), strict=True))))
     return dict(json.loads(known.read_text()))
+
+
+def speeds(*models: Path) -> list[list[float]]:
+    """Tokens a second for each model, reading a prompt and then writing. The models take turns; the best run counts."""
+    flags = "-p", 128, "-n", 32, "-r", 2, "-o", "jsonl"
+    said = timed(program("llama-bench"), "-m", ",".join(map(str, models * 3)), *flags).output
+    runs = [max(json.loads(line)["samples_ts"]) for line in said.splitlines() if line.startswith("{")]
+    return [[max(runs[2 * model + test :: 2 * len(models)]) for test in (0, 1)] for model in range(len(models))]
 
 
 code = standard_library_code(WORK / "code.txt")
@@ -92,16 +102,18 @@ print("| Ours | Preset | Peer's bytes | Peer's KL, prose / code | Our KL | Ratio
 for mode in arguments.modes:
     for preset in arguments.presets:
         given = () if mode == "plain" else ("--imatrix", imatrix)
-        theirs = made(
-            WORK / f"{preset}{'-imatrix' * bool(given)}.gguf", program("llama-quantize"), *given, full, ..., preset
-        )
+        name, mix = f"{preset}{'-imatrix' * bool(given)}", (full, ..., preset)
+        if mode == "alone":
+            name, mix = f"{name}-alone", ("--tensor-type", f"blk={preset}", full, ..., "Q8_0")
+        theirs = made(WORK / f"{name}.gguf", program("llama-quantize"), *given, *mix)
         size, peer = theirs.stat().st_size, divergence(theirs)
         if arguments.peer_only:
             print(mode, preset, size, peer, flush=True)
             continue
-        ours, given = WORK / "ours.gguf", ("--stats", statistics_for(mode)) if mode in MODES[:3] else given
+        ours, given = WORK / "ours.gguf", ("--stats", statistics_for(mode)) if mode in MODES[:4] else given
         source = full if mode == "converted" else FOLDER
-        seconds = timed(TENSORROLL, "quantize", source, "--size", size, *given, "-o", ours).seconds
+        budget = ("--type", preset, "--set", "^(token_embd|output)=Q8_0") if mode == "alone" else ("--size", size)
+        seconds = timed(TENSORROLL, "quantize", source, *budget, *given, "-o", ours).seconds
         found = divergence(ours)
         row = {
             "model": open_model(FOLDER).source.name,
@@ -115,3 +127,6 @@ for mode in arguments.modes:
         cells = [" / ".join(f"{kl:.4f}" for kl in side.values()) for side in (peer, found)]
         ratio = " / ".join(f"{found[name] / peer[name]:.2f}" for name in peer)
         print(f"| {mode} | {preset} | {size:,} | {' | '.join(cells)} | {ratio} | {seconds:.0f} |", flush=True)
+        if arguments.bench:
+            for test, other, own in zip(("reading", "writing"), *speeds(theirs, ours), strict=True):
+                print(f"{preset}, {test}: {own:.1f} tokens a second to {other:.1f}, {own / other:.2f}", flush=True)

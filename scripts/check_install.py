@@ -1,6 +1,6 @@
 """Installs tensorroll into an empty environment outside the checkout, and uses it there.
 
-wheel: built here, from the objects that build/ already has. sdist: compiled afresh from the archive.
+wheel: built here, from the objects that `make` compiled for .venv. sdist: compiled afresh from the archive.
 git: compiled afresh from the last commit.
 """
 
@@ -30,7 +30,8 @@ def call(folder: Path, *command: str | Path) -> str:
 
 
 def wheel(folder: Path) -> str:
-    call(ROOT, *PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, ".")
+    compiled = "--no-build-isolation", "--config-settings", "build-dir=.venv/build"
+    call(ROOT, *PIP, "wheel", "--no-deps", *compiled, "--wheel-dir", folder, ".")
     return str(next(folder.glob("*.whl")))
 
 
