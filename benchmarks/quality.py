@@ -14,7 +14,8 @@ from peer import TENSORROLL, converter, convertible, local_folder, program, stan
 from tensorroll_cli.api.inputs import open_model
 
 PRESETS = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"]
-MODES = ["calibrated", "converted", "whole", "alone", "imatrix", "plain"]
+WITH_STATISTICS = ["calibrated", "converted", "whole", "alone"]
+MODES = [*WITH_STATISTICS, "imatrix", "plain"]
 """`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` has no low rank.
 `alone` takes each preset as a format for every layer matrix, on both sides, with the embedding and head in Q8_0."""
 WHOLE = """import sys, tensorroll_cli.planning.statistics as statistics
@@ -27,7 +28,7 @@ parser.add_argument("--prose", type=Path, required=True, help="text to measure o
 parser.add_argument("--imatrix-text", type=Path, required=True, help="other text, for the peer's importance matrix")
 parser.add_argument("--work", type=Path, required=True, help="keeps the peer's files, and results by file content")
 parser.add_argument("--presets", nargs="+", default=PRESETS)
-parser.add_argument("--modes", nargs="+", choices=MODES, default=["calibrated"])
+parser.add_argument("--modes", nargs="+", choices=MODES, default=[mode for mode in MODES if mode != "alone"])
 parser.add_argument("--jobs", type=int, default=2, help="texts judged at once, on a core each")
 parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, to measure on")
 parser.add_argument("--bench", action="store_true", help="also time both files with llama-bench")
@@ -110,7 +111,7 @@ for mode in arguments.modes:
         if arguments.peer_only:
             print(mode, preset, size, peer, flush=True)
             continue
-        ours, given = WORK / "ours.gguf", ("--stats", statistics_for(mode)) if mode in MODES[:4] else given
+        ours, given = WORK / "ours.gguf", ("--stats", statistics_for(mode)) if mode in WITH_STATISTICS else given
         source = full if mode == "converted" else FOLDER
         budget = ("--type", preset, "--set", "^(token_embd|output)=Q8_0") if mode == "alone" else ("--size", size)
         seconds = timed(TENSORROLL, "quantize", source, *budget, *given, "-o", ours).seconds
