@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from peer import TENSORROLL, TOOLS, Cost, local_folder, standard_library_code, timed
+from third_text import third_text
 
 ENVIRONMENTS = {
     "llmcompressor": ["llmcompressor==0.15.0"],
@@ -19,7 +20,7 @@ OURS = {"ours, BF16 embedding": (*FOLDER, "--set", "embed_tokens=BF16"), "ours":
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--prose", type=Path, required=True, help="text to measure on")
-parser.add_argument("--their-text", type=Path, required=True, help="other text, for the rivals to calibrate on")
+parser.add_argument("--their-text", type=Path, help="for the rivals to calibrate on; by default, a model writes it")
 parser.add_argument("--work", type=Path, required=True, help="keeps the rivals' outputs and the statistics")
 parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
 parser.add_argument("--samples", type=int, default=128, help="of 512 tokens")
@@ -50,6 +51,7 @@ def show(rows: dict[str, tuple[Path, float, int]]) -> None:
         print(f"| {name} | {prose['bytes']:,} | {divergence} | {seconds:.0f} | {peak / 1e9:.1f} |", flush=True)
 
 
+their_text = arguments.their_text or third_text(WORK / "third.txt")
 calibrating = once("calibrate", TENSORROLL, "calibrate", MODEL, "-o", statistics := WORK / "model.stats")
 print(f"Our times include calibrate's {calibrating.seconds:.0f} s.\n")
 print("| Tool | Bytes | KL, prose / code | Seconds | Peak GB |\n" + "|---" * 5 + "|")
@@ -58,7 +60,7 @@ for job in arguments.jobs:
         Path(__file__).with_name("rival_jobs.py"),
         ("--samples", arguments.samples, "--steps", arguments.steps),
     )
-    cost = once(job, python_of(JOBS[job]), script, job, MODEL, arguments.their_text, WORK / job, *settings)
+    cost = once(job, python_of(JOBS[job]), script, job, MODEL, their_text, WORK / job, *settings)
     gguf = job.endswith("gguf")
     theirs = next((WORK / job).rglob("*.gguf" if gguf else "*.safetensors"))
     rows = {job: (theirs if gguf else theirs.parent, cost.seconds, cost.peak_bytes)}

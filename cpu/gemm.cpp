@@ -147,9 +147,7 @@ template <class Format> void multiply_blocks(const Product& product, const Halve
 
 }  // namespace
 
-#define JOIN(a, b) a##b
-#define MULTIPLY(set) JOIN(multiply_, set)
-bool tensorroll::MULTIPLY(TENSORROLL_SET)(const char* format, const Product& product) {
+bool tensorroll::OF_THIS_SET(multiply_)(const char* format, const Product& product) {
     static const Halves half;
 #define TRY(Format) \
     if (!strcmp(format, #Format)) return multiply_blocks<Format>(product, half), true;

@@ -1,19 +1,15 @@
 // The loops around the block arithmetic. Compiled once an instruction set, named by TENSORROLL_SET.
-#include "tiles.h"
+#include "in_order.h"
 
 #include "../kernels/block_feedback.h"
-#include "../kernels/group_formats.h"
 #include "../kernels/octets.h"
 
 namespace {
 
 using tensorroll::FormatKernels;
-using tensorroll::Job;
 using tensorroll::Scan;
 
 constexpr int kTileColumns = 256;
-
-const Lattice* as_lattice(const void* table) { return static_cast<const Lattice*>(table); }
 
 template <class Format, class Weights> void encode_rows(const Job& job, Weights importance) {
     const Matrix& matrix = job.values;
@@ -32,84 +28,6 @@ template <class Format, class Weights> void encode_rows(const Job& job, Weights 
             }
         }
         memcpy(job.losses + row, &loss, sizeof(float) * source.count);
-    }
-}
-
-template <class Item> struct Scratch {
-    Item* items;
-    explicit Scratch(int64_t count) : items(new Item[count]) {}
-    Scratch(const Scratch&) = delete;
-    ~Scratch() { delete[] items; }
-};
-
-__attribute__((noinline)) void carry_all(Floats* targets, int width, DenseFactor factor, Floats* errors, int count) {
-    for (int at = 0; at < width; at += kPanel) carry_to<Floats>(targets + at, factor, errors, count, at);
-}
-
-// A band of rows on its way through a factor.
-template <class Format> struct FedBand {
-    Row<Format, Floats> row;
-    Floats* sums;
-    Floats loss;
-
-    void begin(const Job& job, int64_t first) {
-        const Matrix& matrix = job.values;
-        load_tile(matrix, Band<const uint8_t>(matrix.data, matrix.row_stride, first, matrix.rows), 0, matrix.columns, row.values);
-        for (int b = 0; b < matrix.columns / job.block_size; ++b) row.begin_block(b);
-        for (int k = 0; k < job.rank; ++k) sums[k] = Floats{};
-        loss = Floats{};
-    }
-
-    // Takes the strip at `start`, or the whole row if that is one group. Returns where it has got to.
-    int64_t advance(const Job& job, int64_t start) {
-        const int64_t columns = job.values.columns;
-        if constexpr (Format::group == 0) {
-            if (job.block_size > job.strip) {
-                loss = round_group(row, StripFactor<Floats*>{job.panels, job.vectors, job.gains, columns, job.strip, job.rank, sums}, 0);
-                return columns;
-            }
-        }
-        const int count = int(columns - start < job.strip ? columns - start : job.strip);
-        Floats* own = row.errors + start;
-        if (start) carry_all(own, count, {job.gains + start * job.rank, job.rank}, sums, job.rank);
-        row.round_strip(job.panels + start * job.strip, job.strip, int(start), int(start) + count, loss);
-        if (start + count < columns) carry_all(sums, job.rank, {job.vectors + start * kPanel, columns}, own, count);
-        return start + count;
-    }
-
-    void finish(const Job& job, int64_t first) const {
-        const int64_t row_blocks = job.values.columns / job.block_size;
-        const Band<uint8_t> target(job.blocks, row_blocks * job.block_bytes, first, job.values.rows);
-        for (int b = 0; b < row_blocks; ++b) {
-            BandSink sink{target, int64_t(b) * job.block_bytes};
-            pack_block(row, b, sink);
-        }
-        memcpy(job.losses + first, &loss, sizeof(float) * target.count);
-    }
-};
-
-// So many rows take each strip in turn, while its part of the factor is in the cache.
-constexpr int kRowsTogether = 64;
-
-template <class Format> void encode_in_order(const Job& job) {
-    const int64_t rows = job.values.rows, columns = job.values.columns, row_blocks = columns / job.block_size;
-    const int most = job.rank ? int(((rows < kRowsTogether ? rows : kRowsTogether) + kLanes - 1) / kLanes) : 1;
-    const Scratch<Floats> values(most * columns), errors(most * columns), spare(job.block_size), sums(most * job.rank);
-    const Scratch<Words> codes(most * columns);
-    const Scratch<Scales<Format, Floats>> scales(most * row_blocks);
-    const Scratch<FedBand<Format>> bands(most);
-    for (int i = 0; i < most; ++i) {
-        bands.items[i].row = {job.block_size, job.order, job.pivots, job.importance, values.items + i * columns, errors.items + i * columns,
-                              spare.items, codes.items + i * columns, scales.items + i * row_blocks, as_lattice(job.lattice)};
-        bands.items[i].sums = sums.items + i * job.rank;
-    }
-    for (int64_t first = 0; first < rows; first += most * kLanes) {
-        int count = 0;
-        for (; count < most && first + count * kLanes < rows; ++count) bands.items[count].begin(job, first + count * kLanes);
-        for (int64_t start = 0, reached = 0; start < columns; start = reached) {
-            for (int i = 0; i < count; ++i) reached = bands.items[i].advance(job, start);
-        }
-        for (int i = 0; i < count; ++i) bands.items[i].finish(job, first + i * kLanes);
     }
 }
 
@@ -195,12 +113,10 @@ Scan scan(const uint8_t* data, Dtype dtype, int64_t count) {
 #define OCTET(Format) \
     {#Format, Format::size, Format::bytes, 0, Format::Grid::width > 1 ? sizeof(Lattice) : 0, encode_blocks<Format>, decode_blocks<Format>},
 #define FLOAT(Format) {#Format, 1, sizeof(Format::Stored), 0, 0, encode_floats<Format>, decode_floats<Format>},
-#define GROUP(Format) {#Format, 0, Format::bytes, Format::bits, 0, encode_in_order<Format>, nullptr},
-const FormatKernels formats[] = {TENSORROLL_BLOCK_FORMATS(BLOCK) TENSORROLL_OCTET_FORMATS(OCTET)
-                                 TENSORROLL_FLOAT_FORMATS(FLOAT) TENSORROLL_GROUP_FORMATS(GROUP)};
+const FormatKernels formats[] = {TENSORROLL_BLOCK_FORMATS(BLOCK) TENSORROLL_OCTET_FORMATS(OCTET) TENSORROLL_FLOAT_FORMATS(FLOAT)};
 
 }  // namespace
 
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
-const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), formats, sizeof formats / sizeof *formats, scan};
+const tensorroll::Kernels tensorroll::TENSORROLL_SET{NAME_OF(TENSORROLL_SET), {formats, sizeof formats / sizeof *formats}, scan};

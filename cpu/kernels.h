@@ -3,6 +3,10 @@
 
 #include <stdint.h>
 
+#define JOINED(a, b) a##b
+#define JOIN(a, b) JOINED(a, b)
+#define OF_THIS_SET(prefix) JOIN(prefix, TENSORROLL_SET)
+
 namespace tensorroll {
 
 enum class Dtype { F32, F16, BF16 };
@@ -33,22 +37,30 @@ struct Scan {
     int64_t non_finite, zeros;
 };
 
-// A group format has no block size of its own and no `decode`, and its codes come on top of its `block_bytes`.
+// A group format has no block size of its own and no `decode`, and codes of `least_bits` to 8 bits come on top of its
+// `block_bytes`.
 struct FormatKernels {
     const char* name;
-    int block_size, block_bytes, code_bits, lattice_bytes;
+    int block_size, block_bytes, least_bits, lattice_bytes;
     void (*encode)(const Job& job);
     void (*decode)(const void* lattice, const uint8_t* blocks, int64_t block_count, float* values);
 };
 
+struct FormatTable {
+    const FormatKernels* first;
+    int count;
+    const FormatKernels* begin() const { return first; }
+    const FormatKernels* end() const { return first + count; }
+};
+
 struct Kernels {
     const char* instruction_set;
-    const FormatKernels* formats;
-    int format_count;
+    FormatTable formats;
     Scan (*scan)(const uint8_t* data, Dtype dtype, int64_t count);
 };
 
 extern const Kernels plain, avx2, avx512, neon;
+extern const FormatTable groups_plain, groups_avx2, groups_avx512, groups_neon;
 
 // out[m][n] = activations[m][k] times the transpose of blocks[n][k].
 struct Product {

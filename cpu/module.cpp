@@ -26,6 +26,7 @@ void require(bool holds, const char* rule) {
 
 struct Build {
     const Kernels& kernels;
+    const FormatTable& groups;
     Multiply* multiply;
     const RunKernels& runs;
 };
@@ -35,13 +36,13 @@ std::vector<Build> usable_builds() {
     std::vector<Build> usable;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back({avx512, multiply_avx512, runs_avx512});
+        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, multiply_avx2, runs_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2});
 #elif defined(__aarch64__)
-    usable.push_back({neon, multiply_neon, runs_neon});
+    usable.push_back({neon, groups_neon, multiply_neon, runs_neon});
 #endif
-    usable.push_back({plain, multiply_plain, runs_plain});
+    usable.push_back({plain, groups_plain, multiply_plain, runs_plain});
     return usable;
 }
 
@@ -58,16 +59,18 @@ Build find_build(const std::string& instruction_set) {
     throw std::invalid_argument("this processor does not run " + instruction_set);
 }
 
-// `group` is the block size that a group format is to have.
-FormatKernels find_format(const std::string& instruction_set, const std::string& name, int group = 0) {
-    const Kernels& kernels = find_build(instruction_set).kernels;
-    for (int i = 0; i < kernels.format_count; ++i) {
-        FormatKernels format = kernels.formats[i];
+// A group format is to have blocks of `group` values in so many `bytes`.
+FormatKernels find_format(const std::string& instruction_set, const std::string& name, int group = 0, int bytes = 0) {
+    const Build build = find_build(instruction_set);
+    for (const FormatKernels& format : build.kernels.formats) {
+        if (name == format.name) return format;
+    }
+    for (FormatKernels format : build.groups) {
         if (name != format.name) continue;
-        if (format.code_bits) {
-            require(group > 0 && group % 8 == 0 && group < 1 << 30, "a group format only encodes, in groups of whole words");
-            format.block_size = group, format.block_bytes += group / 8 * format.code_bits;
-        }
+        require(group > 0 && group % 8 == 0 && group < 1 << 28, "a group format only encodes, in groups of whole words");
+        const int64_t codes = int64_t(bytes) - format.block_bytes, bits = codes / (group / 8);
+        require(bits >= format.least_bits && bits <= 8 && codes == bits * group / 8 && codes % 2 == 0, "a wrong number of bytes a group");
+        format.block_size = group, format.block_bytes = bytes;
         return format;
     }
     throw std::invalid_argument("no kernel for " + name);
@@ -110,11 +113,11 @@ const void* checked_lattice(const FormatKernels& format, const Table& lattice) {
     return lattice.data();
 }
 
-void encode(const std::string& instruction_set, const std::string& name, int block_size, const Table& lattice, const AnyMatrix& values,
-            const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
+void encode(const std::string& instruction_set, const std::string& name, int block_size, int block_bytes, const Table& lattice,
+            const AnyMatrix& values, const std::string& dtype, const std::optional<Dense<const float, 1>>& importance,
             const std::optional<Dense<const int32_t, 1>>& order, const std::optional<Dense<const float, 2>>& pivots,
             const Panels& panels, const Panels& vectors, const Panels& gains, const Dense<uint8_t, 2>& blocks, const Dense<float, 1>& losses) {
-    const FormatKernels format = find_format(instruction_set, name, block_size);
+    const FormatKernels format = find_format(instruction_set, name, block_size, block_bytes);
     const size_t columns = values.shape(1);
     check_blocks(format, values.shape(0), columns, blocks.size());
     require(losses.size() == values.shape(0), "losses must have one item a row");
@@ -124,9 +127,9 @@ void encode(const std::string& instruction_set, const std::string& name, int blo
                   data_or_null(vectors, columns * rank), data_or_null(gains, columns * rank), int(strip), int(rank),
                   blocks.data(), losses.data(), checked_lattice(format, lattice)};
     require(bool(vectors) == bool(gains) && rank % 8 == 0 && (gains || strip == columns), "strips need vectors and gains");
-    const size_t group = format.code_bits && size_t(block_size) != columns ? block_size : 32;
+    const size_t group = format.least_bits && size_t(block_size) != columns ? block_size : 32;
     require(strip == columns || (strip && strip < columns && strip % group == 0), "a strip must be whole groups");
-    if (format.code_bits) {
+    if (format.least_bits) {
         require(order && pivots && columns < 1 << 30, "a group format needs an order and pivots");
         check_order(*order, block_size);
     } else if (order) {
@@ -200,8 +203,8 @@ std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig,
 NB_MODULE(_native, module) {
     using namespace nb::literals;
     module.def("instruction_sets", instruction_sets);
-    module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "lattice"_a, "values"_a, "dtype"_a, "importance"_a.none(),
-               "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "vectors"_a.none(), "gains"_a.none(),
+    module.def("encode", encode, "instruction_set"_a, "format"_a, "block_size"_a, "block_bytes"_a, "lattice"_a, "values"_a, "dtype"_a,
+               "importance"_a.none(), "order"_a.none(), "pivots"_a.none(), "panels"_a.none(), "vectors"_a.none(), "gains"_a.none(),
                "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "lattice"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());

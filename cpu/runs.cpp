@@ -51,6 +51,4 @@ void apply_gates(const Gates& gates, const float* values, int64_t blocks, float*
 
 }  // namespace
 
-#define JOIN(a, b) a##b
-#define RUNS_OF(set) JOIN(runs_, set)
-const tensorroll::RunKernels tensorroll::RUNS_OF(TENSORROLL_SET){encode, decode, apply_gates};
+const tensorroll::RunKernels tensorroll::OF_THIS_SET(runs_){encode, decode, apply_gates};

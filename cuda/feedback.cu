@@ -35,7 +35,8 @@ struct Share {
         : rows(all.source.rows), index(thread_index() % rows), item(int(thread_index() / rows)),
           columns(int(all.source.columns)), blocks(columns / int(all.block_size)),
           row{int(all.block_size), all.order, all.pivots, all.importance, {all.values + index, rows},
-              {all.errors + index, rows}, {all.spare + index, rows}, {all.codes + index, rows}, all.scales + index * blocks, all.lattice} {}
+              {all.errors + index, rows}, {all.spare + index, rows}, {all.codes + index, rows}, all.scales + index * blocks, all.lattice,
+              int(all.block_bytes)} {}
 };
 
 }  // namespace

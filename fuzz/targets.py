@@ -37,12 +37,13 @@ from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
 from tensorroll_cli.sources.tensor import ARRAY_TYPES
 from tensorroll_cli.sources.windows import shape_of
 from tensorroll_cli.targets import open_artifact, target_named
-from tensorroll_cli.targets.compressed_tensors import weights_file
-from tensorroll_cli.targets.compressed_tensors.modules import modules_of
+from tensorroll_cli.targets.compressed_tensors.modules import modules_of, run_of
+from tensorroll_cli.targets.compressed_tensors.reader import SOURCE_DTYPES, CompressedFolder
+from tensorroll_cli.targets.folder import weights_file
 from tensorroll_cli.targets.gguf import container as gguf
-from tensorroll_cli.targets.gguf.origins import KEY as ORIGINS
 from tensorroll_cli.targets.gguf.overrides import overridden
 from tensorroll_cli.targets.layout import Stored
+from tensorroll_cli.targets.origins import KEY as ORIGINS
 from tensorroll_cli.targets.roll.container import MANIFEST
 from tensorroll_cli.targets.roll.manifest import Manifest
 from tensorroll_cli.targets.safetensors_header import DIGITS, Entry, lay_out
@@ -276,8 +277,9 @@ def metadata(data: bytes) -> None:
 
 _MODULES = [("a.weight", "INT4", "BF16"), ("b.weight", "FP8", "F16"), ("embed_tokens.weight", "FP8", "none")]
 _FOLDER = weights_file.lay_out(
-    [Stored(name, group_format(format, 32, dtype), (2, 32)) for name, format, dtype in _MODULES],
-    {weights_file.SOURCE_DTYPES: '{"": "F32"}'},
+    CompressedFolder.marks[0],
+    [run_of(Stored(name, group_format(format, 32, dtype), (2, 32))) for name, format, dtype in _MODULES],
+    {SOURCE_DTYPES: '{"": "F32"}'},
     {"config.json": b"{}"},
 )
 

@@ -7,7 +7,7 @@ from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.codebook import CodebookFormat, trellis_formats
-from tensorroll_cli.formats.group import NAMES, group_format
+from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
 from tensorroll_cli.formats.hessian import factorize
 from tensorroll_cli.formats.kernels import RUN, Gates
 from tensorroll_cli.sources.tensor import ARRAY_TYPES, widened
@@ -68,11 +68,13 @@ def test_gates(cpu, qubits):
         assert cpu.apply_gates(blocks, gates).shape == blocks.shape
 
 
-@pytest.mark.parametrize(("name", "scales"), [*((name, "F16") for name in NAMES), ("FP8", "BF16"), ("FP8", "none")])
+@pytest.mark.parametrize(
+    ("name", "scales"), [*((name, "F16") for name in (*NAMES, *AFFINE_NAMES)), ("FP8", "BF16"), ("FP8", "none")]
+)
 def test_group_formats(cpu, name, scales):
     chance = np.random.default_rng(len(name))
     for dtype in list(ARRAY_TYPES) * 4:
-        columns = (8 if "channel" in name or name == "FP8" else 128) * chance.integers(1, 4)
+        columns = (32 if "channel" in name or name == "FP8" else 128) * chance.integers(1, 4)
         values, format = (
             noise(chance, (chance.integers(1, 20), columns), ARRAY_TYPES[dtype]),
             group_format(name, columns, scales),

@@ -137,6 +137,7 @@ template <class Format, class Lane, template <class> class Items = Pointer> stru
     Items<Word<Lane>> codes;           // by column
     Scales<Format, Lane>* scales;      // by block
     const Lattice* lattice;
+    int block_bytes = 0;
 
     LANE_FN void begin_block(int b) const {
         fit_block(*this, b);

@@ -38,7 +38,7 @@ class GgufListing(Document):
 
 
 class FolderListing(Document):
-    kind: Literal["compressed-tensors"] = "compressed-tensors"
+    kind: Literal["compressed-tensors", "mlx"]
     bytes: int
     tensors: tuple[StoredTensor, ...]
 

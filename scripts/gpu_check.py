@@ -11,10 +11,10 @@ from pathlib import Path
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.backends.cuda.backend import CudaBackend
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.group import NAMES, group_format
+from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
 
 ROOT = Path(__file__).parents[1]
-GROUP_FORMATS = [group_format(name, 128, dtype) for name in NAMES for dtype in ("F16", "BF16")]
+GROUP_FORMATS = [group_format(name, 128, dtype) for name in (*NAMES, *AFFINE_NAMES) for dtype in ("F16", "BF16")]
 DOCTOR = ("-P", "-m", "tensorroll_cli", "doctor", "--require", "cuda")
 SUITE = (
     "-P",

@@ -8,6 +8,7 @@ def encode(
     instruction_set: str,
     format: str,
     block_size: int,
+    block_bytes: int,
     lattice: NDArray[np.uint32],
     values: NDArray[Any],
     dtype: str,

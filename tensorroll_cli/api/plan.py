@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..calibration import TORCH_BYTES
 from ..execution.options import RunOptions, working
-from ..formats import format_named
+from ..formats import format_bits
 from ..models import Model
 from ..planning.document import Plan
 from ..planning.planner import FlatPlanner
@@ -115,7 +115,7 @@ def about_least_bytes(model: Model, budget: Budget) -> int:
     """Before anything is read. The largest tensor is left out, as it may be a tied copy."""
     tensors = sorted((one for one in model.tensors.values() if one.numeric), key=lambda one: one.bytes)[:-1]
     weights = sum(math.prod(one.shape) for one in tensors)
-    wanted = int(format_named(budget.type).bits * weights / 8) if budget.type else budget.limit(weights)
+    wanted = int(format_bits(budget.type) * weights / 8) if budget.type else budget.limit(weights)
     return min(max(wanted or 0, 0), sum(one.bytes for one in tensors))
 
 

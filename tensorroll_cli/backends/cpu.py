@@ -33,8 +33,8 @@ class CpuBackend:
         rows, columns = values.shape
         blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
         weights, scale = kernel_importance(importance, format, columns)
-        isa, lattice, dtype = self.instruction_set, format.lattice, dtype_of(values)
-        _native.encode(isa, format.kernel, format.block_size, lattice, values, dtype, *weights, blocks, losses)
+        isa, size, length, dtype = self.instruction_set, format.block_size, format.block_bytes, dtype_of(values)
+        _native.encode(isa, format.kernel, size, length, format.lattice, values, dtype, *weights, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
     def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:

@@ -38,7 +38,7 @@ def formats() -> list[str]:
     from ..formats import FORMATS, group
 
     widths = [f"{family}{bits}" for family in ("INT", "CB", "TCQ") for bits in range(2, 9)]
-    return list(dict.fromkeys([*FORMATS, *group.NAMES, *widths]))
+    return list(dict.fromkeys([*FORMATS, *group.NAMES, *group.AFFINE_NAMES, *widths]))
 
 
 def format_lists(incomplete: str) -> list[str]:

@@ -10,7 +10,7 @@ EXAMPLES = (
     "tensorroll eval smol.gguf theirs.gguf --against HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.05",
     "tensorroll eval out/ --against MODEL --text held-out.txt --json",
 )
-_ARTIFACTS = flags.argument("ARTIFACT", "Roll containers; GGUF or compressed-tensors, ours or anyone's.", list[Path])
+_ARTIFACTS = flags.argument("ARTIFACT", "Containers; GGUF, compressed-tensors or MLX, ours or anyone's.", list[Path])
 _AGAINST = flags.quality("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
 _TEXT = flags.quality("--text FILE", "Measure on the start of this text, .jsonl or .parquet file.", list[Path])
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)

@@ -63,14 +63,21 @@ PLANNING = (
     budget("--max-kl X", "The smallest file whose KL divergence, as `eval` measures it, is under this.", Many),
     quality("--stats STATS", "Statistics from `calibrate`: a better mix, and error feedback.", Path),
     quality("--imatrix FILE", "An importance matrix from llama-imatrix.", Path),
-    quality("--formats A,B", "Choose only among these formats.", Many, values=completions.format_lists),
+    quality(
+        "--formats A,B",
+        "Choose only among these formats; * stands for any characters.",
+        Many,
+        values=completions.format_lists,
+    ),
     quality("--set REGEX=FORMAT", "Fix the format of tensors whose names match. The last match wins.", Many),
     quality(
         "--pad MODE",
         "auto pads odd feed-forward widths where that pays, or off. Under --type off, else auto.",
         values=completions.pads,
     ),
-    output("--target TARGET", "The kind of artifact: gguf, roll or compressed-tensors.", values=completions.targets),
+    output(
+        "--target TARGET", "The kind of artifact: gguf, roll, compressed-tensors or mlx.", values=completions.targets
+    ),
     output("--pre-tokenizer NAME", "llama.cpp's name for how the tokenizer splits text."),
     output("--metadata KEY=VALUE", "Set a key in the header. For GGUF, int:5 or bool:true is typed.", Many),
     output("--split-size SIZE", "Write shards of at most this size, as 2GB."),

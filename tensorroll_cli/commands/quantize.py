@@ -8,6 +8,7 @@ EXAMPLES = (
     "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf",
     "tensorroll quantize MODEL --stats model.stats --bits 4 --bits 5 -o 'model-{budget}.gguf'",
     "tensorroll quantize MODEL --target compressed-tensors --bits 5 --calibrate -o out/",
+    "tensorroll quantize MODEL --target mlx --bits 4.5 --calibrate -o model-mlx/",
     "tensorroll quantize MODEL --lora my-adapter --text chats.jsonl --fit 8GB --context 16384 -o mine.gguf",
     "tensorroll quantize MODEL --max-kl 0.02 --calibrate -o smallest.gguf",
 )
@@ -20,7 +21,7 @@ def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: 
 
     Give one budget, or several for a ladder of sizes from one measurement, with {budget} in OUT.
     An OUT that ends in .gguf is for llama.cpp; one that ends in .safetensors is a roll container, for any checkpoint.
-    With --target compressed-tensors, OUT is a folder for vLLM and transformers.
+    With --target compressed-tensors, OUT is a folder for vLLM and transformers; with --target mlx, for mlx-lm.
     """
     from ..api.quantize import quantize
     from ..planning.request import output_paths

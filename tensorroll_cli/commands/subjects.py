@@ -22,8 +22,8 @@ Subject = Artifact | Statistics | Checkpoint | Record | GateTrace | Plan | Ir | 
 
 
 def open_subject(text: str) -> Subject:
-    """Another tool's folder is shown as the checkpoint that it is."""
-    if (artifact := find_artifact(path := Path(text))) and (artifact.ours or artifact.target.suffix):
+    """Another tool's compressed-tensors folder is shown as the checkpoint that it is."""
+    if (artifact := find_artifact(path := Path(text))) and artifact.recognised:
         return open_artifact(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
         return Statistics(path) if is_statistics(path) else open_as_saved(text)

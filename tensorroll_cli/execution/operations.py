@@ -62,6 +62,8 @@ class Operations:
             case Slice(params=params):
                 whole = _unpacked(inputs[0], kinds[0], backend).reshape(kinds[0].shape)
                 return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape)), None
+            case Quantize() if kinds[0].axis == -1 and result.format.has_blocks_of(kinds[0].format):
+                return inputs[0], 0.0
             case Quantize() if not result.form:
                 return self._quantize(op, _unpacked(inputs[0], kinds[0], backend), result, backend)
             case Add(params=params):

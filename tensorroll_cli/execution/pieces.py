@@ -96,8 +96,7 @@ def list_pieces(manifest: Manifest, types: Types) -> list[Piece]:
     for output in manifest.outputs:
         value = types[manifest.ir.ops[output.seq].outputs[0]]
         for rows in windows(value.rows, output.piece_rows if value.shape == output.shape else CHUNK_WEIGHTS):
-            spans = tuple(range(output.offset + span.start, output.offset + span.stop) for span in value.spans(rows))
-            pieces.append(Piece(output.seq, rows, output.file or 0, spans))
+            pieces.append(Piece(output.seq, rows, output.file or 0, output.spans(value, rows)))
     return pieces
 
 

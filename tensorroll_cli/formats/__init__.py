@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 from ..runtime.errors import InputError, nearest
 from .block import BLOCK_FORMATS
 from .codebook import codebook_format
+from .group import affine_name, group_format
 from .presets import PRESETS
 from .protocol import Format, RowFormat, legal, no_narrower
 
@@ -26,11 +27,22 @@ def row_format_named(text: str) -> RowFormat:
         raise InputError(f"{text} is a mix of formats; give --preset {like}, or the format {PRESETS[like].mostly}")
     if codebook_format(name):
         raise InputError(f"{name} needs a roll container (.safetensors), or --target compressed-tensors")
-    raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4'])}")
+    if affine := affine_name(name):
+        raise InputError(f"{affine} needs --target mlx")
+    raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4', 'AFFINE4'])}")
 
 
 def format_named(text: str) -> Format:
     return FORMATS.get(text) or codebook_format(text) or row_format_named(text)
+
+
+def format_name(text: str) -> str:
+    """Of any target's format."""
+    return affine_name(text) or format_named(text).name
+
+
+def format_bits(text: str) -> float:
+    return (group_format(text, 0, "BF16") if affine_name(text) else format_named(text)).bits
 
 
 def nearest_block_format(wanted: RowFormat, columns: int, largest: float) -> RowFormat:
@@ -55,7 +67,7 @@ def format_for_bits(bits: int) -> Format:
 
 def _canonical(text: str) -> str:
     try:
-        return format_named(text).name
+        return format_name(text)
     except InputError as error:
         raise ValueError(str(error)) from error
 

@@ -1,5 +1,9 @@
-"""The group formats: a block is a group's codes, then its 16-bit scale. kernels/group_formats.h encodes."""
+"""The group formats, whose codes and scales a file keeps in tensors of their own.
 
+A block is a group's codes, then its 16-bit scale and, if it is affine, its offset. kernels/group_formats.h encodes.
+"""
+
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -12,34 +16,37 @@ from ..sources.tensor import ARRAY_TYPES, widened
 from .block import BLOCK_FORMATS
 from .codebook import LARGEST, codebook_format
 from .codebook.levels import e4m3
+from .fp4 import FP4_FORMATS
 from .hessian import Floats
 from .kernels import Blocks, Kernels
-from .protocol import RowFormat
+from .protocol import PlanarFormat, RowFormat
+from .protocol import ScaleDtype as ScaleDtype
 
-ScaleDtype = Literal["F16", "BF16", "none"]
-"""Only FP8 can do without scales."""
-NAMES = ("INT4:channel", "INT4:128", "INT4:64", "INT4", "FP8", "INT8:channel", "INT8:128", "INT8:64", "INT8")
-"""Narrowest first. As in the roll container, INT4 and INT8 alone have groups of 32, and FP8 has a scale a row."""
-_LARGEST = {"F16": 65504.0 * 5, "BF16": LARGEST, "none": 448.0}
+
+def _integers(widths: range) -> list[str]:
+    return [f"INT{bits}{group}" for bits in widths for group in (":channel", ":128", ":64", "")]
+
+
+NAMES = (*_integers(range(2, 8)), "FP8", *_integers(range(8, 9)))
+"""Narrowest first. As in the roll container, INT4 alone has groups of 32, and FP8 has a scale a row."""
+AFFINE_NAMES = tuple(f"AFFINE{bits}{group}" for bits in (2, 3, 4, 5, 6, 8) for group in (":128", "", ":32"))
+"""Narrowest first. As in MLX, the usual group is 64."""
+_AFFINE = re.compile(r"(?:AFFINE(\d+)|(\d+)-?BIT)(?::(\d+))?", re.ASCII)
+_LARGEST = {"F16": 65504.0, "BF16": LARGEST, "none": 448.0}
 
 
 @dataclass(frozen=True)
-class GroupFormat(RowFormat):
-    code_bits: int
+class GroupFormat(PlanarFormat):
+    family: Literal["INT", "FP8", "AFFINE"]
     per_channel: bool
-    scale_dtype: ScaleDtype
 
     @property
     def floating(self) -> bool:
-        return self.name == "FP8"
-
-    @property
-    def bare(self) -> bool:
-        return self.scale_dtype == "none"
+        return self.family == "FP8"
 
     @property
     def kernel(self) -> str:
-        return f"{self.name.partition(':')[0]}_{self.scale_dtype}"
+        return f"{self.family}_{self.scale_dtype}"
 
     @property
     def by_rows(self) -> bool:
@@ -55,48 +62,89 @@ class GroupFormat(RowFormat):
         return 128
 
     def refusal(self, columns: int, largest: float = 0) -> str | None:
-        if columns % 8:
+        if columns % 8 or columns * self.code_bits % 32:
             return f"rows of {columns} values do not pack into whole words"
         return super().refusal(columns, largest)
 
     def alternatives(self, columns: int) -> list[RowFormat]:
-        others = (group_format(name, columns, self.scale_dtype) for name in NAMES if not self.bare)
+        names = AFFINE_NAMES if self.family == "AFFINE" else NAMES
+        others = (group_format(name, columns, self.scale_dtype) for name in names if not self.bare)
         return [*others, BLOCK_FORMATS["BF16"], BLOCK_FORMATS["F32"]]
 
     @property
     def plane_widths(self) -> tuple[int, ...]:
-        return (self.block_bytes,) if self.bare else (self.block_bytes - 2, 2)
+        codes = self.block_size * self.code_bits // 8
+        return codes, *[2] * ((self.block_bytes - codes) // 2)
 
     def decode(self, kernels: Kernels, blocks: Blocks) -> Floats:
         codes, *scales = self.planes(blocks)
-        levels = e4m3()[0][codes] if self.floating else integers(codes, self.code_bits)
-        if scales:
-            groups = levels.reshape(len(blocks), -1, self.block_size)
-            groups *= widened(scales[0].view(ARRAY_TYPES[self.scale_dtype]))[..., None]
+        if self.family == "AFFINE":
+            levels = unsigned(codes, self.code_bits).astype(np.float32)
+        else:
+            levels = e4m3()[0][codes] if self.floating else integers(codes, self.code_bits)
+        groups = levels.reshape(len(blocks), -1, self.block_size)
+        for plane, operation in zip(scales, (np.multiply, np.add), strict=False):
+            operation(groups, widened(plane.view(ARRAY_TYPES[self.scale_dtype]))[..., None], out=groups)
         return levels
 
 
+def unsigned(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Along the last axis, which is one stream of bits, lowest first."""
+    if bits == 8:
+        return codes
+    padded = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, -codes.shape[-1] % bits)])
+    runs = padded.reshape(-1, bits)
+    found = np.empty((len(runs), 8), np.uint8)
+    for place in range(8):
+        byte, shift = divmod(place * bits, 8)
+        above = runs[:, byte + 1] << 8 - shift if shift + bits > 8 else 0
+        found[:, place] = (runs[:, byte] >> shift | above) & (1 << bits) - 1
+    return found.reshape(*codes.shape[:-1], -1)[..., : codes.shape[-1] * 8 // bits]
+
+
 def integers(codes: NDArray[np.uint8], bits: int) -> Floats:
-    """Along the last axis: lowest bits first, stored with half their range added."""
-    if bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
-    return np.subtract(codes, 1 << bits - 1, dtype=np.float32)
+    """Those that are stored with half their range added."""
+    return np.subtract(unsigned(codes, bits), 1 << bits - 1, dtype=np.float32)
+
+
+def affine_name(text: str) -> str | None:
+    """None if it is not meant as one. `4bit` is what MLX's users call AFFINE4."""
+    if not (found := _AFFINE.fullmatch(text.strip().upper())):
+        return None
+    if (name := f"AFFINE{found[1] or found[2]}" + f":{found[3]}" * (found[3] not in (None, "64"))) not in AFFINE_NAMES:
+        raise InputError(f"{text}: affine codes have 2, 3, 4, 5, 6 or 8 bits, in groups of 32, 64 or 128: AFFINE4:32")
+    return name
 
 
 def group_format_name(text: str) -> str:
+    """Of the symmetric ones, which compressed-tensors has."""
+    if (name := text.strip().upper()) in FP4_FORMATS:
+        return name
     if not (code := codebook_format(text)) or code.name not in NAMES:
-        raise InputError(f"compressed-tensors has no format {text!r}; choose from {', '.join(NAMES)}, F16, BF16, F32")
+        raise InputError(
+            f"compressed-tensors has no format {text!r}; choose from INT2 to INT8, each alone or with :64, :128 or "
+            ":channel, and FP8, NVFP4, MXFP4, F16, BF16 and F32"
+        )
     return code.name
 
 
 @cache
-def group_format(text: str, columns: int, scale_dtype: ScaleDtype) -> GroupFormat:
+def group_format(text: str, columns: int, scale_dtype: ScaleDtype) -> PlanarFormat:
     """For rows of that length, which decides the block of a format with a scale a row."""
-    code = codebook_format(name := group_format_name(text))
+    if (name := affine_name(text) or group_format_name(text)) in FP4_FORMATS:
+        return FP4_FORMATS[name]
+    if scale_dtype not in ("F16", "BF16") and (name, scale_dtype) != ("FP8", "none"):
+        raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
+    largest, scale_bytes = _LARGEST[scale_dtype], 2 * (scale_dtype != "none")
+    if name in AFFINE_NAMES:
+        bits, group = int(name[len("AFFINE")]), int(name.partition(":")[2] or 64)
+        return GroupFormat(
+            name, group, group * bits // 8 + 2 * scale_bytes, largest, bits, scale_dtype, "AFFINE", False
+        )
+    code = codebook_format(name)
     assert code
     bits, per_channel = int(code.bits), code.scales == "channel"
     group = max(columns, 8) if per_channel else int(code.scales)
-    if scale_dtype == "none" and name != "FP8":
-        raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
-    block_bytes = group * bits // 8 + 2 * (scale_dtype != "none")
-    return GroupFormat(name, group, block_bytes, _LARGEST[scale_dtype], bits, per_channel, scale_dtype)
+    family: Literal["INT", "FP8"] = "FP8" if name == "FP8" else "INT"
+    largest *= 5 if scale_dtype == "F16" and bits > 3 else 1  # A scale is a value over the end of the grid.
+    return GroupFormat(name, group, group * bits // 8 + scale_bytes, largest, bits, scale_dtype, family, per_channel)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from .hessian import Factor, Floats, Hessian, Importance
 from .kernels import Blocks, Encoded, Kernels
 
 Shape = tuple[int, ...]
+ScaleDtype = Literal["F16", "BF16", "F8_E4M3", "U8", "none"]
+"""As safetensors names them. Only FP8 can do without scales."""
 
 
 def matrix_of(shape: Shape) -> tuple[int, int]:
@@ -120,6 +122,10 @@ class RowFormat(Format):
             return f"a value of {largest:.3g} is beyond {self.name}, which reaches {self.largest:.3g}"
         return None
 
+    def has_blocks_of(self, other: "RowFormat") -> bool:
+        """Whether that one's blocks are this one's as they are."""
+        return False
+
     def alternatives(self, columns: int) -> Iterable["RowFormat"]:
         """Those to suggest in its place."""
         return ()
@@ -169,6 +175,18 @@ class RowFormat(Format):
     def joined(self, planes: Sequence[Blocks], rows: int) -> Blocks:
         parts = [plane.reshape(-1, width) for plane, width in zip(planes, self.plane_widths, strict=True)]
         return np.concatenate(parts, axis=1).reshape(rows, -1)
+
+
+@dataclass(frozen=True)
+class PlanarFormat(RowFormat):
+    """One of the group formats: a file has its codes in one tensor, and its scales in another."""
+
+    code_bits: int
+    scale_dtype: ScaleDtype
+
+    @property
+    def bare(self) -> bool:
+        return self.scale_dtype == "none"
 
 
 Row = TypeVar("Row", bound=RowFormat)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..formats.group import GroupFormat
-from ..formats.protocol import RowFormat
+from ..formats.protocol import PlanarFormat, RowFormat
 from ..models import Model
 from ..models.parameters import Parameter
 from ..planning.document import Plan, TensorPlan
@@ -88,7 +87,7 @@ def _format(target: FlatTarget, parameter: Parameter, entry: TensorPlan, found: 
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
         if found.non_finite:
             warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
-        return None if parameter.role.matrix or not parameter.source.numeric else target.exact
+        return target.kept_as(parameter)
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
     try:
@@ -106,7 +105,10 @@ def _parameter_ops(
     target: FlatTarget, parameter: Parameter, format: RowFormat | None, guide: GuideRef | None, found: Scan
 ) -> Iterator[AnyOp]:
     name = value = parameter.source.name
-    yield Load(outputs=(value,), params=LoadParams(tensor=name, chunks=found.chunks))
+    loading = LoadParams(tensor=name, chunks=found.chunks)
+    if packed := format and not parameter.source.numeric:
+        loading = loading.model_copy(update={"format": parameter.source.dtype, "shape": parameter.source.shape})
+    yield Load(outputs=(value,), params=loading)
     if parameter.transposed:
         yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
     for op in _respelling_ops(parameter, value) if target.standard_spelling else ():
@@ -118,8 +120,8 @@ def _parameter_ops(
     widened = target.standard_spelling and (parameter.added or parameter.logarithm)
     if guide and guide.column_order and not target.standard_spelling:
         guide = guide.model_copy(update={"column_order": None})
-    if format and format.name != ("F32" if widened else parameter.source.dtype):
-        scale_dtype = format.scale_dtype if isinstance(format, GroupFormat) else None
+    if format and (packed or format.name != ("F32" if widened else parameter.source.dtype)):
+        scale_dtype = format.scale_dtype if isinstance(format, PlanarFormat) else None
         params = QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide)
         yield Quantize(inputs=(value,), outputs=(value := f"{name}:encoded",), params=params)
     yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(**dict(target.place(parameter))))

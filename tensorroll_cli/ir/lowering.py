@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import repeat, starmap
+from itertools import count, repeat, starmap
 
 from ..backends import BackendSpec, backend_spec, toolchain_of
 from ..backends.circuits.trace import TRACE
@@ -77,10 +77,11 @@ def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
             shape=value.shape,
             file=home,
             offset=offset,
+            planes=layout.planes.get(number),
             bytes=value.bytes,
             piece_rows=rows_a_piece[op.outputs[0]],
         )
-        for (seq, op, value), offset, home in zip(emits, layout.offsets, layout.homes or repeat(None), strict=False)
+        for number, (seq, op, value), offset, home in zip(count(), emits, layout.offsets, layout.homes or repeat(None))
     )
     source = target.source.model_copy(update={"model": model.source.model})
     placement = tuple(backend_of(op, types, spec, backend) for op in ops)
@@ -166,18 +167,21 @@ def check_program(program: Program, model: Model) -> Types:
     made = [(seq, name, value.label, value.shape, value.bytes) for seq, name, value in emitted]
     if (
         made != [(output.seq, output.tensor, output.format, output.shape, output.bytes) for output in manifest.outputs]
-        or not _fits(program)
+        or not _fits(program, types)
         or len(manifest.placement) != len(ops)
     ):
         raise InputError("the program's ops no longer fit its layout; edit the IR instead, and run `lower` again")
     return types
 
 
-def _fits(program: Program) -> bool:
+def _fits(program: Program, types: Types) -> bool:
     """Whether each output lies in its file, after the header and apart from the others."""
-    files, spans = program.files, defaultdict(list)
+    files, spans = program.files, defaultdict[int, list[tuple[int, int]]](list)
     for output in program.manifest.outputs:
-        spans[output.file or 0].append((output.offset, output.offset + output.bytes))
+        value = types[program.manifest.ir.ops[output.seq].outputs[0]]
+        if output.planes and len(output.planes) + 1 != len(value.format.plane_widths):
+            return False
+        spans[output.file or 0] += [(span.start, span.stop) for span in output.spans(value, range(value.rows))]
     edges = [
         [file.header_bytes, *(edge for span in sorted(spans.pop(index, ())) for edge in span), file.bytes]
         for index, file in enumerate(files)

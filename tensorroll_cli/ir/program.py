@@ -15,6 +15,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import write_whole
 from ..targets.layout import File
 from .ops import Ir
+from .values import ValueType
 
 MANIFEST, HEADER = "program.json", "header.bin"
 FileName = Annotated[str, Field(pattern=r"^(src/)?\w[\w.-]*$")]
@@ -30,12 +31,21 @@ class Output(Document):
     file: NonNegativeInt | None = None
     """Its place in `files`."""
     offset: StatedSize
+    planes: tuple[StatedSize, ...] | None = None
+    """Where its scales and then its offsets start, unless they follow its codes: a stack keeps each kind together."""
     bytes: StatedSize
     piece_rows: PositiveInt
 
     @property
     def rows(self) -> int:
         return max(math.prod(self.shape[:-1]), 1)
+
+    def spans(self, value: ValueType, rows: range) -> tuple[range, ...]:
+        """Where these rows of its value lie in the file, for each plane."""
+        if not self.planes:
+            return tuple(range(self.offset + span.start, self.offset + span.stop) for span in value.spans(rows))
+        planes = zip((self.offset, *self.planes), value.spans(range(0)), value.spans(rows), strict=True)
+        return tuple(range(at + own.start - first.start, at + own.stop - first.start) for at, first, own in planes)
 
 
 class Manifest(Document):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..formats.forms import Raw
-from ..formats.group import GroupFormat
+from ..formats.protocol import PlanarFormat
 from ..models import Model
 from ..planning.roll.survey import BAND_WEIGHTS
 from ..runtime.documents import parse
@@ -61,7 +61,7 @@ def _load(part: Encoding, shape: tuple[int, ...]) -> LoadParams:
         "tensor": part.data.name,
         "form": part.form,
         "format": part.format and part.format.name,
-        "scale_dtype": part.format.scale_dtype if isinstance(part.format, GroupFormat) else None,
+        "scale_dtype": part.format.scale_dtype if isinstance(part.format, PlanarFormat) else None,
         "shape": shape if part.form or part.format else None,
     }
     return parse(LoadParams, fields, part.data.path)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import cached_property
 
@@ -23,6 +23,10 @@ _DRAFT_INPUT = "eh_proj.weight"
 
 class LanguageModel:
     def __init__(self, checkpoint: Checkpoint, family: Family, views: dict[str, View]) -> None:
+        self._runs = defaultdict[str, list[View]](list)
+        for view in views.values():
+            self._runs[view.within or ""].append(view)
+        views = {view.tensor.name: view for view in self._runs.pop("", ())}
         self.checkpoint, self.family, self._views = checkpoint, family, views
         self.purpose = purpose_of(checkpoint)
         if family.layers > len(checkpoint.tensors):
@@ -64,6 +68,16 @@ class LanguageModel:
                 one = Parameter(name, standard, whole.shape, role, layer=one.layer, source=whole, gain=gain)
             found.setdefault(one.source.name, replace(one, shape=one.source_shape or one.shape, column_order=()))
         return list(found.values())
+
+    def apart(self, one: Parameter) -> list[Parameter]:
+        """Each of its runs, where the family has views of those; or else itself."""
+        bare_name, views = self.family.bare_name, self._runs.get(one.source.name, ())
+        return [
+            replace(
+                one, name=bare_name(view.tensor.name), shape=view.tensor.shape, runs=1, source=view.tensor, within=view
+            )
+            for view in views
+        ] or [one]
 
     @cached_property
     def drafting(self) -> set[str]:

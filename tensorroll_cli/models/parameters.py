@@ -80,6 +80,8 @@ class View(NamedTuple):
     """It is only the even outputs within those slices, for 0, or the odd ones, for 1."""
     transposed: bool = False
     """Whether its rows are columns of the whole."""
+    within: str | None = None
+    """Another view, of which it is one of the `runs`. Only a runtime that wants those apart uses it."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from ..formats import FORMATS, format_named, row_format_named
+from ..formats import FORMATS, format_name, row_format_named
 from ..formats.presets import PRESETS, preset_named
 from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
@@ -44,7 +44,7 @@ class Budget:
             vars(self).update(preset=preset_named(self.preset))
         if self.context is not None and not (self.fit is not None and 0 < self.context < _MOST_CONTEXT):
             raise InputError(f"--context {self.context}: it is for --fit; give both, and a number of tokens above 0")
-        _ = self.type is None or format_named(self.type), self.limit(weights=1), self.memory, self.kl
+        _ = self.type is None or format_name(self.type), self.limit(weights=1), self.memory, self.kl
 
     @property
     def kind(self) -> str:

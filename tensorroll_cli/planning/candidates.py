@@ -1,6 +1,7 @@
 """Which formats each tensor may take, under --set, --type and --formats."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from ..formats import F32, FORMATS
 from ..models.parameters import Parameter
@@ -9,9 +10,19 @@ from ..targets.target import Candidates, FlatTarget
 from .request import Budget, PlanOptions, settings_among
 
 
+def _named(text: str, target: FlatTarget) -> list[str]:
+    """A `*` stands for any characters."""
+    if "*" not in text:
+        return [target.format_name(text)]
+    known = list(dict.fromkeys(name for one in target.parameters for name in target.formats(one)))
+    if not (names := [name for name in known if fnmatchcase(name, text.strip().upper())]):
+        raise InputError(f"--formats '{text}' matches no format of a {target.noun}; their names are like {some(known)}")
+    return names
+
+
 class Rules:
     def __init__(self, options: PlanOptions, target: FlatTarget) -> None:
-        self._target, self._among = target, list(map(target.format_name, options.format_names))
+        self._target, self._among = target, [name for text in options.format_names for name in _named(text, target)]
         own = {one.source.name: one.source_names for one in target.parameters}
         placed = {one.source.name: [target.place(one).tensor] for one in target.parameters} if options.set else {}
         self._settings = settings_among(options.set, target.format_name, own, placed)

@@ -8,11 +8,14 @@ from ..runtime.observer import unheard
 from .artifact import Artifact, Files
 from .compressed_tensors import CompressedTensorsTarget
 from .gguf import GgufTarget
+from .mlx import MlxTarget
 from .restored import RestoredTarget
 from .roll import RollTarget
 from .target import Target
 
-TARGETS: dict[str, type[Target]] = {one.name: one for one in (GgufTarget, RollTarget, CompressedTensorsTarget)}
+TARGETS: dict[str, type[Target]] = {
+    one.name: one for one in (GgufTarget, RollTarget, CompressedTensorsTarget, MlxTarget)
+}
 """An IR that names none goes to the first that can hold it."""
 
 
@@ -63,7 +66,7 @@ def target_for(output: Path, named: str | None) -> type[Target]:
 def find_artifact(path: Path) -> Artifact | None:
     """Any part stands for the whole. Where several targets would read it, the one that wrote it does."""
     found = [one.reader(one, files) for one in TARGETS.values() if (files := one.reader.find(path))]
-    return max(found, key=lambda artifact: bool(artifact.ours), default=None)
+    return max(found, key=lambda artifact: (bool(artifact.ours), artifact.recognised), default=None)
 
 
 def open_artifact(path: Path, whole: bool = True) -> Artifact:

@@ -112,6 +112,11 @@ class Artifact(ABC):
         return list(filter(self.marked, self.files))
 
     @property
+    def recognised(self) -> bool:
+        """Whether it is sure to be of its kind, and not just a checkpoint that could be read as one."""
+        return True
+
+    @property
     def bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 

@@ -1,6 +1,7 @@
 """What goes into an artifact, and where in its files."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
@@ -56,3 +57,5 @@ class Layout:
     files: tuple[File, ...] = ()
     homes: tuple[int, ...] = ()
     """Where there are several files, each tensor's."""
+    planes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """For a tensor whose planes do not follow one another, by its number: the offsets of all but the first."""

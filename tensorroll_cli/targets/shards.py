@@ -1,7 +1,7 @@
 """Dividing an artifact's tensors among files of a given size."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from ..runtime.errors import InputError, some
@@ -45,12 +45,16 @@ def divide(
 
 
 def joined(shards: Sequence[Shard]) -> Layout:
+    before = accumulate((len(layout.offsets) for _, layout in shards), initial=0)
     return Layout(
         header=b"".join(layout.header for _, layout in shards),
         offsets=tuple(offset for _, layout in shards for offset in layout.offsets),
         bytes=sum(layout.bytes for name, layout in shards if holds_weights(name)),
         files=tuple(File(name=name, bytes=layout.bytes, header_bytes=len(layout.header)) for name, layout in shards),
         homes=tuple(index for index, (_, layout) in enumerate(shards) for _ in layout.offsets),
+        planes={
+            at + n: own for (_, layout), at in zip(shards, before, strict=False) for n, own in layout.planes.items()
+        },
     )
 
 

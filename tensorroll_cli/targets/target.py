@@ -197,6 +197,10 @@ class FlatTarget(Target):
     def place(self, parameter: Parameter) -> Place:
         return Place(tensor=parameter.source.name)
 
+    def kept_as(self, parameter: Parameter) -> RowFormat | None:
+        """What holds it when it is preserved, if not its source's own bytes."""
+        return None if parameter.role.matrix or not parameter.source.numeric else self.exact
+
     def together(self, parameter: Parameter) -> str | None:
         """Parameters with the same word here must have the same format."""
         return None

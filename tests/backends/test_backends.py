@@ -81,7 +81,8 @@ def assert_product(found, activations, weights):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")],
+    [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")]
+    + [("INT3", "BF16"), ("AFFINE2:32", "F16"), ("AFFINE5", "BF16")],
 )
 def test_group_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
     values, format = WEIGHTS[:, :256], group_format(name, 256, dtype)
@@ -91,7 +92,7 @@ def test_group_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
     assert_as_plain(backend, values, format, factorize(hessian, 0.1, group=format.ordered_in))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "INT4:64", "INT4:channel"])
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "INT4:64", "INT4:channel", "AFFINE3:128"])
 def test_a_low_rank_factor_gives_the_scalar_kernels_bytes(backend, name):
     format, values = FORMATS.get(name) or group_format(name, 768, "BF16"), np.resize(WEIGHTS, (18, 768))
     vectors = np.random.default_rng(0).normal(size=(768, 12)).astype(np.float32)

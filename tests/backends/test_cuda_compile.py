@@ -9,11 +9,10 @@ from outside import tool
 
 from tensorroll_cli.backends.cuda import sources
 from tensorroll_cli.formats import FORMATS
-from tensorroll_cli.formats.block import OctetFormat
-from tensorroll_cli.formats.group import NAMES, group_format
+from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
 
 FAMILIES = (75, 80, 90, 120)
-GROUP_FORMATS = [group_format(name, 128, dtype) for name in NAMES for dtype in ("F16", "BF16")]
+GROUP_FORMATS = [group_format(name, 128, dtype) for name in (*NAMES, *AFFINE_NAMES) for dtype in ("F16", "BF16")]
 
 
 def complaints(folder, name, text, architectures=FAMILIES):
@@ -28,9 +27,9 @@ def complaints(folder, name, text, architectures=FAMILIES):
 
 def test_every_kernel_compiles_without_a_spill(tmp_path):
     texts = sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")])
-    # The octet formats share nearly all their code, so they take the generations in turn.
-    octets = sources.every_kernel(one for one in FORMATS.values() if isinstance(one, OctetFormat))
-    only = {name: [FAMILIES[turn // 2 % len(FAMILIES)]] for turn, name in enumerate(list(octets)[2:])}
+    # The formats share nearly all their code, so all but a few take the generations in turn.
+    everywhere = sources.every_kernel([FORMATS["Q4_K"], group_format("AFFINE4", 128, "BF16")])
+    only = {name: [FAMILIES[turn % len(FAMILIES)]] for turn, name in enumerate(sorted(texts.keys() - everywhere))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = pool.map(lambda name: complaints(tmp_path, name, texts[name], only.get(name, FAMILIES)), texts)
         said = dict(zip(texts, found, strict=True))

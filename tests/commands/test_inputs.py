@@ -16,8 +16,8 @@ from tensorroll_cli.calibration import calibrate
 
 DOWN, UP = "model.layers.0.mlp.down_proj.weight", "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, HEAD, WEIGHTS = "model.embed_tokens.weight", "lm_head.weight", "model.safetensors"
-SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "compressed-tensors": ""}
-TYPES = {"gguf": "Q8_0", "roll": "INT8", "compressed-tensors": "INT8"}
+SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "compressed-tensors": "", "mlx": ""}
+TYPES = {"gguf": "Q8_0", "roll": "INT8", "compressed-tensors": "INT8", "mlx": "AFFINE8:32"}
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n"
 NAME = "[bold]../'\"<script>\x1b[31m"
 every_target = pytest.mark.parametrize("target", SUFFIXES)
@@ -198,7 +198,7 @@ def test_buffers_unknown_tensors_odd_shapes_and_names(cli, made, model, tmp_path
     tiny.edit_weights(model, lambda tensors: tensors.update(odd))
     back, said = staged(cli, made, model, target)
     plan, source = json.loads((tmp_path / "out-plan.json").read_text()), load_file(model / WEIGHTS)
-    dropped = {"gguf": odd.keys(), "roll": set(), "compressed-tensors": {"h.0.attn.bias"}}[target]
+    dropped = {"gguf": odd.keys(), "roll": set(), "compressed-tensors": {"h.0.attn.bias"}, "mlx": odd.keys()}[target]
     assert plan["dropped"].keys() == dropped and all(plan["dropped"].values())
     assert back.keys() == plan["tensors"].keys() == source.keys() - plan["dropped"].keys()
     assert all((back[name].shape, back[name].dtype) == (source[name].shape, source[name].dtype) for name in back)

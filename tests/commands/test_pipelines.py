@@ -92,7 +92,7 @@ def test_no_colour_and_no_bars(arguments, words):
     [
         ("qu", ["quantize"]),
         ("inspect --ht", ["--html"]),
-        ("quantize --target ''", ["gguf", "roll", "compressed-tensors"]),
+        ("quantize --target ''", ["gguf", "roll", "compressed-tensors", "mlx"]),
         ("lower --backend cu", ["cuda", "cudaq"]),
         ("doctor --require q", ["qsharp"]),
         ("run --simulator s", ["sparse"]),

@@ -1,4 +1,4 @@
-"""The encoders of compressed-tensors' formats. That library unpacks what they write."""
+"""The encoders of the group formats. compressed-tensors unpacks what they write."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_feedback import HESSIAN, WEIGHTS
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats.group import NAMES, group_format
+from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
 from tensorroll_cli.formats.hessian import factorize
 
 FORMATS = [
-    *(group_format(name, 512, "BF16") for name in NAMES),
+    *(group_format(name, 512, "BF16") for name in (*NAMES, *AFFINE_NAMES)),
+    group_format("AFFINE3", 512, "F16"),
     group_format("INT4", 512, "F16"),
     group_format("FP8", 512, "none"),
 ]
@@ -25,9 +26,10 @@ def judged(blocks, format):
         levels = codes.view(torch.float8_e4m3fn).float()
     else:
         levels = unpack_from_int32(codes.view(torch.int32), format.code_bits, (len(codes), 512)).float()
-    for plane in scales:
+        levels += (1 << format.code_bits - 1) * (format.family == "AFFINE")
+    for plane, operation in zip(scales, (torch.mul, torch.add), strict=False):
         dtype = torch.float16 if format.scale_dtype == "F16" else torch.bfloat16
-        levels *= plane.view(dtype).float().repeat_interleave(format.block_size, 1)
+        levels = operation(levels, plane.view(dtype).float().repeat_interleave(format.block_size, 1))
     return levels.numpy()
 
 
@@ -35,6 +37,9 @@ def test_bytes_by_hand():
     values = np.tile(np.arange(-8, 8, dtype=np.float32) / 2, (1, 2))
     block = CpuBackend().encode(values, group_format("INT4", 32, "BF16")).blocks.tobytes()
     assert block.hex() == "1032547698badcfe" * 2 + "003f"
+    values = np.tile(np.arange(8, dtype=np.float32) / 2 - 1, (1, 4))
+    block = CpuBackend().encode(values, group_format("AFFINE3:32", 32, "BF16")).blocks.tobytes()
+    assert block.hex() == "88c6fa" * 4 + "003f" + "80bf"
 
 
 def test_bare_fp8_rounds_as_torch_does():
@@ -53,7 +58,7 @@ def test_it_decodes_as_the_library_does_and_beats_scaling_by_the_largest_value(f
         scales = np.abs(groups).max(1, keepdims=True) / (top - 0.5)
         assert (
             encoded.losses.sum()
-            < (1 if format.code_bits == 8 else 0.9)
+            < (1 if format.code_bits > 4 else 0.9)
             * ((np.round(groups / scales).clip(-top, top - 1) * scales - groups) ** 2).sum()
         )
 

@@ -144,7 +144,11 @@ def test_split_files_run(release):
 
 @pytest.mark.parametrize(
     ("arguments", "names"),
-    [("--target compressed-tensors", ["INT4", "INT8"]), ("--target roll --type INT4", ["INT4.safetensors"])],
+    [
+        ("--target compressed-tensors", ["INT4", "INT8"]),
+        ("--target mlx --bits 4.5", ["4.5bpw"]),
+        ("--target roll --type INT4", ["INT4.safetensors"]),
+    ],
 )
 def test_other_targets(cli, release, source, arguments, names):
     tiny.edit_json(source / "tokenizer_config.json", name_or_path="/home/someone/model")

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
@@ -29,7 +30,8 @@ def folder(cli):
 
 
 def loaded(path):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    dtype = torch.bfloat16 if "fp4" in (path / "config.json").read_text() else "auto"
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True, dtype=dtype)
     assert not any(report.values()), report
     model(TOKENS)  # It unpacks on first use.
     return model.requires_grad_(False)
@@ -40,7 +42,7 @@ def assert_loads_as_restored(cli, source):
     assert {name: (t.shape, t.dtype) for name, t in ours.items()} == {
         name: (t.shape, t.dtype) for name, t in load_file(source / "model.safetensors").items()
     }
-    assert max(relative_error(theirs[name], ours[name]) for name in ours) < 1e-9
+    assert max(relative_error(theirs[name], ours[name].to(theirs[name].dtype)) for name in ours) < 1e-9
     return ours
 
 
@@ -54,7 +56,10 @@ def schemes():
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("W4A16", 0.013), ("int4:channel", 0.015), ("INT8:64", 4e-5), ("FP8", 8e-4), ("BF16", 4e-6)]
+    ("name", "most"),
+    [("W4A16", 0.013), ("int4:channel", 0.015), ("INT8:64", 4e-5), ("FP8", 8e-4), ("BF16", 4e-6)]
+    + [("INT2", 0.15), ("INT3:64", 0.05), ("INT5:channel", 0.004), ("INT6:128", 8e-4), ("INT7", 1.5e-4)]
+    + [("NVFP4", 0.01), ("mxfp4", 0.016)],
 )
 def test_each_type(cli, folder, original, name, most):
     folder(original, "--type", name)
@@ -83,6 +88,39 @@ def test_a_mix_fits_its_budget_and_fused_modules_share_a_scheme(cli, folder, tmp
     assert all((OUT / path.name).read_bytes() == path.read_bytes() for path in source.glob("tokenizer*"))
 
 
+def test_other_widths_are_announced_and_can_be_ruled_out(folder, original):
+    def widths():
+        return {json.loads(one)["num_bits"] for one in schemes().values()}
+
+    assert "need vLLM 0.36" in folder(original, "--bits", 6).stderr and widths() - {4, 8}
+    assert "vLLM" not in folder(original, "--bits", 6, "--formats", "INT4*,INT8*,FP8").stderr and widths() == {4, 8}
+    assert "matches no format" in folder(original, "--bits", 6, "--formats", "INT9*", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "instead"), [("INT3", None), ("MXFP4", None), ("FP8", 8), ("NVFP4", 4), ("INT4:channel", 4)]
+)
+def test_experts_get_only_what_the_runtimes_load(cli, folder, tmp_path, name, instead):
+    source = families.write(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64)
+    said = folder(source, "--type", name).stderr
+    experts = next(json.loads(one) for target, one in schemes().items() if "experts" in target)
+    assert ("instead of" in said) == bool(instead)
+    assert not instead or (experts["num_bits"], experts["type"], experts["strategy"]) == (instead, "int", "group")
+    ours = restored(cli, OUT.absolute())["model.layers.1.mlp.experts.2.down_proj.weight"]
+    assert relative_error(loaded(OUT).model.layers[1].mlp.experts.down_proj[2], ours) < 1e-5  # It rounds to BF16.
+    if instead:
+        assert "experts" in folder(source, "--type", "INT8", "--set", f"experts={name}").stderr
+
+
+@pytest.mark.parametrize("name", ["INT3", "NVFP4", "MXFP4"])
+def test_eval_reads_them_without_our_header(cli, folder, original, name):
+    folder(original, "--type", name)
+    tiny.edit_weights(shutil.copytree(OUT, Path("theirs")), lambda tensors: None)
+    text = families.write_text(Path())
+    ours, theirs = cli.json("eval", OUT, "theirs", "--against", original, "--text", text)["artifacts"]
+    assert ours["kl"] == theirs["kl"] > 0
+
+
 def test_set_moves_a_whole_fused_set_and_a_plan_cannot_part_it(cli, folder, original):
     folder(original, "--type", "INT4", "--set", r"0\.self_attn\.k_proj=FP8")
     assert {name for name, one in schemes().items() if "float" in one} == {
@@ -95,10 +133,10 @@ def test_set_moves_a_whole_fused_set_and_a_plan_cannot_part_it(cli, folder, orig
 
 
 def test_an_fp8_embedding_is_announced_and_can_be_ruled_out(folder, original):
-    assert "runtimes widen it" in folder(original, "--bits", 5).stderr
+    assert "from 106.50 kB to 425.98 kB" in folder(original, "--bits", 5).stderr
     assert load_file(OUT / "model.safetensors")["model.embed_tokens.weight"].dtype == torch.float8_e4m3fn
     assert "widen" not in folder(original, "--bits", 6, "--set", "embed_tokens=BF16").stderr
-    assert "cannot be packed" in folder(original, "--bits", 4, status=2).stderr
+    assert "cannot be packed" in folder(original, "--bits", 2.5, status=2).stderr
     assert "it can be FP8, F16" in folder(original, "--bits", 6, "--set", "embed_tokens=INT4", status=2).stderr
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...api.inputs import open_model
-from ...formats import FORMATS, format_named
+from ...formats import FORMATS, format_bits
 from ...formats.forms import family_names
 from ...ir.ops import Emit, Ir, Quantize
 from ...ir.program import Output
@@ -57,7 +57,7 @@ def artifact_items(artifact: Artifact) -> list[Item]:
 
 def _asked(format: str | None, bits: int | None) -> tuple[str, float | None]:
     if format:
-        return format, format_named(format).bits
+        return format, format_bits(format)
     return f"{bits or 8} bits", min(max(bits or 8, 0), 32)
 
 

@@ -35,7 +35,7 @@ class LoadParams(Document):
     format: FormatName | None = None
     """The tensor's bytes are values of `shape`, in this form or as rows in this GGUF format."""
     scale_dtype: ScaleDtype | None = None
-    """With it the format is of compressed-tensors, and the bytes are all its codes and then all its scales."""
+    """With it the format is a group format, and the bytes are all its codes and then all its scales."""
     data: JsonValue = None
     shape: tuple[NonNegativeInt, ...] | None = None
 
@@ -103,7 +103,7 @@ class QuantizeParams(Document):
     """For the leaves, in turn."""
     bits: int | None = None
     scale_dtype: ScaleDtype | None = None
-    """With it the format is of compressed-tensors, and not of the roll container."""
+    """With it the format is a group format, and not one of GGUF or of the roll container."""
     guide: GuideRef | None = None
 
     @model_validator(mode="after")
@@ -195,7 +195,7 @@ class EmitParams(Document):
     tensor: str | None = None
     artifact: str | None = None
     slices: Slices | None = None
-    """The part of the source tensor of that name which it stands for; in GGUF, an expert's place in its stack."""
+    """The part of the source tensor of that name which it stands for; or else an expert's place in its stack."""
     also: tuple[Place, ...] | None = None
     """Other places that have the same values."""
 

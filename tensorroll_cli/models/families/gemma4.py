@@ -97,7 +97,7 @@ class Gemma4(Layered):
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
-        limits.HEAD_SIZE.check("it", self._heads(self.layers - 1)[0])
+        limits.HEAD_SIZE.check("it", self.heads(self.layers - 1)[0])
         if self.enable_moe_block and not (self.moe_intermediate_size and 0 < (self.top_k_experts or 0) <= self.experts):
             raise ValueError(
                 "enable_moe_block needs moe_intermediate_size, num_experts, and top_k_experts of at most that"
@@ -121,7 +121,7 @@ class Gemma4(Layered):
         """So many layers compute their keys and values."""
         return self.layers - self.num_kv_shared_layers
 
-    def _heads(self, layer: int) -> tuple[int, int]:
+    def heads(self, layer: int) -> tuple[int, int]:
         """Their size, and how many have keys."""
         own = (self.per_layer_config or {}).get(layer, _Heads())
         if self.per_layer_config is None and self.is_full(layer):
@@ -136,12 +136,15 @@ class Gemma4(Layered):
         views = list[View]()
         for name, stack in tensors.items():
             if (found := _STACK.fullmatch(name)) and len(stack.shape) == 3 and stack.numeric:
-                views += unstacked(stack, found["experts"], [found["matrix"]], module=False)
+                views += (own := list(unstacked(stack, found["experts"], [found["matrix"]], module=False)))
+                halves = unstacked(stack, found["experts"], ["gate_proj", "up_proj"], module=False)
+                if found["matrix"] == "gate_up_proj":
+                    views += (half._replace(within=own[n // 2].tensor.name) for n, half in enumerate(halves))
         return {view.tensor.name: view for view in views}
 
     def refusal(self) -> str | None:
-        own, full_size = self._own_keys, self._heads(self.layers - 1)[0]
-        if any(self._heads(n)[0] != (full_size if self.is_full(n) else self.head_size) for n in range(self.layers)):
+        own, full_size = self._own_keys, self.heads(self.layers - 1)[0]
+        if any(self.heads(n)[0] != (full_size if self.is_full(n) else self.head_size) for n in range(self.layers)):
             return "llama.cpp's gemma4 needs one head_dim for each type of layer"
         if own < 2 or (own < self.layers and (self.is_full(own - 2) or not self.is_full(own - 1))):
             return "llama.cpp's gemma4 needs the layers with keys of their own to end in a sliding one and a full one"
@@ -150,10 +153,10 @@ class Gemma4(Layered):
         return None
 
     def settings(self) -> Settings:
-        layers, full_size = range(self.layers), self._heads(self.layers - 1)[0]
+        layers, full_size = range(self.layers), self.heads(self.layers - 1)[0]
         keys = super().settings() | {
             "feed_forward_length": _one_or_each([self._inner(layer) for layer in layers]),
-            "attention.head_count_kv": _one_or_each([self._heads(layer)[1] for layer in layers]),
+            "attention.head_count_kv": _one_or_each([self.heads(layer)[1] for layer in layers]),
             "attention.sliding_window": self.sliding_window,
             "attention.sliding_window_pattern": [not self.is_full(layer) for layer in layers],
             "attention.shared_kv_layers": self.num_kv_shared_layers,
@@ -171,7 +174,7 @@ class Gemma4(Layered):
 
     def constants(self) -> dict[str, tuple[float, ...]]:
         """Full attention rotates only its fastest pairs."""
-        size = self._heads(self.layers - 1)[0]
+        size = self.heads(self.layers - 1)[0]
         turning = int(self.ropes.full_attention.partial_rotary_factor * size // 2)
         return {"rope_freqs.weight": (1.0,) * turning + (_NEVER,) * (size // 2 - turning)}
 
@@ -197,7 +200,7 @@ class Gemma4(Layered):
         yield Part("layer_scalar", "layer_output_scale.weight", (1,))
 
     def _attention(self, layer: int) -> Iterator[Part]:
-        width, (size, kv_heads) = self.hidden_size, self._heads(layer)
+        width, (size, kv_heads) = self.hidden_size, self.heads(layer)
         yield from linear("q_proj", "attn_q", (self.num_attention_heads * size, width), QUERY, False)
         yield Part("q_norm.weight", "attn_q_norm.weight", (size,))
         if layer < self._own_keys:

@@ -27,7 +27,9 @@ class _Qwen(Llama):
     def _without_idle_keys(cls, config: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in config.items() if key != "mlp_bias"}
 
-    def refusal(self) -> str | None:
+    @property
+    def window(self) -> int | None:
+        """Of the layers that slide, if any do."""
         window = self.sliding_window if self.use_sliding_window else None
         if self.experts:  # A mixture reads neither of the other keys.
             slides = True
@@ -35,7 +37,10 @@ class _Qwen(Llama):
             slides = (self.max_window_layers or 0) < self.layers
         else:
             slides = "sliding_attention" in self.layer_types
-        if slides and window and window < self.max_position_embeddings:
+        return window if slides and window and window < self.max_position_embeddings else None
+
+    def refusal(self) -> str | None:
+        if window := self.window:
             return f"use_sliding_window gives layers a window of {window}, and llama.cpp's {self.name} has none"
         return super().refusal()
 

@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from ...formats.fp4 import PlanarFp4
 from ...formats.group import GroupFormat
+from ...formats.protocol import PlanarFormat
 from ...models.families.base import Family
 from ...models.parameters import EMBEDDING, ROUTER, Parameter
 from ...runtime.observer import warn
@@ -12,6 +14,8 @@ from ..layout import Stored
 
 _EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
 """The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
+_STORAGE = {"FP8": "naive-quantized", "NVFP4": "nvfp4-pack-quantized", "MXFP4": "mxfp4-pack-quantized"}
+_SCALE_DTYPES = {"F8_E4M3": "torch.float8_e4m3fn", "U8": "torch.uint8"}
 
 
 def _target(name: str, parameter: Parameter | None) -> str:
@@ -36,34 +40,38 @@ def _unique(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _weights(format: GroupFormat) -> dict[str, object]:
-    return {
+def _weights(format: PlanarFormat) -> dict[str, object]:
+    per_channel = isinstance(format, GroupFormat) and format.per_channel
+    weights: dict[str, object] = {
         "num_bits": format.code_bits,
-        "type": "float" if format.floating else "int",
+        "type": "float" if format.name in _STORAGE else "int",
         "symmetric": True,
-        "strategy": "channel" if format.per_channel else "group",
-        "group_size": None if format.per_channel else format.block_size,
+        "strategy": "channel" if per_channel else "tensor_group" if format.name == "NVFP4" else "group",
+        "group_size": None if per_channel else format.block_size,
         "dynamic": False,
         "actorder": None,
     }
+    if isinstance(format, PlanarFp4):
+        return weights | {"group_size": format.group, "scale_dtype": _SCALE_DTYPES[format.scale_dtype]}
+    return weights
 
 
 def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter]) -> dict[str, object]:
     """vLLM wants every Linear module to be a target or ignored."""
-    schemes, targets = dict[str, GroupFormat](), defaultdict(list)
+    schemes, targets = dict[str, PlanarFormat](), defaultdict(list)
     by_name = {one.source.name: one for one in parameters}
     embeddings = {one.source.name for one in parameters if one.role == EMBEDDING}
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         parameter = by_name.get(tensor.name)
-        if isinstance(tensor.format, GroupFormat) and not tensor.format.bare:
+        if isinstance(tensor.format, PlanarFormat) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
             targets[tensor.format.name].append(_target(tensor.name, parameter))
         elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and tensor.name not in embeddings:
             ignored.append(_target(tensor.name, parameter))
     if schemes and _EXPERTS in ignored:
         warn("the experts stay floats, and transformers loads such a folder only if they are quantized; give them INT8")
-    storage = {name: "naive-quantized" if one.floating else "pack-quantized" for name, one in schemes.items()}
+    storage = {name: _STORAGE.get(name, "pack-quantized") for name in schemes}
     groups = {
         f"group_{number}": {
             "targets": _unique(targets[name]),

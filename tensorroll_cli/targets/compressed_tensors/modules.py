@@ -1,37 +1,64 @@
-"""A module's weight as compressed-tensors stores it: codes, scales and a shape, each a tensor of its own."""
+"""A module's weight as compressed-tensors stores it, and the tensors that it takes."""
 
 import math
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ...formats import fp4
 from ...formats.codebook.levels import e4m3
-from ...formats.group import ScaleDtype, integers
+from ...formats.group import GroupFormat, group_format, integers, unsigned
 from ...formats.hessian import Floats
-from ...formats.kernels import Blocks
+from ...formats.protocol import PlanarFormat, ScaleDtype
 from ...models.families.base import Family
 from ...runtime.errors import InputError
 from ...sources.tensor import Decoded, Tensor, widened
+from ..artifact import Encoding
+from ..folder.modules import Module, bytes_of, scales_of
+from ..folder.weights_file import Run
+from ..layout import Stored
+from ..safetensors_header import Entry, native_entry
 
-_SUFFIXES = ("_packed", "_scale", "_shape", "_zero_point", "_g_idx")
-_SCALE_DTYPES: dict[str, ScaleDtype] = {"F16": "F16", "BF16": "BF16", "": "none"}
+_CONSTANTS = ("_shape", "_global_scale")
+_SUFFIXES = ("_packed", "_scale", "_zero_point", "_g_idx", *_CONSTANTS)
+_SCALE_DTYPES: dict[str, ScaleDtype] = {"F16": "F16", "BF16": "BF16", "F8_E4M3": "F8_E4M3", "U8": "U8", "": "none"}
 
 
-def _bytes(tensor: Tensor, rows: range) -> Blocks:
-    return replace(tensor, dtype="U8", shape=(tensor.shape[0], tensor.bytes // max(tensor.shape[0], 1))).read(rows)
+def run_of(tensor: Stored) -> Run:
+    name, format = tensor.name, tensor.format
+    if (entry := native_entry(tensor)) and not tensor.also:
+        return Run([entry])
+    held = isinstance(format, fp4.PlanarFp4) or (isinstance(format, GroupFormat) and format.family != "AFFINE")
+    if not (held and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.also):
+        raise InputError(
+            f"{name}: compressed-tensors holds whole tensors: floats, or a module's matrix `.weight` that was "
+            "quantized to one of its formats with a `scale_dtype`"
+        )
+    assert isinstance(format, PlanarFormat)
+    if format.bare:
+        return Run([Entry(name, "F8_E4M3", tensor.shape, tensor.bytes)])
+    rows, columns = tensor.shape
+    code_bytes, scale_bytes = (columns // format.block_size * width for width in format.plane_widths)
+    groups = scale_bytes if isinstance(format, fp4.PlanarFp4) else scale_bytes // 2
+    scales = Entry(f"{name}_scale", format.scale_dtype, (rows, groups), rows * scale_bytes)
+    if isinstance(format, fp4.PlanarFp4):
+        divisor = Entry(f"{name}_global_scale", "F32", (1,), 4), struct.pack("<f", format.divisor)
+        packed = Entry(f"{name}_packed", "U8", (rows, code_bytes), rows * code_bytes)
+        return Run([packed, scales], [divisor] * (format.name == "NVFP4"))
+    if format.name == "FP8":
+        return Run([Entry(name, "F8_E4M3", tensor.shape, rows * code_bytes), scales])
+    shape = Entry(f"{name}_shape", "I64", (2,), 16), struct.pack("<2q", rows, columns)
+    return Run([Entry(f"{name}_packed", "I32", (rows, code_bytes // 4), rows * code_bytes), scales], [shape])
 
 
-@dataclass(frozen=True)
-class Module:
-    """A tensor of the source, and those that hold it, by their suffixes. `""` is the one with its own name."""
-
-    name: str
-    parts: dict[str, Tensor]
+class CompressedModule(Module):
+    """The part `""` is the one with its own name."""
 
     @property
-    def codes(self) -> Tensor:
-        return self.parts.get("_packed") or self.parts[""]
+    def planes(self) -> list[Tensor]:
+        return [self.parts.get("_packed") or self.parts[""], *filter(None, [self.scales])]
 
     @property
     def scales(self) -> Tensor | None:
@@ -46,66 +73,79 @@ class Module:
         return bool(self.scales) or (self.is_embedding and self.codes.dtype == "F8_E4M3")
 
     @property
-    def scale_dtype(self) -> ScaleDtype | None:
-        return _SCALE_DTYPES.get(self.scales.dtype if self.scales else "")
+    def _is_fp4(self) -> bool:
+        return "_packed" in self.parts and self.codes.dtype == "U8" and len(self.codes.shape) == 2
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if "_packed" not in self.parts:
-            return self.codes.shape
+        if "_packed" not in self.parts or self._is_fp4:
+            return (self.codes.shape[0], 2 * self.codes.shape[1]) if self._is_fp4 else self.codes.shape
         stated = self.parts.get("_shape")
         shape = tuple(stated.raw().read(range(1))[0].view("<i8").tolist()) if stated and stated.bytes == 16 else (0, 0)
-        if shape[:1] != self.codes.shape[:1] or math.prod(shape) not in (self.codes.bytes, 2 * self.codes.bytes):
-            raise InputError(f"{self.codes.path}: {self.name} is not whole rows of 4- or 8-bit integers")
+        if self.codes.shape not in [(shape[0], -(-shape[1] * bits // 32)) for bits in range(2, 9)] or min(shape) < 1:
+            raise InputError(f"{self.codes.path}: {self.name} is not whole rows of 2- to 8-bit integers")
         return shape
 
     @property
     def _bits(self) -> int:
-        return 8 * self.codes.bytes // max(math.prod(self.shape), 1)
+        return min(8 * self.codes.bytes // max(math.prod(self.shape), 1), 8)
 
     @property
     def format(self) -> str:
         if not self.scales:
             return "FP8" if self.quantized else self.codes.dtype
+        if self._is_fp4:
+            return "MXFP4" if self.scales.dtype == "U8" else "NVFP4"
         family = "FP8" if self.codes.dtype == "F8_E4M3" else f"INT{self._bits}"
         groups = self.scales.shape[-1] if self.scales.shape else 1
         name = f"{family}:{'channel' if groups <= 1 else math.prod(self.shape[-1:]) // groups}"
         return {"FP8:channel": "FP8"}.get(name, name.removesuffix(":32"))
 
-    @property
-    def whole(self) -> Tensor:
-        """Of our own files: its codes and scales as one run of bytes."""
-        size = self.codes.bytes + (self.scales.bytes if self.scales else 0)
-        return replace(self.codes, name=self.name, dtype="U8", shape=(size,), bytes=size)
+    def encoding(self, ours: bool) -> Encoding:
+        if not self.quantized:
+            return Encoding(self.codes)
+        if ours and (dtype := _SCALE_DTYPES.get(self.scales.dtype if self.scales else "")):
+            return Encoding(self.whole, group_format(self.format, self.shape[-1], dtype))
+        return Encoding(self.decoded())
 
     def decoded(self) -> Decoded:
-        """Other tools write groups of any length, and zero points."""
+        """Other tools write groups of any length, zero points and other divisors."""
         codes, scales, shape = self.codes, self.scales, self.shape
-        known = len(shape) == 2 and codes.bytes and codes.dtype in ("I32", "F8_E4M3") and "_g_idx" not in self.parts
-        by_rows = not scales or (scales.numeric and len(scales.shape) == 2 and scales.shape[:1] == shape[:1])
-        if not (known and by_rows) or (scales and shape[1] % scales.shape[1]):
-            raise InputError(f"{codes.path}: {self.name} is not packed integers or FP8, with scales by groups or rows")
+        known = len(shape) == 2 and codes.bytes and (codes.dtype in ("I32", "F8_E4M3") or self._is_fp4)
+        divisor = self.parts.get("_global_scale")
+        known = known and "_g_idx" not in self.parts and (not divisor or (divisor.numeric and divisor.bytes <= 4))
+        by_rows = not scales or (len(scales.shape) == 2 and scales.shape[:1] == shape[:1] and scales.bytes)
+        readable = not scales or scales.numeric or (self._is_fp4 and scales.dtype in ("U8", "F8_E4M3"))
+        if not (known and by_rows and readable) or (scales and shape[1] % scales.shape[1]):
+            raise InputError(
+                f"{codes.path}: {self.name} is not packed integers, FP4 or FP8, with scales by groups or rows"
+            )
         return Decoded.of(codes, shape, self._rows)
 
     def _rows(self, rows: range) -> Floats:
-        codes = _bytes(self.codes, rows)
-        levels = integers(codes, self._bits) if self.codes.dtype == "I32" else e4m3()[0][codes]
+        codes = bytes_of(self.codes, rows)
+        if self.codes.dtype == "I32":
+            levels = np.ascontiguousarray(integers(codes, self._bits)[:, : self.shape[1]])
+        else:
+            levels = fp4.LEVELS[unsigned(codes, 4)] if self._is_fp4 else e4m3()[0][codes]
         if self.scales:
             groups = levels.reshape(len(rows), self.scales.shape[1], -1)
             if (zeros := self.parts.get("_zero_point")) and zeros.dtype == "I32":  # Packed along the rows.
-                by_groups = np.ascontiguousarray(_bytes(zeros, range(zeros.shape[0])).view("<u4").T).view(np.uint8)
+                by_groups = np.ascontiguousarray(bytes_of(zeros, range(zeros.shape[0])).view("<u4").T).view(np.uint8)
                 groups -= integers(by_groups, self._bits).T[rows.start : rows.stop, :, None]
-            groups *= widened(self.scales.read(rows))[..., None]
+            groups *= scales_of(self.scales, rows, powers=self.scales.dtype == "U8")
+        if divisor := self.parts.get("_global_scale"):
+            levels /= widened(replace(divisor, shape=(1,)).read(range(1)))[0, 0]
         return levels
 
 
-def modules_of(tensors: Sequence[Tensor]) -> dict[str, Module]:
+def modules_of(tensors: Sequence[Tensor]) -> dict[str, CompressedModule]:
     """In the order in which their codes are given."""
     names, parts = {tensor.name for tensor in tensors}, dict[str, dict[str, Tensor]]()
-    for tensor in sorted(tensors, key=lambda tensor: tensor.name.endswith(".weight_shape")):
+    for tensor in sorted(tensors, key=lambda tensor: tensor.name.endswith(_CONSTANTS)):
         suffix = next((one for one in _SUFFIXES if tensor.name.endswith(f".weight{one}")), "")
         name = tensor.name.removesuffix(suffix)
         if f"{name}_scale" not in names or not names & {name, f"{name}_packed"}:
             name, suffix = tensor.name, ""
         parts.setdefault(name, {})[suffix] = tensor
-    return {name: Module(name, own) for name, own in parts.items()}
+    return {name: CompressedModule(name, own) for name, own in parts.items()}

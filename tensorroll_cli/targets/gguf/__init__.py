@@ -1,6 +1,5 @@
 """A causal language model as llama.cpp loads it."""
 
-import re
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
@@ -11,7 +10,7 @@ from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
-from ...models.language import BUFFERS, LanguageModel
+from ...models.language import LanguageModel
 from ...models.padding import described, padded, whole_widths
 from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter
 from ...runtime.errors import InputError, some
@@ -23,18 +22,19 @@ from ...sources.gguf.header import Value as Value
 from ...sources.gguf.header import encode_metadata as encode_metadata
 from ...sources.location import Source
 from ...sources.tensor import DTYPE_BITS
+from .. import origins as origins
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
+from ..stacks import place_in_stack
 from ..target import Customs, FlatTarget, Overhead, TargetOptions
+from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
-from . import origins as origins
 from .outline import Outline, Shaped
 from .overrides import overridden as overridden
 from .reader import GgufFile
 from .vocabulary import loadable_name as loadable_name
 from .vocabulary import vocabulary_metadata as vocabulary_metadata
 
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\.")
 _LONGEST_BLOCK, _TERNARY_ROWS = 256, 4
 _NOT_LOOKED_UP = ("TQ1_0", "TQ2_0", "NVFP4")
 
@@ -141,24 +141,8 @@ class GgufTarget(FlatTarget):
             warn(f"copied, as they are already quantized ({types}): {some([one.name for one in narrow])}")
 
     def _place(self, language: LanguageModel) -> None:
-        self.parameters, self.constants, family = language.parameters, language.constants, language.family.architecture
-        reasons = {
-            BUFFERS: "a buffer that llama.cpp computes for itself",
-            _VISION: "part of the vision model, which llama.cpp reads from a separate mmproj file",
-        } | {re.compile(pattern): why for pattern, why in language.family.spare.items()}
-        known = {name: why for pattern, why in reasons.items() for name in filter(pattern.match, language.unused)}
-        drafting = [name for name in language.unused if name in language.drafting]
-        known |= dict.fromkeys(drafting, "part of a layer that only guesses further tokens, for speculative decoding")
-        if drafting:
-            warn(f"dropped, as parts of the layers for multi-token prediction: {some(drafting)}")
-        if packed := [one.source_names[-1] for one in language.parameters if not one.source.numeric]:
-            warn(f"copied, as they are already quantized: {some(dict.fromkeys(packed))}")
-        unknown = f"llama.cpp's {family} has no place for it"
-        self.dropped = {name: known.get(name, unknown) for name in language.unused} | self.dropped
-        if vision := list(filter(_VISION.match, language.unused)):
-            warn(f"only the text model is written; dropped, as parts of the vision model: {some(vision)}")
-        if others := [name for name in language.unused if name not in known]:
-            warn(f"dropped, because llama.cpp's {family} has no place for them: {some(others)}")
+        self.parameters, self.constants = language.parameters, language.constants
+        self.dropped = dropped_for("llama.cpp", language, "reads from a separate mmproj file") | self.dropped
 
     @classmethod
     def accepted(cls, options: TargetOptions) -> TargetOptions:
@@ -218,7 +202,7 @@ class GgufTarget(FlatTarget):
         return f"{self.why_exact}, not as {format}; say PRESERVE"
 
     def place(self, parameter: Parameter) -> Place:
-        slices = container.place_in_stack(parameter.expert.number) if parameter.expert else None
+        slices = place_in_stack(parameter.expert.number) if parameter.expert else None
         return Place(tensor=parameter.standard_name, slices=slices)
 
     def together(self, parameter: Parameter) -> str | None:

@@ -5,8 +5,6 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
 
 from ...formats.block import BlockFormat
 from ...formats.forms import Raw
@@ -14,8 +12,8 @@ from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
 from ...sources.gguf.header import ALIGNMENT, encode_metadata, encode_strings
 from ...sources.gguf.types import ggml_type
-from ...sources.windows import Slices
 from ..layout import Layout, Stored
+from ..stacks import stacked
 
 TENSOR_CHECKSUMS = "tensorroll.tensor_sha256"
 HEADER_CHECKSUM = "tensorroll.header_sha256"
@@ -39,32 +37,8 @@ def refusal(tensor: Stored) -> str | None:
     return None
 
 
-def place_in_stack(number: int) -> Slices:
-    return (number, number + 1), None, None
-
-
 def _is_expert(tensor: Stored) -> bool:
     return len(tensor.shape) == 2 and len(tensor.slices or ()) == 3
-
-
-def _stacked(tensors: Sequence[Stored]) -> list[tuple[Stored, int]]:
-    """The tensors of the file, each with the number of its parts: a layer's experts are one tensor."""
-    stacks = {}
-    for name, group in groupby(tensors, key=lambda tensor: tensor.name):
-        whole, *others = parts = list(group)
-        if cause := next(filter(None, map(refusal, parts)), None):
-            raise InputError(f"{name}: {cause}")
-        places = [part.slices for part in parts]
-        if name in stacks or places not in ([None], list(map(place_in_stack, range(len(parts))))):
-            raise InputError(f"{name}: EMIT its experts one after another, from the slices [[0, 1], null, null] on")
-        if odd := next((one for one in others if (one.format, one.shape) != (whole.format, whole.shape)), None):
-            raise InputError(
-                f"{name}: GGUF stacks a layer's experts, so they need one format and shape, but the first is "
-                f"{whole.format.name} {list(whole.shape)} and expert {parts.index(odd)} is {odd.format.name} "
-                f"{list(odd.shape)}; give them all the same"
-            )
-        stacks[name] = replace(whole, shape=(len(parts), *whole.shape)) if whole.slices else whole, len(parts)
-    return list(stacks.values())
 
 
 def file_type(tensors: Sequence[Stored]) -> int:
@@ -79,7 +53,10 @@ def file_type(tensors: Sequence[Stored]) -> int:
 def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | None = None) -> Layout:
     """The checksum slots come first, where `seal` can find them without parsing."""
     infos, offsets, data_bytes = [], list[int](), 0
-    for tensor, parts in _stacked(tensors):
+    for tensor in tensors:
+        if cause := refusal(tensor):
+            raise InputError(f"{tensor.name}: {cause}")
+    for tensor, parts in stacked(tensors, "GGUF"):
         rank, size = len(tensor.shape), tensor.bytes
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _type_number(tensor), data_bytes)
         infos.append(encode_strings([tensor.name]) + fields)

@@ -3,14 +3,15 @@
 import math
 import re
 import struct
+from operator import attrgetter
 
 from ...models.language import LanguageModel
 from ...runtime.errors import InputError
 from ...sources.gguf.checkpoint import GgufCheckpoint
 from ...sources.gguf.header import NUMBERS, Value, encode_metadata, encode_strings
 from ...sources.location import Source
+from .. import origins
 from ..target import TargetOptions
-from . import origins
 from .description import description
 from .overrides import overridden
 from .usage import usage_metadata
@@ -40,7 +41,7 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
         **description(source, sum(math.prod(one.shape) for one in language.parameters if not one.twin)),
         **_OURS,
         "tensorroll.source_revision": source.revision,
-        origins.KEY: origins.describe(language.parameters, options.padded),
+        origins.KEY: origins.describe(language.parameters, attrgetter("standard_name"), options.padded),
         f"{name}.vocab_size": language.embedding.shape[0],
     }
     metadata = (

@@ -3,11 +3,9 @@
 import hashlib
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property
-from itertools import groupby
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,38 +23,15 @@ from ...sources.gguf.parts import named_parts, read_whole, whole_path
 from ...sources.gguf.tensors import decoded, stored_rows
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
-from ...sources.windows import Slices
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
+from ..origins import KEY, Held, Origins, read_origins, restorables_of
 from ..target import Overhead
 from . import labels, memory
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
-from .origins import Origin, Origins, read_origins
 from .outline import Outline, Shaped
 
 _SCALING = re.compile(r"\.scaling\.(?!yarn_beta|yarn_truncate|finetuned)")
 """The keys that change a model by being left out."""
-
-
-def _as_half(tensor: Restorable, parity: int | None, axis: int) -> Restorable:
-    """Of one with twice the outputs: all the even ones, and then all the odd ones. `axis` is the first or the last."""
-    if parity is None:
-        return tensor
-    shape, slices = list(tensor.shape), list[tuple[int, int] | None]([None] * len(tensor.shape))
-    length = shape[axis]
-    shape[axis], slices[axis] = 2 * length, (parity * length, (parity + 1) * length)
-    order = (*range(0, 2 * length, 2), *range(1, 2 * length, 2))
-    half = replace(tensor, shape=tuple(shape), parts=(tensor.parts[0]._replace(slices=tuple(slices)),))
-    return replace(half, column_order=order) if axis else replace(half, order=order)
-
-
-def _in_order(bands: list[Restorable]) -> Iterator[Restorable]:
-    """The two halves of a band become one."""
-    for _, group in groupby(sorted(bands, key=lambda band: band.slices or ()), key=lambda band: band.slices):
-        first, *others = group
-        if first.parts[0].slices:
-            yield replace(first, parts=tuple(part for half in (first, *others) for part in half.parts))
-        else:
-            yield from (first, *others)
 
 
 class GgufFile(Artifact):
@@ -90,7 +65,7 @@ class GgufFile(Artifact):
 
     @cached_property
     def _origins(self) -> Origins:
-        return read_origins(self.path, self._header)
+        return read_origins(self.path, self._header.metadata.get(KEY))
 
     def _padding(self, info: TensorInfo) -> Padding | None:
         padding = origin.padding if (origin := self._origins.of(info.name)) else None
@@ -128,43 +103,8 @@ class GgufFile(Artifact):
         """A file that does not say where its tensors came from gives them in F32, under its own names."""
         if language:
             return list(self._of_model(language))
-        origins, infos = self._origins, self._infos
-        twins = {name: infos[one.twin] for name, one in origins.tensors.items() if one.twin in infos}
-        bands = defaultdict[str, list[Restorable]](list)
-        for name, info in (infos | {name: info for name, info in twins.items() if name not in infos}).items():
-            if origin := origins.of(name) if origins.tensors else Origin(source=name, dtype="F32"):
-                for band in self._of_origin(info, origin):
-                    bands[band.name].append(band)
-        return [band for own in bands.values() for band in _in_order(own)]
-
-    def _of_origin(self, info: TensorInfo, origin: Origin) -> Iterator[Restorable]:
-        whole = Restorable(
-            origin.source,
-            origin.dtype,
-            shape := self._shape(info),
-            (self._encoding(info),),
-            bool(origin.transposed),
-            origin.order or (),
-            origin.added or 0,
-            column_order=origin.column_order or (),
-            source_shape=origin.shape,
-            logarithm=bool(origin.logarithm),
-        )
-        if not (origin.experts or origin.rows):
-            yield _as_half(whole, origin.parity, -1)
-            return
-        if len(info.shape) != 3 and (origin.experts or len(info.shape) != 2):
-            raise InputError(f"{info.path}: {info.name} is said to be a stack of experts, but is not; build it again")
-        columns = 0, shape[-2 if origin.transposed else -1] * (1 if origin.parity is None else 2)
-        if len(info.shape) == 2:
-            yield replace(whole, slices=(origin.rows, columns))
-            return
-        for number in range(info.shape[0]):
-            name, parts = origin.source.replace("#", str(number), 1), (self._encoding(info, number),)
-            slices: Slices | None = origin.rows and ((number, number + 1), origin.rows, columns)
-            if origin.rows and (step := origin.step):
-                slices = (number * step + origin.rows[0], number * step + origin.rows[1]), columns
-            yield _as_half(replace(whole, name=name, shape=shape[1:], parts=parts, slices=slices), origin.parity, 0)
+        found = {name: Held(self._shape(info), partial(self._encoding, info)) for name, info in self._infos.items()}
+        return restorables_of(self.path, self._origins, found)
 
     def _of_model(self, language: LanguageModel) -> Iterator[Restorable]:
         parts: list[Part] = [one for one in language.parameters if one.role != HEAD]

@@ -8,6 +8,7 @@ from ...runtime.sizes import rounded
 from ...sources.gguf.header import ALIGNMENT, encode_metadata
 from ..layout import Layout, Stored
 from ..shards import Shard, divide, joined
+from ..stacks import place_in_stack
 from . import container
 
 _ENTRY_BYTES = 160
@@ -33,7 +34,7 @@ def lay_out(
         return whole
 
     def adds(tensor: Stored) -> int:
-        first = tensor.slices in (None, container.place_in_stack(0))
+        first = tensor.slices in (None, place_in_stack(0))
         return rounded(tensor.bytes, ALIGNMENT) + first * _ENTRY_BYTES
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)

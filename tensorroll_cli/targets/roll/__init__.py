@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ...formats.forms import Leaf, Raw, StorageForm
-from ...formats.group import GroupFormat
+from ...formats.protocol import PlanarFormat
 from ...runtime.errors import InputError
 from ...sources.file_type import CONTAINER
 from ...sources.tensor import ARRAY_TYPES, Tensor
@@ -27,8 +27,8 @@ class RollTarget(TreeTarget):
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
         entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
         for tensor in tensors:
-            if isinstance(tensor.format, GroupFormat):
-                raise InputError(f"{tensor.name}: `scale_dtype` is for compressed-tensors; leave it out")
+            if isinstance(tensor.format, PlanarFormat):
+                raise InputError(f"{tensor.name}: `scale_dtype` is for compressed-tensors and MLX; leave it out")
             form, entry = tensor.form or Leaf(format=tensor.format.name), native_entry(tensor)
             native = entry and not tensor.slices and entry.dtype == self._whole(tensor.place, tensor, form)[0]
             if not (entry and native):

@@ -18,9 +18,7 @@ int main() {
                            {data, Dtype::F32, rows, columns, 4, 4 * rows},
                            {data, Dtype::BF16, rows, columns, 2 * columns, 2},
                            {data, Dtype::F16, rows, columns, 2, 2 * rows}};
-    for (int i = 0; i < TENSORROLL_SET.format_count; ++i) {
-        const FormatKernels& format = TENSORROLL_SET.formats[i];
-        if (format.code_bits) continue;
+    for (const FormatKernels& format : TENSORROLL_SET.formats) {
         printf("%s\n", format.name);
         if (format.lattice_bytes && fread(lattice, format.lattice_bytes, 1, stdin) != 1) return 1;
         // Emulated, a search of a lattice is slow, and the other ways only read the values differently.

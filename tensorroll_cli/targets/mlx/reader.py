@@ -1,0 +1,83 @@
+"""Reading an MLX folder: ours, or anyone's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from ...models.families.base import Family
+from ...models.language import LanguageModel
+from ...models.parameters import HEAD
+from ...runtime.documents import parse, read_json
+from ...runtime.errors import InputError
+from ...sources.safetensors.file import own_metadata
+from ...sources.tensor import Tensor
+from ..artifact import AGAINST, Files, Restorable
+from ..folder.reader import Folder
+from ..origins import KEY, Held, read_origins, restorables_of
+from .modules import MlxModule, Scheme, modules_of
+from .names import bare_name_of, parameters_of
+
+
+class MlxFolder(Folder):
+    marks = ("tensorroll.mlx_sha256",)
+
+    @classmethod
+    def find(cls, path: Path) -> Files | None:
+        if not (files := super().find(path)) or any(map(cls.marked, files.weights)):
+            return files
+        with suppress(InputError):
+            return files if own_metadata(files.weights[0]).get("format") == "mlx" else None
+        return None
+
+    @cached_property
+    def _schemes(self) -> dict[str, Scheme]:
+        stated = read_json(path := self.path / "config.json").get("quantization")
+        stated = stated if isinstance(stated, dict) else {}
+        own = {name: one for name, one in stated.items() if isinstance(one, dict)}
+        return {name: parse(Scheme, one, path) for name, one in (own | {"": stated}).items()}
+
+    def _scheme(self, module: str) -> Scheme:
+        return self._schemes.get(module) or self._schemes[""]
+
+    def modules_of(self, tensors: Sequence[Tensor]) -> dict[str, MlxModule]:
+        return modules_of(tensors, self._scheme)
+
+    @property
+    def _modules(self) -> dict[str, MlxModule]:
+        return {name: one for name, one in self.modules.items() if isinstance(one, MlxModule)}
+
+    def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
+        if language:
+            return self._of_model(language)
+        origins = read_origins(self.path, self.stated(KEY) if self.ours else None)
+        held = {name: Held(one.shape, one.matrix) for name, one in self._modules.items()}
+        return restorables_of(self.path, origins, held)
+
+    def _of_model(self, language: LanguageModel) -> list[Restorable]:
+        modules, family = {Family.bare_name(name): one for name, one in self._modules.items()}, language.family
+        # mlx-lm turns the convolutions round and adds 1 to such a family's norms, when it loads or converts a model.
+        raised = any(name.endswith("conv1d.weight") and one.shape[-1:] == (1,) for name, one in modules.items())
+        added = {one.source.name: one.added * raised for one in language.parameters}
+        parts = [one for one in parameters_of(language) if one.role != HEAD]
+        if family.head().name in modules:
+            parts.append(replace(language.embedding, name=family.head().name, role=HEAD))
+        found = {}
+        for part in parts:
+            module = modules.get(name := bare_name_of(family, part))
+            shape = (part.expert.of, *part.shape) if part.expert else part.shape
+            if module is None or [n for n in module.shape if n > 1] != [n for n in shape if n > 1]:
+                cause = f"has the shape {list(module.shape)}, not {list(shape)}" if module else "is missing"
+                raise InputError(f"{self.path}: {name} {cause}; {AGAINST}")
+            encoding = module.matrix(part.expert.number if part.expert else None, shape)
+            raising = added.get(part.source.name, 0)
+            found[part.name] = Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, added=raising)
+        for whole in language.parameters:
+            if (runs := language.apart(whole))[1:]:
+                bands = [((n * one.shape[0], (n + 1) * one.shape[0]), None) for n, one in enumerate(runs)]
+                own = (
+                    found.pop(one.name).parts[0]._replace(slices=band) for one, band in zip(runs, bands, strict=True)
+                )
+                found[whole.name] = Restorable(whole.name, "F32", whole.shape, tuple(own))
+        return list(found.values())
