@@ -15,7 +15,7 @@ WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda simulators gpu-kit gpu-check
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda simulators vllm-check gpu-kit gpu-check
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -51,6 +51,11 @@ sanitize: .venv/dev
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 "$(BIN)/python" fuzz/sanitized.py build/sanitize/tensorroll_cli -k 'not cuda' \
 	  fuzz/test_native.py tests/formats/test_encoders.py tests/formats/test_codebook.py tests/formats/test_feedback.py tests/ir/test_gemm.py
+
+# For a Debian host on x86-64. The first run builds vLLM, which takes about half an hour on two cores.
+vllm-check: .venv/dev
+	@[ -x .tools/vllm/python ] || $(PYTHON) scripts/build_vllm.py .tools/vllm --conda "$(CONDA)"
+	"$(BIN)/python" benchmarks/vllm_check.py
 
 gpu-kit: .venv/base
 	"$(BIN)/pip" install -q $(CHECK_TOOLS)

@@ -9,7 +9,7 @@ from rolls import relative_error, restored
 from safetensors.torch import load_file
 
 SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors", "folder": "", "parts": ".gguf"}
-SUFFIXES |= {"matched": ".gguf", "padded": ".gguf"}
+SUFFIXES |= {"matched": ".gguf", "padded": ".gguf", "stacks": ""}
 
 
 @pytest.fixture
@@ -37,13 +37,14 @@ def test_artifacts_and_their_records(cli, written, name):
 
 
 @pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program"])
-@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts", "matched", "padded"])
+@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts", "matched", "padded", "stacks"])
 def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     """Error feedback may choose other codes on another machine, so they are held to the error that they had."""
     cli("inspect", f"{target}-{stage}")
-    model = "converted.gguf" if target == "matched" else "model"
+    model = {"matched": "converted.gguf", "stacks": "mixture"}.get(target, "model")
     cli("run", f"{target}-{stage}", "--model", model, "-o", out := written / f"again{SUFFIXES[target]}")
-    source, found = load_file(written / "model/model.safetensors"), restored(cli, out)
+    source = load_file(written / ("mixture" if target == "stacks" else "model") / "model.safetensors")
+    found = restored(cli, out)
     for name, values in load_file(written / f"{target}-restored.safetensors").items():
         assert relative_error(found[name], source[name]) == pytest.approx(relative_error(values, source[name]), rel=0.3)
 

@@ -29,7 +29,7 @@ def value_types(ops: Sequence[AnyOp], model: Model) -> dict[str, ValueType]:
                 if (op.tensor, op.params.slices) in emitted:
                     raise InputError(f"an earlier op has stored {op.tensor!r}; rename one")
                 emitted.add((op.tensor, op.params.slices))
-            types[op.outputs[0]] = _result(op, [_as_seen(op, name, types[name]) for name in op.inputs], model)
+            types[op.outputs[0]] = _result(op, [_as_seen(op, name, types[name], model) for name in op.inputs], model)
         except InputError as error:
             raise InputError(f"op {seq} ({op.op} {op.outputs[0]}): {error}") from error
     if not emitted:
@@ -47,8 +47,9 @@ def _result(op: AnyOp, inputs: Sequence[ValueType], model: Model) -> ValueType:
     return result
 
 
-def _as_seen(op: AnyOp, name: str, value: ValueType) -> ValueType:
+def _as_seen(op: AnyOp, name: str, value: ValueType, model: Model) -> ValueType:
     if isinstance(value.form, Raw) and not isinstance(op, Emit):
+        _ = model.checkpoint.config  # That it is quantized already is the more useful thing to hear.
         raise InputError(
             f"{name} is {value.form.dtype} {list(value.shape)}, with no floats to compute on; only EMIT takes it"
         )

@@ -11,7 +11,7 @@ import tensorroll_cli as tensorroll
 WIDTH = 256
 MARGIN = 1.15
 """Over what is measured. The last bits of the statistics go by the processor, which moves the shares by about 2%."""
-SUFFIXES = {"gguf": ".gguf", "compressed-tensors": "", "mlx": "", "roll": ".safetensors"}
+SUFFIXES = {"gguf": ".gguf", "compressed-tensors": "", "roll": ".safetensors"}
 
 
 def correlate(tensors):
