@@ -1,4 +1,4 @@
-"""Text for other tools to calibrate on, which is neither of those that they are measured on: a small model writes it."""
+"""Text for other tools to calibrate on, and not to be measured on: a small model writes it."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Builds vLLM's CPU back end from its source distribution into a folder, for x86-64 Linux. A second run resumes.
 
 FOLDER/python then runs a script that imports vllm. The compiler is conda-forge's. vLLM's own build would clone oneDNN;
-this one takes Debian's source of it, so it needs a Debian host. The result is for checking folders, and too slow to serve.
+this one takes Debian's source of it, so it needs a Debian host. The result is too slow to serve with.
 """
 
 import argparse

@@ -81,8 +81,16 @@ def assert_product(found, activations, weights):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("INT4", "F16"), ("INT4:channel", "BF16"), ("INT8:128", "BF16"), ("FP8", "F16"), ("FP8", "none")]
-    + [("INT3", "BF16"), ("AFFINE2:32", "F16"), ("AFFINE5", "BF16")],
+    [
+        ("INT4", "F16"),
+        ("INT4:channel", "BF16"),
+        ("INT8:128", "BF16"),
+        ("FP8", "F16"),
+        ("FP8", "none"),
+        ("INT3", "BF16"),
+        ("AFFINE2:32", "F16"),
+        ("AFFINE5", "BF16"),
+    ],
 )
 def test_group_formats_give_the_scalar_kernels_bytes(backend, name, dtype):
     values, format = WEIGHTS[:, :256], group_format(name, 256, dtype)

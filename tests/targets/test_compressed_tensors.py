@@ -57,9 +57,20 @@ def schemes():
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("W4A16", 0.013), ("int4:channel", 0.015), ("INT8:64", 4e-5), ("FP8", 8e-4), ("BF16", 4e-6)]
-    + [("INT2", 0.15), ("INT3:64", 0.05), ("INT5:channel", 0.004), ("INT6:128", 8e-4), ("INT7", 1.5e-4)]
-    + [("NVFP4", 0.01), ("mxfp4", 0.016)],
+    [
+        ("W4A16", 0.013),
+        ("int4:channel", 0.015),
+        ("INT8:64", 4e-05),
+        ("FP8", 0.0008),
+        ("BF16", 4e-06),
+        ("INT2", 0.15),
+        ("INT3:64", 0.05),
+        ("INT5:channel", 0.004),
+        ("INT6:128", 0.0008),
+        ("INT7", 0.00015),
+        ("NVFP4", 0.01),
+        ("mxfp4", 0.016),
+    ],
 )
 def test_each_type(cli, folder, original, name, most):
     folder(original, "--type", name)
