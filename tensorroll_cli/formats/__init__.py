@@ -29,6 +29,8 @@ def row_format_named(text: str) -> RowFormat:
         raise InputError(f"{name} needs a roll container (.safetensors), or --target compressed-tensors")
     if affine := affine_name(name):
         raise InputError(f"{affine} needs --target mlx")
+    if re.fullmatch(r"[\d.]+", name):
+        raise InputError(f"{text} is no format's name; for a file of that many bits a weight, give --bits {name}")
     raise InputError(f"unknown format {text!r}; {nearest(name, [*FORMATS, 'INT4', 'FP8', 'CB4', 'TCQ4', 'AFFINE4'])}")
 
 

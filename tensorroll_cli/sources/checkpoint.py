@@ -81,7 +81,8 @@ class Checkpoint(ABC):
         """The top level, overridden by `text_config`; or nothing. Refuses what is not a full model in floats."""
         model, config = self.source.model, self.side_file("config.json")
         if quantization := self.unread_quantization:
-            method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "unnamed")
+            nameless = "bitsandbytes" if "load_in_4bit" in quantization else "MLX" if "quantization" in config else None
+            method = quantization.get("quant_method", nameless or "unnamed")
             raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")
         config = config | (nested if isinstance(nested := config.get("text_config"), dict) else {})
         return {key: value for key, value in config.items() if key != "quantization_config"}

@@ -196,16 +196,39 @@ def test_a_short_plan_and_settings(cli, folder, written):
     assert {bits for bits, _ in schemes()} == {2, 8}
 
 
-def test_what_is_refused(cli, folder, written, tmp_path):
+def test_what_is_refused(cli, folder, written):
     for name, cause in (("Q4_K", "MLX has no format"), ("AFFINE7", "2, 3, 4, 5, 6 or 8 bits"), ("INT4", "AFFINE2")):
         assert cause in folder(written("llama"), "--type", name, status=2).stderr
     for out in "m.gguf", "m.safetensors":
         assert "--target mlx" in cli("quantize", written("llama"), "--type", "4bit", "-o", out, status=2).stderr
-    scaled = families.write(tmp_path / "scaled", "qwen3_moe", rope_parameters=families.YARN)
-    assert "no yarn RoPE" in folder(scaled, status=2).stderr
-    assert not OUT.exists()
-    assert "for 4 tokens" in folder(families.write(tmp_path / "window", "mistral", sliding_window=4)).stderr
-    assert "already quantized" in cli("quantize", OUT, "--bits", 6, "-o", "m.gguf", status=2).stderr
+    assert "--bits 4" in folder(written("llama"), "--type", 4, status=2).stderr and not OUT.exists()
+    assert "computes in F32" in folder(written("llama tied"), "--type", "F16").stderr
+    folder(written("llama"))
+    assert "already quantized (MLX)" in cli("quantize", OUT, "--bits", 6, "-o", "m.gguf", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "status", "said"),
+    [
+        ("qwen3_moe", {"rope_parameters": families.YARN}, 2, "no yarn RoPE"),
+        ("qwen3", {"rope_parameters": families.YARN | {"attention_factor": 1.5}}, 2, "attention_factor"),
+        ("qwen3", {"rope_parameters": families.YARN | {"mscale": 0.7}}, 2, "mscale"),
+        ("granitemoehybrid", {"mamba_n_groups": 2}, 2, "mamba_n_groups"),
+        ("glm4_moe", {"num_experts_per_tok": 1}, 2, "norm_topk_prob"),
+        ("gpt2", {"n_inner": 128}, 2, "n_inner"),
+        ("mistral", {"sliding_window": 4}, 0, "for 4 tokens"),
+        ("phi3", {"rope_parameters": LONG | {"long_factor": [2.0] * 8}}, 0, "long_factor"),
+        ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}, 0, "truncate"),
+    ],
+)
+def test_what_mlx_lm_computes_otherwise_is_said(folder, tmp_path, kind, settings, status, said):
+    source = (tiny.write_model if kind in PLAIN else families.write)(tmp_path / "model", kind, **settings)
+    assert said in folder(source, "--type", "8bit:32", status=status).stderr
+
+
+def test_eval_reads_its_mixed_recipes(cli, written):
+    mlx_lm.convert(str(source := written("llama tied")), "theirs", quantize=True, quant_predicate="mixed_3_6")
+    assert evaluated(cli, source, "theirs") == pytest.approx([mlx_divergence(source, "theirs")], rel=0.02)
 
 
 def test_a_real_model(folder):

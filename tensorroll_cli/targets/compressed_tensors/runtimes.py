@@ -1,4 +1,4 @@
-"""What vLLM and transformers load. `make vllm-check` and the tests try each of these rules."""
+"""What vLLM and transformers load. docs/compressed-tensors.md says how each rule is known."""
 
 from collections.abc import Mapping, Sequence
 

@@ -14,6 +14,7 @@ from ...models import Model
 from ...models.families.gpt2 import Gpt2
 from ...models.parameters import HEAD, Parameter
 from ...runtime.errors import InputError
+from ...runtime.observer import warn
 from ...sources.location import Source
 from .. import origins
 from ..folder import FLOATS, FolderTarget
@@ -25,6 +26,8 @@ from ..unused import dropped_for
 from . import config, modules
 from .names import name_of, parameters_of
 from .reader import MlxFolder
+
+_MIXED = "MLX computes in F32 where F16 meets BF16"
 
 
 class MlxTarget(FolderTarget):
@@ -41,6 +44,8 @@ class MlxTarget(FolderTarget):
         super().__init__(model, source, options)
         if cause := config.refusal(self.language):
             raise InputError(f"{self.source.model}: mlx-lm cannot run this model, as {cause}; choose another --target")
+        for caveat in config.caveats(self.language.family):
+            warn(caveat)
         own, self._named = parameters_of(self.language), partial(name_of, self.language.family)
         self.parameters = own if config.ties(self.language.family) else [replace(one, twin=None) for one in own]
         self.dropped = dropped_for("mlx-lm", self.language, "does not run") | self.dropped
@@ -77,14 +82,16 @@ class MlxTarget(FolderTarget):
         return self._named(parameter) if parameter.expert else None
 
     def caveat(self, parameter: Parameter, format: RowFormat) -> str | None:
-        return config.caveat(self.language.family)
+        if parameter.role.matrix and {format.name, self.dtype} == {"F16", "BF16"}:
+            return f"the norms stay {self.dtype}, and {_MIXED}; {self.dtype} matrices would run faster"
+        return None
 
     def candidates(
         self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
     ) -> Candidates:
         def avoided(name: str) -> str | None:
             mixed = name in ("F16", "BF16") and name not in (self.scale_dtype, wanted, *among)
-            return refusal(name) or ("MLX computes in F32 where F16 meets BF16" if mixed else None)
+            return refusal(name) or (_MIXED if mixed else None)
 
         return super().candidates(parameter, avoided, wanted, among)
 

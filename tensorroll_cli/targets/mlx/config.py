@@ -3,6 +3,8 @@
 So each setting is written out, as the family has resolved it. A vision model becomes its text model.
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from ...models.families import model_type
@@ -48,6 +50,14 @@ def refusal(language: LanguageModel) -> str | None:
         "dynamic",
     ):
         return f"it has no {family.rope.rope_type} RoPE in this architecture"
+    if isinstance(family, Llama) and (key := _misread_scaling(family)):
+        return f"it does not scale RoPE by this {key}"
+    if isinstance(family, Gpt2) and family.inner != 4 * family.hidden_size:
+        return "it needs n_inner to be 4 times n_embd"
+    if isinstance(family, GraniteHybrid) and family.period != 1 and family.mamba_n_groups > 1:
+        return "it needs mamba_n_groups to be 1"
+    if isinstance(family, Routed) and family.norm_topk_prob and family.num_experts_per_tok == 1:
+        return "it ignores norm_topk_prob where a token takes one expert"
     if isinstance(family, Qwen2 | Qwen3) and family.window:
         return "it has no sliding window in this architecture"
     if isinstance(family, DeepseekV3) and not family.rope_interleave:
@@ -63,10 +73,25 @@ def refusal(language: LanguageModel) -> str | None:
     return None
 
 
-def caveat(family: Family) -> str | None:
+def _misread_scaling(family: Llama) -> str | None:
+    """The key by which transformers would scale queries and keys otherwise."""
+    if (rope := family.rope).rope_type != "yarn" or isinstance(family, Phi3):
+        return "attention_factor" if rope.attention_factor and rope.rope_type == "longrope" else None
+    ratio = rope.growth(1 if rope.mscale is None else rope.mscale) / rope.growth(rope.mscale_all_dim or 0)
+    wanted = rope.attention_factor or (ratio if rope.mscale and rope.mscale_all_dim else rope.growth())
+    return (
+        None if math.isclose(ratio, wanted, rel_tol=1e-4) else "attention_factor" if rope.attention_factor else "mscale"
+    )
+
+
+def caveats(family: Family) -> Iterator[str]:
+    """Where it differs from transformers for models as they are published, whoever converts them."""
+    if isinstance(family, Phi3) and family.rope.short_factor != family.rope.long_factor:
+        yield "mlx-lm applies long_factor at every length, where transformers has short_factor for short texts"
+    if isinstance(family, Llama) and family.rope.rope_type == "yarn" and not family.rope.truncate:
+        yield "mlx-lm ignores YaRN's `truncate: false`, so it drifts a little from transformers on long texts"
     if isinstance(family, Windowed) and 0 < (family.sliding_window or 0) < family.max_position_embeddings:
-        return f"mlx-lm ignores sliding_window here, so it runs the source's model for {family.sliding_window} tokens"
-    return None
+        yield f"mlx-lm ignores sliding_window here, so it runs the source's model for {family.sliding_window} tokens"
 
 
 def _rope(family: Llama) -> Config:

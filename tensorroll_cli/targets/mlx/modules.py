@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from ...formats import fp4
 from ...formats.codebook.levels import e4m3
@@ -21,14 +21,23 @@ from ..layout import Stored
 from ..safetensors_header import Entry, native_entry
 
 _SUFFIXES = ("weight", "scales", "biases")
+_USUAL = {"mxfp4": (32, 4), "nvfp4": (16, 4), "mxfp8": (32, 8)}
+"""The group and the bits of the modes other than affine."""
 
 
 class Scheme(ExternalDocument):
     """As config.json has it, for all modules and for those that differ."""
 
-    group_size: PositiveInt = 64
-    bits: PositiveInt = 4
+    group_size: PositiveInt
+    bits: PositiveInt
     mode: str = "affine"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_usual_for_the_mode(cls, stated: dict[str, object]) -> dict[str, object]:
+        """mlx-lm's mixed recipes write null for what they leave to it."""
+        size, bits = _USUAL.get(str(stated.get("mode")), (64, 4))
+        return {"group_size": size, "bits": bits} | {key: one for key, one in stated.items() if one is not None}
 
     @classmethod
     def of(cls, format: PlanarFormat) -> "Scheme":
@@ -75,7 +84,7 @@ class MlxModule(Module):
             return codes.shape
         groups, (size, bits, mode) = others[0].shape, self.scheme.model_dump().values()
         dtypes = [one.numeric if mode == "affine" else one.dtype == "U8" for one in others]
-        known = bits <= 8 if mode == "affine" else (mode, bits) in (("mxfp4", 4), ("nvfp4", 4), ("mxfp8", 8))
+        known = bits <= 8 if mode == "affine" else _USUAL.get(mode) == (size, bits)
         alike = len(groups) > 1 and all(one.shape == groups for one in others) and codes.dtype == "U32"
         fits = alike and codes.shape == (*groups[:-1], groups[-1] * size * bits / 32) and codes.bytes
         if not (
