@@ -19,7 +19,17 @@ VLLM = "0.36.0"
 DEBIAN = "trixie"
 """It has oneDNN 3.7."""
 TOOLCHAIN = ("gxx_linux-64=14", "sysroot_linux-64=2.28", "libnuma")
-PACKAGES = ("torch==2.13.0", "cmake", "ninja", "numba", "setuptools<81", "setuptools-rust", "setuptools-scm", "wheel")
+PACKAGES = (
+    "torch==2.13.0",
+    "cmake",
+    "ninja",
+    "numba",
+    "triton",
+    "setuptools<81",
+    "setuptools-rust",
+    "setuptools-scm",
+    "wheel",
+)
 
 
 def run(*command: object, **variables: object) -> None:
@@ -89,6 +99,8 @@ def build(folder: Path, conda: str) -> None:
     run(programs / "cmake", "--install", work, "--component", extension(), "--prefix", vllm)
 
     variables = {"PYTHONPATH": vllm, "LD_LIBRARY_PATH": prefix / "lib", "VLLM_TARGET_DEVICE": "cpu"}
+    # Triton's CPU back end is not in the registry, so its interpreter runs the few kernels that prepare a batch.
+    variables |= {"TRITON_INTERPRET": 1, "CUDA_VISIBLE_DEVICES": ""}
     words = ["exec", "env", *(f"{key}={value}" for key, value in variables.items()), str(programs / "python")]
     (folder / "python").write_text(f'#!/bin/sh\n{shlex.join(words)} "$@"\n')
     (folder / "python").chmod(0o755)
