@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from peer import TENSORROLL, local_folder, standard_library_code, timed
+from peer import TENSORROLL, TOOLS, local_folder, standard_library_code, timed
 from third_text import third_text
 
 METHODS = ("convert", "gptq", "awq", "dynamic_quant", "dwq")
@@ -27,12 +27,14 @@ WORK, MODEL = arguments.work.absolute(), local_folder(arguments.model)
 WORK.mkdir(parents=True, exist_ok=True)
 TEXTS = arguments.prose, standard_library_code(WORK / "code.txt")
 MLX_LM, WIDE = (sys.executable, "-m", "mlx_lm"), WORK / "f32"
+BLAS = str(TOOLS / "llama.cpp/lib/libmkl_rt.so")
+"""MLX's Linux wheel has the reference BLAS, which is many times slower than this one, from `make llama-cpp`."""
 
 
 def once(name: str, *command: object) -> float | str:
     """Its seconds, or why it did not finish."""
     if not (kept := WORK / f"{name}.json").exists():
-        started, own = time.perf_counter(), {"HOME": str(WORK)} if command[:3] == MLX_LM else {}
+        started, own = time.perf_counter(), {"HOME": str(WORK), "LD_PRELOAD": BLAS} if command[:3] == MLX_LM else {}
         settings = {"cwd": WORK, "env": os.environ | own, "timeout": arguments.seconds if own else None}
         try:
             done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **settings)
