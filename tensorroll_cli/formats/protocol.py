@@ -97,6 +97,11 @@ class RowFormat(Format):
         return False
 
     @property
+    def needs_guide(self) -> bool:
+        """Whether, by its weights alone, it harms a model far more than its squared error says."""
+        return False
+
+    @property
     def stands_in(self) -> bool:
         """Whether it may take the place of a narrower one that was asked for."""
         return True

@@ -100,6 +100,17 @@ class Menu:
                 fewer = allowed._replace(formats=[format.name for format in left])
                 self.allowed |= dict.fromkeys((one.source.name for one in together), fewer)
 
+    def drop_formats_that_need_a_guide(self) -> None:
+        """If the budget can do without them."""
+        left = {
+            one.source.name: [format for format in self.formats(one) if not format.needs_guide] or self.formats(one)
+            for one in self.kept
+        }
+        least = self.fixed_bytes + sum(self.bytes_of(one, left[one.source.name][0]) for one in self.kept)
+        if self.limit is not None and least <= self.limit:
+            for name, formats in left.items():
+                self.allowed[name] = self.allowed[name]._replace(formats=[format.name for format in formats])
+
     def solved(self, losses: Mapping[str, Losses]) -> Choice:
         items = [
             [

@@ -105,6 +105,8 @@ class FlatPlanner:
             min(menus, key=lambda menu: menu.least_bytes).refuse()
         for menu in () if self._asked.format_names else fitting:
             menu.drop_slow_formats(_GUIDED_REACH if self._guided else _PLAIN_REACH)
+            if not self._guided:
+                menu.drop_formats_that_need_a_guide()
         if budget.type:
             return [min(menus, key=lambda menu: sum(bool(one.instead_of) for one in menu.allowed.values()))]
         return fitting

@@ -150,6 +150,12 @@ def test_statistics_help_and_the_budget_holds(cli, folder, written, monkeypatch,
     assert ours < 0.8 * plain
 
 
+def test_without_statistics_two_bits_are_a_last_resort(folder, original):
+    for budget, least in (3.45, 3), (3.2, 2):
+        folder(original, "--bits", budget)
+        assert min(bits for bits, _ in schemes()) == least
+
+
 def test_it_computes_in_the_sources_type_and_generates(folder, written):
     folder(written("llama tied"))
     model, tokenizer = mlx_lm.load(str(OUT))
