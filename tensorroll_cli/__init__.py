@@ -13,6 +13,7 @@ __all__ = [
     "build_ir",
     "calibrate",
     "evaluate",
+    "load",
     "lower",
     "plan",
     "quantize",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from .api.build_ir import build_ir
     from .api.calibrate import calibrate
     from .api.evaluate import evaluate
+    from .api.load import load
     from .api.lower import lower
     from .api.plan import plan
     from .api.quantize import quantize

@@ -32,8 +32,10 @@ class Report(Document):
     """The back ends that were required and do not work."""
 
 
-def _probe(name: str, settings: Settings) -> Probe:
+def _probe(name: str, settings: Settings, required: bool) -> Probe:
     harmless = name == "cpu" or (BACKENDS[name].simulators and not toolchain_of(name).installed())
+    if not (harmless or required) and (own := BACKENDS[name].simulators) and settings.simulator not in own:
+        return Probe(name=name, ok=True, tried=False, detail=f"--require {name} runs a circuit on it")
     return probe_here(name, settings) if harmless else probe_apart(name, settings)
 
 
@@ -54,7 +56,7 @@ def _llama_cpp() -> Probe:
 
 def examine(required: Sequence[str], settings: Settings) -> Report:
     wanted = [backend_name(name).replace("auto", "cpu") for name in required]
-    backends = tuple(_probe(name, settings) for name in BACKENDS)
+    backends = tuple(_probe(name, settings, name in wanted) for name in BACKENDS)
     return Report(
         versions={"tensorroll": __version__, "python": platform.python_version()}
         | {name: metadata.version(name) for name in _PACKAGES},

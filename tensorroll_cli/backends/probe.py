@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Probe(Document):
     detail: str
     """What was done or, if it failed, why, and the remedy."""
     causes: tuple[str, ...] = ()
+    tried: Literal[False] | None = None
+    """False where `ok` says only that it is installed."""
 
 
 def check_bytes(backend: Backend, formats: Sequence[RowFormat], remedy: str) -> None:

@@ -24,7 +24,10 @@ def doctor(
     if output:
         check_document_output(file_named(output), [])
         report.write(output)
-    probes = [(one.name, "ok" if one.ok else "unavailable", one.detail) for one in (*report.backends, *report.tools)]
+    probes = [
+        (one.name, "installed" if one.tried is False else "ok" if one.ok else "unavailable", one.detail)
+        for one in (*report.backends, *report.tools)
+    ]
     lines = [
         ", ".join(f"{name} {version}" for name, version in report.versions.items()),
         f"{report.platform}: {report.cores} cores, {show_size(report.memory_bytes)} of memory",

@@ -167,6 +167,11 @@ def test_doctor_is_not_fooled_by_folders(cli, name, absent, monkeypatch):
     assert [one["causes"] for one in report["backends"] if one["name"] == name] == [["not-installed"]]
 
 
+def test_doctor_starts_only_a_simulator_that_is_required(cli, name, installed):
+    (probe,) = (one for one in cli.json("doctor")["backends"] if one["name"] == name)
+    assert probe["tried"] is False and "ran" not in probe["detail"]
+
+
 def test_doctor_runs_a_circuit(cli, name, installed, monkeypatch):
     monkeypatch.chdir(ROOT)
     (probe,) = (one for one in cli.json("doctor", "--require", name)["backends"] if one["name"] == name)

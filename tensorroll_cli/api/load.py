@@ -1,0 +1,71 @@
+"""An artifact's tensors in memory, with no restored copy on disk."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ..backends.cpu import CpuBackend
+from ..execution.checksums import digest_of
+from ..execution.reading import restored_values
+from ..execution.verification import refuse_damaged
+from ..runtime.errors import DamagedError, InputError
+from ..runtime.jobs import Resources
+from ..sources.tensor import ARRAY_TYPES, Tensor, Values
+from ..targets import open_artifact
+from ..targets.artifact import Artifact, Restorable
+
+_COPIED = {"BOOL": "?", "F64": "<f8", "C64": "<c8"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
+}
+
+
+class LazyTensors(Mapping[str, Values]):
+    """Each is checked and decoded whenever it is asked for, and none is kept."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._path, self._backend = artifact.path, CpuBackend()
+        self._checksums = {file: artifact.checksums(file) for file in artifact.files}
+        self._bands = defaultdict[str, list[Restorable]](list)
+        for band in artifact.restorables():
+            self._bands[band.name].append(band)
+
+    def __len__(self) -> int:
+        return len(self._bands)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._bands)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._bands
+
+    def __getitem__(self, name: str) -> Values:
+        if name not in self._bands:
+            raise KeyError(name)
+        bands = self._bands[name]
+        self._check([part.data for band in bands for part in band.parts])
+        if (last := bands[-1]).dtype not in ARRAY_TYPES:
+            if last.dtype not in _COPIED:
+                raise InputError(f"{name}: NumPy has no dtype for {last.dtype}; `restore` the artifact instead")
+            return last.parts[0].data.raw().read(range(1)).view(_COPIED[last.dtype]).reshape(last.shape)
+        dtype = np.float16 if last.dtype == "F16" else np.float32
+        if 0 in last.shape:
+            return np.empty(last.shape, dtype)
+        values = [restored_values(self._path, band, self._backend).reshape(-1) for band in bands]
+        shape = [pair[1] for pair in last.slices if pair] if last.slices else last.restored_shape
+        return (np.concatenate(values) if values[1:] else values[0]).astype(dtype, copy=False).reshape(shape)
+
+    def _check(self, stored: list[Tensor]) -> None:
+        for file, own in self._checksums.items():
+            offsets = [one.offset for one in stored if one.path == file]
+            for name, span in own.spans.items():
+                if any(at in span for at in offsets) and digest_of(file, span).encode() != own.wanted[name]:
+                    raise DamagedError(f"{file}: {name} does not match its checksum; copy or build it again")
+
+
+def load(artifact: str | Path) -> Mapping[str, Values]:
+    """The tensors that `restore` would write, as NumPy arrays by name. NumPy has no BF16, so those come as float32."""
+    found = open_artifact(Path(artifact).absolute())
+    refuse_damaged(found, Resources(), header_only=True)
+    return LazyTensors(found)
