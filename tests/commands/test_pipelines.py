@@ -20,7 +20,7 @@ from outside import ROOT, call, tool
 
 from tensorroll_cli.commands import completions
 from tensorroll_cli.commands.app import app
-from tensorroll_cli.formats import format_named
+from tensorroll_cli.formats import format_name
 
 TINY = ROOT / "tests/fixtures/0.1/model"
 COMMANDS = typer.main.get_command(app).commands
@@ -110,7 +110,7 @@ def test_what_is_completed(cli, monkeypatch, capsys, line, offered):
 
 
 def test_each_format_that_is_offered_exists():
-    assert [format_named(name).name for name in completions.formats()] == completions.formats()
+    assert [format_name(name) for name in completions.formats()] == completions.formats()
 
 
 @pytest.mark.parametrize(
