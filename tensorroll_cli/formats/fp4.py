@@ -12,8 +12,6 @@ from .hessian import Floats, Importance
 from .kernels import Blocks, Encoded, Kernels
 from .protocol import PlanarFormat, RowFormat
 
-LEVELS = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-
 
 @dataclass(frozen=True)
 class PlanarFp4(PlanarFormat):

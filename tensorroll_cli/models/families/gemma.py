@@ -60,10 +60,15 @@ class Gemma3(Llama):
         scalar = self.hidden_size // self.num_attention_heads if self.layers == _LAYERS_OF_27B else self.head_size
         if self.query_pre_attn_scalar != scalar:
             return f"llama.cpp's gemma3 needs query_pre_attn_scalar to be {scalar} in a model of this shape"
-        kinds, period = self.layer_types or (), self.period
-        if any((kind == "full_attention") != (number % period == 0) for number, kind in enumerate(kinds, 1)):
+        if self.uneven:
             return "llama.cpp's gemma3 needs layer_types to have full attention at even intervals"
         return None
+
+    @property
+    def uneven(self) -> bool:
+        """Whether layer_types says something else than the period does."""
+        kinds, period = self.layer_types or (), self.period
+        return any((kind == "full_attention") != (number % period == 0) for number, kind in enumerate(kinds, 1))
 
     @property
     def period(self) -> int:

@@ -15,7 +15,7 @@ from ...runtime.errors import InputError
 from ..tensor import Decoded, Tensor, Values
 
 _BLOCK = 32
-_LEVELS = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+FP4_LEVELS = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class _Blocks:
         for block in range(rows.start // _BLOCK, -(-rows.stop // _BLOCK)):
             codes, scales = (one[:, block % count] for one in _expert(self, block // count))
             with np.errstate(over="ignore"):  # The scan counts what is not finite.
-                found.append(np.ldexp(_LEVELS[_halves(codes)], scales.astype(np.int32) - 127).T)
+                found.append(np.ldexp(FP4_LEVELS[_halves(codes)], scales.astype(np.int32) - 127).T)
         return np.ascontiguousarray(np.concatenate(found)[rows.start % _BLOCK :][: len(rows)]).reshape(-1, outputs)
 
     def repacked(self, outputs: range, rows: range) -> Values:

@@ -14,6 +14,7 @@ from ...formats.hessian import Floats
 from ...formats.protocol import PlanarFormat, ScaleDtype
 from ...models.families.base import Family
 from ...runtime.errors import InputError
+from ...sources.safetensors.mxfp4 import FP4_LEVELS
 from ...sources.tensor import Decoded, Tensor, widened
 from ..artifact import Encoding
 from ..folder.modules import Module, bytes_of, scales_of
@@ -127,7 +128,7 @@ class CompressedModule(Module):
         if self.codes.dtype == "I32":
             levels = np.ascontiguousarray(integers(codes, self._bits)[:, : self.shape[1]])
         else:
-            levels = fp4.LEVELS[unsigned(codes, 4)] if self._is_fp4 else e4m3()[0][codes]
+            levels = FP4_LEVELS[unsigned(codes, 4)] if self._is_fp4 else e4m3()[0][codes]
         if self.scales:
             groups = levels.reshape(len(rows), self.scales.shape[1], -1)
             if (zeros := self.parts.get("_zero_point")) and zeros.dtype == "I32":  # Packed along the rows.

@@ -66,9 +66,7 @@ def refusal(language: LanguageModel) -> str | None:
         return "it needs swiglu_alpha to be 1.702 and swiglu_limit 7"
     if isinstance(family, Qwen35) and not (family.period or 0) > 1:
         return "it needs layers of linear attention, and full attention at even intervals"
-    if isinstance(family, Gemma3) and any(
-        (kind == "full_attention") != (n % family.period == 0) for n, kind in enumerate(family.layer_types or (), 1)
-    ):
+    if isinstance(family, Gemma3) and family.uneven:
         return "it needs layer_types to have full attention at even intervals"
     return None
 

@@ -13,6 +13,7 @@ from ...formats.hessian import Floats
 from ...formats.protocol import PlanarFormat
 from ...runtime.documents import ExternalDocument
 from ...runtime.errors import InputError
+from ...sources.safetensors.mxfp4 import FP4_LEVELS
 from ...sources.tensor import DTYPE_BITS, Decoded, Tensor, as_matrix
 from ..artifact import Encoding
 from ..folder.modules import Module, bytes_of, scales_of
@@ -116,7 +117,7 @@ class MlxModule(Module):
     def _rows(self, rows: range) -> Floats:
         (codes, scales, *biases), mode = self.planes, self.scheme.mode
         stored = unsigned(bytes_of(codes, rows), self.scheme.bits)
-        levels = stored.astype(np.float32) if biases else (e4m3()[0] if mode == "mxfp8" else fp4.LEVELS)[stored]
+        levels = stored.astype(np.float32) if biases else (e4m3()[0] if mode == "mxfp8" else FP4_LEVELS)[stored]
         groups = levels.reshape(len(rows), -1, self.scheme.group_size)
         groups *= scales_of(scales, rows, powers=mode != "nvfp4")
         for one in biases:
