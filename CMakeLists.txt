@@ -16,12 +16,12 @@ if(TENSORROLL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native cpu/module.cpp)
+nanobind_add_module(_native cpu/module.cpp cpu/container_module.cpp)
 
 # One build of the kernels an instruction set; the module picks among them at run time.
 # Fused multiply-add stays off, so that all of them write the same bytes; only products may use it.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp)
+  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp cpu/dense.cpp)
   target_compile_definitions(kernels_${name} PRIVATE TENSORROLL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE
     ${OPTIMIZE} -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})

@@ -7,15 +7,13 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard cpu/* cuda/* cudaq/*.py qshar
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja setuptools wheel
 # The build folder is kept, so that only what has changed is compiled again.
 EDITABLE := --no-build-isolation --config-settings build-dir=.venv/build -e
-CHECK_TOOLS := pytest safetensors
-KIT := $(CURDIR)/.tools/gpu-kit
 GPU_PYTHON ?= 3.12
 FUZZ_SECONDS ?= 60
 WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda simulators vllm-check gpu-kit gpu-check
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda nvrtc simulators vllm-check gpu-kit gpu-check gpu-rehearsal
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -23,7 +21,7 @@ demo: .venv/base llama-cpp
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
 # Threads that spin while they wait make torch several times slower when another process wants the same core.
-test: .venv/dev llama-cpp converter pycuda simulators
+test: .venv/dev llama-cpp converter pycuda nvrtc simulators
 	env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
@@ -50,7 +48,7 @@ sanitize: .venv/dev
 	cmake --install build/sanitize --prefix build/sanitize >/dev/null
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 "$(BIN)/python" fuzz/sanitized.py build/sanitize/tensorroll_cli -k 'not cuda' \
-	  fuzz/test_native.py tests/formats/test_encoders.py tests/formats/test_codebook.py tests/formats/test_feedback.py tests/ir/test_gemm.py
+	  fuzz/test_native.py tests/formats/test_encoders.py tests/formats/test_codebook.py tests/formats/test_dense.py tests/formats/test_feedback.py tests/ir/test_gemm.py
 
 # For a Debian host on x86-64. The first run builds vLLM, which takes about half an hour on two cores.
 vllm-check: .venv/dev
@@ -58,20 +56,17 @@ vllm-check: .venv/dev
 	"$(BIN)/python" benchmarks/vllm_check.py
 
 gpu-kit: .venv/base
-	"$(BIN)/pip" install -q $(CHECK_TOOLS)
 	"$(BIN)/python" benchmarks/sample.py
-	"$(BIN)/python" scripts/gpu_kit.py "$(KIT)" --python $(GPU_PYTHON) --also $(BUILD_TOOLS) $(CHECK_TOOLS)
+	"$(BIN)/python" scripts/gpu_kit.py --python $(GPU_PYTHON)
 
-# It keeps apart from .venv, and sees the host's own packages: torch for cuBLAS, and any that were left out of the kit.
-gpu-check: BIN := $(CURDIR)/.tools/gpu-venv/bin
-gpu-check: export PYTHONPATH := $(CURDIR)/.tools/gpu-venv/pycuda
-gpu-check: OFFLINE := $(if $(wildcard $(KIT)),PIP_NO_INDEX=1 PIP_FIND_LINKS="$(KIT)")
+# It keeps apart from .venv, and sees the packages of $(PYTHON): torch for cuBLAS, and those that the kit leaves out.
 gpu-check:
-	$(PYTHON) -m venv --system-site-packages .tools/gpu-venv
-	$(OFFLINE) "$(BIN)/python" -m pip install -q $(BUILD_TOOLS) $(CHECK_TOOLS)
-	$(OFFLINE) "$(BIN)/python" -m pip install -q --no-build-isolation .
-	"$(BIN)/python" -c 'import pycuda' 2>/dev/null || $(OFFLINE) "$(BIN)/python" scripts/build_pycuda.py "$(PYTHONPATH)"
-	"$(BIN)/python" scripts/gpu_check.py "$(REPORT)"
+	$(PYTHON) scripts/gpu_check.py "$(REPORT)" $(GPU_FLAGS)
+
+# For Linux. The kit is left as gathered for this host's Python.
+gpu-rehearsal: GPU_PYTHON = $(shell "$(BIN)/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+gpu-rehearsal: .venv/dev pycuda gpu-kit
+	"$(BIN)/python" scripts/gpu_rehearsal.py
 
 man: .venv/base
 	"$(BIN)/python" man/generate.py
@@ -100,6 +95,10 @@ pycuda:
 	elif command -v nvcc >/dev/null; then $(PYTHON) -m venv .tools/pycuda-build && \
 	  .tools/pycuda-build/bin/python scripts/build_pycuda.py .tools/pycuda; \
 	else echo "nvcc is not on PATH: the tests of the cuda back end are skipped"; fi
+
+nvrtc: .venv/dev
+	@[ -d .tools/nvrtc/nvidia ] || "$(BIN)/pip" install -q --no-deps --target .tools/nvrtc 'nvidia-cuda-nvrtc==13.0.*' || \
+	  echo "NVRTC has no build for this host: the tests that compile kernels are skipped"
 
 # Likewise apart, so that the tests see a host with them and one without. CUDA-Q's GPU libraries (2 GB) are left out.
 simulators: .venv/dev

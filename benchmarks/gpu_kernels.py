@@ -39,9 +39,9 @@ def seconds(launch: Callable[[], object], wait: Callable[[], object]) -> float:
 
 
 def encoding_seconds(format: RowFormat, expected: np.ndarray) -> float:
-    jobs = [encoding.Job(WEIGHTS, None, expected)]
+    jobs = [encoding.Job(WEIGHTS, None, with_blocks=True)]
     with CUDA.gpu.lane() as lane:
-        table = encoding.place_jobs(lane, jobs, format)
+        (table,) = encoding.place_jobs(lane, jobs, (format,))
         encoding.launch_jobs(lane, jobs, format, table)
         np.testing.assert_array_equal(lane.fetch("results")[0], expected.reshape(-1))
         return seconds(lambda: encoding.launch_jobs(lane, jobs, format, table), lane.wait)

@@ -1,6 +1,7 @@
 """llama.cpp's own tools, run as the peer, and a stopwatch for whole processes."""
 
 import ctypes
+import platform
 import shutil
 import subprocess
 import sys
@@ -88,3 +89,16 @@ def timed(*command: object) -> Cost:
         if done.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}")
         return Cost(seconds, int(peak.read()) * (1 if sys.platform == "darwin" else 1024), done.stdout)
+
+
+def native_ggml() -> ctypes.CDLL:
+    """Its cpu library, built for this processor from the converter's source. conda-forge's has no vector kernels."""
+    if not (built := TOOLS / "ggml-native/bin/libggml-cpu.so").exists():
+        cmake, folder = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", built.parents[1]
+        # AMX is only for batches, and some compilers that know the processor cannot build it.
+        flags = "-mno-amx-tile -mno-amx-int8" * (platform.machine() == "x86_64")
+        options = ["-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON", "-DGGML_OPENMP=OFF", "-DLLAMA_BUILD_COMMON=OFF"]
+        options += ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_C_FLAGS={flags}", f"-DCMAKE_CXX_FLAGS={flags}"]
+        for step in (["-S", converter().parent, "-B", folder, *options], ["--build", folder, "-j", "-t", "ggml-cpu"]):
+            subprocess.run([cmake, *step], check=True, stdout=subprocess.DEVNULL)
+    return ctypes.CDLL(str(built))

@@ -74,26 +74,4 @@ struct Product {
 using Multiply = bool(const char* format, const Product& product);
 Multiply multiply_plain, multiply_avx2, multiply_avx512, multiply_neon;
 
-// See kernels/codebook.h.
-struct Levels {
-    const float* levels;
-    int count, run_bytes;
-    bool trellis;
-};
-
-// See kernels/circuit.h.
-struct Gates {
-    const float* turns;
-    int qubits;
-    bool entangled, inverse;
-};
-
-struct RunKernels {
-    void (*encode)(const Levels& levels, const float* values, int64_t runs, uint8_t* stored);
-    void (*decode)(const Levels& levels, const uint8_t* stored, int64_t runs, float* values);
-    void (*apply_gates)(const Gates& gates, const float* values, int64_t blocks, float* out);
-};
-
-extern const RunKernels runs_plain, runs_avx2, runs_avx512, runs_neon;
-
 }  // namespace tensorroll

@@ -1,62 +1,18 @@
-// tensorroll_cli._native: picks an instruction set and checks buffers. Every call releases the GIL.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+// tensorroll_cli._native: the row formats' kernels, behind checks of their buffers. Every call releases the GIL.
+#include "binding.h"
 
-#include <stdexcept>
-
-#include "kernels.h"
-
-namespace nb = nanobind;
 using namespace tensorroll;
 
 namespace {
 
-template <class Item, int Rank> using Dense = nb::ndarray<Item, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 using Panels = std::optional<Dense<const float, 3>>;
 using Table = Dense<const uint32_t, 1>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-
-void require(bool holds, const char* rule) {
-    if (!holds) throw std::invalid_argument(rule);
-}
-
-struct Build {
-    const Kernels& kernels;
-    const FormatTable& groups;
-    Multiply* multiply;
-    const RunKernels& runs;
-};
-
-// Fastest first.
-std::vector<Build> usable_builds() {
-    std::vector<Build> usable;
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512});
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2});
-#elif defined(__aarch64__)
-    usable.push_back({neon, groups_neon, multiply_neon, runs_neon});
-#endif
-    usable.push_back({plain, groups_plain, multiply_plain, runs_plain});
-    return usable;
-}
 
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Build& build : usable_builds()) names.emplace_back(build.kernels.instruction_set);
     return names;
-}
-
-Build find_build(const std::string& instruction_set) {
-    for (const Build& build : usable_builds()) {
-        if (instruction_set == build.kernels.instruction_set) return build;
-    }
-    throw std::invalid_argument("this processor does not run " + instruction_set);
 }
 
 // A group format is to have blocks of `group` values in so many `bytes`.
@@ -159,37 +115,6 @@ void multiply(const std::string& instruction_set, const std::string& format, con
     require(find_build(instruction_set).multiply(format.c_str(), product), "this format has no packed GEMM");
 }
 
-Levels as_levels(const Dense<const float, 1>& levels, bool trellis, size_t runs, size_t run_values, size_t stored_runs, size_t run_bytes) {
-    require(runs == stored_runs && run_values == 256, "there must be 256 values for each stored run");
-    require(run_bytes % (trellis ? 4 : 32) == 0 && run_bytes >= 64 && run_bytes <= 256, "a code takes 2 to 8 bits");
-    require(levels.size() >= 4 && levels.size() <= 512 && (!trellis || levels.size() % 4 == 0), "a wrong number of levels");
-    return {levels.data(), int(levels.size()), int(run_bytes), trellis};
-}
-
-void encode_runs(const std::string& instruction_set, const Dense<const float, 1>& levels, bool trellis,
-                 const Dense<const float, 2>& values, const Dense<uint8_t, 2>& stored) {
-    const Levels book = as_levels(levels, trellis, values.shape(0), values.shape(1), stored.shape(0), stored.shape(1));
-    nb::gil_scoped_release released;
-    find_build(instruction_set).runs.encode(book, values.data(), values.shape(0), stored.data());
-}
-
-void decode_runs(const std::string& instruction_set, const Dense<const float, 1>& levels, bool trellis,
-                 const Dense<const uint8_t, 2>& stored, const Dense<float, 2>& values) {
-    const Levels book = as_levels(levels, trellis, values.shape(0), values.shape(1), stored.shape(0), stored.shape(1));
-    require(trellis || book.count == 1 << book.run_bytes / 32, "every code must have a level");
-    nb::gil_scoped_release released;
-    find_build(instruction_set).runs.decode(book, stored.data(), values.shape(0), values.data());
-}
-
-void apply_gates(const std::string& instruction_set, int qubits, const Dense<const float, 2>& turns, bool entangled,
-                 bool inverse, const Dense<const float, 2>& values, const Dense<float, 2>& out) {
-    require(qubits >= 1 && qubits <= 8 && values.shape(1) == size_t(1) << qubits, "a block is 2 to 256 amplitudes");
-    require(out.size() == values.size() && (!turns.size() || turns.size() == size_t(4 * qubits)), "sizes differ");
-    const Gates gates{turns.size() ? turns.data() : nullptr, qubits, entangled, inverse};
-    nb::gil_scoped_release released;
-    find_build(instruction_set).runs.apply_gates(gates, values.data(), values.shape(0), out.data());
-}
-
 std::tuple<float, int64_t, int64_t> scan(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& values,
                                          const std::string& dtype) {
     const Dtype found = find_dtype(dtype, values.itemsize());
@@ -208,9 +133,6 @@ NB_MODULE(_native, module) {
                "blocks"_a.noconvert(), "losses"_a.noconvert());
     module.def("decode", decode, "instruction_set"_a, "format"_a, "lattice"_a, "blocks"_a, "values"_a.noconvert());
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
-    module.def("encode_runs", encode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "values"_a, "stored"_a.noconvert());
-    module.def("decode_runs", decode_runs, "instruction_set"_a, "levels"_a, "trellis"_a, "stored"_a, "values"_a.noconvert());
-    module.def("apply_gates", apply_gates, "instruction_set"_a, "qubits"_a, "turns"_a, "entangled"_a, "inverse"_a, "values"_a,
-               "out"_a.noconvert());
     module.def("scan", scan, "values"_a, "dtype"_a);
+    bind_container(module);
 }

@@ -56,6 +56,10 @@ def test_codes(cpu, code):
         encoded = cpu.encode_runs(runs, levels, code)
         for stored in (encoded, noise(chance, encoded.shape, np.uint8)):
             assert np.isin(cpu.decode_runs(stored, levels, code).view(np.uint32), levels.view(np.uint32)).all()
+        assert cpu.piece_errors(runs.reshape(-1, 32), noise(chance, (8 * len(runs),)), levels).size == 8 * len(runs)
+        shape = count, _ = 8 * chance.integers(20), 32 * chance.integers(3)
+        columns, scales, panels = noise(chance, shape), noise(chance, shape), noise(chance, (count // 8, count, 8))
+        assert len(cpu.feed_back_runs(columns, scales, panels, levels, code)) == columns.size // RUN
 
 
 @pytest.mark.parametrize("qubits", range(1, 9))

@@ -13,6 +13,7 @@ template <class Lane> struct Placement {
 
 // Four times as many trials lower the loss by a further 1 to 3 per cent.
 constexpr int kWideTrials = 19, kNearTrials = 8;
+static_assert(kWideTrials % 2 == 1, "with the plain fit, they make whole pairs");
 
 // Two trials in one walk. Each value waits for the error of the one before, so one trial leaves a core half idle.
 template <class Lane> struct Pair {
@@ -102,21 +103,27 @@ LANE_FN Lane round_group(const Row<Format, Lane, Items>& row, Factor factor, int
         point.advance();
         return i ? snap<Format>(wanted, units, per) : best;
     };
-    const auto consider = [&](Placement<Lane> tried, Lane loss) {
+    auto team = row.team;
+    const auto consider = [&](int i, Placement<Lane> tried, Lane loss) {
         const auto better = loss < best_loss;
+        team.judged(i, better);
         best_loss = better ? loss : best_loss;
         best = {better ? tried.step : best.step, better ? tried.offset : best.offset};
     };
     LANE_ROLLED
     for (int i = 0; i <= kWideTrials + kNearTrials; i += 2) {
+        for (; i < kWideTrials && !team.takes(i / 2); i += 2) point.advance(), point.advance();
+        if (i == kWideTrials + 1) team.agree(best_loss, best.step, best.offset);
         const Placement<Lane> a = trial(i), b = trial(i + 1);
         const PairRounder<Format, Lane> round{{a.step, a.offset}, {b.step, b.offset}};
         const Twice<Lane> both{ideal};
         Pair<Lane> errors[Format::group];
         const auto losses = walk<Pair<Lane>>(factor, pivots, Format::group, round, both, +errors,
                                              [&](int j, Rounded<Pair<Lane>> found) { return both[j] - found.level; });
-        consider(a, losses.a), consider(b, losses.b);
+        consider(i, a, losses.a), consider(i + 1, b, losses.b);
     }
+    team.meet();
+    if (!team.leads()) return best_loss;
     walk<Lane>(factor, pivots, Format::group, Rounder<Format, Lane>(best.step, best.offset), +ideal, +misses, [&](int i, Rounded<Lane> found) {
         row.errors[start + i] = row.values[order[i]] - found.level, row.codes[order[i]] = found.code;
         return ideal[i] - found.level;

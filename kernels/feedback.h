@@ -1,4 +1,4 @@
-// Error feedback, for any rounding step and any factor. A lane owns a whole row.
+// Error feedback, for any rounding step and any factor. A lane, or a team of them, owns a whole row.
 //
 // With the columns in the order of rounding, H = U D U' for a unit upper triangular U, and a row's loss is
 //     e H e' = r D r',     r[j] = e[j] + sum over i < j of e[i] U[i][j],     e = value - decoded.
@@ -125,6 +125,20 @@ template <class Sums> struct StripFactor {
 
 template <class Item> using Pointer = Item*;
 
+// A team shares out the trials of a group's scales that do not depend on one another, and then agrees on the winner
+// that one lane would have found: the earliest of least loss. Only its leader writes to the row. This is a team of one.
+struct Alone {
+    LANE_FN bool leads() const { return true; }
+    LANE_FN bool takes(int) const { return true; }
+    template <class Mask> LANE_FN void judged(int, Mask) {}
+    template <class Lane> LANE_FN void agree(Lane&, Lane&, Lane&) {}
+    LANE_FN void meet() const {}
+};
+
+template <template <class> class Items> struct TeamOf {
+    using Team = Alone;
+};
+
 // A kind of format overloads fit_block, round_group and pack_block for its rows.
 // `Items` is anything that can be indexed and offset like a pointer.
 template <class Format, class Lane, template <class> class Items = Pointer> struct Row {
@@ -133,11 +147,12 @@ template <class Format, class Lane, template <class> class Items = Pointer> stru
     const float *pivots, *importance;  // D by position, and its diagonal by column
     Items<Lane> values;                // by column
     Items<Lane> errors;                // by position; until one is rounded, its value plus the errors carried to it
-    Items<Lane> spare;                 // a block long
+    Items<Lane> spare;                 // a block long, and each member's own
     Items<Word<Lane>> codes;           // by column
     Scales<Format, Lane>* scales;      // by block
     const Lattice* lattice;
     int block_bytes = 0;
+    typename TeamOf<Items>::Team team{};
 
     LANE_FN void begin_block(int b) const {
         fit_block(*this, b);
@@ -150,9 +165,12 @@ template <class Format, class Lane, template <class> class Items = Pointer> stru
         const int group = Format::group ? Format::group : block_size;
         for (int start = first; start < end; start += group) {
             for (int at = start; at < start + group; at += kPanel) {
-                carry_to<Lane>(errors + at, factor, errors + first, start - first, at - first);
+                while (at < start + group && !team.takes(at / kPanel)) at += kPanel;
+                if (at < start + group) carry_to<Lane>(errors + at, factor, errors + first, start - first, at - first);
             }
+            team.meet();
             loss += round_group(*this, factor.from(start - first), start);
+            team.meet();
         }
     }
 

@@ -1,6 +1,6 @@
 // The group formats. A block is one group, stored as its codes, lowest bits first, then its 16-bit scale and, if it is
-// affine, its 16-bit offset. Its length is known only at run time and can be the row's, so a lane owns a row, even
-// without feedback.
+// affine, its 16-bit offset. Its length is known only at run time and can be the row's, so they are encoded as
+// feedback is, even without a factor.
 #pragma once
 
 #include "feedback.h"
@@ -54,47 +54,51 @@ template <class Levels, class Lane> struct GroupRounder {
 constexpr int kLongGroup = 128;
 
 // The searches take the range of what the group would best hold, and `attempt(scale, offset, feed_back)`, which rounds
-// it and gives the loss. The first trial clips nothing; the last repeats the winner, to leave its codes in the row.
-template <class Levels, class Scale, bool Fed, class Lane, class Attempt>
-LANE_FN Lane search_scale(int bits, int count, Lane extreme, Scales<Grouped<Levels, Scale>, Lane>& best, Attempt attempt) {
+// it and gives the loss. The first trial clips nothing, the wide ones follow, and the rest look near the best so far.
+template <class Levels, class Scale, bool Fed, class Lane, class Team, class Attempt>
+LANE_FN void search_scale(int bits, int count, Lane extreme, Scales<Grouped<Levels, Scale>, Lane>& best, Team team, Attempt attempt) {
     const auto grid = Levels::grid(bits);
     const Reach reach = Levels::reach(bits);
     if (!Levels::signed_scale) extreme = -magnitude(extreme);
     const bool is_long = count > kLongGroup;
     const int wide = Fed ? Levels::trials : Levels::trials / 2, last = wide + (is_long ? 3 : wide / 3);
     const float span = (is_long ? reach.most_of_long : reach.most) - reach.least;
-    Lane best_loss = splat<Lane>(3e38f), loss{};
+    Lane best_loss = splat<Lane>(3e38f);
     best = {nearest_scale(Scale{}, extreme * (1.0f / grid.lowest)), Lane{}};
     Square point;
     LANE_ROLLED
-    for (int i = 0; i <= last; ++i, point.advance()) {
+    for (int i = 0; i < last; ++i, point.advance()) {
+        for (; i < wide && !team.takes(i); ++i) point.advance();
+        if (i == wide) team.agree(best_loss, best.scale, best.offset);
         Lane trial = best.scale;
         if (i > 0 && i < wide) {
             const float end_of_grid = Levels::signed_scale && point.v > 0.8f ? grid.highest : grid.lowest;
             trial = extreme * (1.0f / (end_of_grid * (reach.least + span * point.u)));
-        } else if (i >= wide && i < last) {
+        } else if (i >= wide) {
             // Feedback spreads the values, so a scale that was found without it is on the small side.
             const float move = Fed && is_long ? 0.3f * float(i - wide) : 0.5f * (2 * point.u - 1);
             trial = best.scale * (1.0f + move / float(1 << bits));
         }
         if (Fed && is_long && i == wide) best_loss = splat<Lane>(3e38f);
-        loss = attempt(trial = nearest_scale(Scale{}, trial), Lane{}, !is_long || i >= wide);
+        const Lane loss = attempt(trial = nearest_scale(Scale{}, trial), Lane{}, !is_long || i >= wide);
         const auto better = loss < best_loss;
+        team.judged(i, better);
         best_loss = better ? loss : best_loss, best.scale = better ? trial : best.scale;
     }
-    return loss;
 }
 
-template <class Scale, bool Fed, class Lane, class Attempt>
-LANE_FN Lane search_placement(int bits, int count, Range<Lane> range, Scales<Grouped<Affine, Scale>, Lane>& best, Attempt attempt) {
+template <class Scale, bool Fed, class Lane, class Team, class Attempt>
+LANE_FN void search_placement(int bits, int count, Range<Lane> range, Scales<Grouped<Affine, Scale>, Lane>& best, Team team, Attempt attempt) {
     const float top = Affine::grid(bits).highest;
     const Range<float> overhang = Affine::overhang(bits, count);
     const int wide = Fed ? Affine::trials : Affine::trials / 2, last = wide + (Fed ? 12 : 7);
-    Lane best_loss = splat<Lane>(3e38f), loss{};
+    Lane best_loss = splat<Lane>(3e38f);
     best = {Lane{}, nearest_scale(Scale{}, range.low)};
     Square point;
     LANE_ROLLED
-    for (int i = 0; i <= last; ++i, point.advance()) {
+    for (int i = 0; i < last; ++i, point.advance()) {
+        for (; i < wide && !team.takes(i); ++i) point.advance();
+        if (i == wide) team.agree(best_loss, best.scale, best.offset);
         Range<Lane> ends = range;  // of the grid
         if (i > 0 && i < wide) {
             const float under = overhang.low + (overhang.high - overhang.low) * point.u;
@@ -105,14 +109,14 @@ LANE_FN Lane search_placement(int bits, int count, Range<Lane> range, Scales<Gro
             constexpr float move = 0.18f;
             ends = {best.offset + best.scale * (move * (2 * point.u - 1)), best.offset + best.scale * (top + move * (2 * point.v - 1))};
         }
-        const Lane offset = i == last ? best.offset : nearest_scale(Scale{}, ends.low);
-        const Lane scale = i == last ? best.scale : nearest_scale(Scale{}, (ends.high - offset) * (1.0f / top));
-        loss = attempt(scale, offset, true);
+        const Lane offset = nearest_scale(Scale{}, ends.low);
+        const Lane scale = nearest_scale(Scale{}, (ends.high - offset) * (1.0f / top));
+        const Lane loss = attempt(scale, offset, true);
         const auto better = loss < best_loss;
+        team.judged(i, better);
         best_loss = better ? loss : best_loss;
         best = {better ? scale : best.scale, better ? offset : best.offset};
     }
-    return loss;
 }
 
 template <class Levels, class Scale, class Lane, template <class> class Items, class Factor>
@@ -121,18 +125,16 @@ LANE_FN Lane round_group(const Row<Grouped<Levels, Scale>, Lane, Items>& row, Fa
     const int count = row.block_size, bits = code_bits(row);
     const int32_t* order = row.order + start;
     const float* pivots = row.pivots + start;
-    const Items<Lane> carried = row.spare, errors = row.errors + start;
-    const auto keep = [&](int i, Rounded<Lane> found) { return row.codes[order[i]] = found.code, row.values[order[i]] - found.level; };
-    const auto attempt = [&](Lane scale, Lane offset, bool feed_back) {
-        const GroupRounder<Levels, Lane> step(bits, scale, offset);
-        return fed && !feed_back ? walk<Lane>(IdentityFactor{}, pivots, count, step, carried, errors, keep)
-                                 : walk<Lane>(factor, pivots, count, step, carried, errors, keep);
-    };
-    for (int i = 0; i < count; ++i) carried[i] = errors[i];
-    if constexpr (kScaleBytes<Scale> == 0) {
-        return attempt(splat<Lane>(1), Lane{}, true);
-    } else {
-        if (fed) walk<Lane>(factor, pivots, count, Unrounded{}, carried, errors, keep);
+    const Items<Lane> carried = row.errors + start, errors = row.spare;
+    const auto miss = [&](int i, Rounded<Lane> found) { return row.values[order[i]] - found.level; };
+    Scales<Grouped<Levels, Scale>, Lane> best{splat<Lane>(1), Lane{}};
+    if constexpr (kScaleBytes<Scale> > 0) {
+        const auto attempt = [&](Lane scale, Lane offset, bool feed_back) {
+            const GroupRounder<Levels, Lane> step(bits, scale, offset);
+            return fed && !feed_back ? walk<Lane>(IdentityFactor{}, pivots, count, step, carried, errors, miss)
+                                     : walk<Lane>(factor, pivots, count, step, carried, errors, miss);
+        };
+        if (fed) walk<Lane>(factor, pivots, count, Unrounded{}, carried, errors, miss);
         Lane extreme{};
         Range<Lane> range{splat<Lane>(3e38f), splat<Lane>(-3e38f)};
         for (int i = 0; i < count; ++i) {
@@ -140,10 +142,14 @@ LANE_FN Lane round_group(const Row<Grouped<Levels, Scale>, Lane, Items>& row, Fa
             extreme = magnitude(ideal) > magnitude(extreme) ? ideal : extreme;
             range = {lesser(range.low, ideal), greater(range.high, ideal)};
         }
-        auto& best = row.scales[order[0] / count];
-        if constexpr (Levels::affine) return search_placement<Scale, fed>(bits, count, range, best, attempt);
-        else return search_scale<Levels, Scale, fed>(bits, count, extreme, best, attempt);
+        if constexpr (Levels::affine) search_placement<Scale, fed>(bits, count, range, best, row.team, attempt);
+        else search_scale<Levels, Scale, fed>(bits, count, extreme, best, row.team, attempt);
     }
+    row.team.meet();
+    if (!row.team.leads()) return Lane{};
+    row.scales[order[0] / count] = best;
+    return walk<Lane>(factor, pivots, count, GroupRounder<Levels, Lane>(bits, best.scale, best.offset), carried, carried,
+                      [&](int i, Rounded<Lane> found) { return row.codes[order[i]] = found.code, miss(i, found); });
 }
 
 template <class Levels, class Scale, class Lane, template <class> class Items>

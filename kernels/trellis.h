@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int kStates = 32, kBranchBytes = kRunValues / 8;
+constexpr int kStates = 32, kBranchWords = kRunValues / 32, kFields = kRunValues / 8;
 
 // Bit 0 of `window` is the newest branch.
 LANE_FN constexpr int subset_of(int window) { return ((window ^ window >> 2 ^ window >> 5) & 1) << 1 | (window >> 3 & 1); }
@@ -15,7 +15,7 @@ LANE_FN constexpr int subset_of(int window) { return ((window ^ window >> 2 ^ wi
 template <class Words, class Subset> LANE_FN Words member(Words first, Subset subset) { return first + ((subset - first) & 3u); }
 
 // Viterbi, one run a lane. A code is twice the index of its level, plus its branch bit.
-template <class Lane> LANE_FN void trellis_path(const Codebook& book, const Lane* x, Word<Lane>* codes) {
+template <class Book, class Lane> LANE_FN void trellis_path(const Book& book, const Lane* x, Word<Lane>* codes) {
     using Words = Word<Lane>;
     const Words none{}, last_four = none + uint32_t(book.count - 4);
     Words dropped[kRunValues];  // for each state, the oldest bit of the window that reached it best
@@ -23,16 +23,14 @@ template <class Lane> LANE_FN void trellis_path(const Codebook& book, const Lane
     LANE_UNROLL
     for (int state = 0; state < kStates; ++state) costs[state] = splat<Lane>(state ? 1e30f : 0.0f);
 
-    // Apart from the pass below, so that the searches overlap.
+    levels_below(book, x, kRunValues, codes);
     for (int i = 0; i < kRunValues; ++i) {
-        const Words below = level_below(book, x[i]), first = below > 0u ? below - 1u : none;
+        const Words first = codes[i] > 0u ? codes[i] - 1u : none;
         codes[i] = first < last_four ? first : last_four;
-    }
-    for (int i = 0; i < kRunValues; ++i) {
         Lane misses[4], next[kStates];
         LANE_UNROLL
         for (int subset = 0; subset < 4; ++subset) {
-            const Lane miss = x[i] - lookup(book.levels, member(codes[i], uint32_t(subset)));
+            const Lane miss = x[i] - book.level(member(codes[i], uint32_t(subset)));
             misses[subset] = miss * miss;
         }
         Words choices{};
@@ -65,40 +63,76 @@ template <class Lane> LANE_FN void trellis_path(const Codebook& book, const Lane
 
 // A subset's size need not be a power of two, which gives rates between whole bits: eight digits are stored
 // as one binary fraction, rounded up, and multiplying by the size brings them out again.
-LANE_FN int fraction_bits(const Codebook& book) { return (book.run_bytes - kBranchBytes) / 4; }
+LANE_FN int fraction_bits(const Codebook& book) { return book.run_bytes / 4 - kBranchWords; }
 
-LANE_FN void pack_path(const Codebook& book, const uint32_t* codes, int stride, uint8_t* run) {
-    const uint64_t radix = uint64_t(book.count / 4);
-    BitStream<uint8_t> fractions{run + kBranchBytes};
-    for (int eight = 0; eight < kBranchBytes; ++eight) {
-        uint64_t fraction = 0;
-        uint32_t branches = 0;
+// The run's first words, which are its branch bits; and the number that each four digits make.
+template <class Words> LANE_FN void gather_path(const Codebook& book, const Words* codes, Words* run, Words* fours) {
+    const uint32_t radix = uint32_t(book.count / 4);
+    for (int word = 0; word < kBranchWords; ++word) {
+        Words branches{};
         LANE_UNROLL
-        for (int i = 7; i >= 0; --i) {
-            const uint32_t code = codes[(8 * eight + i) * stride];
-            fraction = ((uint64_t(code >> 3) << fraction_bits(book)) + fraction + radix - 1) / radix;
-            branches |= (code & 1u) << i;
-        }
-        run[eight] = uint8_t(branches);
-        fractions.put(fraction, fraction_bits(book));
+        for (int i = 0; i < 32; ++i) branches |= (codes[32 * word + i] & 1u) << i;
+        run[word] = branches;
+    }
+    for (int i = 0; i < kRunValues; i += 4) {
+        fours[i / 4] = (((codes[i] >> 3) * radix + (codes[i + 1] >> 3)) * radix + (codes[i + 2] >> 3)) * radix + (codes[i + 3] >> 3);
     }
 }
 
-LANE_FN void decode_path(const Codebook& book, const uint8_t* run, float* values) {
+// The rest of one run, which needs two spare words after it. These divisions are too wide for lanes.
+LANE_FN void pack_fractions(const Codebook& book, const uint32_t* fours, uint32_t* run) {
     const int bits = fraction_bits(book);
-    const uint64_t radix = uint64_t(book.count / 4), mask = (uint64_t(1) << bits) - 1;
-    BitStream<const uint8_t> fractions{run + kBranchBytes};
-    uint32_t history = 0;  // five earlier branches, then these eight
-    for (int eight = 0; eight < kBranchBytes; ++eight) {
-        history = history >> 8 | uint32_t(run[eight]) << 5;
-        const uint32_t high = (history >> 5 ^ history >> 3 ^ history) << 1, low = history >> 2;
-        uint64_t fraction = fractions.take(bits);
+    const uint64_t radix = uint64_t(book.count / 4), divisor = radix * radix * radix * radix;
+    const uint64_t whole = (uint64_t(1) << bits) / divisor, left = (uint64_t(1) << bits) % divisor;
+    uint64_t unfinished = 0;  // what the last byte holds so far
+    for (int field = 0, at = 32 * kBranchWords; field < kFields; ++field, at += bits) {
+        uint64_t fraction = 0;
+        LANE_UNROLL
+        for (int i = 1; i >= 0; --i) {
+            const uint64_t four = fours[2 * field + i];
+            fraction = four * whole + (four * left + fraction + divisor - 1) / divisor;
+        }
+        unfinished |= fraction << (at & 7);
+        memcpy(reinterpret_cast<uint8_t*>(run) + (at >> 3), &unfinished, sizeof unfinished);
+        unfinished >>= ((at & 7) + bits) & ~7;
+    }
+}
+
+// A fraction is held in limbs, the highest first, which leave room in a word for multiplying by a subset's size.
+constexpr int kLimbBits = 25;
+
+template <int Limbs, class Book, class Lane> LANE_FN void decode_in_limbs(const Book& book, const Word<Lane>* run, Lane* values) {
+    using Words = Word<Lane>;
+    const int bits = fraction_bits(book), last_bits = bits - (Limbs - 1) * kLimbBits;
+    const uint32_t radix = uint32_t(book.count / 4);
+    Words high{}, low{};  // the two bits of each value's subset
+    LANE_ROLLED
+    for (int field = 0; field < kFields; ++field, high >>= 8, low >>= 8) {
+        if (field % 4 == 0) {
+            const Words now = run[field / 4], before = field ? run[field / 4 - 1] : Words{};
+            high = now ^ (now << 2 | before >> 30) ^ (now << 5 | before >> 27), low = now << 3 | before >> 29;
+        }
+        Words limbs[Limbs];
+        LANE_UNROLL
+        for (int l = 0; l + 1 < Limbs; ++l) limbs[l] = field_at(run + kBranchWords, (field + 1) * bits - (l + 1) * kLimbBits, kLimbBits);
+        limbs[Limbs - 1] = field_at(run + kBranchWords, field * bits, last_bits) << (kLimbBits - last_bits);
         LANE_UNROLL
         for (int i = 0; i < 8; ++i) {
-            fraction = (fraction & mask) * radix;
-            values[8 * eight + i] = book.levels[4 * (fraction >> bits) + ((high >> i & 2u) | (low >> i & 1u))];
+            Words digit{};
+            LANE_UNROLL
+            for (int l = Limbs - 1; l >= 0; --l) {
+                const Words product = limbs[l] * radix + digit;
+                limbs[l] = product & ((1u << kLimbBits) - 1), digit = product >> kLimbBits;
+            }
+            values[8 * field + i] = book.level(digit << 2 | ((high << 1) >> i & 2u) | (low >> i & 1u));
         }
     }
+}
+
+template <class Book, class Lane> LANE_FN void decode_path(const Book& book, const Word<Lane>* run, Lane* values) {
+    if (fraction_bits(book) <= kLimbBits) decode_in_limbs<1>(book, run, values);
+    else if (fraction_bits(book) <= 2 * kLimbBits) decode_in_limbs<2>(book, run, values);
+    else decode_in_limbs<3>(book, run, values);
 }
 
 }  // namespace

@@ -49,6 +49,34 @@ def decode_runs(
     stored: NDArray[np.uint8],
     values: NDArray[np.float32],
 ) -> None: ...
+def feed_back_runs(
+    instruction_set: str,
+    levels: NDArray[np.float32],
+    trellis: bool,
+    columns: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    panels: NDArray[np.float32],
+    stored: NDArray[np.uint8],
+) -> None: ...
+def piece_errors(
+    instruction_set: str,
+    levels: NDArray[np.float32],
+    pieces: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    errors: NDArray[np.float32],
+) -> None: ...
+def add_product(
+    instruction_set: str, left: NDArray[np.float32], right: NDArray[np.float32], out: NDArray[np.float32]
+) -> None: ...
+def transpose(instruction_set: str, matrix: NDArray[np.float32], out: NDArray[np.float32]) -> None: ...
+def sum_squares(
+    instruction_set: str,
+    matrix: NDArray[np.float32],
+    along_rows: bool,
+    weights: NDArray[np.float32] | None,
+    sums: NDArray[np.float64],
+) -> None: ...
+def narrow(instruction_set: str, values: NDArray[np.float32], to_bf16: bool, out: NDArray[np.uint16]) -> None: ...
 def apply_gates(
     instruction_set: str,
     qubits: int,

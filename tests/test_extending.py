@@ -47,7 +47,8 @@ def mixer(tmp_path):
 
 
 def largest_error(cli, artifact, source):
-    assert cli.json("verify", artifact)["tensors_checked"] == len(source)
+    carried = cli.json("inspect", artifact).get("files", ()) if str(artifact).endswith(".safetensors") else ()
+    assert cli.json("verify", artifact)["tensors_checked"] == len(source) + len(carried)
     cli("restore", artifact, "-o", "back.safetensors")
     back = load_file("back.safetensors")
     assert back.keys() == source.keys()

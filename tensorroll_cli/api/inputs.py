@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..backends.circuits.backend import SimulatorBackend
 from ..backends.lazy import LazyBackend
-from ..backends.protocol import Settings
+from ..backends.protocol import Settings, Work
 from ..execution.options import RunOptions
 from ..ir.ops import Ir
 from ..ir.program import MANIFEST, Program
@@ -56,8 +56,8 @@ def read_stage(path: str | Path) -> Plan | Ir | Program:
     return Ir.read(path) if "ir_version" in keys or "ops" in keys else Plan.read(path)
 
 
-def backend_to_measure(running: RunOptions) -> LazyBackend:
-    backend = LazyBackend(running.backend, running.settings)
+def backend_to_measure(running: RunOptions, work: Work) -> LazyBackend:
+    backend = LazyBackend(running.backend, running.settings, work)
     if not running.cluster and isinstance(backend.opened, SimulatorBackend):
         note(f"measuring on cpu, whose butterfly computes the gates that {backend.opened.name} simulates")
         return LazyBackend("cpu", Settings())

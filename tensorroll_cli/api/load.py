@@ -1,5 +1,6 @@
 """An artifact's tensors in memory, with no restored copy on disk."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,8 +26,12 @@ class LazyTensors(Mapping[str, Values]):
     """Each is checked and decoded whenever it is asked for, and none is kept."""
 
     def __init__(self, artifact: Artifact) -> None:
-        self._path, self._backend = artifact.path, CpuBackend()
+        self._artifact, self._backend = artifact, CpuBackend()
         self._checksums = {file: artifact.checksums(file) for file in artifact.files}
+        self._spans = {
+            file: sorted((span.start, span.stop, name) for name, span in own.spans.items() if span)
+            for file, own in self._checksums.items()
+        }
         self._bands = defaultdict[str, list[Restorable]](list)
         for band in artifact.restorables():
             self._bands[band.name].append(band)
@@ -52,19 +57,27 @@ class LazyTensors(Mapping[str, Values]):
         dtype = np.float16 if last.dtype == "F16" else np.float32
         if 0 in last.shape:
             return np.empty(last.shape, dtype)
-        values = [restored_values(self._path, band, self._backend).reshape(-1) for band in bands]
+        values = [restored_values(self._artifact.path, band, self._backend).reshape(-1) for band in bands]
         shape = [pair[1] for pair in last.slices if pair] if last.slices else last.restored_shape
         return (np.concatenate(values) if values[1:] else values[0]).astype(dtype, copy=False).reshape(shape)
 
+    def file(self, name: str) -> bytes:
+        """One that a container carries, such as config.json."""
+        if name not in (carried := self._artifact.carried):
+            raise InputError(f"{self._artifact.path}: it does not carry {name}; take that from its source")
+        self._check([carried[name]])
+        return self._artifact.carried_file(name)
+
     def _check(self, stored: list[Tensor]) -> None:
-        for file, own in self._checksums.items():
-            offsets = [one.offset for one in stored if one.path == file]
-            for name, span in own.spans.items():
-                if any(at in span for at in offsets) and digest_of(file, span).encode() != own.wanted[name]:
-                    raise DamagedError(f"{file}: {name} does not match its checksum; copy or build it again")
+        for file, at in {
+            (one.path, bisect_right(self._spans[one.path], (one.offset + 1,))) for one in stored if one.bytes
+        }:
+            start, stop, name = self._spans[file][at - 1]
+            if digest_of(file, range(start, stop)).encode() != self._checksums[file].wanted[name]:
+                raise DamagedError(f"{file}: {name} does not match its checksum; copy or build it again")
 
 
-def load(artifact: str | Path) -> Mapping[str, Values]:
+def load(artifact: str | Path) -> LazyTensors:
     """The tensors that `restore` would write, as NumPy arrays by name. NumPy has no BF16, so those come as float32."""
     found = open_artifact(Path(artifact).absolute())
     refuse_damaged(found, Resources(), header_only=True)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ..backends.protocol import Kind
 from ..calibration import TORCH_BYTES
 from ..execution.options import RunOptions, working
 from ..formats import format_bits
 from ..models import Model
 from ..planning.document import Plan
+from ..planning.measuring import sampled_weights
 from ..planning.planner import FlatPlanner
 from ..planning.request import Budget, PlanOptions, output_paths
 from ..planning.roll.planner import RollPlanner
@@ -26,6 +28,8 @@ from .inputs import AnyModel, backend_to_measure, files_of, open_model
 
 _LATER_STAGES_BYTES = 12 << 20
 """Their code and their documents' validators, which come as they are first used."""
+_FORMATS_MEASURED = 8
+"""About how often each sample is encoded."""
 _RUNG_SHARE = 2
 """Each further budget keeps a plan, and then a journal and a record: up to half the bookkeeping of one."""
 
@@ -104,7 +108,9 @@ def planner_for(
             sizes = [about_least_bytes(target.model, budget) for budget in budgets]
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
 
-    backend = backend_to_measure(running)
+    kind: Kind = "container" if target.holds_trees else "feedback" if calibrating or options.stats else "rounding"
+    sampled = sum(sampled_weights(math.prod(one.shape)) for one in target.model.tensors.values() if one.shape[1:])
+    backend = backend_to_measure(running, {kind: _FORMATS_MEASURED * sampled})
     if isinstance(target, TreeTarget):
         return RollPlanner(target, options, backend, resources, foresee)
     assert isinstance(target, FlatTarget)

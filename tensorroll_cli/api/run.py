@@ -12,6 +12,7 @@ from ..ir.compiler import compile_plan, target_of_plan
 from ..ir.lowering import lower_ir, target_of_ir
 from ..ir.ops import Ir
 from ..ir.program import HEADER, MANIFEST, Program
+from ..ir.work import backend_for
 from ..models import Model
 from ..planning.document import Plan
 from ..runtime.errors import InputError
@@ -52,7 +53,9 @@ def run_plan(plan: Plan, target: Target, output: Path, running: RunOptions, reso
 def lowered(ir: Ir, target: Target, output: Path, running: RunOptions, resources: Resources) -> Run:
     """On a cluster, `auto` is for each worker to settle."""
     roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
-    program = lower_ir(ir, target, "cpu" if roaming else settled(running.backend, running.settings))
+    program = lower_ir(
+        ir, target, "cpu" if roaming else backend_for(ir, target.model, running.backend, running.settings)
+    )
     return Run(program, target.model, output, running.settings, resources, roaming)
 
 

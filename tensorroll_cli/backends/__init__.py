@@ -9,7 +9,7 @@ from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError, UnavailableError, nearest
 from .circuits.toolchain import Toolchain
 from .cuda import sources as cuda_sources
-from .protocol import Backend, Settings
+from .protocol import Backend, Settings, Work
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,25 @@ def owner_of(simulator: str) -> str:
     return owners[simulator]
 
 
-def settled(text: str, settings: Settings) -> str:
-    """`auto` goes by a simulator or device that is named; else it is cuda where its bytes prove right, else cpu."""
+def weighs_work(text: str, settings: Settings) -> bool:
+    """Whether the choice depends on the work, which is only when there may be a GPU to choose."""
+    return (
+        backend_name(text) == "auto"
+        and not settings.simulator
+        and settings.device is None
+        and bool(find_spec("pycuda"))
+    )
+
+
+def settled(text: str, settings: Settings, work: Work | None = None) -> str:
+    """`auto` goes by a simulator or device that is named; else it is cuda where that works and is faster, else cpu."""
+    if work and weighs_work(text, settings):
+        from .probe import cuda_pays
+
+        return "cuda" if cuda_pays(work, settings.threads) else "cpu"
     if (name := backend_name(text)) != "auto":
         return name
-    if settings.simulator:
-        return owner_of(settings.simulator)
-    if settings.device is not None:
-        return "cuda"
-    if find_spec("pycuda") is None:
-        return "cpu"
-    from .probe import cuda_works
-
-    return "cuda" if cuda_works() else "cpu"
+    return owner_of(settings.simulator) if settings.simulator else "cpu" if settings.device is None else "cuda"
 
 
 def backend_spec(name: str) -> BackendSpec:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from .protocol import Settings, kernel_importance
 
 
 class CpuBackend:
-    name = "cpu"
+    name, batch_values = "cpu", 0
 
     def __init__(self, instruction_set: str | None = None) -> None:
         usable = _native.instruction_sets()
@@ -37,8 +38,10 @@ class CpuBackend:
         _native.encode(isa, format.kernel, size, length, format.lattice, values, dtype, *weights, blocks, losses)
         return Encoded(blocks, losses * np.float64(scale))
 
-    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
-        return self.encode(values, format, importance).losses
+    def losses(
+        self, values: Values, formats: Sequence[RowFormat], importance: Importance = None
+    ) -> NDArray[np.float64]:
+        return np.array([self.encode(values, format, importance).losses for format in formats])
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
@@ -54,6 +57,18 @@ class CpuBackend:
         runs = np.empty((len(stored), RUN), np.float32)
         _native.decode_runs(self.instruction_set, levels, format.trellis, stored, runs)
         return runs
+
+    def feed_back_runs(
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat
+    ) -> Blocks:
+        stored = np.empty((columns.size // RUN, format.run_bytes), np.uint8)
+        _native.feed_back_runs(self.instruction_set, levels, format.trellis, columns, scales, panels, stored)
+        return stored
+
+    def piece_errors(self, pieces: Floats, scales: Floats, levels: Floats) -> Floats:
+        errors = np.empty(len(pieces), np.float32)
+        _native.piece_errors(self.instruction_set, levels, pieces, scales, errors)
+        return errors
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         out = np.empty(blocks.shape, np.float32)

@@ -1,5 +1,6 @@
 """A back end that can be sent to a cluster's worker, which opens its own."""
 
+from collections.abc import Sequence
 from threading import Lock
 
 import numpy as np
@@ -9,27 +10,36 @@ from ..formats.hessian import Importance
 from ..formats.protocol import RowFormat
 from ..sources.tensor import Values
 from . import open_backend, settled
-from .protocol import Backend, Settings
+from .protocol import Backend, Settings, Work
 
 _opening = Lock()
 
 
 class LazyBackend:
-    def __init__(self, name: str, settings: Settings) -> None:
-        self._name, self._settings = name, settings
+    def __init__(self, name: str, settings: Settings, work: Work | None = None) -> None:
+        """`auto` goes by the work."""
+        self._name, self._settings, self._work = name, settings, work
         self.backend: Backend | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return LazyBackend, (self._name, self._settings)
+        return LazyBackend, (self._name, self._settings, self._work)
 
     @property
     def opened(self) -> Backend:
         with _opening:
-            self.backend = self.backend or open_backend(settled(self._name, self._settings), self._settings)
+            self.backend = self.backend or open_backend(settled(self._name, self._settings, self._work), self._settings)
         return self.backend
 
     def __call__(self) -> Backend:
         return self.opened
 
-    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
-        return format.losses(self.opened, values, importance)
+    def losses(
+        self, values: Values, formats: Sequence[RowFormat], importance: Importance = None
+    ) -> list[NDArray[np.float64]]:
+        """Those that the kernels take as they are go together, so that a GPU is sent the values once."""
+        direct = [format for format in formats if format.direct]
+        found = dict(zip(direct, self.opened.losses(values, direct, importance), strict=True))
+        return [
+            found[one] if one.direct else one.encode(self.opened, values, one.usable(importance)).losses
+            for one in formats
+        ]

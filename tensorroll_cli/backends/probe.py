@@ -4,23 +4,26 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
+from pydantic.json_schema import SkipJsonSchema
 
 from ..formats import FORMATS
 from ..formats.protocol import RowFormat
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
 from ..runtime.observer import warn
-from . import backend_spec, open_backend
+from . import backend_spec, open_backend, speeds
 from .cpu import CpuBackend
-from .protocol import Backend, Settings
+from .protocol import Backend, Kind, Settings, Work
+from .speeds import Speeds
 
 
 class Probe(Document):
@@ -31,6 +34,8 @@ class Probe(Document):
     causes: tuple[str, ...] = ()
     tried: Literal[False] | None = None
     """False where `ok` says only that it is installed."""
+    speeds: SkipJsonSchema[dict[Kind, Speeds] | None] = None
+    """Only for `auto`."""
 
 
 def check_bytes(backend: Backend, formats: Sequence[RowFormat], remedy: str) -> None:
@@ -44,17 +49,18 @@ def check_bytes(backend: Backend, formats: Sequence[RowFormat], remedy: str) -> 
             raise UnavailableError(f"{format.name} blocks are wrong on {backend.device}; {remedy}", "wrong-bytes")
 
 
-def probe_here(name: str, settings: Settings) -> Probe:
+def probe_here(name: str, settings: Settings, timed: Sequence[Kind] = ()) -> Probe:
     try:
         backend = open_backend(name, settings)  # Any back end but cpu checks itself as it opens.
         if name == "cpu":
             check_bytes(backend, list(FORMATS.values()), "reinstall, without flags like -ffast-math")
+        found = speeds.measure(timed, backend) or None
     except TensorRollError as error:
         causes = error.causes if isinstance(error, UnavailableError) else ("failed",)
         return Probe(name=name, ok=False, detail=str(error), causes=causes)
     done = f"encoded and decoded {len(FORMATS)} formats" if name == "cpu" else "compiled a kernel and wrote cpu's bytes"
     done = "ran a two-qubit circuit" if backend_spec(name).simulators else done
-    return Probe(name=name, ok=True, detail=f"{done} on {backend.device}")
+    return Probe(name=name, ok=True, detail=f"{done} on {backend.device}", speeds=found)
 
 
 def _seconds() -> float:
@@ -65,13 +71,13 @@ def _seconds() -> float:
         raise InputError(f"TENSORROLL_PROBE_SECONDS={text}: give a number of seconds") from error
 
 
-def probe_apart(name: str, settings: Settings) -> Probe:
+def probe_apart(name: str, settings: Settings, timed: Sequence[Kind] = ()) -> Probe:
     seconds = _seconds()
     with TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
         answer = Path(folder, "probe.json")
         # -P keeps the working folder off the path, where a folder named like a package would hide it.
         command = [sys.executable, "-P", "-m", __name__, name, str(answer), str(settings.device or 0)]
-        command += [settings.simulator] if settings.simulator in backend_spec(name).simulators else []
+        command += [str(settings.simulator) if settings.simulator in backend_spec(name).simulators else "", *timed]
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         try:
             status = child.wait(seconds)
@@ -89,14 +95,32 @@ def probe_apart(name: str, settings: Settings) -> Probe:
     return Probe(name=name, ok=False, detail=detail, causes=("crashed",))
 
 
-@cache
-def cuda_works() -> bool:
+def _usable(found: Probe) -> bool:
     """A host without a GPU is normal. One whose GPU cannot be used is worth a warning."""
-    found = probe_apart("cuda", Settings())
     if not found.ok and not {"no-driver", "no-device"} & set(found.causes):
         warn(f"using cpu, because cuda does not work: {found.detail}")
     return found.ok
 
 
+@cache
+def _cuda_works() -> bool:
+    return _usable(probe_apart("cuda", Settings()))
+
+
+def cuda_pays(work: Work, threads: int | None) -> bool:
+    """Where the kept speeds favour cpu, the GPU is not even started."""
+    kept = speeds.known(work)
+    if unknown := [kind for kind in work if kind not in kept]:
+        if not (_cuda_works() and _usable(found := probe_apart("cuda", Settings(), unknown))):
+            return False
+        started = time.perf_counter()
+        probe_apart("cuda", Settings())
+        opening = {"opening_seconds": time.perf_counter() - started}
+        speeds.remember(new := {kind: one.model_copy(update=opening) for kind, one in (found.speeds or {}).items()})
+        kept |= new
+    return speeds.cuda_is_faster(work, kept, threads) and _cuda_works()
+
+
 if __name__ == "__main__":
-    probe_here(sys.argv[1], Settings(int(sys.argv[3]), next(iter(sys.argv[4:]), None))).write(sys.argv[2])
+    name, answer, number, simulator, *timed = sys.argv[1:]
+    probe_here(name, Settings(int(number), simulator or None), cast(list[Kind], timed)).write(answer)

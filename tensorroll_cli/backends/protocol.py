@@ -1,9 +1,10 @@
 """What every back end does."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,10 @@ from ..runtime.sizes import TIME_LIMIT_SECONDS
 SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""
 _LEAST_IMPORTANCE = 1e-6
+
+Kind = Literal["rounding", "feedback", "decoding", "container", "products"]
+Work = Mapping[Kind, int]
+"""How much there is to do of each kind: weights or, for products, multiplications."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Backend(Kernels, Protocol):
 
     @property
     def device(self) -> str: ...
+
+    @property
+    def batch_values(self) -> int:
+        """How many values it had best be given to encode at once."""
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         """[m, k] times [k, n]."""

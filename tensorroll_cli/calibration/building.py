@@ -14,6 +14,7 @@ from ..models.families import model_type
 from ..runtime.errors import InputError
 
 _KINDS = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+_REMEDIES = "quantize it by its weights alone", "`restore -o DIR/` gives a folder to try on your own task"
 
 
 def _absent(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -40,7 +41,7 @@ def empty_model(model: Model, purpose: str) -> Any:
         # BERT and its relatives have a causal class too, for configs that ask for it.
         encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if not classes or encoder or config.is_encoder_decoder:
-            raise InputError(f"{refused}, which needs a causal language model")
+            raise InputError(f"{refused}, which needs a causal language model; {_REMEDIES[purpose == 'evaluated']}")
         config = config if isinstance(config, classes[0].config_class) else config.get_text_config()
         with no_init_weights(), register_module_parameter_registration_hook(_absent):  # type: ignore[arg-type]
             # Only the plain loop over experts multiplies by each one apart.

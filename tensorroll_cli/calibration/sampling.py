@@ -69,10 +69,15 @@ class _SharedKeys(TorchFunctionMode):
         return function(*args, **given)
 
 
+def whole_sums(probabilities: Tensor) -> Tensor:
+    """Running sums of whole numbers in proportion. CUDA sums floats in no fixed order, but these are exact."""
+    return probabilities.float().div_(probabilities.sum(-1, keepdim=True)).mul_(2.0**40).long().cumsum_(-1)
+
+
 def draw(probabilities: Tensor, points: Tensor) -> Tensor:
     """One index a row, by its uniform number. It is faster than torch.multinomial, and overwrites its input."""
-    cumulative = probabilities.cumsum_(-1)
-    wanted = points[:, None].to(cumulative.device) * cumulative[:, -1:]
+    cumulative = whole_sums(probabilities) if probabilities.is_cuda else probabilities.cumsum_(-1)
+    wanted = (points[:, None].to(cumulative.device) * cumulative[:, -1:]).to(cumulative.dtype)
     return torch.searchsorted(cumulative, wanted)[:, 0].clamp_(max=cumulative.shape[1] - 1)
 
 

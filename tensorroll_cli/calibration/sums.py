@@ -64,7 +64,8 @@ class Sums:
         """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
         gradient = gradient.reshape(tokens.numel(), -1).float()
         limits = self._limits(masses := gradient.square().sum(1), sequences)
-        self.rows.index_add_(0, tokens.flatten(), masses * limits)
+        # On the host, since a GPU adds to the same row in no fixed order.
+        self.rows.copy_(self.rows.cpu().index_add_(0, tokens.flatten().cpu(), (masses * limits).cpu()))
         self.add(gradient * limits.sqrt()[:, None])
 
     def _limits(self, masses: Tensor, sequences: int | None) -> Tensor:

@@ -29,7 +29,7 @@ def presets() -> list[str]:
     return list(PRESETS)
 
 
-def pads() -> list[str]:
+def auto_or_off() -> list[str]:
     return ["auto", "off"]
 
 

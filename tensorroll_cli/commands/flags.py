@@ -73,7 +73,7 @@ PLANNING = (
     quality(
         "--pad MODE",
         "auto pads odd feed-forward widths where that pays, or off. Under --type off, else auto.",
-        values=completions.pads,
+        values=completions.auto_or_off,
     ),
     output(
         "--target TARGET", "The kind of artifact: gguf, roll, compressed-tensors or mlx.", values=completions.targets
@@ -90,8 +90,9 @@ PLANNING = (
     roll("--quantum-policy POLICY", "The circuit: off, force, or auto where it helps.", values=completions.policies),
     roll("--shots N", "Read the circuit out from this many samples.", int),
     roll("--seed N", "For signs, rotations and shots; by default 0.", int),
+    roll("--carry MODE", "auto takes the config and the tokenizer along, or off.", values=completions.auto_or_off),
 )
-_BACKENDS = "auto, cpu, cuda, cudaq or qsharp. auto is cuda where that works."
+_BACKENDS = "auto, cpu, cuda, cudaq or qsharp. auto is cuda where that is faster."
 _SIMULATORS = "For cudaq: qpp-cpu, nvidia or nvidia-fp64. For qsharp: sparse."
 BACKEND = host("--backend BACKEND", _BACKENDS, str, "auto", completions.backends)
 DEVICE = host("--device N", "Which GPU to use, from 0.", int)

@@ -59,7 +59,10 @@ def _artifact(path: Path, artifact: Artifact) -> Listing:
     if artifact.target.holds_trees:
         decisions = totals(nodes := container_nodes(artifact))
         weights = sum(one["weights"] for name, one in decisions.items() if name != "MERGED")
-        summary = headline(path, artifact.bytes, weights), *total_lines(nodes)
+        summary: tuple[str, ...] = headline(path, artifact.bytes, weights), *total_lines(nodes)
+        if carried := artifact.carried:
+            size = show_size(sum(one.bytes for one in carried.values()))
+            summary += (f"  It carries {', '.join(carried)}, in {size}",)
         return document | {"decisions": decisions}, [*summary, "", *tree_lines(nodes)]
     tensors, metadata = artifact.stored_tensors(), document.get("metadata", {})
     shares = format_shares((one.format, math.prod(one.shape), one.bytes) for one in tensors)

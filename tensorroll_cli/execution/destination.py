@@ -40,7 +40,11 @@ def _recorded(output: Path) -> list[Path]:
     """The files of an earlier output; a record can name no others."""
     with suppress(InputError):
         paths = [output.parent / one.path for one in Record.read(record_path(output)).artifacts]
-        return [path for path in paths if path.parent == output or whole_path(path) == whole_path(output)]
+        return [
+            path
+            for path in paths
+            if (output in path.parents[:2] and ".." not in path.parts[-2:]) or whole_path(path) == whole_path(output)
+        ]
     return []
 
 

@@ -1,9 +1,10 @@
 """Gets every piece of a program into the unfinished file, but for those that an earlier run left there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
+from itertools import groupby
 from threading import Lock
 
 import xxhash
@@ -18,7 +19,7 @@ from ..runtime.observer import stage, warn
 from ..runtime.parallel import largest
 from .checksums import digest_of
 from .footprints import footprint_of
-from .piece_writer import PieceWriter
+from .piece_writer import Maker, PieceWriter
 from .pieces import Piece, Trace
 from .run_log import RunLog
 
@@ -69,36 +70,57 @@ class Encoding:
         found = self._resources.run_here("Rechecking", holds, list(traces), lambda piece: piece.bytes)
         return {piece for piece, held in zip(traces, found, strict=True) if held}
 
-    def finish(self, label: str, kept: Section) -> None:
+    @property
+    def left(self) -> list[Piece]:
+        return [piece for own in self._families for piece in own]
+
+    def finish(self, label: str, kept: Section, written: Callable[[Piece], None] = lambda piece: None) -> None:
+        """`written` hears of each piece once it can be read back."""
         if workers := self._resources.cluster:
             self._on_cluster(workers, label, kept)
+            for piece in self.left:
+                written(piece)
         else:
-            self._here(label, kept)
+            self._here(label, kept, written)
 
-    def _here(self, label: str, kept: Section) -> None:
-        makers, lock = dict[int, tuple[Callable[[Piece, Trace], None], int]](), Lock()
+    def _here(self, label: str, kept: Section, written: Callable[[Piece], None]) -> None:
+        makers, lock = dict[int, tuple[Maker, int]](), Lock()
 
-        def make(job: tuple[int, Piece]) -> None:
-            (family, piece), trace = job, self._log.traces[job[1]]
+        def make(job: tuple[int, list[Piece]]) -> None:
+            family, batch = job[0], [(piece, self._log.traces[piece]) for piece in job[1]]
             with lock:
                 own = self._families[family]
                 maker, left = makers.pop(family) if family in makers else (self._writer.maker(own), len(own))
-                if left > 1:
-                    makers[family] = maker, left - 1
+                if left > len(batch):
+                    makers[family] = maker, left - len(batch)
             try:
-                maker(piece, trace)
-            except CancelledError:
-                self._log.stop(piece)
-                raise
+                maker(batch)
             except BaseException as error:
-                self._log.stop(piece, error)
+                # Each op goes through the pieces in turn, so the one at fault is the last of those that got furthest.
+                blamed = max(reversed(batch), key=lambda one: -1 if one[1].running is None else one[1].running)[0]
+                for piece, _ in batch:
+                    self._log.stop(piece, error if piece == blamed and not isinstance(error, CancelledError) else None)
                 raise
-            kept.add(piece.key, trace.as_json())
+            for piece, trace in batch:
+                kept.add(piece.key, trace.as_json())
+                written(piece)
 
-        todo = [(family, piece) for family, own in enumerate(self._families) for piece in own]
+        def footprint(job: tuple[int, list[Piece]]) -> Footprint:
+            return (one := self._footprints[job[1][0].seq])._replace(own=one.own * len(job[1]))
+
+        room = self._resources.memory.room(largest(list(self._footprints.values())), 1, self._later)
+        todo = [(family, batch) for family, own in enumerate(self._families) for batch in self._batches(own, room)]
         self._resources.run_here(
-            label, make, todo, lambda job: job[1].bytes, lambda job: self._footprints[job[1].seq], self._later
+            label, make, todo, lambda job: sum(one.bytes for one in job[1]), footprint, self._later
         )
+
+    def _batches(self, pieces: list[Piece], room: int) -> Iterator[list[Piece]]:
+        """Neighbours in one output: one alone for cpu and, as far as memory allows, a whole matrix for a GPU."""
+        for seq, same in groupby(pieces, key=lambda piece: piece.seq):
+            own, footprint = list(same), self._footprints[seq]
+            fitting = (room - footprint.shared) // max(2 * footprint.own, 1)
+            each = max(min(self._writer.batch_pieces(own[0]), fitting), 1) if own[1:] else 1
+            yield from (own[first : first + each] for first in range(0, len(own), each))
 
     def _on_cluster(self, workers: Cluster, label: str, kept: Section) -> None:
         """A task repeats its family's preparation, so where there is one it takes more pieces."""

@@ -1,11 +1,11 @@
 """Makes a piece by pulling just its rows back through the ops."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from threading import Lock
 
 from ..backends.protocol import Backend
-from ..ir.ops import AnyOp, Gather, Gemm
+from ..ir.ops import AnyOp, Gather, Gemm, Quantize
 from ..ir.ops.layout import Pad
 from ..ir.values import ValueType
 from ..runtime.parallel import check_wanted
@@ -33,23 +33,35 @@ class Evaluator:
 
     def rows(self, name: str, rows: range, trace: Trace) -> Values:
         """These rows of a value, as a matrix: of floats, or of whole blocks once it is packed."""
-        wanted, pending = {name: rows}, [name]
+        return self.together(name, [(rows, trace)])[0]
+
+    def together(self, name: str, windows: Sequence[tuple[range, Trace]]) -> list[Values]:
+        """The same for each window, as if it were alone, but a QUANTIZE gives its back end all of them at once."""
+        wanted, made = self._wanted(name, [rows for rows, _ in windows]), [dict[str, Values]() for _ in windows]
+        traces = [trace for _, trace in windows]
+        for current in sorted(wanted, key=self._seq_of.__getitem__):
+            op, each = self._ops[self._seq_of[current]], list(zip(wanted[current], made, traces, strict=True))
+            if current in self._locks:
+                self._hold(current, wanted[current][0], traces[0])
+                continue
+            for batch in [each] if isinstance(op, Quantize) else [[one] for one in each]:
+                for (_, own, _), values in zip(batch, self._evaluate(op, batch), strict=True):
+                    own[current] = values
+        return [self._take(name, rows, own) for (rows, _), own in zip(windows, made, strict=True)]
+
+    def _wanted(self, name: str, windows: list[range]) -> dict[str, list[range]]:
+        """For each window, the rows that it needs of each value."""
+        wanted, pending = {name: windows}, [name]
         while pending:
             if (current := pending.pop()) in self._locks:
-                wanted[current] = range(self._types[current].rows)
+                wanted[current] = [range(self._types[current].rows)] * len(windows)
             if current not in self._outcomes:
                 op = self._ops[self._seq_of[current]]
-                needs = dict(zip(op.inputs, self._needs(op, wanted[current]), strict=True))
+                by_input = zip(*(self._needs(op, rows) for rows in wanted[current]), strict=True)
+                needs = {source: list(own) for source, own in zip(op.inputs, by_input, strict=True)}
                 pending += [source for source in needs if source not in wanted]
                 wanted = needs | wanted
-
-        made: dict[str, Values] = {}
-        for current in sorted(wanted, key=self._seq_of.__getitem__):
-            if current in self._locks:
-                self._hold(current, wanted[current], trace)
-            else:
-                made[current] = self._evaluate(current, wanted[current], made, trace)
-        return self._take(name, rows, made)
+        return wanted
 
     def _needs(self, op: AnyOp, rows: range) -> list[range]:
         """The rows of each input that these rows of the result depend on."""
@@ -69,7 +81,7 @@ class Evaluator:
         with self._locks[name]:
             if name not in self._outcomes:
                 try:
-                    self._held[name] = self._evaluate(name, rows, {}, trace)
+                    (self._held[name],) = self._evaluate(self._ops[self._seq_of[name]], [(rows, {}, trace)])
                     self._outcomes[name] = None
                 except BaseException as error:
                     self._outcomes[name] = error
@@ -84,14 +96,25 @@ class Evaluator:
             self._uses_left[name] -= 1
             return (self._held[name] if self._uses_left[name] else self._held.pop(name))[rows.start : rows.stop]
 
-    def _evaluate(self, name: str, rows: range, made: dict[str, Values], trace: Trace) -> Values:
-        op = self._ops[seq := self._seq_of[name]]
-        needs = self._needs(op, rows)
-        inputs = [self._take(source, window, made) for source, window in zip(op.inputs, needs, strict=True)]
+    def _evaluate(self, op: AnyOp, batch: Sequence[tuple[range, dict[str, Values], Trace]]) -> list[Values]:
+        seq, given = self._seq_of[op.outputs[0]], []
         check_wanted()
-        trace.running = seq
+        for rows, made, trace in batch:
+            needs = zip(op.inputs, self._needs(op, rows), strict=True)
+            given.append(([self._take(source, window, made) for source, window in needs], rows))
+            trace.running = seq
         backend, started = self._placed(seq), time.perf_counter()
-        values, loss = self._operations.apply(op, backend, inputs, rows)
-        seconds = round(time.perf_counter() - started, 7)
-        trace.steps.append(Step(seq, seconds, digest(values), loss, backend.name, backend.device))
-        return values
+        results = self._operations.apply(op, backend, given)
+        seconds = round((time.perf_counter() - started) / len(batch), 7)
+        for (*_, trace), (inputs, _), (values, loss) in zip(batch, given, results, strict=True):
+            trace.steps.append(
+                Step(seq, seconds, self._digest(op, inputs, values, trace), loss, backend.name, backend.device)
+            )
+        return [values for values, _ in results]
+
+    def _digest(self, op: AnyOp, inputs: list[Values], values: Values, trace: Trace) -> str:
+        """An op that hands on all that the last step made has that step's digest."""
+        if not (inputs and values is inputs[0] and trace.steps and trace.steps[-1].seq == self._seq_of[op.inputs[0]]):
+            return digest(values)
+        part = op.inputs[0] in self._locks and len(values) < self._types[op.inputs[0]].rows
+        return digest(values) if part else trace.steps[-1].digest

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from threading import Lock
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..backends.protocol import Backend
 from ..formats.codebook import LARGEST
+from ..formats.dense import narrow_into
 from ..formats.forms.encoder import SQUARED_ERROR, FormEncoder, joined
 from ..formats.hessian import Floats, Importance
 from ..formats.kernels import Blocks
@@ -37,51 +39,63 @@ class Operations:
         self._locks = {name: Lock() for name in schedule.evaluations}
         self._prepared: dict[str, Importance] = {}
 
-    def apply(self, op: AnyOp, backend: Backend, inputs: list[Values], rows: range) -> tuple[Values, float | None]:
-        """The rows of the result, and their loss where the op has one."""
+    def apply(
+        self, op: AnyOp, backend: Backend, windows: Sequence[tuple[list[Values], range]]
+    ) -> list[tuple[Values, float | None]]:
+        """For each window's inputs and rows: those rows of the result, and their loss where the op has one."""
         kinds, result = [self._types[name] for name in op.inputs], self._types[op.outputs[0]]
         if not op.takes_forms:
-            inputs = [_reconstructed(values, kind, backend) for values, kind in zip(inputs, kinds, strict=True)]
+            windows = [
+                ([_reconstructed(*one, backend) for one in zip(inputs, kinds, strict=True)], rows)
+                for inputs, rows in windows
+            ]
             kinds = [kind.reconstructed() for kind in kinds]
+        if isinstance(op, Quantize) and kinds[0].axis == -1 and result.format.has_blocks_of(kinds[0].format):
+            return [(inputs[0], 0.0) for inputs, _ in windows]
+        if isinstance(op, Quantize) and not result.form:
+            return self._quantize(
+                op, [_unpacked(inputs[0], kinds[0], backend) for inputs, _ in windows], result, backend
+            )
+        return [(self._apply(op, backend, inputs, kinds, rows), None) for inputs, rows in windows]
+
+    def _apply(self, op: AnyOp, backend: Backend, inputs: list[Values], kinds: list[ValueType], rows: range) -> Values:
+        result = self._types[op.outputs[0]]
         match op:
             case Load(params=params):
-                return self._load(params, result, rows, op.outputs[0] in self._across), None
+                return self._load(params, result, rows, op.outputs[0] in self._across)
             case Transpose() if op.outputs[0] in self._across:
-                return inputs[0].T, None
+                return inputs[0].T
             case Transpose() | Reshape():
-                return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items)), None
+                return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items))
             case Pad() if op.is_plain(result):
-                return _padded_rows(op, _unpacked(inputs[0], kinds[0], backend), kinds[0], result, rows), None
+                return _padded_rows(op, _unpacked(inputs[0], kinds[0], backend), kinds[0], result, rows)
             case Pad(params=params):
-                return _padded(_laid_out(inputs[0], kinds[0], params.layout, backend), result), None
+                return _padded(_laid_out(inputs[0], kinds[0], params.layout, backend), result)
             case Gather(params=params):
                 in_rows, run = len(result.shape) == 1 or bool(params.columns), len(params.order)
                 at = np.arange(result.columns) if in_rows else np.array(rows, int) - rows.start // run * run
                 order = at - at % run + np.take(params.order, at % run)
-                return _unpacked(inputs[0], kinds[0], backend).take(order, axis=int(in_rows)), None
+                return np.asarray(_unpacked(inputs[0], kinds[0], backend).take(order, axis=int(in_rows)))
             case Slice(params=params):
                 whole = _unpacked(inputs[0], kinds[0], backend).reshape(kinds[0].shape)
-                return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape)), None
-            case Quantize() if kinds[0].axis == -1 and result.format.has_blocks_of(kinds[0].format):
-                return inputs[0], 0.0
-            case Quantize() if not result.form:
-                return self._quantize(op, _unpacked(inputs[0], kinds[0], backend), result, backend)
+                return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape))
             case Add(params=params):
-                return widened(_unpacked(inputs[0], kinds[0], backend)) + np.float32(params.value), None
+                return widened(_unpacked(inputs[0], kinds[0], backend)) + np.float32(params.value)
             case NegExp(params=params):
-                return _negated_exp(widened(_unpacked(inputs[0], kinds[0], backend)), bool(params.inverse)), None
+                return _negated_exp(widened(_unpacked(inputs[0], kinds[0], backend)), bool(params.inverse))
             case Gemm():
-                return _product(inputs, kinds, backend), None
+                return _product(inputs, kinds, backend)
             case Emit():
                 kept = inputs[0] if result == kinds[0] else _unpacked(inputs[0], kinds[0], backend)
-                return np.ascontiguousarray(kept), None
+                return np.ascontiguousarray(kept)
             case Reconstruct(params=params):
-                return inputs[0] if kinds == [result] else _assembled(inputs, kinds, params, backend), None
+                return inputs[0] if kinds == [result] else _assembled(inputs, kinds, params, backend)
             case Residual():
-                whole, first = (_reconstructed(*given, backend) for given in zip(inputs, kinds, strict=True))
-                residual = _checked(op.inputs[0], whole, kinds[0], backend) - first
-                return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None], None
-        return self._refined(op, inputs[0], kinds[0], result, backend), None
+                assert kinds[1].form
+                whole = _checked(op.inputs[0], _reconstructed(inputs[0], kinds[0], backend), kinds[0], backend)
+                residual = FormEncoder(backend).residual(whole.reshape(kinds[1].shape), kinds[1].form, inputs[1][0])
+                return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None]
+        return self._refined(op, inputs[0], kinds[0], result, backend)
 
     def _load(self, params: LoadParams, result: ValueType, rows: range, across: bool) -> Values:
         if params.tensor is None:
@@ -115,22 +129,28 @@ class Operations:
         floats = _checked(op.inputs[0], values, kind, backend).reshape(kind.shape)
         return FormEncoder(backend).encode(result.form, floats, metric)[None]
 
-    def _quantize(self, op: Quantize, values: Values, result: ValueType, backend: Backend) -> tuple[Values, float]:
-        found, format = extent(values), result.format
-        if format.name != "F32":
-            refuse_non_finite(op.inputs[0], found.non_finite)
-        format.check(op.inputs[0], result.columns, found.largest)
-        encoded = format.encode(backend, values, format.usable(self._importance(op, result)))
-        return encoded.blocks.view(_item_type(format)), math.fsum(encoded.losses.tolist())
+    def _quantize(
+        self, op: Quantize, windows: list[Values], result: ValueType, backend: Backend
+    ) -> list[tuple[Values, float | None]]:
+        format = result.format
+        for found in map(extent, windows):
+            if format.name != "F32":
+                refuse_non_finite(op.inputs[0], found.non_finite)
+            format.check(op.inputs[0], result.columns, found.largest)
+        importance = format.usable(self._importance(op, result, len(windows)))
+        encoded = format.encode(backend, np.concatenate(windows) if windows[1:] else windows[0], importance)
+        ends = list(accumulate(map(len, windows[:-1])))
+        parts = zip(np.split(encoded.blocks, ends), np.split(encoded.losses, ends), strict=True)
+        return [(blocks.view(_item_type(format)), math.fsum(losses.tolist())) for blocks, losses in parts]
 
-    def _importance(self, op: Quantize, result: ValueType) -> Importance:
+    def _importance(self, op: Quantize, result: ValueType, pieces: int) -> Importance:
         """Prepared once, for the first piece that needs it, and dropped after the last."""
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
                 prepared = self._importances.prepare(op.params.guide, result.shape, result.format.ordered_in)
                 self._prepared[name] = prepared.importance
-            self._left[name] -= 1
+            self._left[name] -= pieces
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)
 
 
@@ -179,7 +199,11 @@ def _restored(values: Values, kind: ValueType, dtype: str, backend: Backend) -> 
     """As a matrix. Only a value in a form need be whole."""
     if kind.form:
         return FormEncoder(backend).restore(kind.form, kind.shape, values[0], dtype).reshape(as_matrix(kind.shape))
-    return FormEncoder(backend).narrowed(widened(_unpacked(values, kind, backend)), dtype)
+    floats = widened(_unpacked(values, kind, backend))
+    if dtype == "F32":
+        return floats
+    narrow_into(floats, narrowed := np.empty(floats.shape, ARRAY_TYPES[dtype]))
+    return narrowed
 
 
 def _assembled(

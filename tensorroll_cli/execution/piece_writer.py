@@ -12,7 +12,7 @@ from ..backends import backend_spec
 from ..backends.lazy import LazyBackend
 from ..backends.protocol import Backend
 from ..ir.lowering import backend_of
-from ..ir.ops import Gemm
+from ..ir.ops import Gemm, Quantize
 from ..ir.windowing import Types
 from ..models import Model
 from ..planning.importance import Importances
@@ -23,6 +23,9 @@ from ..sources.tensor import Values
 from .evaluator import Evaluator
 from .operations import Operations
 from .pieces import Ops, Piece, Schedule, Trace, make_schedule
+
+Maker = Callable[[Sequence[tuple[Piece, Trace]]], None]
+"""Makes some pieces of one output together."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,17 @@ class PieceWriter:
             placed = "auto" if backend_of(op, self.types, backend_spec(name), name) == name else placed
         return self.backends[placed].opened
 
-    def maker(
-        self, pieces: Sequence[Piece], check: Callable[[], None] = check_wanted
-    ) -> Callable[[Piece, Trace], None]:
+    def batch_pieces(self, piece: Piece) -> int:
+        """How many like it the back end that encodes them had best be given at once."""
+        ops = self.families[piece.seq]
+        value, encoders = (
+            self.types[ops[piece.seq].outputs[0]],
+            [seq for seq, op in ops.items() if isinstance(op, Quantize)],
+        )
+        most = max((self._backend(seq).batch_values for seq in encoders), default=0)
+        return max(most // max(len(piece.rows) * value.columns, 1), 1)
+
+    def maker(self, pieces: Sequence[Piece], check: Callable[[], None] = check_wanted) -> Maker:
         """For exactly these pieces, which are of one family."""
         ops = self.families[pieces[0].seq]
         names = {op.outputs[0] for op in ops.values()}
@@ -54,8 +65,13 @@ class PieceWriter:
         operations = Operations(self.types, self.model, self.importances, schedule)
         evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
 
-        def make(piece: Piece, trace: Trace) -> None:
-            values = evaluator.rows(name := ops[piece.seq].outputs[0], piece.rows, trace)
+        def make(batch: Sequence[tuple[Piece, Trace]]) -> None:
+            name = ops[batch[0][0].seq].outputs[0]
+            made = evaluator.together(name, [(piece.rows, trace) for piece, trace in batch])
+            for (piece, trace), values in zip(batch, made, strict=True):
+                write(name, piece, values, trace)
+
+        def write(name: str, piece: Piece, values: Values, trace: Trace) -> None:
             planes: Sequence[Values] = [values.reshape(-1).view(np.uint8)]
             if len((format := self.types[name].format).plane_widths) > 1:
                 planes = [plane.reshape(-1) for plane in format.planes(planes[0].reshape(len(piece.rows), -1))]
@@ -80,7 +96,7 @@ class PieceWriter:
         try:
             for piece in pieces:
                 traces.append(Trace(worker=str(worker.address)))
-                make(piece, traces[-1])
+                make([(piece, traces[-1])])
             for file in {piece.file for piece in pieces}:
                 sync(self.files[file])
         except Exception as error:

@@ -12,7 +12,7 @@ from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_differen
 from ..backends.cpu import CpuBackend
 from ..backends.protocol import Backend
 from ..formats.forms import Circuit, StorageForm, circuits_in
-from ..formats.forms.encoder import FormEncoder, sections
+from ..formats.forms.decoding import decoded, sections
 from ..formats.forms.transforms import gates_of
 from ..formats.hessian import Floats
 from ..formats.kernels import Blocks, Gates
@@ -40,7 +40,7 @@ def _stored(form: StorageForm, shape: Shape, data: Blocks) -> Iterator[Callable[
     """In the order of `circuits_in`: a function that decodes each circuit's blocks."""
     parts = sections(form, shape, data)[1]
     if isinstance(form, Circuit):
-        yield partial(FormEncoder(CpuBackend()).decode, *parts[0])
+        yield partial(decoded, *parts[0], CpuBackend())
     for part in parts:
         yield from _stored(*part)
 

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -23,6 +23,7 @@ from ..ir.lowering import check_program, expected_sources
 from ..ir.padding import zeros_added
 from ..ir.program import Program
 from ..ir.windowing import read_across
+from ..ir.work import work_of
 from ..models import Model
 from ..planning.importance import Importances
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
@@ -38,6 +39,7 @@ from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
 from .encoding import Encoding
+from .following import Follower
 from .piece_writer import PieceWriter
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
 from .record import Artifact, Planned, Record, failure_path, format_shares, record_path
@@ -68,7 +70,9 @@ class Run:
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
         self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
         names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
-        self._backends = {name: LazyBackend(name, settings) for name in names}
+        self._backends = {
+            name: LazyBackend(name, settings, work_of(ops, self._types) if roaming else {}) for name in names
+        }
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
         writer = PieceWriter(
@@ -164,18 +168,26 @@ class Run:
                 os.ftruncate(descriptor, file.bytes)
         kept.data = self._destination.root
         self._encoding.resume(kept)
-        self._encoding.finish(self._target.activity, kept)
-        self._seal(kept)
-        wholes = [(path, range(file.bytes)) for path, file in zip(self._files, self._program.files, strict=True)]
+        files = [(path, file.bytes) for path, file in zip(self._files, self._program.files, strict=True)]
+        if self._target.checksummed:
+            # A file's digest starts with its header, which holds the tensors' digests.
+            self._encoding.finish(self._target.activity, kept)
+            self._seal(kept)
+            digests = checksums([(path, range(size)) for path, size in files], self._resources)
+        else:
+            self._write_headers({})
+            with Follower(files, self._encoding.left) as follower:
+                self._encoding.finish(self._target.activity, kept, follower.written)
+                digests = follower.digests()
         return tuple(
-            Artifact(path=self._destination.label(index), bytes=len(span), sha256=digest.hex())
-            for index, ((_, span), digest) in enumerate(zip(wholes, checksums(wholes, self._resources), strict=True))
+            Artifact(path=self._destination.label(index), bytes=size, sha256=digest.hex())
+            for index, ((_, size), digest) in enumerate(zip(files, digests, strict=True))
         )
 
     def _seal(self, kept: Section) -> None:
         manifest, target = self._manifest, self._target
         parts = defaultdict(list)
-        for out in manifest.outputs if target.checksummed else ():
+        for out in manifest.outputs:
             parts[out.tensor if target.joins_parts else out.seq].append(out)
         outputs = [own[0].model_copy(update={"bytes": sum(out.bytes for out in own)}) for own in parts.values()]
         spans = [
@@ -191,11 +203,15 @@ class Run:
         for own, digest in zip(parts.values(), checksums(spans, self._resources, kept), strict=True):
             by_file[own[0].file or 0].append(digest)
             self._log.checksums |= {out.seq: digest.hex() for out in own}
+        self._write_headers(by_file)
+
+    def _write_headers(self, digests: Mapping[int, Sequence[bytes]]) -> None:
+        """Given those of each file's tensors."""
         headers = io.BytesIO(self._program.header)
         for index, file in enumerate(self._program.files):
-            header, sealed = headers.read(file.header_bytes), not manifest.files or holds_weights(file.name)
+            header, sealed = headers.read(file.header_bytes), not self._manifest.files or holds_weights(file.name)
             with self._destination.opened(index) as descriptor:
-                write_at(descriptor, target.seal(header, by_file[index]) if sealed else header, 0)
+                write_at(descriptor, self._target.seal(header, digests.get(index, ())) if sealed else header, 0)
 
     def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
         manifest, backend = self._manifest, self._backends[self._manifest.backend].backend

@@ -11,7 +11,7 @@ from ..sources.tensor import ARRAY_TYPES, Values, widened
 from .hessian import Floats, Hessian
 from .kernels import Blocks, Kernels
 from .lattice import lattice_of
-from .protocol import RowFormat, Shape
+from .protocol import RowFormat, RowReader, Shape, matrix_of
 
 _HALF = 65504.0
 
@@ -28,6 +28,10 @@ class BlockFormat(RowFormat):
     def native(self) -> frozenset[str]:
         return frozenset(("encode", "decode", "feedback", *["gemm"] * self.packed_gemm))
 
+    @property
+    def team(self) -> int:
+        return 16
+
     def alternatives(self, columns: int) -> Iterable[RowFormat]:
         return BLOCK_FORMATS.values()
 
@@ -37,6 +41,10 @@ class OctetFormat(BlockFormat):
     """Its kernels round eight values at a time."""
 
     packed_gemm: bool = False
+
+    @property
+    def team(self) -> int:
+        return 1
 
 
 class LatticeFormat(OctetFormat):
@@ -81,9 +89,9 @@ class FloatFormat(BlockFormat):
             return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         return super().encode_array(kernels, values, None, by_columns)
 
-    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
-        values = widened(data.view(ARRAY_TYPES[self.name])).reshape(shape)
-        return values.copy() if self.name == "F32" else values
+    def row_reader(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> RowReader:
+        stored = data.view(ARRAY_TYPES[self.name]).reshape(matrix_of(shape))
+        return lambda rows: stored[rows].copy() if self.name == "F32" else widened(stored[rows])
 
 
 # Narrowest first; of two that are equally wide, the one that is usually better.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..sources.tensor import Values, widened
 from .block import BLOCK_FORMATS
@@ -24,6 +23,10 @@ class PlanarFp4(PlanarFormat):
         return BLOCK_FORMATS[self.name].native
 
     @property
+    def direct(self) -> bool:
+        return False
+
+    @property
     def stands_in(self) -> bool:
         return False
 
@@ -36,9 +39,6 @@ class PlanarFp4(PlanarFormat):
     def encode(self, kernels: Kernels, values: Values, importance: Importance = None) -> Encoded:
         encoded = kernels.encode(self._scaled(values), BLOCK_FORMATS[self.name], importance)
         return Encoded(encoded.blocks, encoded.losses / self.divisor**2)
-
-    def losses(self, kernels: Kernels, values: Values, importance: Importance) -> NDArray[np.float64]:
-        return kernels.losses(self._scaled(values), BLOCK_FORMATS[self.name], importance) / self.divisor**2
 
     def decode(self, kernels: Kernels, blocks: Blocks) -> Floats:
         return kernels.decode(blocks, BLOCK_FORMATS[self.name]) / np.float32(self.divisor)

@@ -54,6 +54,10 @@ class GroupFormat(PlanarFormat):
         return self.code_bits == 2
 
     @property
+    def team(self) -> int:
+        return 1 if self.bare else 4 if self.floating else 32
+
+    @property
     def by_rows(self) -> bool:
         return True
 

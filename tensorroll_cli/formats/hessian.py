@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runtime.lazy import lazy
 from ..runtime.parallel import check_wanted
 from ..runtime.sizes import rounded
 from .low_rank import AnyHessian, LowRank
@@ -67,11 +68,11 @@ class Hessian:
     def __init__(self, matrix: Floats) -> None:
         self.matrix, self.level = matrix, float(matrix.diagonal().mean(dtype=np.float64))
 
-    @cached_property
+    @lazy
     def factor(self) -> Factor | None:
         return factorize(self.matrix, 0, floor=0)
 
-    @cached_property
+    @lazy
     def strip_factor(self) -> Factor | None:
         """For the codebook formats, which round a strip of columns at once, in the order in which they are stored."""
         return None if len(self.matrix) % PANEL else factorize(self.matrix, 0, floor=0, width=PANEL, reorder=False)
@@ -205,6 +206,7 @@ def _unit_upper(
 ) -> tuple[Floats, NDArray[np.float64]]:
     """U's panels and D, a span of columns at a time, so that only that strip is ever in double precision."""
     order = order[::-1]  # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
+    hessian = np.ascontiguousarray(hessian)  # Otherwise `take` copies all of it each time.
     lower, squares = np.zeros(hessian.shape, np.float32), np.empty(len(hessian))
     for first in range(0, len(hessian), span):
         check_wanted()

@@ -1,6 +1,7 @@
 """The arithmetic that formats need of a back end."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 RUN = 256
 """kRunValues in kernels/codebook.h."""
+PIECE = 32
+"""kPieceValues there."""
 STRIP = PANEL
 """Stored by columns, this many of them make whole runs."""
 
@@ -54,8 +57,10 @@ class Kernels(Protocol):
     def encode(self, values: Values, format: "RowFormat", importance: Importance = None) -> Encoded:
         """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
 
-    def losses(self, values: Values, format: "RowFormat", importance: Importance = None) -> NDArray[np.float64]:
-        """Those of `encode`, without the blocks."""
+    def losses(
+        self, values: Values, formats: Sequence["RowFormat"], importance: Importance = None
+    ) -> NDArray[np.float64]:
+        """Those of `encode` in each of these, without the blocks."""
 
     def decode(self, blocks: Blocks, format: "RowFormat") -> Floats: ...
 
@@ -63,6 +68,14 @@ class Kernels(Protocol):
         """Rows of 256 scaled values. `levels` ascend."""
 
     def decode_runs(self, stored: Blocks, levels: Floats, format: "CodebookFormat") -> Floats: ...
+
+    def feed_back_runs(
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: "CodebookFormat"
+    ) -> Blocks:
+        """Takes a row for each column, and a scale for each value. Each strip gets the errors of those before it."""
+
+    def piece_errors(self, pieces: Floats, scales: Floats, levels: Floats) -> Floats:
+        """The squared error of each row of 32 values, rounded to the levels times its scale. A NaN costs nothing."""
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """A row for each state, times its norm."""

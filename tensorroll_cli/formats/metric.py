@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .dense import Doubles as Doubles
+from .dense import row_squares
 from .hessian import Floats, Hessian
-
-Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,10 @@ class ErrorMetric:
         return type(self)(self.shares, Hessian(self.hessian.matrix[span, span]), self.transposed)
 
     def row_losses(self, errors: Floats) -> Doubles:
-        squares = errors * (errors @ self.hessian.matrix if self.hessian else errors)
-        return np.asarray(squares.sum(1), np.float64) * self.shares
+        if not self.hessian:
+            return self.row_weights(errors)
+        return np.asarray((errors * (errors @ self.hessian.matrix)).sum(1), np.float64) * self.shares
 
     def row_weights(self, matrix: Floats) -> Doubles:
         """In proportion to what each row will lose, once scaled and rounded like the others."""
-        return np.asarray(np.square(matrix).sum(1), np.float64) * self.shares
+        return row_squares(matrix) * self.shares

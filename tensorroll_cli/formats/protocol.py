@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -16,6 +16,8 @@ from .hessian import Factor, Floats, Hessian, Importance
 from .kernels import Blocks, Encoded, Kernels
 
 Shape = tuple[int, ...]
+RowReader = Callable[[slice], Floats]
+"""Gives rows of an array's matrix, each only once: the caller may overwrite them."""
 ScaleDtype = Literal["F16", "BF16", "F8_E4M3", "U8", "none"]
 """As safetensors names them. Only FP8 can do without scales."""
 
@@ -25,6 +27,22 @@ def matrix_of(shape: Shape) -> tuple[int, int]:
     if len(shape) > 2 and shape[-1] < 64:
         return shape[0], math.prod(shape[1:])
     return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def reader_of(values: Floats) -> RowReader:
+    return values.reshape(matrix_of(values.shape)).__getitem__
+
+
+def blockwise(decode: Callable[[slice], Floats], size: int, shape: Shape) -> RowReader:
+    """For blocks of so many values that run on across rows. `decode` takes a slice of the blocks."""
+    columns = matrix_of(shape)[1]
+
+    def read(rows: slice) -> Floats:
+        start, stop = rows.start * columns, rows.stop * columns
+        values = decode(slice(start // size, -(-stop // size))).reshape(-1)
+        return values[start % size :][: stop - start].reshape(-1, columns)
+
+    return read
 
 
 def in_rows(values: Floats, length: int) -> Floats:
@@ -49,7 +67,7 @@ class Format(ABC):
         """As one run of bytes."""
 
     @abstractmethod
-    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats: ...
+    def row_reader(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> RowReader: ...
 
     def feeds_back_by_columns(self, shape: Shape) -> bool:
         return False
@@ -80,6 +98,16 @@ class RowFormat(Format):
     def native(self) -> frozenset[str]:
         """The kernels that it has, of `encode`, `feedback`, `decode` and `gemm`."""
         return frozenset()
+
+    @property
+    def direct(self) -> bool:
+        """Whether `encode` is its kernel's alone, so that a GPU can measure it and keep the blocks to itself."""
+        return "encode" in self.native
+
+    @property
+    def team(self) -> int:
+        """The most threads that can share out the trials of one group's scales."""
+        return 1
 
     @property
     def kernel(self) -> str:
@@ -150,12 +178,6 @@ class RowFormat(Format):
     def decode(self, kernels: Kernels, blocks: Blocks) -> Floats:
         return kernels.decode(blocks, self)
 
-    def losses(self, kernels: Kernels, values: Values, importance: Importance) -> NDArray[np.float64]:
-        """Those of `encode`. A GPU can keep the blocks to itself."""
-        if "encode" in self.native:
-            return kernels.losses(values, self, importance)
-        return self.encode(kernels, values, self.usable(importance)).losses
-
     def encode_array(self, kernels: Kernels, values: Floats, hessian: Hessian | None, by_columns: bool) -> Blocks:
         self.check("a leaf", self.block_size, extent(values).largest)
         if hessian and len(hessian.matrix) % self.block_size == 0:
@@ -164,8 +186,9 @@ class RowFormat(Format):
         rows = in_rows(values, self.block_size if self.block_size > 1 else values.size)
         return self.encode(kernels, rows).blocks.ravel()
 
-    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
-        return self.decode(kernels, data.reshape(1, -1))[0, : math.prod(shape)].reshape(shape)
+    def row_reader(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> RowReader:
+        blocks = data.reshape(-1, self.block_bytes)
+        return blockwise(lambda own: self.decode(kernels, blocks[own].reshape(1, -1)), self.block_size, shape)
 
     @property
     def plane_widths(self) -> tuple[int, ...]:

@@ -16,19 +16,25 @@ from ..runtime.documents import parse
 from ..sources.checkpoint import GivenTensors
 from ..sources.windows import extent_in_file, shape_of, slices_of, spans_of
 from ..targets.artifact import Encoding, Restorable
-from ..targets.restored import RestoredTarget
+from ..targets.restored import RestoredFolderTarget, RestoredTarget
 from .ops import AnyOp, Ir
 from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, NegExpParams
 from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose, padding_op
 from .ops.roll import Reconstruct, ReconstructParams
 
 
-def restoring_ir(path: Path, tensors: Sequence[Restorable], metadata: Mapping[str, str] = {}) -> tuple[Ir, Model]:
-    """With the artifact's stored bytes, as a checkpoint to load them from."""
+def restoring_ir(
+    path: Path,
+    tensors: Sequence[Restorable],
+    metadata: Mapping[str, str] = {},
+    files: Mapping[str, bytes] | None = None,
+) -> tuple[Ir, Model]:
+    """With the artifact's stored bytes, as a checkpoint to load them from. With `files`, it writes a folder."""
     parts = [part.data for tensor in tensors for part in tensor.parts]
     stored = {data.name: replace(data, path=data.path.absolute()) for data in parts}
     ops = tuple(op for tensor in tensors for op in _ops(tensor))
-    return Ir(target=RestoredTarget.name, ops=ops), Model(GivenTensors(path, stored, metadata))
+    target = RestoredTarget if files is None else RestoredFolderTarget
+    return Ir(target=target.name, ops=ops), Model(GivenTensors(path, stored, metadata, files or {}))
 
 
 def _bands(tensor: Restorable) -> list[tuple[tuple[slice, ...], list[Encoding]]]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from ..sources.tensor import Values, as_matrix, widened
 from ..sources.windows import in_runs
 from .importance import MatrixImportance
 
-Measure = Callable[[Values, RowFormat, Importance], NDArray[np.float64]]
-"""The loss of each row, once encoded in a format."""
+Measure = Callable[[Values, Sequence[RowFormat], Importance], Sequence[NDArray[np.float64]]]
+"""For each format, the loss of each row once it is encoded."""
 
 _LEAST_WEIGHTS, _MOST_WEIGHTS, _SHARE = 1 << 14, 1 << 20, 64
 
@@ -31,11 +30,14 @@ class Measurement(NamedTuple):
     note: str | None = None
 
 
+def sampled_weights(weights: int) -> int:
+    return min(max(weights // _SHARE, _LEAST_WEIGHTS), _MOST_WEIGHTS)
+
+
 def sample_rows(shape: tuple[int, ...], shares: Floats | NDArray[np.float64] | None) -> list[int]:
     """In proportion to their shares. The golden ratio falls in step with no period in the rows, such as the heads'."""
     rows, columns = shape
-    weights = min(max(rows * columns // _SHARE, _LEAST_WEIGHTS), _MOST_WEIGHTS)
-    count = -(-weights // (16 * columns)) * 16
+    count = -(-sampled_weights(rows * columns) // (16 * columns)) * 16
     if shares is None and 2 * count >= rows:
         return list(range(rows))
     points = np.sort(np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B9 % 2**32) / 2**32
@@ -59,17 +61,15 @@ def measure_parameter(
     by_column = importance.diagonal if isinstance(importance, Factor) else 1 if importance is None else importance
     energy = float((np.square(widened(sample), dtype=np.float64) * by_column).sum())
 
-    @cache
-    def padded(zeros: int) -> tuple[Values, Importance]:
-        """A format whose blocks do not fill the rows is on offer only if they may be padded."""
-        return np.pad(sample, ((0, 0), (0, zeros))) if zeros else sample, with_idle_columns(importance, zeros)
-
-    losses = {}
-    for format in formats:
-        values, own = padded(-sample.shape[1] % format.block_size)
-        # A row's loss can overflow single precision where its values do not.
-        losses[format.name] = math.fsum(measure(values, format, own).tolist())
-    relative = {name: min(1.0, loss / (energy or 1)) for name, loss in losses.items()}
+    # A format whose blocks do not fill the rows is on offer only if they may be padded.
+    shortfalls, losses = {format: -sample.shape[1] % format.block_size for format in formats}, {}
+    for zeros in set(shortfalls.values()):
+        alike = [format for format in formats if shortfalls[format] == zeros]
+        values = np.pad(sample, ((0, 0), (0, zeros))) if zeros else sample
+        for format, by_row in zip(alike, measure(values, alike, with_idle_columns(importance, zeros)), strict=True):
+            # A row's loss can overflow single precision where its values do not.
+            losses[format.name] = math.fsum(by_row.tolist())
+    relative = {format.name: min(1.0, losses[format.name] / (energy or 1)) for format in formats}
     return Measurement(relative, None if prepared.shares is None else energy / len(sample), prepared.note)
 
 

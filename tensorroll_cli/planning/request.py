@@ -57,6 +57,8 @@ class PlanOptions:
     seed: int | None = None
     lora: str | Path | None = None
     """An adapter to merge into the model: a folder or a Hub id."""
+    carry: str | None = None
+    """`auto`, the default, puts the config and the tokenizer into a container; `off` spends their bytes on weights."""
 
     def __post_init__(self) -> None:
         if self.stats and self.imatrix:
@@ -68,6 +70,8 @@ class PlanOptions:
             raise InputError(f"--quantum-policy {self.quantum_policy}: choose from off, auto and force")
         if self.pad not in (None, "auto", "off"):
             raise InputError(f"--pad {self.pad}: choose from auto and off")
+        if self.carry not in (None, "auto", "off"):
+            raise InputError(f"--carry {self.carry}: choose from auto and off")
         if self.shots and self.quantum_policy == "off":
             raise InputError(
                 "--shots reads the circuit out, which --quantum-policy off rules out; leave one of them out"
@@ -78,9 +82,10 @@ class PlanOptions:
         kind = target_named(target)
         roll = {"axis": self.axis, "depth": self.depth or None, "rank": self.rank, "shots": self.shots}
         roll["quantum-policy"] = 1 if self.quantum_policy == "force" else None
+        roll["carry"] = 1 if self.carry == "off" else None
         if not kind.holds_trees and (flags := [f"--{name}" for name, value in roll.items() if value is not None]):
             raise InputError(
-                f"a {kind.noun} holds one format a tensor, so it has no use for {', '.join(flags)}; give --target roll"
+                f"a {kind.noun} is no roll container, so it has no use for {', '.join(flags)}; give --target roll"
             )
         split_bytes = None if self.split_size is None else parse_size(str(self.split_size))
         if split_bytes is not None and split_bytes < _LEAST_SPLIT_BYTES:

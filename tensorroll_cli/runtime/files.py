@@ -139,3 +139,13 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 def write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as descriptor:
         write_at(descriptor, data, 0)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorroll").expanduser()
+
+
+def write_for_all(path: Path, data: bytes) -> None:
+    """To a cache, where other processes may write the same. Nothing is lost if it cannot be written."""
+    with suppress(OSError, InputError):
+        write_whole(path, data)

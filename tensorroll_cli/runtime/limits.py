@@ -25,6 +25,7 @@ class Limit:
 
 
 HEADER_BYTES = Limit(2 * 10**9, "bytes in a header", "if the file is undamaged, divide its tensors among several")
+CARRIED_BYTES = Limit(10**9, "bytes of files beside the weights", "move the large ones out of its folder")
 DOCUMENT_BYTES = Limit(8 * 10**9, "bytes of JSON", "check that it is the right file, or divide the work")
 NESTING = Limit(128, "levels of JSON nesting", "flatten it, or write the file again")
 TENSORS = Limit(1 << 22, "tensors", "divide them among several files, and work on each")

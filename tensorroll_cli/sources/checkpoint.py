@@ -10,7 +10,7 @@ from ..runtime.documents import is_present, read_json
 from ..runtime.errors import InputError
 from .file_type import is_container
 from .location import Location, Source
-from .side_files import is_code, is_side_file, names_in
+from .side_files import companions, is_code, is_side_file, names_in, plain_config
 from .tensor import Tensor
 
 
@@ -53,6 +53,14 @@ class Checkpoint(ABC):
     def side_paths(self) -> dict[str, Path]:
         """The files beside the weights, by name."""
         return {name: self.folder / name for name in names_in(self.folder)}
+
+    def small_files(self) -> dict[str, bytes]:
+        """What transformers needs beside plain weights: the config, the tokenizer and such. None without a config."""
+        if not (config := self.side_file("config.json")):
+            return {}
+        return {"config.json": plain_config(config, self.path_of("config.json"))} | companions(
+            self.folder, self.side_paths()
+        )
 
     def path_of(self, name: str) -> Path:
         """Of a file beside the weights, whether it is there or not."""
@@ -104,12 +112,18 @@ class Checkpoint(ABC):
 
 
 class GivenTensors(Checkpoint):
-    """With no files beside them: an artifact's stored bytes, or nothing, for an IR that brings its own data."""
+    """With no folder: an artifact's stored bytes, or nothing, for an IR that brings its own data."""
 
-    def __init__(self, path: Path | None = None, tensors: Mapping[str, Tensor] = {}, metadata: Mapping[str, str] = {}):
+    def __init__(
+        self,
+        path: Path | None = None,
+        tensors: Mapping[str, Tensor] = {},
+        metadata: Mapping[str, str] = {},
+        files: Mapping[str, bytes] = {},
+    ):
         source = Source(model=str(path.absolute()), name=path.name) if path else Source(model="", name="")
         super().__init__(Location(source, Path()))
-        self._tensors, self._metadata = dict(tensors), dict(metadata)
+        self._tensors, self._metadata, self._files = dict(tensors), dict(metadata), dict(files)
 
     def read_tensors(self) -> dict[str, Tensor]:
         return self._tensors
@@ -120,6 +134,9 @@ class GivenTensors(Checkpoint):
 
     def side_file(self, name: str) -> dict[str, Any]:
         return {}
+
+    def small_files(self) -> dict[str, bytes]:
+        return self._files
 
     def files(self) -> list[Path]:
         return []

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from ..runtime.documents import is_present, read_bytes, read_json
+from ..runtime.documents import is_present, read_bytes, read_json, read_text
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
 from .safetensors.shards import INDEX
@@ -31,6 +32,11 @@ _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json",
 
 def is_side_file(name: str) -> bool:
     return name in (INDEX, "README.md", "adapter_config.json", "config.json") or bool(_COMPANION.fullmatch(name))
+
+
+def is_small_file(name: str) -> bool:
+    """Whether `Checkpoint.small_files` may give it."""
+    return name == "config.json" or bool(_COMPANION.fullmatch(name)) or is_code(name)
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -81,3 +87,14 @@ def companions(folder: Path, paths: Mapping[str, Path]) -> dict[str, bytes]:
     if local := [key for key, one in settings.items() if _OF_A_PATH.fullmatch(key) and isinstance(one, str)]:
         found[_SETTINGS] = json.dumps({key: settings[key] for key in settings if key not in local}, indent=2).encode()
     return found
+
+
+def plain_config(config: Mapping[str, Any], path: Path) -> bytes:
+    """For weights in floats, on any host. It is the file's own text, if that says the same."""
+
+    def plain(own: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: one for key, one in own.items() if key not in ("quantization_config", "_name_or_path")}
+        return {key: plain(one) if isinstance(one, dict) else one for key, one in kept.items()}
+
+    wanted = plain(config)
+    return (read_text(path) if wanted == read_json(path) else json.dumps(wanted, indent=2) + "\n").encode()

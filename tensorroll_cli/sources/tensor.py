@@ -32,7 +32,7 @@ def dtype_of(values: Values) -> str:
 
 def widened(values: Values) -> NDArray[np.float32]:
     if values.dtype == ARRAY_TYPES["BF16"]:
-        return (values.astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return values.astype(np.float32, copy=False)
 
 

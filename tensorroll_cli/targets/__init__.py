@@ -9,7 +9,7 @@ from .artifact import Artifact, Files
 from .compressed_tensors import CompressedTensorsTarget
 from .gguf import GgufTarget
 from .mlx import MlxTarget
-from .restored import RestoredTarget
+from .restored import RestoredFolderTarget, RestoredTarget
 from .roll import RollTarget
 from .target import Target
 
@@ -17,17 +17,18 @@ TARGETS: dict[str, type[Target]] = {
     one.name: one for one in (GgufTarget, RollTarget, CompressedTensorsTarget, MlxTarget)
 }
 """An IR that names none goes to the first that can hold it."""
+_OF_RESTORE = {one.name: one for one in (RestoredTarget, RestoredFolderTarget)}
 
 
 def target_named(name: str) -> type[Target]:
-    if name != RestoredTarget.name and name not in TARGETS:
+    if name not in (known := TARGETS | _OF_RESTORE):
         raise InputError(f"this release has no target {name!r}; {nearest(name, TARGETS)}")
-    return TARGETS.get(name, RestoredTarget)
+    return known[name]
 
 
 def holds_trees(name: str | None) -> bool:
     """Whether a document for that target, or for none, may hold trees of decisions."""
-    return target.holds_trees if (target := TARGETS.get(name or "")) else name != RestoredTarget.name
+    return target.holds_trees if (target := TARGETS.get(name or "")) else name not in _OF_RESTORE
 
 
 def usual_target(model: Model, trees: bool = False) -> type[Target]:

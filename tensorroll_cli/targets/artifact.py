@@ -1,5 +1,6 @@
 """What every artifact tells its readers: its files, its checksums, and how its tensors come back."""
 
+import builtins
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -135,6 +136,14 @@ class Artifact(ABC):
     def companions(self) -> dict[str, str]:
         """The other files of its folder that were written with it, and their SHA-256."""
         return {}
+
+    @property
+    def carried(self) -> dict[str, Tensor]:
+        """The source's small files that lie within it, each as it is stored."""
+        return {}
+
+    def carried_file(self, name: str) -> builtins.bytes:
+        raise KeyError(name)
 
     def restored_metadata(self) -> dict[str, str]:
         return {"format": "pt"}

@@ -1,4 +1,4 @@
-"""An ordinary safetensors file, as `restore` writes it."""
+"""What `restore` writes: an ordinary safetensors file, alone or in a folder as transformers loads it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +8,11 @@ from typing import NoReturn
 from ..models.language import LanguageModel
 from ..runtime.errors import InputError
 from ..sources.file_type import file_type
+from ..sources.safetensors.shards import SINGLE
 from .artifact import Artifact
 from .layout import Layout, Stored
 from .safetensors_header import Entry, lay_out, native_entry
+from .shards import Shard, joined
 from .target import Target
 
 
@@ -46,3 +48,12 @@ class RestoredTarget(Target):
         layout = lay_out(self.model.checkpoint.metadata, list(wholes.values()))
         starts = dict(zip(wholes, layout.offsets, strict=True))
         return replace(layout, offsets=tuple(starts[one.name] + at for one, at in zip(tensors, within, strict=True)))
+
+
+class RestoredFolderTarget(RestoredTarget):
+    name, noun, suffix = "restored-folder", "folder", ""
+
+    def layout(self, tensors: Sequence[Stored]) -> Layout:
+        files = self.model.checkpoint.small_files()
+        beside = [Shard(name, Layout(data, (), len(data))) for name, data in files.items()]
+        return joined([Shard(SINGLE, super().layout(tensors)), *beside])

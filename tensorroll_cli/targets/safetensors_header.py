@@ -38,12 +38,17 @@ def native_entry(tensor: Stored) -> Entry | None:
     return None
 
 
+def widest_first(entries: Sequence[Entry]) -> list[Entry]:
+    """The format allows no gaps, and in this order every tensor is aligned."""
+    return sorted(entries, key=lambda entry: -DTYPE_BITS[entry.dtype])
+
+
 def lay_out(
     metadata: Mapping[str, str], entries: Sequence[Entry], in_file: Sequence[Entry] = (), header_bytes: int = 0
 ) -> Layout:
-    """The format allows no gaps, so unless `in_file` gives an order the widest dtypes come first, to stay aligned."""
+    """Unless `in_file` gives an order, the widest dtypes come first."""
     starts, reached = {}, 0
-    for entry in in_file or sorted(entries, key=lambda entry: -DTYPE_BITS[entry.dtype]):
+    for entry in in_file or widest_first(entries):
         starts[entry.key], reached = reached, reached + entry.bytes
     fields: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for key, dtype, shape, size in entries:

@@ -13,6 +13,7 @@ from ..models import Model
 from ..models.parameters import Parameter, Widths
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
+from ..runtime.observer import warn
 from ..sources.location import Source
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
@@ -28,6 +29,8 @@ class TargetOptions(Document):
     """Keys and values, as --metadata takes them."""
     split_bytes: PositiveInt | None = None
     padded: Widths | None = None
+    carried: tuple[str, ...] | None = None
+    """The files beside the weights that a container takes along."""
 
 
 class Overhead(Document):
@@ -83,7 +86,7 @@ class Target(ABC):
         tuple(("bits", bits) for bits in "34568"),
         "tensorroll",
         ("tensorroll",),
-        ("tensorroll restore {path} -o model.safetensors",),
+        ("tensorroll restore {path} -o model/",),
         splits=False,
     )
 
@@ -92,6 +95,10 @@ class Target(ABC):
         self.model, self.source, self.options = model, source or model.source, options or TargetOptions()
         if self.options.padded and not self.pads:
             raise InputError(f"a {self.noun} cannot be padded; remove `padded` from `target_options`")
+        if self.options.carried and not self.holds_trees:
+            raise InputError(
+                f"only a roll container takes `carried`; for a {self.noun}, remove it from `target_options`"
+            )
 
     def with_options(self, options: TargetOptions) -> Self:
         """Those that the planner has made of its own, by padding and labelling."""
@@ -139,6 +146,20 @@ class TreeTarget(Target):
     """Holds any checkpoint, each tensor as a tree of storage forms."""
 
     holds_trees = True
+
+    def carrying(self) -> Self:
+        """With all the checkpoint's small files. The weights do not depend on those, so a fault there is no refusal."""
+        try:
+            names = tuple(self.model.checkpoint.small_files())
+        except InputError as error:
+            warn(f"the container will carry no config or tokenizer: {error}")
+            return self
+        return self.with_options(self.options.model_copy(update={"carried": names or None}))
+
+    @property
+    @abstractmethod
+    def carried_bytes(self) -> int:
+        """What those take of `fixed_bytes`."""
 
     @property
     @abstractmethod

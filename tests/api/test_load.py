@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import families
@@ -43,8 +44,9 @@ def test_only_what_is_asked_for_is_read_and_damage_is_named(cli):
 
 def test_transformers_loads_a_model_from_it(cli, tmp_path):
     cli("quantize", source := tiny.write_model(tmp_path / "model"), "--type", "INT8", "-o", "roll.safetensors")
-    weights = {name: torch.from_numpy(values) for name, values in tensorroll.load("roll.safetensors").items()}
-    config = transformers.AutoConfig.from_pretrained(source)
+    tensors = tensorroll.load("roll.safetensors")
+    weights = {name: torch.from_numpy(values) for name, values in tensors.items()}
+    config = transformers.AutoConfig.for_model(**json.loads(tensors.file("config.json")))
     model = transformers.LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights)
     found = model(torch.tensor([ids := list(range(5, 25))])).logits[0]
     torch.testing.assert_close(found, families.logits(source, ids), atol=0.15, rtol=0)

@@ -1,6 +1,7 @@
 """The one suite for every back end. cuda is a GPU where there is one; test_cuda_host.py runs it on a stand-in."""
 
 import ctypes
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,19 +14,23 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from outside import SIMULATORS
 from roll_reader import unitary
+from safetensors.numpy import save_file
 
+import tensorroll_cli as tensorroll
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.backends.cuda import device
+from tensorroll_cli.backends.cuda import device, lane
 from tensorroll_cli.backends.cuda.backend import CudaBackend
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.forms import OPEN, Circuit, Leaf
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.formats.group import group_format
-from tensorroll_cli.formats.hessian import factorize
+from tensorroll_cli.formats.hessian import Factor, Hessian, factorize
 from tensorroll_cli.formats.kernels import Gates
 from tensorroll_cli.formats.low_rank import LowRank
+from tensorroll_cli.formats.metric import ErrorMetric
 from tensorroll_cli.runtime.errors import UnavailableError
+from tensorroll_cli.sources import scan
 
 RANDOM = np.random.default_rng(5)
 WEIGHTS = (RANDOM.standard_t(6, (19, 1536)) * 0.05).astype(np.float32)
@@ -34,7 +39,9 @@ ACTIVATIONS = RANDOM.normal(size=(7, 1536)).astype(np.float32)
 IMPORTANCE = RANDOM.lognormal(0, 1.5, 1536).astype(np.float32)
 FACTOR = factorize(np.cov(RANDOM.normal(size=(512, 600)) + RANDOM.normal(size=600)).astype(np.float32), 0.1)
 BLOCK_FORMATS = [format for format in FORMATS.values() if format.block_size > 1]
-PLAIN, Q4_K = CpuBackend("plain"), FORMATS["Q4_K"]
+PLAIN, Q4_K, INT4 = CpuBackend("plain"), FORMATS["Q4_K"], group_format("INT4", 512, "BF16")
+
+KERNEL_COUNTS = "round_run launches", "round_run blocks", "carry launches", "carry blocks"
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=list(FORMATS))
 block_formats = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda format: format.name)
@@ -44,9 +51,12 @@ block_formats = pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda form
 def cuda():
     """New for each test, so that its buffers are no larger than the test needs."""
     try:
-        return CudaBackend()
+        backend = CudaBackend()
     except UnavailableError as error:
         (pytest.fail if os.environ.get("REQUIRE_CUDA") else pytest.skip)(f"no GPU: {', '.join(error.causes)}")
+    if os.environ.get("STAND_IN"):  # It runs a team's members in turn, so most tests have teams of one or two.
+        backend.gpu.threads = 10
+    return backend
 
 
 @pytest.fixture(params=[*_native.instruction_sets(), "cuda"])
@@ -60,7 +70,16 @@ def counters(cuda):
         pytest.skip("only the stand-in counts launches and memory")
     driver = ctypes.CDLL("libcuda.so.1")
     driver.stand_in_reset()
-    return driver
+    driver.stand_in_count.restype = ctypes.c_size_t
+    return lambda name: driver.stand_in_count(name.encode())
+
+
+@pytest.fixture
+def h100(counters, monkeypatch):
+    """The stand-in with that card's size, counting work but not doing it."""
+    monkeypatch.setenv("STAND_IN_DRY_AFTER_LAUNCHES", "0")
+    with np.errstate(all="ignore"):
+        yield CudaBackend()
 
 
 def judged(blocks, format):
@@ -71,7 +90,7 @@ def assert_as_plain(backend, values, format, importance=None):
     expected, found = PLAIN.encode(values, format, importance), backend.encode(values, format, importance)
     assert_array_equal(found.blocks, expected.blocks)
     assert_array_equal(found.losses, expected.losses)
-    assert_array_equal(backend.losses(values, format, importance), expected.losses)
+    assert_array_equal(backend.losses(values, [format], importance), [expected.losses])
 
 
 def assert_product(found, activations, weights):
@@ -156,6 +175,7 @@ def test_threads_get_their_own_results(backend):
 
 def test_cuda_in_windows_smaller_than_a_row(cuda, monkeypatch):
     monkeypatch.setattr(device, "WINDOW", 1024)
+    monkeypatch.setattr(lane, "STAGING_BYTES", 700)
     expected, found = PLAIN.encode(WEIGHTS, Q4_K, IMPORTANCE), cuda.encode(WEIGHTS, Q4_K, IMPORTANCE)
     assert_array_equal(found.blocks, expected.blocks)
     assert_allclose(found.losses, expected.losses, rtol=1e-6)
@@ -177,8 +197,8 @@ def test_cuda_memory_does_not_grow_with_the_tensor(cuda, counters, monkeypatch):
     monkeypatch.setattr(device, "WINDOW", 4096)
     values = np.tile(WEIGHTS[:, :512], (8, 1))
     blocks = cuda.encode(values, Q4_K).blocks
-    cuda.decode(blocks, Q4_K), cuda.multiply_packed(values[:20], blocks, Q4_K), cuda.encode(values[:20], Q4_K, FACTOR)
-    assert counters.stand_in_peak_bytes() < values.nbytes
+    cuda.decode(blocks, Q4_K), cuda.multiply_packed(values[:20], blocks, Q4_K), cuda.encode(values, INT4)
+    assert counters("peak bytes") < values.nbytes
 
 
 def test_cuda_small_tensors_share_a_launch(cuda, counters):
@@ -188,18 +208,97 @@ def test_cuda_small_tensors_share_a_launch(cuda, counters):
             for _ in range(device.LANES):
                 busy.enter_context(cuda.gpu.lane())
             futures = [pool.submit(cuda.encode, part, Q4_K) for part in parts]
-            while len(cuda._encoder._waiting[Q4_K]) < len(parts):
+            while len(cuda._encoder._waiting[Q4_K,]) < len(parts):
                 os.sched_yield()
         for part, future in zip(parts, futures, strict=True):
             assert_array_equal(future.result().blocks, PLAIN.encode(part, Q4_K).blocks)
-    assert (counters.stand_in_launches(), counters.stand_in_tallest_grid()) == (2, len(parts))
+    assert (counters("launches"), counters("tallest grid")) == (2, len(parts))
 
 
-@pytest.mark.parametrize("name", ["INT2", "INT5:3x50", "INT8", "FP8", "CB3", "TCQ2", "TCQ4.375", "TCQ8"])
+@pytest.mark.parametrize("team", [4, 32])
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "INT4:32", "INT3:channel", "AFFINE4:32", "FP8"])
+def test_cuda_teams_find_what_one_thread_would(cuda, name, team):
+    """In the rows of zeros and of one value, many trials tie."""
+    format, values = FORMATS.get(name) or group_format(name, 256, "BF16"), WEIGHTS[3:6, :256]
+    factor = factorize((ACTIVATIONS.T @ ACTIVATIONS)[:256, :256], 0.1, group=format.ordered_in)
+    for importance in (factor, None):
+        cuda.gpu.threads = team * (len(values) if importance else values.size // format.block_size)
+        found, expected = cuda.encode(values, format, importance), PLAIN.encode(values, format, importance)
+        assert_array_equal(found.blocks, expected.blocks)
+        assert_array_equal(found.losses, expected.losses)
+
+
+def test_cuda_carries_over_ragged_tiles(cuda):
+    values, format = np.resize(WEIGHTS, (67, 224)), FORMATS["Q8_0"]
+    assert_as_plain(cuda, values, format, factorize((ACTIVATIONS.T @ ACTIVATIONS)[:224, :224], 0.1))
+
+
+@pytest.mark.parametrize("importance", [None, FACTOR], ids=["plain", "fed"])
+def test_several_formats_are_measured_together(backend, importance):
+    formats, values = [Q4_K, FORMATS["F16"], FORMATS["Q8_0"], group_format("INT4:32", 512, "BF16")], WEIGHTS[:2, :512]
+    expected = [PLAIN.encode(values, format, importance).losses for format in formats]
+    assert_array_equal(backend.losses(values, formats, importance), expected)
+
+
+def blank_factor(columns, rank):
+    panels = np.zeros((columns // 8, 256 if rank else columns, 8), np.float32)
+    between = np.zeros((rank // 8, columns, 8), np.float32), np.zeros((columns // 8, rank, 8), np.float32)
+    ones, between = np.ones(columns, np.float32), between if rank else ()
+    factor = Factor(np.arange(columns, dtype=np.int32), panels, ones[:, None], 1, ones, 1, *between)
+    return factor, sum(one.nbytes for one in (panels, *between))
+
+
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(4096, 14336, 512), (14336, 4096, 0), (1024, 4096, 0)])
+def test_cuda_feedback_fills_the_card_on_an_8b_layer(h100, counters, rows, columns, rank):
+    values, (factor, factor_bytes) = np.zeros((rows, columns), np.uint16), blank_factor(columns, rank)
+    h100.losses(sample := values[: rows // 64], [Q4_K, FORMATS["Q8_0"], FORMATS["IQ4_NL"]], factor)
+    assert 1 <= counters("bytes sent") / (sample.nbytes + factor_bytes) < 1.03
+    before = {name: counters(name) for name in ("bytes sent", "bytes fetched", *KERNEL_COUNTS)}
+    blocks = h100.encode(values, Q4_K, factor).blocks
+    sent, fetched, rounds, rounding, products, tiles = (counters(name) - count for name, count in before.items())
+    assert 1 <= sent / values.nbytes < 1.1 and 1 <= fetched / blocks.nbytes < 1.01
+    assert rounds == columns // 128 and rounding / rounds >= 128 and tiles / products >= 132
+
+
+def test_cuda_rounding_fills_the_card_on_an_8b_layer(h100, counters):
+    values = np.zeros((4096, 14336), np.uint16)
+    h100.encode(values, Q4_K), h100.encode(values, group_format("INT4:128", 14336, "BF16"))
+    assert (counters("encode launches"), 128 * counters("encode blocks")) == (1, values.size // 256)
+    assert (counters("round_groups launches"), 128 * counters("round_groups blocks")) == (1, values.size // 128)
+    assert 2 <= counters("bytes sent") / values.nbytes < 2.01
+
+
+def test_cuda_is_given_whole_matrices_and_the_record_is_of_pieces(counters, tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "CHUNK_WEIGHTS", 2048)
+    save_file({"w": WEIGHTS[:, :512].copy()}, source := tmp_path / "m.safetensors")
+    ops = [{"op": "LOAD", "outputs": ["w"], "params": {"tensor": "w"}}]
+    ops += [{"op": "QUANTIZE", "inputs": ["w"], "outputs": ["q"], "params": {"format": "Q8_0"}}]
+    (ir := tmp_path / "ir.json").write_text(
+        json.dumps({"ops": [*ops, {"op": "EMIT", "inputs": ["q"], "outputs": ["o"]}]})
+    )
+
+    def run(backend):
+        record = tensorroll.run(ir, tmp_path / f"{backend}.safetensors", source, tensorroll.RunOptions(backend=backend))
+        return record.artifacts[0].sha256, [{**op.detail, "device": None} for op in record.ops]
+
+    run("cuda")  # The first also checks the device.
+    before = counters("encode launches")
+    assert run("cuda") == (expected := run("cpu")) and expected[1][1]["pieces"] == 5
+    assert counters("encode launches") == before + 1
+
+
+@pytest.mark.parametrize("name", ["INT2", "INT5:3x50", "INT8", "FP8", "CB3", "TCQ2", "TCQ4.375", "TCQ6.5", "TCQ8"])
 def test_codes_are_the_scalar_kernels(backend, name):
     leaf, values = Leaf(format=name), np.ascontiguousarray(WEIGHTS[:, :301])
     assert_array_equal(data := FormEncoder(backend).encode(leaf, values), FormEncoder(PLAIN).encode(leaf, values))
     assert_array_equal(*(FormEncoder(one).decode(leaf, values.shape, data) for one in (backend, PLAIN)))
+
+
+@pytest.mark.parametrize("name", ["TCQ4.5", "INT3", "FP8"])
+def test_codes_with_feedback_are_the_scalar_kernels(backend, name):
+    leaf, values = Leaf(format=name, by_columns=True), np.resize(WEIGHTS, (40, 152))
+    metric = ErrorMetric(1.0, Hessian((ACTIVATIONS.T @ ACTIVATIONS)[:152, :152] + np.eye(152, dtype=np.float32)))
+    assert_array_equal(*(FormEncoder(one).encode(leaf, values, metric) for one in (backend, PLAIN)))
 
 
 @pytest.fixture(params=[*_native.instruction_sets(), "cuda", *SIMULATORS])

@@ -1,37 +1,43 @@
-"""Every kernel through the real nvcc, for each generation of card."""
+"""Every kernel through the real NVRTC, for each generation of card."""
 
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from outside import tool
+import pytest
+from outside import ROOT, missing
 
 from tensorroll_cli.backends.cuda import sources
+from tensorroll_cli.backends.cuda.compiler import Compiler
 from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
+from tensorroll_cli.runtime.errors import UnavailableError
 
 FAMILIES = (75, 80, 90, 120)
 GROUP_FORMATS = [group_format(name, 128, dtype) for name in (*NAMES, *AFFINE_NAMES) for dtype in ("F16", "BF16")]
 
 
-def complaints(folder, name, text, architectures=FAMILIES):
-    """What nvcc has to say, which includes any spill of registers."""
-    (folder / name).write_text(text)
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
-    command = [tool("nvcc"), "-fatbin", *sources.OPTIONS, *targets, "-Xptxas", "-warn-spills", name]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
+@pytest.fixture
+def complaints(monkeypatch):
+    """What the compiler has to say, which includes any spill of registers."""
+    monkeypatch.syspath_prepend(ROOT / ".tools/nvrtc")
+    compiler = Compiler.find() or missing("NVRTC (run `make nvrtc`)")
+
+    def said(name, text, architectures):
+        made = [compiler.compile(name, text, f"sm_{one}", "--ptxas-options=-warn-spills") for one in architectures]
+        assert all(cubin.startswith(b"\x7fELF") for cubin, _ in made)
+        return "".join(log for _, log in made)
+
+    return said
 
 
-def test_every_kernel_compiles_without_a_spill(tmp_path):
+def test_every_kernel_compiles_without_a_spill(complaints):
     texts = sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")])
     # The formats share nearly all their code, so all but a few take the generations in turn.
     everywhere = sources.every_kernel([FORMATS["Q4_K"], group_format("AFFINE4", 128, "BF16")])
     only = {name: [FAMILIES[turn % len(FAMILIES)]] for turn, name in enumerate(sorted(texts.keys() - everywhere))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = pool.map(lambda name: complaints(tmp_path, name, texts[name], only.get(name, FAMILIES)), texts)
+        found = pool.map(lambda name: complaints(name, texts[name], only.get(name, FAMILIES)), texts)
         said = dict(zip(texts, found, strict=True))
     assert {name: words for name, words in said.items() if words} == {}
 
@@ -41,7 +47,12 @@ def test_a_format_without_a_packed_gemm_has_no_source_for_one():
     assert sorted(names) == ["dense.cu", "encode-Q4_0.cu", "feedback-Q4_0.cu", "runs.cu"]
 
 
-def test_a_spill_is_noticed(tmp_path):
+def test_a_spill_is_noticed(complaints):
     name, text = sources.source("encode", "Q4_0")
     cramped = text.replace("__launch_bounds__(128, 2)", "__launch_bounds__(1024, 2)")
-    assert "spilled" in complaints(tmp_path, name, cramped, [90])
+    assert "spilled" in complaints(name, cramped, [90])
+
+
+def test_an_error_is_quoted(complaints):
+    with pytest.raises(UnavailableError, match=r"cannot compile k\.cu .*\"absent\" is undefined"):
+        complaints("k.cu", "int one() { return absent; }", [90])

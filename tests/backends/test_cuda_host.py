@@ -1,9 +1,11 @@
 """The cuda back end without a GPU: real pycuda and the real sources over a stand-in, and hosts that lack parts."""
 
+import ctypes
 import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 import stand_in
@@ -14,7 +16,12 @@ from outside import ROOT, SMOL, call, real_model, tool, weights
 from programs import write_ir
 from rolls import normal, save
 
+from tensorroll_cli.backends import speeds
+from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.backends.cuda import toolchain
+from tensorroll_cli.backends.cuda.compiler import Compiler
+from tensorroll_cli.backends.protocol import Kind
+from tensorroll_cli.backends.speeds import Speeds, cuda_is_faster
 
 TENSORROLL = (sys.executable, "-P", "-m", "tensorroll_cli")
 without_a_gpu = pytest.mark.skipif(toolchain._driver_fault() is None, reason="this host has a GPU")
@@ -89,11 +96,43 @@ def test_a_program_from_another_release_runs_on_this_ones_kernels(host, cli, gem
     assert_allclose(weights(out)["result"], EXPECTED, atol=1e-4)
 
 
-@pytest.mark.parametrize(("flipped_bits", "backend"), [(0, "cuda"), (1, "cpu")])
-def test_auto_picks_cuda_only_where_its_bytes_are_right(host, gemm_ir, out, flipped_bits, backend):
-    done = stand_in.run(host, *TENSORROLL, "run", gemm_ir, "-o", out, "--json", flipped_bits=flipped_bits)
-    assert json.loads(done.stdout)["artifacts"][0]["backend"] == backend
-    assert ("using cpu, because" in done.stderr) == (backend == "cpu")
+@pytest.fixture
+def auto(host, gemm_ir, tmp_path):
+    """What `auto` comes to, on a host with its own memory of speeds."""
+
+    def chosen(**settings):
+        command = (*TENSORROLL, "lower", gemm_ir, "-o", "p", "--json")
+        done = stand_in.run(host | {"XDG_CACHE_HOME": str(tmp_path)}, *command, **settings)
+        return json.loads(done.stdout)["backend"], done.stderr
+
+    return chosen
+
+
+def test_auto_times_each_kind_of_work_once_and_leaves_a_slower_gpu_alone(auto, tmp_path):
+    assert auto() == ("cpu", "")
+    kept = {path.name.split("-")[0]: Speeds.read(path) for path in tmp_path.glob("tensorroll/*.json")}
+    assert kept.keys() == {"rounding", "products"} and all(one.opening_seconds for one in kept.values())
+    assert auto(crash=1) == ("cpu", "")
+
+    for path in tmp_path.glob("tensorroll/*.json"):
+        Speeds(cpu=1, cuda=2).write(path)
+    assert auto() == ("cuda", "")
+    backend, said = auto(flipped_bits=1)
+    assert backend == "cpu" and "using cpu, because" in said
+
+
+def test_a_faster_gpu_must_have_work_enough_to_make_up_for_opening_it():
+    speeds = {"rounding": Speeds(cpu=1e9, cuda=4e9, opening_seconds=1), "container": Speeds(cpu=1e8, cuda=1e7)}
+    assert not cuda_is_faster({"rounding": 10**9}, speeds, None)
+    assert cuda_is_faster({"rounding": 10**10}, speeds, None)
+    assert not cuda_is_faster({"rounding": 10**10, "container": 10**9}, speeds, None)
+
+
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_every_kind_of_work_has_a_trial(kind, monkeypatch):
+    monkeypatch.setattr(speeds, "_MOST_ROWS", 8)
+    found = speeds.measure([kind], CpuBackend())[kind]
+    assert min(found.cpu, found.cuda) > 0
 
 
 @pytest.mark.parametrize(
@@ -116,11 +155,15 @@ def test_a_device_that_gives_out_while_measuring_leaves_a_record(host, model, ou
     assert failed_ops(out) == []
 
 
-def test_the_gpu_benchmarks_run_to_their_end(host):
-    """Only a rehearsal: their figures mean nothing here."""
+def test_the_gpu_check_runs_to_its_end(host, tmp_path):
+    """Only a rehearsal: its figures mean nothing here."""
     real_model(SMOL)
-    kernels = (ROOT / "benchmarks/gpu_kernels.py", "--side", 512, "--launches", 1, "--formats", "Q4_K")
-    assert "| Q4_K |" in stand_in.run(host, sys.executable, *kernels).stdout
+    call(sys.executable, ROOT / "benchmarks/sample.py")
+    command = (sys.executable, ROOT / "scripts/gpu_check.py", report := tmp_path / "report.md", "--installed")
+    stand_in.run(host | {"HF_HUB_OFFLINE": "1"}, *command, "--rehearse", "")
+    assert report.read_text().count("\nDone after") == 7 and "wrote the same bytes" in report.read_text()
+    stand_in.run(host, *command, "--seconds", 1, status=3, hang=1)
+    assert "STOPPED at its limit" in report.read_text()
 
 
 def test_a_torn_cache_entry_is_compiled_again(host, tmp_path):
@@ -151,8 +194,8 @@ def test_doctor_names_the_fault(host, settings, cause):
 def test_doctor_names_what_is_not_installed(host):
     assert doctor(host, "--require", "cuda", capability=89)["ok"]
     assert doctor(host, "--device", 1)["causes"] == ["no-device"]
-    assert doctor(host | {"PYTHONPATH": ""})["causes"] == ["no-pycuda"]
-    assert doctor(host | {"PATH": os.devnull})["causes"] == ["no-nvcc"]
+    assert doctor(host | {"PYTHONPATH": ""})["causes"] == ["no-pycuda", "no-nvrtc"]
+    assert doctor(host | {"PATH": os.devnull})["ok"]
     assert doctor(host | {"TENSORROLL_PROBE_SECONDS": "2"}, hang=1)["causes"] == ["hung"]
 
 
@@ -184,6 +227,6 @@ def test_a_device_contradicts_the_cpu(refused, model):
     assert "leave one of them out" in refused(model, "--bits", 5, "--backend", "cpu", "--device", 0)
 
 
-def test_a_tegra_cubin_is_not_chosen_for_another_card(monkeypatch):
-    monkeypatch.setattr(toolchain, "_nvcc", lambda flag: "release 11.7 sm_80 sm_86 sm_87")
-    assert [toolchain.choose_architecture("card", (8, minor), 12000) for minor in (7, 9)] == ["sm_87", "sm_86"]
+def test_a_tegra_cubin_is_not_chosen_for_another_card(host):
+    compiler = Compiler(ctypes.CDLL(f"{host['XDG_CACHE_HOME']}/site/nvidia/cu13/lib/libnvrtc.so.13"))
+    assert [compiler.architecture("card", (8, minor), 13000) for minor in (7, 9)] == ["sm_87", "sm_86"]

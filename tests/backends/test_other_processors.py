@@ -50,3 +50,16 @@ def test_avx512_through_portable_intrinsics(tmp_path):
     portable = ("-I", NATIVE / "simde", "-D__AVX512BW__", "-DTENSORROLL_SET=avx512")
     call("g++", *FLAGS, "-O0", *portable, *SOURCES, "-o", tmp_path / "avx512")
     assert_same_bytes_as_here(tmp_path / "avx512")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="NEON is emulated only on x86-64")
+def test_the_containers_kernels_on_neon(tmp_path):
+    objects = []
+    for name, flags in (("plain", ["-DTENSORROLL_PLAIN"]), ("neon", [])):
+        for source in ("runs", "dense"):
+            objects.append(tmp_path / f"{source}-{name}.o")
+            build = (*FLAGS, "-O2", f"-DTENSORROLL_SET={name}", *flags, "-c", ROOT / f"cpu/{source}.cpp")
+            call("aarch64-linux-gnu-g++", *build, "-o", objects[-1])
+    linking = ("-static", "-DOTHER=neon", NATIVE / "container_sets.cpp", *objects)
+    call("aarch64-linux-gnu-g++", *FLAGS, *linking, "-o", tmp_path / "neon")
+    call("qemu-aarch64", tmp_path / "neon")

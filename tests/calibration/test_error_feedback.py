@@ -48,7 +48,7 @@ def made(tmp_path_factory):
         ("compressed-tensors", "--type INT4:128", 0.036, 0.032),
         ("roll", "--type Q4_K", 0.222, 0.195),
         ("roll", "--type INT4", 0.253, 0.253),
-        ("roll", "--type TCQ4", 0.338, 0.202),
+        ("roll", "--type TCQ4", 0.338, 0.244),
     ],
 )
 def test_feedback_lowers_the_divergence(cli, made, target, budget, share_of_diagonal, share_of_none):

@@ -6,10 +6,12 @@ import tracemalloc
 import pyarrow
 import pytest
 import tiny
+import torch
 from pyarrow import parquet
 
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import corpus, text
+from tensorroll_cli.calibration.sampling import whole_sums
 from tensorroll_cli.calibration.text import Text
 
 CHATS = [
@@ -139,3 +141,8 @@ def test_the_amount(cli, original, tmp_path, refused):
     assert "add --calibrate" in refused(original, "--bits", 5, "--tokens", 500)
     assert "16 or more" in refused(original, "--bits", 5, "--calibrate", "--tokens", 0)
     assert "--memory" in refused(original, "--bits", 5, "--calibrate", "--tokens", 10**12)
+
+
+def test_a_gpus_running_sums_are_whole_numbers_in_proportion():
+    sums = whole_sums(torch.tensor([[1.0, 0, 3, 4], [0, 2e-30, 0, 0]]))
+    assert sums.tolist() == [[1 << 37, 1 << 37, 1 << 39, 1 << 40], [0, 1 << 40, 1 << 40, 1 << 40]]

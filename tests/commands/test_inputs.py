@@ -283,7 +283,10 @@ def test_what_only_gguf_carries_is_refused_only_for_gguf(cli, made, model, tmp_p
     for name in ("quantize", "plan", "lower", "run a plan", "run an IR"):
         assert message in cli(*commands(made, model, "gguf")[name], status=2).stderr, name
     cli(*commands(made, model, "roll")["quantize"])
-    assert (tmp_path / "out.safetensors").read_bytes() == (made / "roll.safetensors").read_bytes()
+    found, expected = (tensorroll.load(path) for path in (tmp_path / "out.safetensors", made / "roll.safetensors"))
+    assert {name: one.tobytes() for name, one in found.items()} == {
+        name: one.tobytes() for name, one in expected.items()
+    }
 
 
 def test_calibrate_and_eval_count_the_tokens_too(cli, made, model):

@@ -91,7 +91,7 @@ def test_names_that_are_no_file(cli, original, out, name, message):
         ("calibrate", original, "-o"),
         ("build-ir", "plan.json", "-o"),
         ("run", "plan.json", "-o"),
-        ("restore", out, "-o"),
+        *[("restore", out, "-o")] * (not name.endswith("/")),
         ("inspect", out, "--html"),
     ]:
         assert message in cli(*command, name, status=2).stderr and not Path(name).exists()

@@ -83,7 +83,7 @@ def test_a_layout_with_ragged_edges():
     scales = np.broadcast_to(layout.spread(np.arange(8.0)), layout.shape)
     assert layout.grid == (2, 2, 1, 2) and scales[1, 5, 2, 3] == 7 and scales[0, 4, 0, 2] == 2
     assert_array_equal(scales[:, ::4, ::3, ::3].ravel(), range(8))
-    assert_array_equal(layout.reduce(np.add, np.ones(layout.shape)).ravel(), [36, 12, 18, 6] * 2)
+    assert_array_equal(layout.blocks(np.ones(layout.shape), 0, 32).sum(1), [36, 12, 18, 6] * 2)
     assert_array_equal(layout.sizes().ravel(), [36, 12, 18, 6] * 2)
 
 

@@ -70,7 +70,7 @@ def test_feedback_through_a_low_rank_factor_reports_its_real_loss(name):
     encoded = backend.encode(values, format, factor)
     errors, damped = format.decode(backend, encoded.blocks) - values, whole(LowRank(factor.diagonal, hessian.vectors))
     assert_allclose(encoded.losses, ((errors @ damped) * errors).sum(1), rtol=5e-3)
-    assert encoded.losses.sum() == pytest.approx(backend.losses(values, format, dense).sum(), 0.02)
+    assert encoded.losses.sum() == pytest.approx(backend.losses(values, [format], dense).sum(), 0.02)
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping():

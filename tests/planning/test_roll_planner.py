@@ -177,7 +177,7 @@ def test_damage_is_refused_by_name(cli, source, out, built):
         out.write_bytes(data)
         assert message in cli("verify", out, status=1).stderr
         assert message in (said := cli("restore", out, "-o", "x.safetensors", status=2).stderr) and out.name in said
-    out.write_bytes(whole.replace(b'roll_version\\":1', b'roll_version\\":2'))
+    out.write_bytes(whole.replace(b'roll_version\\":1', b'roll_version\\":3'))
     assert all(
         "upgrade tensorroll" in cli(*words, status=2).stderr
         for words in (("inspect", out), ("restore", out, "-o", "x"))
@@ -259,3 +259,13 @@ def test_odd_names_in_remedies_and_outputs(cli, tmp_path, out):
 def test_groups_are_never_ignored_or_preferred_silently(cli, source, out, tmp_path, entry):
     (tmp_path / "plan.json").write_text(json.dumps({"plain": entry | {"groups": [{"rows": 192, "format": "INT2"}]}}))
     assert "`groups`" in cli("run", "plan.json", "--model", source, "-o", out, status=2).stderr
+
+
+def test_among_many_tensors_halves_are_measured_where_they_are_unlike(cli, tmp_path):
+    columns = np.exp(2 * normal(256, seed=1))
+    unlike = np.concatenate([normal(96, 256, seed=2) * columns, normal(96, 256, seed=3) * columns[::-1]])
+    tensors = {f"plain.{seed}": normal(64, 256, seed=seed) for seed in range(17)} | {"unlike": unlike}
+    tensors |= {name: TENSORS[name] for name in ("doubled", "half_empty")}
+    plan = planned(cli, save(tmp_path / "many.safetensors", tensors), "--bits", 4)
+    assert {name for name, entry in plan["tensors"].items() if "halves" in entry} == {"unlike", "doubled", "half_empty"}
+    assert 0.99 < plan["bytes"] / plan["budget_bytes"] <= 1

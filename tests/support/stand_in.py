@@ -1,4 +1,4 @@
-"""Real pycuda over a stand-in for the driver, in processes of their own. Nothing here runs on a GPU."""
+"""Real pycuda over stand-ins for the driver and for NVRTC, in processes of their own. Nothing here runs on a GPU."""
 
 import os
 import runpy
@@ -18,15 +18,19 @@ def environment(scratch):
         "".join(f"__attribute__((weak)) int {name}() {{ return 801; }}\n" for name in calls)
     )
     headers = runpy.run_path(ROOT / "scripts/build_pycuda.py")["toolkit"]() / "include"
-    sources = (FOLDER / "driver.cpp", "-x", "c", scratch / "rest.c")
+    call("g++", "-c", "-fPIC", "-O1", "-fcf-protection=none", FOLDER / "threads.cpp", "-o", scratch / "threads.o")
+    sources = (FOLDER / "driver.cpp", scratch / "threads.o", "-x", "c", scratch / "rest.c")
     call("g++", "-shared", "-fPIC", "-w", "-fsanitize=address", "-I", headers, *sources, "-o", scratch / "libcuda.so.1")
+    (nvrtc := scratch / "site/nvidia/cu13/lib/libnvrtc.so.13").parent.mkdir(parents=True)
+    call("g++", "-shared", "-fPIC", f'-DCOMPILE="{FOLDER / "compile"}"', FOLDER / "nvrtc.cpp", "-o", nvrtc)
     runtimes = [call("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     return os.environ | {
         "LD_LIBRARY_PATH": str(scratch),
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:handle_abort=0",
-        "PATH": f"{FOLDER}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(PYCUDA),
+        "ASAN_OPTIONS": "detect_leaks=0:handle_abort=0:detect_stack_use_after_return=0",
+        "PYTHONPATH": f"{PYCUDA}{os.pathsep}{scratch / 'site'}",
+        "XDG_CACHE_HOME": str(scratch),
+        "HF_HOME": os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")),  # noqa: PTH111
         "PYCUDA_CACHE_DIR": str(scratch),
         "STAND_IN": "1",
     }

@@ -19,8 +19,8 @@ PINNED = {
     "--bits 4 --target mlx -o m": "54af7cf98988d4a984cf0f43176eae74",
     "--bits 7 --formats INT4*,INT8*,FP8 --target compressed-tensors -o m": "99463b9c9e43c38e7a85ec90a92285cc",
     "--type FP8 --target compressed-tensors -o m": "4b465f8dabba2108624c74e6594fffcc",
-    "--bits 5 --formats INT4,CB5,Q6_K -o m.safetensors": "8129dda65ac7b5056cb2ae4317931939",
-    "--type TCQ4 --quantum-policy force -o m.safetensors": "272ea9360e3ccf1516af5ede8a0f2e15",
+    "--bits 5 --formats INT4,CB5,Q6_K --carry off -o m.safetensors": "8129dda65ac7b5056cb2ae4317931939",
+    "--type TCQ4 --quantum-policy force -o m.safetensors": "6157471798e5a67ac5529ce1306b77f5",
 }
 
 

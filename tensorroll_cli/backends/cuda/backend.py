@@ -1,12 +1,14 @@
 """The cuda back end: cuts work into windows and hands them to a device's lanes."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...formats import FORMATS
 from ...formats.codebook import CodebookFormat
+from ...formats.dense import Doubles
 from ...formats.forms.transforms import sampled
 from ...formats.hessian import Floats, Importance
 from ...formats.kernels import RUN, Blocks, Encoded, Gates
@@ -17,7 +19,9 @@ from ...sources.tensor import Values
 from ..probe import check_bytes
 from ..protocol import Settings, kernel_importance
 from . import device, feedback, gemm
-from .encoding import Encoder, Job
+from .encoding import Encoder, Job, Results
+from .lane import Lane
+from .runs import by_rows, feed_back, sent_code
 from .sources import GEMM_TILE
 
 
@@ -28,43 +32,63 @@ class CudaBackend:
         self.gpu = device.Device(index)
         self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
 
+    @property
+    def batch_values(self) -> int:
+        return self.gpu.window
+
     def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
         blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
-        return Encoded(blocks, self._encode(values, format, importance, blocks))
+        return Encoded(blocks, self._encode(values, [format], importance, blocks)[0])
 
-    def losses(self, values: Values, format: RowFormat, importance: Importance = None) -> NDArray[np.float64]:
-        return self._encode(values, format, importance, None)
+    def losses(self, values: Values, formats: Sequence[RowFormat], importance: Importance = None) -> Doubles:
+        return self._encode(values, formats, importance, None)
 
     def _encode(
-        self, values: Values, format: RowFormat, importance: Importance, blocks: Blocks | None
-    ) -> NDArray[np.float64]:
-        rows, columns = values.shape
-        format.check("values", columns)
-        (weights, scale), losses = kernel_importance(importance, format, columns), np.zeros(rows)
+        self, values: Values, formats: Sequence[RowFormat], importance: Importance, blocks: Blocks | None
+    ) -> Doubles:
+        """`blocks` are those of a single format."""
+        (rows, columns), window = values.shape, self.gpu.window
+        for format in formats:
+            format.check("values", columns)
+        weighed = [kernel_importance(importance, format, columns) for format in formats]
+        ordered = [number for number, (weights, _) in enumerate(weighed) if weights.order is not None]
+        plain, losses = (
+            [number for number in range(len(formats)) if number not in ordered],
+            np.zeros((len(formats), rows)),
+        )
+
+        def store(numbers: list[int], band: slice, run: range, results: Results) -> None:
+            for number, (made, own) in zip(numbers, results, strict=True):
+                losses[number, band] += own
+                if blocks is not None:
+                    start, stop = (formats[number].bytes_of((column,)) for column in (run.start, run.stop))
+                    blocks[band, start:stop] = made.reshape(len(own), -1)
+
         # A row of floats takes 32 partial sums however short it is.
-        for window in windows(rows if columns else 0, max(device.WINDOW // max(columns, 32), 1)):
-            band = slice(window.start, window.stop)
-            if weights.order is not None:
-                with self.gpu.lane() as lane:
-                    out = None if blocks is None else blocks[band]
-                    losses[band] = feedback.encode_rows(lane, values[band], format, weights, out)
-                continue
-            for run in windows(columns, device.WINDOW):
-                job = Job(
-                    values[band, run.start : run.stop],
-                    None if weights.by_column is None else weights.by_column[run.start : run.stop],
-                    None
-                    if blocks is None
-                    else blocks[band, format.bytes_of((run.start,)) : format.bytes_of((run.stop,))],
-                )
-                losses[band] += self._encoder.run(job, format)
-        return losses * scale
+        bands = [
+            slice(one.start, one.stop) for one in windows(rows if columns else 0, max(window // max(columns, 32), 1))
+        ]
+        if ways := [(formats[number], weighed[number][0]) for number in ordered]:
+            with self.gpu.lane() as lane:  # The one lane, as it keeps the factor.
+                for band in bands:
+                    store(
+                        ordered,
+                        band,
+                        range(columns),
+                        feedback.encode_rows(self.gpu, lane, values[band], ways, blocks is not None),
+                    )
+        for band, run in product(bands, windows(columns, window // RUN * RUN) if plain else ()):
+            by_column, own = weighed[plain[0]][0].by_column, slice(run.start, run.stop)
+            job = Job(values[band, own], None if by_column is None else by_column[own], blocks is not None)
+            store(plain, band, run, self._encoder.run(job, tuple(formats[number] for number in plain)))
+        losses *= np.array([scale for _, scale in weighed])[:, None]
+        return losses
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
         stored, flat = blocks.reshape(-1), values.reshape(-1)
         with self.gpu.lane() as lane:
-            for run in windows(len(flat), device.WINDOW):
+            for run in windows(len(flat), self.gpu.window // RUN * RUN):
                 own = stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]
                 sent = lane.send("inputs", [format.lattice, own])
                 (target,) = lane.reserve("results", [4 * len(run)])
@@ -72,34 +96,36 @@ class CudaBackend:
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
         return values
 
-    def encode_runs(self, runs: Floats, levels: Floats, code: CodebookFormat) -> Blocks:
-        stored = np.empty((len(runs), code.run_bytes), np.uint8)
-        self._by_rows("runs.encode", runs, stored, levels, len(levels), code.run_bytes, code.trellis)
+    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
+        stored = np.empty((len(runs), format.run_bytes), np.uint8)
+        by_rows(self.gpu, "runs.encode", runs, stored, partial(sent_code, levels=levels, format=format))
         return stored
 
-    def decode_runs(self, stored: Blocks, levels: Floats, code: CodebookFormat) -> Floats:
-        runs = np.empty((len(stored), RUN), np.float32)
-        self._by_rows("runs.decode", stored, runs, levels, len(levels), code.run_bytes, code.trellis)
-        return runs
+    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats:
+        values = np.empty((len(stored), RUN), np.float32)
+        by_rows(self.gpu, "runs.decode", stored, values, partial(sent_code, levels=levels, format=format))
+        return values
+
+    def feed_back_runs(
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat
+    ) -> Blocks:
+        return feed_back(self.gpu, columns, scales, panels, levels, format)
+
+    def piece_errors(self, pieces: Floats, scales: Floats, levels: Floats) -> Floats:
+        rows, errors = np.column_stack([pieces, scales]), np.empty((len(pieces), 1), np.float32)
+        by_rows(self.gpu, "runs.piece_errors", rows, errors, partial(sent_code, levels=levels, format=None))
+        return errors[:, 0]
 
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
-        out = np.empty(blocks.shape, np.float32)
-        self._by_rows("runs.apply_gates", blocks, out, gates.turns(), gates.qubits, gates.entangled, gates.inverse)
+        def settings(lane: Lane) -> list[int]:
+            turns = lane.send("levels", [gates.turns()])[0] if gates.angles else 0
+            return [turns, gates.qubits, int(gates.entangled), int(gates.inverse)]
+
+        by_rows(self.gpu, "runs.apply_gates", blocks, out := np.empty(blocks.shape, np.float32), settings)
         return out
 
     def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
         return sampled(self.apply_gates(blocks, gates), shots, seed)
-
-    def _by_rows(self, kernel: str, rows: Values, results: Values, table: Floats, *settings: int) -> None:
-        """A thread for each row. An empty table is a null pointer."""
-        with self.gpu.lane() as lane:
-            for window in windows(len(rows), max(device.WINDOW // max(rows.shape[1], results.shape[1]), 1)):
-                band = slice(window.start, window.stop)
-                source, sent = lane.send("inputs", [rows[band], table])
-                (target,) = lane.reserve("results", [results[band].nbytes])
-                arguments = source, len(window), sent if table.size else 0, *map(int, settings), target
-                lane.launch(kernel, None, len(window), *arguments)
-                results[band] = lane.fetch("results")[0].view(results.dtype).reshape(len(window), -1)
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         return gemm.multiply(self.gpu, activations, weights.T, None)
@@ -115,7 +141,7 @@ class CudaBackend:
 @cache
 def _checked(index: int) -> CudaBackend:
     backend = CudaBackend(index)
-    check_bytes(backend, [FORMATS["Q4_K"]], "unset NVCC_APPEND_FLAGS and NVCC_PREPEND_FLAGS, or use --backend cpu")
+    check_bytes(backend, [FORMATS["Q4_K"]], "check the card and its driver, or use --backend cpu")
     return backend
 
 

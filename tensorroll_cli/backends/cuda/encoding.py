@@ -12,12 +12,16 @@ from ...formats.hessian import Floats
 from ...formats.kernels import Blocks
 from ...formats.protocol import RowFormat
 from ...sources.tensor import Values, dtype_of
-from . import device
-from .device import Device, Lane
+from .device import Device
+from .lane import Lane
 
 _PARTIALS = 32
 """kPartials in kernels/floats.h."""
 _MOST_JOBS = 256
+
+Results = list[tuple[Blocks, Floats]]
+"""For each format: the blocks, flattened, if they are wanted; and each row's loss."""
+Formats = tuple[RowFormat, ...]
 
 
 def as_sent(values: Values) -> tuple[Values, list[int]]:
@@ -37,33 +41,37 @@ def parts_of_row(columns: int, format: RowFormat) -> int:
 class Job:
     values: Values
     importance: Floats | None
-    blocks: Blocks | None
-    """To fill, unless only the losses are wanted."""
-    losses: Future[Floats] = field(default_factory=Future)
+    with_blocks: bool
+    results: Future[Results] = field(default_factory=Future)
 
 
-def place_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat) -> int:
-    """Sends them to the device, and gives the address of their table."""
+def place_jobs(lane: Lane, jobs: Sequence[Job], formats: Formats) -> list[int]:
+    """Sends them to the device, and gives the address of their table for each format."""
     arrays, facts = zip(*(as_sent(job.values) for job in jobs), strict=True)
-    unweighted = np.empty(0, np.float32)
-    importances = [unweighted if job.importance is None else job.importance for job in jobs]
-    inputs = lane.send("inputs", [*arrays, *importances, format.lattice])
-    parts = lane.reserve("scratch", [4 * len(j.values) * parts_of_row(j.values.shape[1], format) for j in jobs])
-    sizes = [size for job in jobs for size in (0 if job.blocks is None else job.blocks.size, 4 * len(job.values))]
-    results = lane.reserve("results", sizes)
-    table = [
-        [
-            inputs[i],
-            *facts[i],
-            0 if job.importance is None else inputs[len(jobs) + i],
-            0 if job.blocks is None else results[2 * i],
-            parts[i],
-            results[2 * i + 1],
-            inputs[-1],
-        ]
-        for i, job in enumerate(jobs)
+    importances = [np.empty(0, np.float32) if job.importance is None else job.importance for job in jobs]
+    inputs = lane.send("inputs", [*arrays, *importances, *(format.lattice for format in formats)])
+    most = [max(parts_of_row(job.values.shape[1], format) for format in formats) for job in jobs]
+    parts = lane.reserve("scratch", [4 * len(job.values) * count for job, count in zip(jobs, most, strict=True)])
+    sizes = [
+        (format.bytes_of(job.values.shape) * job.with_blocks, 4 * len(job.values)) for format in formats for job in jobs
     ]
-    return lane.send("table", [np.array(table, np.uint64)])[0]
+    results = np.reshape(lane.reserve("results", np.ravel(sizes).tolist()), (len(formats), len(jobs), 2)).tolist()
+    tables = [
+        [
+            [
+                inputs[i],
+                *facts[i],
+                0 if job.importance is None else inputs[len(jobs) + i],
+                blocks * job.with_blocks,
+                parts[i],
+                losses,
+                lattice,
+            ]
+            for i, (job, (blocks, losses)) in enumerate(zip(jobs, own, strict=True))
+        ]
+        for own, lattice in zip(results, inputs[2 * len(jobs) :], strict=True)
+    ]
+    return lane.send("table", list(np.array(tables, np.uint64)))
 
 
 def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) -> None:
@@ -75,39 +83,42 @@ def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) 
 class Encoder:
     def __init__(self, gpu: Device) -> None:
         self._gpu, self._lock = gpu, Lock()
-        self._waiting: dict[RowFormat, list[Job]] = defaultdict(list)
+        self._waiting: dict[Formats, list[Job]] = defaultdict(list)
 
-    def run(self, job: Job, format: RowFormat) -> Floats:
-        """Each row's loss. The job is at most a window."""
+    def run(self, job: Job, formats: Formats) -> Results:
+        """The job is at most a window."""
         with self._lock:
-            self._waiting[format].append(job)
+            self._waiting[formats].append(job)
         taken: list[Job] = []
         try:
             with self._gpu.lane() as lane:
-                if taken := self._take(job, format):
-                    launch_jobs(lane, taken, format, place_jobs(lane, taken, format))
-                    results = lane.fetch("results")
-                    for one, blocks, losses in zip(taken, results[::2], results[1::2], strict=True):
-                        if one.blocks is not None:
-                            one.blocks[:] = blocks.reshape(one.blocks.shape)
-                        one.losses.set_result(losses.view(np.float32).copy())
+                if taken := self._take(job, formats):
+                    for format, table in zip(formats, place_jobs(lane, taken, formats), strict=True):
+                        launch_jobs(lane, taken, format, table)
+                    found = lane.fetch("results")
+                    results = [
+                        (blocks, losses.view(np.float32))
+                        for blocks, losses in zip(found[::2], found[1::2], strict=True)
+                    ]
+                    for number, one in enumerate(taken):
+                        one.results.set_result(results[number :: len(taken)])
         except BaseException as error:
-            for one in taken or self._take(job, format):
-                if not one.losses.done():
-                    one.losses.set_exception(error)
+            for one in taken or self._take(job, formats):
+                if not one.results.done():
+                    one.results.set_exception(error)
             raise
-        return job.losses.result()
+        return job.results.result()
 
-    def _take(self, own: Job, format: RowFormat) -> list[Job]:
+    def _take(self, own: Job, formats: Formats) -> list[Job]:
         """Its own job and whichever others fit beside it; nothing if another thread has taken that job."""
         with self._lock:
-            waiting = self._waiting[format]
+            waiting = self._waiting[formats]
             if own not in waiting:
                 return []
-            taken, room = [own], device.WINDOW - own.values.size
+            taken, room = [own], self._gpu.window - own.values.size
             for job in waiting:
                 if job is not own and job.values.size <= room and len(taken) < _MOST_JOBS:
                     taken.append(job)
                     room -= job.values.size
-            self._waiting[format] = [job for job in waiting if job not in taken]
+            self._waiting[formats] = [job for job in waiting if job not in taken]
             return taken

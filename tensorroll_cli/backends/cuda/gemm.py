@@ -5,8 +5,8 @@ import numpy as np
 from ...formats.hessian import Floats
 from ...formats.protocol import RowFormat
 from ...sources.tensor import Values
-from . import device
-from .device import Device, Lane
+from .device import Device
+from .lane import Lane
 from .sources import GEMM_TILE
 
 _TEAM, _TEAM_ROWS = 16, 2
@@ -36,9 +36,9 @@ def _steps(total: int, each: int) -> list[slice]:
 def multiply(gpu: Device, activations: Floats, weights: Values, format: RowFormat | None) -> Floats:
     """`weights` is n rows: of blocks, or without a format of k floats."""
     (m, k), n = activations.shape, len(weights)
-    k_step = max(min(k, device.WINDOW // 16 // GEMM_TILE * GEMM_TILE), GEMM_TILE)
-    n_step = max(min(n, device.WINDOW // k_step), 1)
-    m_step = min(device.WINDOW // max(k_step, n_step), _MOST_HEIGHT)
+    k_step = max(min(k, gpu.window // 16 // GEMM_TILE * GEMM_TILE), GEMM_TILE)
+    n_step = max(min(n, gpu.window // k_step), 1)
+    m_step = min(gpu.window // max(k_step, n_step), _MOST_HEIGHT)
     product = np.zeros((m, n), np.float32)
     with gpu.lane() as lane:
         for shared in _steps(k, k_step):

@@ -67,5 +67,5 @@ def check(text: str) -> str:
 
 
 def first_error(log: str) -> str:
-    lines = [line.strip() for line in log.splitlines() if line.strip()] or ["nvcc said nothing"]
+    lines = [line.strip() for line in log.splitlines() if line.strip()] or ["it said nothing"]
     return next((line for line in lines if re.search("error|fatal", line)), lines[-1])

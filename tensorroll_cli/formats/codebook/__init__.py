@@ -9,7 +9,7 @@ from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
 from ..hessian import Floats, Hessian
 from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..protocol import Format, Shape, matrix_of
+from ..protocol import Format, RowReader, Shape, matrix_of
 from . import encoding
 from .scales import ScaleLayout, scale_bytes
 
@@ -83,8 +83,8 @@ class CodebookFormat(Format):
         factor = hessian.strip_factor if hessian and by_columns else None
         return encoding.encode(values, self, by_columns, factor, kernels)
 
-    def decode_array(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> Floats:
-        return encoding.decode(data, self, by_columns, shape, kernels)
+    def row_reader(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> RowReader:
+        return encoding.row_reader(data, self, by_columns, shape, kernels)
 
 
 @cache

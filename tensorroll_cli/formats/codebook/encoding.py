@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...runtime.sizes import rounded
+from .. import dense
 from ..hessian import Factor, Floats
-from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..protocol import Shape, in_rows, matrix_of
+from ..kernels import PIECE, RUN, STRIP, Blocks, Kernels
+from ..protocol import RowReader, Shape, blockwise, in_rows, matrix_of, reader_of
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _SHRINKS = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """Steps of scale to try below the one that clips nothing."""
-_SPAN = 16 * STRIP
 
 
 def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
@@ -33,97 +32,91 @@ def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Fac
     scales = layout.spread(scales_of(top, steps))
 
     if factor:
-        spread = np.broadcast_to(scales, layout.shape).reshape(matrix)
-        stored = _fed_back(_turned(values.reshape(matrix)), _turned(spread, 1), factor.panels, levels, format, kernels)
+        columns, spread = _turned(values.reshape(matrix)), np.broadcast_to(scales, layout.shape).reshape(matrix)
+        stored = kernels.feed_back_runs(columns, _turned(spread, 1), factor.panels, levels, format)
+    elif by_columns:
+        stored = kernels.encode_runs(in_rows(_turned((values / scales).reshape(matrix)), RUN), levels, format)
     else:
-        scaled = (values / scales).reshape(matrix)
-        stored = kernels.encode_runs(in_rows(_turned(scaled) if by_columns else scaled, RUN), levels, format)
+        spread = np.broadcast_to(scales, layout.shape)
+        windows = dense.cached_rows(matrix, RUN) if layout.shape == matrix else [slice(None)]
+        scaled = (in_rows(values[rows] / spread[rows], RUN) for rows in windows)
+        stored = np.concatenate([kernels.encode_runs(runs, levels, format) for runs in scaled])
     table = levels.astype("<f2" if format.trellis else "<f4").view(np.uint8)[: format.table_bytes]
     head = np.concatenate([table, pack_scales(top, steps)])
     runs = e4m3()[1][stored] if format.family == "FP" else stored
     return np.concatenate([head, np.zeros(-len(head) % 4, np.uint8), runs.reshape(-1)])
 
 
-def decode(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Shape, kernels: Kernels) -> Floats:
+def row_reader(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
     layout, (rows, columns) = format.layout(shape), matrix_of(shape)
     if format.table_bytes:
         levels = data[: format.table_bytes].view("<f2" if format.trellis else "<f4").astype(np.float32)
     else:
         levels = e4m3()[0] if format.family == "FP" else integer_levels(format.level_count)
     stored = data[len(data) - format.runs(shape, by_columns) * format.run_bytes :].reshape(-1, format.run_bytes)
-    flat = kernels.decode_runs(stored, levels, format).reshape(-1)
+    scales = unpack_scales(data[format.table_bytes :], layout.count)
+
+    def decode(runs: slice) -> Floats:
+        return kernels.decode_runs(stored[runs], levels, format)
+
+    read = blockwise(decode, RUN, shape)
     if by_columns:
-        flat = flat[: columns * rounded(rows, RUN // STRIP)].reshape(columns, -1)[:, :rows].T.reshape(-1)
-    values = flat[: rows * columns].reshape(layout.shape)
-    values *= layout.spread(unpack_scales(data[format.table_bytes :], layout.count))
-    return values.reshape(shape)
+        turned = blockwise(decode, RUN, (columns, rounded(rows, RUN // STRIP)))(slice(0, columns))
+        dense.transpose_into(turned[:, :rows], unscaled := np.empty((rows, columns), np.float32))
+        read = reader_of(unscaled)
+    if layout.shape != (rows, columns) or layout.block[0] > 1:
+        return reader_of((read(slice(0, rows)).reshape(layout.shape) * layout.spread(scales)).reshape(shape))
+    by_row = scales.reshape(rows, -1)
+
+    def scaled(own: slice) -> Floats:
+        values = read(own)
+        return np.multiply(values, ScaleLayout(values.shape, layout.block).spread(by_row[own]), out=values)
+
+    return scaled
 
 
 def _deviations(values: Floats, layout: ScaleLayout, growth: float) -> Floats:
     """Never zero, since the trellis has no such level."""
-    unit, energies = 1.0, layout.reduce(np.add, np.square(values))
+    unit, energies = 1.0, dense.row_squares(blocks := layout.blocks(values, 0))
     if energies.max() < 1e-24:  # The squares are running out of exponent.
         unit = 2.0**-70
-        energies = layout.reduce(np.add, np.square(values / np.float32(unit)))
-    return np.maximum(np.sqrt(energies / layout.sizes() * np.float32(growth)) * np.float32(unit * HALF_STEP), 1e-37)
+        energies = dense.row_squares(blocks / np.float32(unit))
+    return np.maximum(np.sqrt(energies / layout.sizes() * growth) * (unit * HALF_STEP), 1e-37).astype(np.float32)
 
 
 def _turned(matrix: Floats, padding: float = 0) -> Floats:
-    turned = np.full((matrix.shape[1], rounded(len(matrix), RUN // STRIP)), padding, np.float32)
-    turned[:, : len(matrix)] = matrix.T
+    turned = np.empty((matrix.shape[1], rounded(len(matrix), RUN // STRIP)), np.float32)
+    dense.transpose_into(np.ascontiguousarray(matrix), turned[:, : len(matrix)])
+    turned[:, len(matrix) :] = padding
     return turned
-
-
-def _round_trip(scaled: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels) -> tuple[Blocks, Floats]:
-    stored = kernels.encode_runs(in_rows(scaled, RUN), levels, format)
-    every = np.pad(levels, (0, format.level_count - len(levels))) if format.family == "FP" else levels
-    return stored, kernels.decode_runs(stored, every, format).reshape(-1)[: scaled.size].reshape(scaled.shape)
 
 
 def _search(
     values: Floats, format: CodebookFormat, layout: ScaleLayout, kernels: Kernels
 ) -> tuple[Floats, float, Steps]:
     """Levels, and for each block the scale that errs least."""
+    blocks = layout.blocks(values, np.nan, PIECE)
+    by_place = dense.contiguous(blocks.T) if len(blocks) > blocks.shape[1] else blocks.T
+    lowest, highest = np.fmin.reduce(by_place), np.fmax.reduce(by_place)
     if format.family == "CB":
-        peaks = layout.reduce(np.maximum, np.abs(values))
+        peaks = np.maximum(highest, -lowest)
         # A lone scale is a power of two, so that a few distinct values are kept exactly.
         top, steps = rounded_up(peaks) if peaks.size > 1 else (power_above(peaks.item()), np.zeros_like(peaks, "u1"))
         scales = np.broadcast_to(layout.spread(scales_of(top, steps)), layout.shape)
         levels = fitted_levels(values / scales, np.square(scales / np.float32(top)), format.level_count)
     else:
         levels = e4m3()[0][e4m3()[1]] if format.family == "FP" else integer_levels(format.level_count)
-        top, steps = rounded_up(layout.reduce(np.maximum, np.maximum(values / levels[-1], values / levels[0])))
+        top, steps = rounded_up(np.maximum(highest / levels[-1], lowest / levels[0]))
 
-    def errors(steps: Steps) -> Floats:
-        scales = layout.spread(scales_of(top, steps))
-        return layout.reduce(
-            np.add, np.square(values - _round_trip(values / scales, levels, format, kernels)[1] * scales)
-        )
+    def errors(steps: Steps) -> dense.Doubles:
+        each = scales_of(top, steps).repeat(blocks.shape[1] // PIECE)
+        found = kernels.piece_errors(blocks.reshape(-1, PIECE), each, levels)
+        return np.asarray(found.reshape(len(blocks), -1).sum(1, np.float64))
 
     best, least = steps, errors(steps)
     for shrink in _SHRINKS:
         found = errors(smaller := np.minimum(steps, 255 - shrink) + np.uint8(shrink))
         before, best, least = least, np.where(found < least, smaller, best), np.minimum(found, least)
-        if math.fsum(least.sum(-1).flat) >= 0.995 * math.fsum(before.sum(-1).flat):
+        if least.sum() >= 0.995 * before.sum():
             break
     return levels, top, best
-
-
-def _fed_back(
-    columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat, kernels: Kernels
-) -> Blocks:
-    """Takes a row for each column. A run spans rows, so the step of kernels/feedback.h, within a row, cannot round it.
-
-    Errors reach far strips a span at a time, through BLAS, which is faster at that than the native carry.
-    """
-    errors, stored = np.empty_like(columns), []
-    for first in range(0, len(columns), _SPAN):
-        own = panels[first // STRIP : (first + _SPAN) // STRIP].swapaxes(1, 2)  # [strips, STRIP, columns]
-        span = columns[first : first + _SPAN] + own[..., :first].reshape(len(own) * STRIP, first) @ errors[:first]
-        for at, carry in zip(range(first, first + len(span), STRIP), own, strict=True):
-            strip = slice(at, at + STRIP)
-            wanted = span[at - first : at - first + STRIP] + carry[:, first:at] @ errors[first:at]
-            runs, found = _round_trip(wanted / scales[strip], levels, format, kernels)
-            errors[strip] = columns[strip] - found * scales[strip]
-            stored.append(runs)
-    return np.concatenate(stored)

@@ -1,5 +1,6 @@
 """Each code's table of levels, in ascending order."""
 
+import math
 from functools import cache
 from statistics import NormalDist
 
@@ -24,9 +25,11 @@ def e4m3() -> tuple[Floats, NDArray[np.uint8]]:
 
 @cache
 def trellis_levels(count: int) -> Floats:
-    """For unit Gaussians. Their density follows a wider Gaussian, whose width was fitted to random numbers."""
-    width = 1.6 - 1.1 / count**0.5
-    return np.array([width * NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)], "f2").astype(np.float32)
+    """For a unit Gaussian: its quantiles, stretched most at the ends, by constants fitted to random numbers."""
+    bits = math.log2(count)
+    margin, stretch = 0.2 + 0.22 * bits, 0.09 - 0.004 * bits
+    quantiles = [NormalDist().inv_cdf((i + margin) / (count - 1 + 2 * margin)) for i in range(count)]
+    return np.array([1.4 * z * (1 + stretch * z * z) for z in quantiles], "f2").astype(np.float32)
 
 
 def fitted_levels(scaled: Floats, weights: Floats, count: int) -> Floats:

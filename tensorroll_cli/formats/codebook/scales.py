@@ -28,28 +28,33 @@ class ScaleLayout:
     def count(self) -> int:
         return math.prod(self.grid)
 
-    def reduce(self, operation: np.ufunc, values: Floats) -> Floats:
-        """One result for each block, in the shape of the grid."""
-        values = values.reshape(self.shape)
-        for axis, (length, side) in enumerate(zip(self.shape, self.block, strict=True)):
-            if side >= length:
-                values = operation.reduce(values, axis, keepdims=True)
-            elif side > 1:
-                values = operation.reduceat(values, range(0, length, side), axis)
-        return values
+    def blocks(self, values: Floats, padding: float, multiple: int = 1) -> Floats:
+        """A row for each block, padded to a multiple of so many values."""
+        sides = [min(side, length) for side, length in zip(self.block, self.shape, strict=True)]
+        values, axes = values.reshape(self.shape), 2 * len(sides)
+        if any(short := [-length % side for length, side in zip(self.shape, sides, strict=True)]):
+            values = np.pad(values, [(0, count) for count in short], constant_values=padding)
+        tiled = values.reshape([length for pair in zip(self.grid, sides, strict=True) for length in pair])
+        rows = tiled.transpose(*range(0, axes, 2), *range(1, axes, 2)).reshape(self.count, -1)
+        spare = -rows.shape[1] % multiple
+        return np.pad(rows, ((0, 0), (0, spare)), constant_values=padding) if spare else rows
 
     def spread(self, scales: Floats) -> Floats:
         """Each element's scale, in a shape that broadcasts to the tensor's."""
         scales = scales.reshape(self.grid)
         for axis, (length, side) in enumerate(zip(self.shape, self.block, strict=True)):
             if 1 < side < length:
-                scales = scales.repeat(np.diff([*range(0, length, side), length]), axis)
+                scales = scales.repeat(_lengths(length, side), axis)
         return scales
 
     def sizes(self) -> Floats:
         """How many elements each block has."""
-        sides = [np.diff([*range(0, n, side), n]) for n, side in zip(self.shape, self.block, strict=True)]
-        return np.asarray(math.prod(np.ix_(*sides)), np.float32)
+        sides = [_lengths(length, side) for length, side in zip(self.shape, self.block, strict=True)]
+        return np.asarray(math.prod(np.ix_(*sides)), np.float32).reshape(-1)
+
+
+def _lengths(length: int, side: int) -> NDArray[np.intp]:
+    return np.minimum(length - np.arange(0, length, side), side)
 
 
 def power_above(value: float) -> float:

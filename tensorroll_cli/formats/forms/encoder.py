@@ -1,32 +1,25 @@
 """Between values and the bytes of a form."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ...runtime.sizes import rounded
 from ...sources.tensor import ARRAY_TYPES, Values
-from .. import FORMATS, format_named
+from .. import dense, format_named
 from ..hessian import Floats
 from ..kernels import Blocks, Kernels
 from ..metric import ErrorMetric
 from ..protocol import Shape, matrix_of
-from . import Leaf, StorageForm, Sum, transforms
+from . import OPEN, Leaf, StorageForm, Sum, transforms
+from .decoding import decoded, row_reader, sections
 
 SQUARED_ERROR = ErrorMetric()
 
 
-def joined(sections: Sequence[Blocks]) -> Blocks:
+def joined(sections: Iterable[Blocks]) -> Blocks:
     """Each padded to a multiple of 4 bytes."""
-    return np.concatenate([run for one in sections for run in (one, np.zeros(-len(one) % 4, np.uint8))])
-
-
-def sections(form: StorageForm, shape: Shape, data: Blocks) -> tuple[Blocks, list[tuple[StorageForm, Shape, Blocks]]]:
-    """Its own bytes, and its parts."""
-    at, parts = form.own_bytes(shape), []
-    for part, inner in form.inside(shape):
-        parts.append((part, inner, data[rounded(at, 4) : (at := rounded(at, 4) + part.bytes_of(inner))]))
-    return data[: form.own_bytes(shape)], parts
+    runs = [run for one in sections for run in (one, np.zeros(-len(one) % 4, np.uint8)) if len(run)]
+    return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, np.uint8), *runs])
 
 
 class FormEncoder:
@@ -34,46 +27,62 @@ class FormEncoder:
         self.kernels = kernels
 
     def encode(self, form: StorageForm, values: Floats, metric: ErrorMetric = SQUARED_ERROR) -> Blocks:
+        made = self._encoded(form, values, metric)
+        return joined(made) if form.parts else next(made)
+
+    def _encoded(self, form: StorageForm, values: Floats, metric: ErrorMetric) -> Iterator[Blocks]:
+        """Its sections, and those of its parts in their places."""
         if isinstance(form, Leaf):
-            return format_named(form.format).encode_array(
-                self.kernels, values, metric.facing(False).hessian, bool(form.by_columns)
-            )
-        if isinstance(form, Sum):
-            first = self.encode(form.parts[0], values)
-            residual = values - self.decode(form.parts[0], values.shape, first)
-            return joined([first, self.encode(form.parts[1], residual, metric)])
-        own, parts = transforms.split(form, values, metric, self.kernels)
-        metrics = transforms.part_metrics(form, own, values.shape, metric, self.kernels)
-        return joined([own, *map(self.encode, form.parts, parts, metrics)])
+            hessian = metric.facing(False).hessian
+            yield format_named(form.format).encode_array(self.kernels, values, hessian, bool(form.by_columns))
+        elif isinstance(form, Sum):
+            yield (first := self.encode(form.parts[0], values))
+            yield from self._encoded(form.parts[1], self.residual(values, form.parts[0], first), metric)
+        else:
+            own, parts = transforms.split(form, values, metric, self.kernels)
+            yield own
+            metrics = transforms.part_metrics(form, own, values.shape, metric, self.kernels)
+            for part in zip(form.parts, parts, metrics, strict=True):
+                yield from self._encoded(*part)
 
     def refine(
         self, before: StorageForm, after: StorageForm, shape: Shape, data: Blocks, metric: ErrorMetric = SQUARED_ERROR
     ) -> Blocks:
         """`after` is `before` with other forms in place of leaves."""
+        made = self._refined(before, after, shape, data, metric)
+        return joined(made) if after.parts else next(made)
+
+    def _refined(
+        self, before: StorageForm, after: StorageForm, shape: Shape, data: Blocks, metric: ErrorMetric
+    ) -> Iterator[Blocks]:
         if before == after:
-            return data
-        if isinstance(before, Leaf):
-            return self.encode(after, self.decode(before, shape, data), metric)
-        own, parts = sections(before, shape, data)
-        metrics = transforms.part_metrics(before, own, shape, metric, self.kernels)
-        changes = zip(parts, after.parts, metrics, strict=True)
-        return joined([own, *(self.refine(old, new, inner, held, w) for (old, inner, held), new, w in changes)])
+            yield data
+        elif isinstance(before, Leaf):
+            values = data.view(np.float32).reshape(shape) if before == OPEN else self.decode(before, shape, data)
+            yield from self._encoded(after, values, metric)
+        else:
+            own, parts = sections(before, shape, data)
+            yield own
+            metrics = transforms.part_metrics(before, own, shape, metric, self.kernels)
+            for (old, inner, held), new, within in zip(parts, after.parts, metrics, strict=True):
+                yield from self._refined(old, new, inner, held, within)
 
     def decode(self, form: StorageForm, shape: Shape, data: Blocks) -> Floats:
-        if isinstance(form, Leaf):
-            return format_named(form.format).decode_array(self.kernels, data, shape, bool(form.by_columns))
-        own, parts = sections(form, shape, data)
-        return transforms.join(form, own, [self.decode(*part) for part in parts], shape, self.kernels)
+        return decoded(form, shape, data, self.kernels)
+
+    def residual(self, values: Floats, form: StorageForm, data: Blocks) -> Floats:
+        """What the form's bytes miss of the values."""
+        read, matrix = row_reader(form, values.shape, data, self.kernels), values.reshape(matrix_of(values.shape))
+        missed = np.empty(matrix.shape, np.float32)
+        for rows in dense.cached_rows(matrix.shape):
+            np.subtract(matrix[rows], read(rows), out=missed[rows])
+        return missed.reshape(values.shape)
 
     def restore(self, form: StorageForm, shape: Shape, data: Blocks, dtype: str) -> Values:
         """Bit for bit, if that is how they are stored."""
         if isinstance(form, Leaf) and form.format == dtype:
             return data.view(ARRAY_TYPES[dtype]).reshape(shape)
-        return self.narrowed(self.decode(form, shape, data), dtype)
-
-    def narrowed(self, values: Floats, dtype: str) -> Values:
-        if dtype == "F32":
-            return values
-        format = FORMATS[dtype]
-        within = values.clip(-format.largest, format.largest).reshape(matrix_of(values.shape))
-        return self.kernels.encode(within, format).blocks.view(ARRAY_TYPES[dtype]).reshape(values.shape)
+        read, values = row_reader(form, shape, data, self.kernels), np.empty(matrix_of(shape), ARRAY_TYPES[dtype])
+        for rows in dense.cached_rows(values.shape):
+            dense.narrow_into(read(rows), values[rows])
+        return values.reshape(shape)

@@ -13,7 +13,6 @@ import numpy as np
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.forms.encoder import SQUARED_ERROR, FormEncoder
 from ...formats.kernels import Kernels
-from ...formats.protocol import matrix_of
 from ...runtime.memory import Footprint
 from ...sources.scan import CHUNK_WEIGHTS
 from ...sources.tensor import Tensor, widened
@@ -23,10 +22,14 @@ from ..document import TensorPlan
 from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, metric_bytes
 from ..importance import GuideRef, Importances
 from ..solver import Cost
-from .candidates import Candidate, convex, given
+from .candidates import Candidate, convex, given, spaced
 from .search import Search
 from .survey import BAND_WEIGHTS, exact_form
 from .tree import Tree, leaf_candidate
+from .trials import Stage
+
+_STEP_BITS = 0.09
+"""Among many bands, candidates closer than this add nothing: half a step from the best costs 0.2% of the loss."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,11 @@ class Measurer:
     _refs: dict[str, GuideRef]
     _importances: Importances
     _kernels: Callable[[], Kernels]
-    _only_convex: bool
+    _many: bool
 
     def __call__(self, band: Band) -> Packed:
         found = self._measure(band)
-        candidates = convex(found.candidates) if self._only_convex else found.candidates
+        candidates = spaced(convex(found.candidates), _STEP_BITS * band.weights / 8) if self._many else found.candidates
         costs = np.array([(candidate.bytes, candidate.loss) for candidate in candidates], np.float64).tobytes()
         entries = zlib.compress(
             "\n".join(candidate.make().model_dump_json(exclude_none=True) for candidate in candidates).encode(), 3
@@ -125,7 +128,9 @@ class Measurer:
         if not band.read:
             return exactly(Leaf(format=tensor.dtype))
         values = read_window(tensor, band.slices)
-        open_to_it = search is None or (search.free and search.quantum_policy != "force" and values.any())
+        open_to_it = search is None or (
+            search.free and search.quantum_policy != "force" and (values.flat[0] or values.any())
+        )
         if open_to_it and (form := exact_form(values, tensor.dtype, encoder)):
             return exactly(Leaf(format=tensor.dtype), form)
         if search is None:
@@ -133,11 +138,9 @@ class Measurer:
         ref, values = self._refs.get(tensor.name), widened(values)
         ref = ref and ref.model_copy(update={"tensor": tensor.name, "slices": band.slices})
         metric = self._importances.metric(ref, values.shape)
-        candidates = Tree(tensor, search, encoder, index_bytes).candidates(
-            values, metric or SQUARED_ERROR, band.slices, search.depth
-        )
-        matrix = values.reshape(matrix_of(values.shape))
-        rows = (metric or SQUARED_ERROR).row_weights(matrix.T if metric and metric.transposed else matrix)
+        stage = Stage.of(encoder, values, metric or SQUARED_ERROR)
+        candidates = Tree(tensor, search, index_bytes, self._many).candidates(stage, band.slices, search.depth)
+        rows = metric.row_weights(stage.matrix.T) if metric and metric.transposed else stage.weights
         # A few huge values must not make the errors of all the other rows look small.
         energy = min(rows.sum(), 4 * len(rows) * np.quantile(rows, 0.9) or math.inf)
         return Measured(candidates, float(energy), metric is not None)

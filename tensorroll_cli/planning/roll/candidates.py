@@ -32,6 +32,15 @@ def convex(candidates: Sequence[Candidate[Made]]) -> list[Candidate[Made]]:
     return [candidates[frontier[0]], *(candidates[step.to] for step in hull_steps(0, candidates, frontier))]
 
 
+def spaced(candidates: Sequence[Candidate[Made]], step: float) -> list[Candidate[Made]]:
+    """Of some that go up in size: both ends, and between them those that are so many bytes apart."""
+    kept = [candidates[0]]
+    for one in candidates[1:]:
+        if one.bytes >= kept[-1].bytes + step or one is candidates[-1] or one.loss < kept[-1].loss / 2:
+            kept.append(one)
+    return kept
+
+
 def together(
     items: Sequence[Sequence[Candidate[Made]]], whole: Callable[[list[Made]], Whole], extra: int = 0
 ) -> list[Candidate[Whole]]:

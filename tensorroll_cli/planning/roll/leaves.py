@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,8 +23,11 @@ from ...formats.forms import (
     usual_haar_size,
     usual_qubits,
 )
-from ...formats.kernels import RUN, STRIP
+from ...formats.forms.encoder import joined
+from ...formats.hessian import Floats
+from ...formats.kernels import RUN, STRIP, Blocks
 from ...formats.protocol import Format, Shape, matrix_of
+from ...sources.scan import extent
 from .candidates import Candidate, convex, given, together
 from .search import Search
 from .structure import better_transposed, paying_outliers, paying_rank, row_groups, spread, takes_few_values
@@ -31,6 +35,8 @@ from .trials import Stage
 
 _LONGEST_NAME = CodebookFormat("TCQ", 4.125, "channel")
 _LEAST_ZEROS = 0.2
+_LUCK = 0.03
+"""A sample's loss may be off by this much. No rotation beats one that leaves the values so close to Gaussian."""
 _WHOLE_IN_FACTORS = 0.01
 """Factors alone are offered only where they leave less than this share of the energy."""
 
@@ -56,7 +62,7 @@ class Leaves:
         def allowed(decision: str) -> bool:
             return decision not in search.without
 
-        kept = int(np.count_nonzero(values))
+        kept = values.size - (reach := extent(values)).zeros
         if not kept and allowed("PRUNED"):
             return [candidate(Sparse(keep=0), 0)]
         # The usual formats seldom win, so halves are spared measuring them.
@@ -70,58 +76,58 @@ class Leaves:
         if search.free and allowed("PRESERVE"):
             found.append(candidate(Leaf(format=self._dtype), 0))
         if 0 < kept < (1 - _LEAST_ZEROS) * values.size and allowed("PRUNED"):
-            survivors = stage.through(Sparse(keep=kept, parts=(OPEN,)), with_feedback=False)
+            survivors = replace(stage.through(Sparse(keep=kept, parts=(OPEN,))), with_feedback=False)
             found += [candidate(*_in_format(survivors, format)) for format in self._plain]
             found += self._in_trellis(survivors, index_bytes)
             found += [candidate(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
-        if not (search.free and (energy := float(np.square(stage.matrix).sum(1).sum(dtype=np.float64)))):
+        if not (search.free and (energy := float(stage.squares.sum()))):
             return found
 
-        stages: list[StorageForm] = []
-        low = paying_rank(stage.matrix, energy, search.rank) if self._low_rank else None
+        stages: list[tuple[StorageForm, Blocks]] = []
+        low = paying_rank(stage.matrix, energy, reach.largest, search.rank) if self._low_rank else None
         # What does not pay in the whole is not looked for in its halves.
         self._low_rank &= bool(low) or not first
         if low:
-            rank, bits, left = low
-            stages.append(Product(rank=rank, parts=(Leaf(format=f"INT{bits}"),) * 2))
+            factors, bits, left = low
+            stages.append(_in_factors(stage, factors, f"INT{bits}"))
             for name in ("INT6", "INT8", "F32") if left < _WHOLE_IN_FACTORS and allowed("FACTORIZE") else ():
-                form: StorageForm = Product(rank=rank, parts=(Leaf(format=name),) * 2)
-                rest = stage.after(form, form)
+                form, data = _in_factors(stage, factors, name)
+                rest = stage.after(form, form, data)
                 found.append(candidate(form, rest.estimate(lambda values, _: np.zeros_like(values))))
         if allowed("RECONSTRUCTED"):
-            if outliers := paying_outliers(values, energy):
+            if outliers := paying_outliers(values, energy, reach.largest):
                 # Their rounding errors stay in the residual, and must not stand out there.
-                mild = self._dtype == "F32" and np.abs(values).max() < 256 * np.median(np.abs(values.flat[::97]))
-                stages.append(Sparse(keep=outliers, parts=(Leaf(format="BF16" if mild else self._dtype),)))
-            for form in stages:
-                found += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form), index_bytes)
+                mild = self._dtype == "F32" and reach.largest < 256 * np.median(np.abs(values.flat[::97]))
+                form = Sparse(keep=outliers, parts=(Leaf(format="BF16" if mild else self._dtype),))
+                stages.append((form, stage.encoder.encode(form, values)))
+            for form, data in stages:
+                found += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form, data), index_bytes)
         return found
 
     def _rotated(self, stage: Stage, balance: str | None, rotation: str | None) -> Stage:
-        search, shape = self._search, matrix_of(stage.values.shape)
-        if balance and len(stage.values.shape) > 1:
+        search, shape = self._search, matrix_of(stage.inner)
+        if balance and len(stage.inner) > 1:
             shape = shape[::-1] if balance == "rows" else shape
             block = {"haar": usual_haar_size(shape), "circuit": 1 << usual_qubits(shape)}.get(rotation or "")
-            stage = stage.through(
+            stage = stage.balanced(
                 Balanced(transposed=balance == "rows" or None, seed=search.seed, block=block, parts=(OPEN,))
             )
-        turn = stage.through if self._plain and search.quantum_policy == "force" else stage.turned
         if rotation == "haar":
-            return turn(Haar(size=usual_haar_size(shape), seed=search.seed, parts=(OPEN,)))
+            return stage.turned(Haar(size=usual_haar_size(shape), seed=search.seed, parts=(OPEN,)))
         if rotation == "circuit":
             readout = {"shots": search.shots, "seed": search.seed if search.shots else None}
             gates = {"n_qubits": usual_qubits(shape), "angles": math.pi / 2, "entangled": True, "parts": (OPEN,)}
-            return turn(Circuit.model_validate(gates | readout))
+            return stage.turned(Circuit.model_validate(gates | readout))
         return stage
 
     def _best_rotated(self, stage: Stage) -> Stage:
         if self._way:
             return self._rotated(stage, *self._way)
-        search, metric = self._search, stage.metric
+        search, metric, shape = self._search, stage.metric, stage.matrix.shape
         circuit = search.quantum_policy != "off" and "QUANTUM-ENCODED" not in search.without
         rotations: list[str | None] = [*["circuit"] * circuit, *["haar"] * ("haar" not in search.without)]
         rotations = rotations or [None]
-        by_rows = metric.transposed if metric.hessian else better_transposed(stage.matrix)
+        by_rows = metric.transposed if metric.hessian else better_transposed(stage.matrix, stage.squares)
         balances = [
             *["rows" if by_rows else "columns"] * ("balance" not in search.without and len(stage.matrix) >= 16),
             None,
@@ -129,17 +135,19 @@ class Leaves:
         tried: dict[tuple[str | None, str | None], Stage] = {}
         for balance in balances[:1] if metric.hessian else balances:
             tried[balance, rotations[0]] = self._rotated(stage, balance, rotations[0])
-        balance = min(tried, key=lambda way: tried[way].merit())[0]
-        for rotation in rotations[1:]:
-            tried[balance, rotation] = self._rotated(stage, balance, rotation)
         self._way = min(tried, key=lambda way: tried[way].merit())
-        return tried[self._way]
+        best = tried[self._way]
+        if rotations[1:] and (best.noise or best.inner not in (shape, shape[::-1]) or best.excess[0] > 1 + _LUCK):
+            other = self._rotated(stage, *(way := (self._way[0], rotations[1])))
+            if other.merit() < best.merit() - _LUCK:
+                self._way, best = way, other
+        return best
 
     def _in_trellis(self, stage: Stage, index_bytes: Callable[[StorageForm], int]) -> Iterator[Candidate[StorageForm]]:
         if not (codes := self._trellis):
             return
         stage = self._best_rotated(stage)
-        costs, (rows, columns), with_feedback = stage.trellis_costs(codes), stage.matrix.shape, stage.with_feedback
+        costs, (rows, columns), with_feedback = stage.trellis_costs(codes), matrix_of(stage.inner), stage.with_feedback
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
             groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
@@ -179,6 +187,11 @@ def _grouped(
     return grown(template, shape, lambda _: Routed(counts=counts, parts=leaves) if len(counts) > 1 else leaves[0])
 
 
+def _in_factors(stage: Stage, factors: tuple[Floats, Floats], format: str) -> tuple[StorageForm, Blocks]:
+    form = Product(rank=len(factors[0]), parts=(leaf := Leaf(format=format), leaf))
+    return form, joined(stage.encoder.encode(leaf, factor) for factor in factors)
+
+
 def _in_format(stage: Stage, format: Format) -> tuple[StorageForm, float]:
-    leaf = Leaf.of(format, stage.values.shape, stage.with_feedback)
+    leaf = Leaf.of(format, stage.inner, stage.with_feedback)
     return stage.around(leaf), stage.loss_in(leaf, whole=isinstance(format, CodebookFormat) and "x" in format.scales)

@@ -12,7 +12,7 @@ from ...formats.kernels import Kernels
 from ...runtime.errors import InputError, some
 from ...runtime.jobs import Jobs, Resources
 from ...runtime.memory import Footprint
-from ...runtime.observer import warn
+from ...runtime.observer import note, warn
 from ...runtime.parallel import largest
 from ...runtime.sizes import show_size
 from ...sources.scan import CHUNK_WEIGHTS, scan
@@ -35,7 +35,7 @@ _EVEN_SHARE = 0.25
 _ASKED, _CALIBRATED = "it was asked for", "quantized with statistics or an importance matrix"
 _OPS_A_BAND, _PACKED_BYTES = 12, 48_000
 _MANY_BANDS = 16
-"""With more, the convex candidates alone fill any budget closely."""
+"""With more, a few convex candidates for each fill any budget closely."""
 
 
 class RollPlanner:
@@ -50,7 +50,8 @@ class RollPlanner:
     ) -> None:
         """`without` switches decisions off, to measure what each is worth."""
         (checkpoint := target.model.checkpoint).refuse_quantized()
-        self._target, self._checkpoint, self._kernels, self._resources = target, checkpoint, kernels, resources
+        self._target = target if asked.carry == "off" else target.carrying()
+        self._checkpoint, self._kernels, self._resources = checkpoint, kernels, resources
         self._search, tensors = Search.of(asked, without), list(checkpoint.tensors.values())
         if not any(tensor.numeric for tensor in tensors):
             raise InputError(f"{checkpoint.source.model}: it has no F32, F16 or BF16 values to quantize")
@@ -192,6 +193,8 @@ class RollPlanner:
         loss = float(f"{sum(costs[index].loss for costs, index in zip(items, chosen, strict=True)):.3g}")
         if limit is not None and total < 0.99 * limit and not budget.kl:
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: nothing better fits")
+        if limit is not None and (carried := self._target.carried_bytes) > limit // 100:
+            note(f"the config and the tokenizer take {show_size(carried)}; --carry off spends that on the weights")
         return Plan(
             target=self._target.name,
             source=self._checkpoint.source,

@@ -29,6 +29,8 @@ class Search:
     quantum_policy: str
     shots: int | None
     seed: int
+    halves_asked: bool
+    """Whether the depth or the axis was given."""
     without: frozenset[str] = frozenset()
     """Decisions, `SPLIT`, `balance` or `haar`."""
     why: str | None = None
@@ -46,7 +48,7 @@ class Search:
         if policy == "force":
             without |= {"PRESERVE", "FACTORIZE", "PRUNED", "ROUTED", "RECONSTRUCTED", "haar"}
         asked = options.axis, options.rank, policy, options.shots, options.seed or 0
-        return cls(tuple(formats), not names, depth, *asked, without)
+        return cls(tuple(formats), not names, depth, *asked, (options.depth, options.axis) != (None, None), without)
 
     def only(self, format: Format, why: str) -> Self:
         return replace(

@@ -7,15 +7,18 @@ import math
 
 import numpy as np
 
+from ...formats.dense import places_beyond, row_squares
 from ...formats.forms.lowrank import factors
 from ...formats.hessian import Floats
 from ...formats.kernels import RUN, STRIP
 from ...formats.metric import Doubles
+from ...formats.protocol import matrix_of
 
 _BIT = math.log(4)
 _WORTH_TRYING = 0.02
 _MOST_RANK = 32
 _OUTLIER_BITS = 48
+_ENOUGH_ROWS = 256
 _UNIT = RUN // STRIP
 
 
@@ -25,17 +28,34 @@ def spread(weights: Doubles) -> float:
     return math.log(weights.mean()) - float(np.log(weights).mean())
 
 
+def some_rows(matrix: Floats) -> Floats:
+    """Enough to tell each column's variance to a few per cent. A transpose's would cost as much to read as all."""
+    every = len(matrix) // _ENOUGH_ROWS
+    return np.ascontiguousarray(matrix[:: every | 1]) if every > 1 and matrix.flags.c_contiguous else matrix
+
+
 def takes_few_values(values: Floats) -> bool:
     """Only then can a codebook beat the trellis."""
     return len(np.unique(values.flat[:: values.size // 1024 + 1 | 1])) <= 32
 
 
-def better_transposed(matrix: Floats) -> bool:
+def better_transposed(matrix: Floats, squares: Doubles) -> bool:
     """Rows can each have their own rate; columns can only be scaled, which gains about half as much."""
     if min(matrix.shape) < 64:
         return False
-    squares = np.square(matrix)
-    return spread(squares.sum(0).astype(np.float64)) > spread(squares.sum(1).astype(np.float64)) + 3 * _WORTH_TRYING
+    return spread(row_squares(some_rows(matrix).T)) > spread(squares) + 3 * _WORTH_TRYING
+
+
+def are_unlike(first: Floats, second: Floats) -> bool:
+    """Whether halves differ in a way that a rate for each row does not make up for: zeros, levels or columns."""
+    samples = [half.flat[:: half.size // 1024 + 1 | 1] for half in (first, second)]
+    if abs(np.mean(samples[0] == 0) - np.mean(samples[1] == 0)) > 0.1 or any(map(takes_few_values, samples)):
+        return True
+    a, b = (row_squares(some_rows(half.reshape(matrix_of(half.shape))).T) for half in (first, second))
+    if len(a) != len(b) or not (a.any() and b.any()):
+        return True
+    a, b = (columns / columns.mean() + 1e-4 for columns in (a, b))
+    return bool(np.log((a + b) / 2 / np.sqrt(a * b)).mean() > 3 * _WORTH_TRYING)
 
 
 def row_groups(weights: Doubles, groups: int) -> list[tuple[int, float]]:
@@ -53,23 +73,29 @@ def row_groups(weights: Doubles, groups: int) -> list[tuple[int, float]]:
     )
 
 
-def paying_rank(matrix: Floats, energy: float, asked: int | None) -> tuple[int, int, float] | None:
-    """A rank, the bits for its factors, and the share of the energy that it leaves."""
+def paying_rank(
+    matrix: Floats, energy: float, largest: float, asked: int | None
+) -> tuple[tuple[Floats, Floats], int, float] | None:
+    """Factors, the bits for them, and the share of the energy that they leave."""
     most = min(asked, *matrix.shape) if asked else min(_MOST_RANK, min(matrix.shape) // 4)
     if not most:
         return None
-    held = np.square(np.square(factors(matrix, most, rounds=1)[0], dtype=np.float64).sum(1))
+    first, second = factors(matrix, most, 1, largest)
+    held = np.square(row_squares(first))
     left = np.maximum(1 - np.cumsum(held) / energy, 1e-7)
     # The factors' own rounding errors stay in the residual, and should be a small part of it.
     bits = np.ceil(np.log(60 * np.maximum(1 - left, 1e-7) / left) / _BIT).clip(3, 8)
     cost = np.log(left) + _BIT * (bits + 0.25) * np.arange(1, most + 1) * sum(matrix.shape) / matrix.size
     best = most - 1 if asked else int(cost.argmin())
-    return (best + 1, int(bits[best]), float(left[best])) if asked or cost[best] < -_WORTH_TRYING else None
+    if not asked and cost[best] >= -_WORTH_TRYING:
+        return None
+    return (first[: best + 1], second[: best + 1]), int(bits[best]), float(left[best])
 
 
-def paying_outliers(values: Floats, energy: float) -> int:
-    squares = np.square(values)
-    outliers = squares[squares > _BIT * _OUTLIER_BITS * energy / values.size]
-    left = max(1 - float(outliers.sum(dtype=np.float64)) / energy, 1e-7)
+def paying_outliers(values: Floats, energy: float, largest: float) -> int:
+    if largest <= (bound := math.sqrt(_BIT * _OUTLIER_BITS * energy / values.size)):
+        return 0
+    outliers = np.square(values.flat[places_beyond(values, bound)], dtype=np.float64)
+    left = max(1 - float(outliers.sum()) / energy, 1e-7)
     cost = math.log(left) + _BIT * _OUTLIER_BITS * len(outliers) / values.size
     return len(outliers) if cost < -_WORTH_TRYING else 0

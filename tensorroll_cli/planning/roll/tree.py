@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from ...formats.forms import (
-    OPEN,
     Balanced,
     Circuit,
     Haar,
@@ -20,15 +19,13 @@ from ...formats.forms import (
     decision_of,
     first_half,
 )
-from ...formats.forms.encoder import FormEncoder
-from ...formats.hessian import Floats
-from ...formats.metric import ErrorMetric
 from ...sources.tensor import Tensor
 from ...sources.windows import Slices, band_axis, halves
 from ..document import CostParams, Group, TensorPlan
 from .candidates import Candidate, together, unbeaten
 from .leaves import Leaves
 from .search import Search
+from .structure import are_unlike
 from .trials import Stage
 
 IndexBytes = Callable[[Slices | None, StorageForm, bool], int]
@@ -84,12 +81,14 @@ def split_entry(axis: int, parts: list[TensorPlan]) -> TensorPlan:
 
 
 class Tree:
-    def __init__(self, tensor: Tensor, search: Search, encoder: FormEncoder, index_bytes: IndexBytes) -> None:
-        self._tensor, self._search, self._encoder, self._index_bytes = tensor, search, encoder, index_bytes
+    def __init__(self, tensor: Tensor, search: Search, index_bytes: IndexBytes, many: bool) -> None:
+        """Among `many` bands, halves are not needed to fill a budget, and are measured only if they are unlike."""
+        self._screened = many and not search.halves_asked
+        self._tensor, self._search, self._index_bytes = tensor, search, index_bytes
         self._leaves = Leaves(search, tensor.dtype)
 
     def candidates(
-        self, values: Floats, metric: ErrorMetric, slices: Slices | None, depth: int, copies: int = 0
+        self, stage: Stage, slices: Slices | None, depth: int, copies: int = 0
     ) -> list[Candidate[TensorPlan]]:
         """`copies` is how many other places of the tensor will share these bytes."""
 
@@ -98,7 +97,7 @@ class Tree:
             corner = tuple((length, length) for length in self._tensor.shape)
             return self._index_bytes(slices, form, False) + (copies and copies * self._index_bytes(corner, form, True))
 
-        stage = Stage(self._encoder, values.shape, OPEN, values, metric, with_feedback=metric.hessian is not None)
+        values, metric = stage.values, stage.metric
         whole = unbeaten(self._leaves.candidates(stage, index_bytes))
         found = [leaf_candidate(candidate, self._tensor.dtype) for candidate in whole]
         axis = self._axis(values.shape)
@@ -107,17 +106,20 @@ class Tree:
 
         middle, places = first_half(values.shape[axis]), halves(slices, self._tensor.shape, axis)
         first, second = (np.ascontiguousarray(half) for half in np.split(values, [middle], axis))
+        same = first.shape == second.shape and first.flat[0] == second.flat[0] and first.tobytes() == second.tobytes()
+        if self._screened and not (same or are_unlike(first, second)):
+            return found
         metrics = [
             metric.sliced(axis, span) if metric.hessian else metric for span in (slice(middle), slice(middle, None))
         ]
-        same = first.shape == second.shape and np.array_equal(first.view(np.uint32), second.view(np.uint32))
         if same and "MERGED" not in self._search.without:
-            once = self.candidates(first, metrics[0], places[0], depth - 1, 2 * copies + 1)
+            once = self.candidates(Stage.of(stage.encoder, first, metrics[0]), places[0], depth - 1, 2 * copies + 1)
             merged = Candidate(0, 0.0, partial(TensorPlan, decision="MERGED", bytes=0))
             items = [[candidate._replace(loss=2 * candidate.loss) for candidate in once], [merged]]
         else:
             items = [
-                self.candidates(*half, depth - 1, copies) for half in zip((first, second), metrics, places, strict=True)
+                self.candidates(Stage.of(stage.encoder, half, own), place, depth - 1, copies)
+                for half, own, place in zip((first, second), metrics, places, strict=True)
             ]
         return unbeaten(found + together(items, partial(split_entry, axis)))
 

@@ -3,22 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...formats.codebook import CodebookFormat
 from ...formats.codebook.levels import gaussian_error
-from ...formats.forms import OPEN, Circuit, Haar, Leaf, StorageForm, grown, transforms
+from ...formats.dense import contiguous, row_squares
+from ...formats.forms import OPEN, Balanced, Circuit, Haar, Leaf, StorageForm, grown, transforms
 from ...formats.forms.encoder import FormEncoder
 from ...formats.hessian import Floats
-from ...formats.kernels import RUN, STRIP
+from ...formats.kernels import RUN, STRIP, Blocks
 from ...formats.metric import Doubles, ErrorMetric
 from ...formats.protocol import Shape, matrix_of
+from ...runtime.lazy import lazy
 from ..measuring import sample_rows
+from .structure import some_rows
 
 _SMALL = 1 << 15
 _ANCHORS = (CodebookFormat("TCQ", 3, "channel"), CodebookFormat("TCQ", 6, "channel"))
+
+
+Rows = NDArray[np.intp] | slice
 
 
 @dataclass(frozen=True)
@@ -28,71 +34,97 @@ class Stage:
     encoder: FormEncoder
     shape: Shape
     template: StorageForm
-    values: Floats
+    inner: Shape
+    """Of the values."""
+    read: Callable[[Rows], Floats]
+    """Makes rows of their matrix. Of most stages, only a sample is ever made."""
+    squares: Doubles
+    """Each row's sum of squares."""
     metric: ErrorMetric
     with_feedback: bool
     noise: float = 0
     """The loss that it has already taken."""
-    known: tuple[Doubles, Floats, ErrorMetric] | None = None
-    """The rows' weights and the sample, where `values` stands only for its shape."""
+
+    @classmethod
+    def of(cls, encoder: FormEncoder, values: Floats, metric: ErrorMetric) -> "Stage":
+        matrix, fed = values.reshape(matrix_of(values.shape)), metric.hessian is not None
+        return cls(encoder, values.shape, OPEN, values.shape, matrix.__getitem__, row_squares(matrix), metric, fed)
+
+    def _holding(self, values: Floats) -> "Stage":
+        own = self.of(self.encoder, values, self.metric)
+        return replace(self, inner=own.inner, read=own.read, squares=own.squares)
 
     def around(self, inner: StorageForm) -> StorageForm:
         return grown(self.template, self.shape, lambda shape: inner)
 
-    def through(self, form: StorageForm, with_feedback: bool = True) -> "Stage":
-        """One step further. `form` has one open part."""
+    def _within(self, form: StorageForm, own: Blocks) -> "Stage":
+        """Its values are still to be put in."""
+        (metric,) = transforms.part_metrics(form, own, self.inner, self.metric, self.encoder.kernels)
+        return replace(self, template=self.around(form), metric=metric)
+
+    def through(self, form: StorageForm) -> "Stage":
+        """One step further, with all the values. `form` has one open part."""
+        own, (inner,) = transforms.split(form, self.values, self.metric, self.encoder.kernels)
+        return self._within(form, own)._holding(inner)
+
+    def balanced(self, form: Balanced) -> "Stage":
+        matrix = self.matrix.T if form.transposed else self.matrix
+        own = transforms.balance(form, some_rows(matrix), self.metric)
+        scales = transforms.column_scales(form, own, matrix.shape[1])
+
+        def read(rows: Rows) -> Floats:
+            return contiguous(matrix[rows]) / scales
+
+        return replace(self._within(form, own), inner=matrix.shape, read=read, squares=row_squares(matrix, scales**-2))
+
+    def turned(self, form: Circuit | Haar) -> "Stage":
+        """A rotation within rows keeps their sums of squares. Shots add noise, but are not read into the values."""
         exact = form.model_copy(update={"shots": None}) if isinstance(form, Circuit) else form
-        own, (inner,) = transforms.split(exact, self.values, self.metric, self.encoder.kernels)
-        (metric,) = transforms.part_metrics(form, own, self.values.shape, self.metric, self.encoder.kernels)
-        stage = Stage(
-            self.encoder, self.shape, self.around(form), inner, metric, self.with_feedback and with_feedback, self.noise
-        )
+
+        def read(rows: Rows) -> Floats:
+            return transforms.rotated(exact, self.read(rows), self.encoder.kernels)
+
+        if form.part_shapes(self.inner) == [matrix := matrix_of(self.inner)]:
+            stage = replace(self._within(form, np.empty(0, np.uint8)), inner=matrix, read=read)
+        else:
+            stage = replace(self.through(exact), template=self.around(form))
         if not (isinstance(form, Circuit) and form.shots):
             return stage
         shots, size = form.shots, 1 << form.n_qubits
         noise = stage.estimate(lambda rows, _: transforms.sampled(rows.reshape(-1, size), shots, 0).reshape(rows.shape))
-        return Stage(self.encoder, self.shape, stage.template, inner, metric, stage.with_feedback, noise)
+        return replace(stage, noise=noise)
 
-    def turned(self, form: Circuit | Haar) -> "Stage":
-        """`through`, for measuring only. A rotation within rows keeps their weights, so only the sample is rotated."""
-        sample, metric = self._sample
-        if sample is self.values or form.part_shapes(self.values.shape) != [self.matrix.shape]:
-            return self.through(form)
-        small = replace(self, values=sample, metric=metric, known=(metric.row_weights(sample), sample, metric)).through(
-            form
-        )
-        metric = ErrorMetric(self.metric.facing(False).shares, small.metric.hessian)
-        return replace(small, values=self.matrix, metric=metric, known=(self.weights, small.values, small.metric))
+    def after(self, template: StorageForm, first: StorageForm, data: Blocks) -> "Stage":
+        """What a first stage leaves, given its bytes."""
+        return replace(self, template=template)._holding(self.encoder.residual(self.values, first, data))
 
-    def after(self, template: StorageForm, first: StorageForm) -> "Stage":
-        """What a first stage leaves."""
-        residual = self.values - self.encoder.decode(first, self.shape, self.encoder.encode(first, self.values))
-        return Stage(self.encoder, self.shape, template, residual, self.metric, self.with_feedback)
+    @lazy
+    def matrix(self) -> Floats:
+        return self.read(slice(None))
 
     @property
-    def matrix(self) -> Floats:
-        return self.values.reshape(matrix_of(self.values.shape))
+    def values(self) -> Floats:
+        return self.matrix.reshape(self.inner)
 
-    @cached_property
+    @lazy
     def weights(self) -> Doubles:
-        return self.known[0] if self.known else self.metric.facing(False).row_weights(self.matrix)
+        """In proportion to what each row will lose, once scaled and rounded like the others."""
+        return self.squares * self.metric.facing(False).shares
 
-    @cached_property
+    @lazy
     def _sample(self) -> tuple[Floats, ErrorMetric]:
         """Rows, weighed so that their losses add up to an estimate of the whole's.
 
         Half of a row's chance goes by its weight and half is even, so that neither heavy nor light rows are missed.
         """
-        if self.known:
-            return self.known[1:]
-        metric, rows = self.metric.facing(False), len(self.matrix)
-        if self.values.size <= _SMALL or rows <= 16 or not (total := self.weights.sum()):
+        metric, rows = self.metric.facing(False), len(self.squares)
+        if math.prod(self.inner) <= _SMALL or rows <= 16 or not (total := self.weights.sum()):
             return self.values, metric
         chances = (self.weights / total + 1 / rows) / 2
-        drawn = np.array(sample_rows(self.matrix.shape, chances))
+        drawn = np.array(sample_rows(matrix_of(self.inner), chances))
         # The sample's own total is known exactly, which takes out most of the luck of the draw.
         counts = 1 / chances[drawn] * total / ((self.weights[drawn] / chances[drawn]).sum() or 1)
-        return self.matrix[drawn], ErrorMetric(metric.of_rows(drawn).shares * counts, metric.hessian)
+        return self.read(drawn), ErrorMetric(metric.of_rows(drawn).shares * counts, metric.hessian)
 
     def estimate(self, restore: Callable[[Floats, ErrorMetric], Floats], whole: bool = False) -> float:
         values, metric = (self.values, self.metric.facing(False)) if whole else self._sample
@@ -105,10 +137,10 @@ class Stage:
 
         return self.noise + self.estimate(restore, whole)
 
-    @cached_property
-    def _excess(self) -> list[float]:
+    @lazy
+    def excess(self) -> list[float]:
         """The trellis's error on these values over its error on Gaussians, at two rates."""
-        sample = self._sample[0].reshape(-1, self.matrix.shape[1])
+        sample = self._sample[0].reshape(-1, matrix_of(self.inner)[1])
         plain, found = ErrorMetric(self._sample[1].shares), []
         for format in _ANCHORS:
             leaf = Leaf(format=format.name)
@@ -119,9 +151,9 @@ class Stage:
 
     def trellis_costs(self, formats: Sequence[CodebookFormat]) -> list[float]:
         """What each loses for a unit of row weight. Between the two measured rates it is interpolated."""
-        hessian, (low, high) = self.metric.facing(False).hessian, self._excess
+        hessian, (low, high) = self.metric.facing(False).hessian, self.excess
         pivot, growth = hessian.level if hessian else 1, 0.0
-        if hessian and self.with_feedback and len(self.matrix) >= RUN // STRIP and (factor := hessian.strip_factor):
+        if hessian and self.with_feedback and len(self.squares) >= RUN // STRIP and (factor := hessian.strip_factor):
             pivot, growth = factor.mean_pivot, factor.growth
         costs = []
         for format in formats:
@@ -130,13 +162,13 @@ class Stage:
             costs.append(pivot * error * (1 + growth * error))
         return costs
 
-    @cached_property
+    @lazy
     def fixed_bytes(self) -> int:
-        return self.template.bytes_of(self.shape) - OPEN.bytes_of(self.values.shape)
+        return self.template.bytes_of(self.shape) - OPEN.bytes_of(self.inner)
 
     def merit(self) -> float:
         """Less is better: the logarithm of its loss in the trellis, had its fixed bytes gone to codes."""
         format = CodebookFormat("TCQ", 4.5, "channel")
         loss = self.noise + float(self.weights.sum()) * self.trellis_costs([format])[0]
-        bits = 8 * (self.fixed_bytes + format.bytes_of(self.values.shape)) / math.prod(self.shape)
+        bits = 8 * (self.fixed_bytes + format.bytes_of(self.inner)) / math.prod(self.shape)
         return math.log(max(loss, 1e-300)) + math.log(4) * bits

@@ -1,19 +1,22 @@
 """Writing the roll container: a safetensors file with a manifest and checksums. docs/container.md specifies it."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.protocol import PlanarFormat
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, some
 from ...sources.file_type import CONTAINER
 from ...sources.tensor import ARRAY_TYPES, Tensor
 from ...sources.windows import Slices, check_tiling, shape_of
 from ..layout import Layout, Place, Stored
-from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, native_entry, seal
+from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, native_entry, seal, widest_first
 from ..target import TreeTarget
+from .carried import compressed
 from .container import MANIFEST, Container
-from .manifest import Described, Manifest, Part
+from .manifest import Carried, Described, Manifest, Part
 
 
 class RollTarget(TreeTarget):
@@ -21,7 +24,21 @@ class RollTarget(TreeTarget):
 
     @classmethod
     def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
-        return seal(CONTAINER, header, digests)
+        end = 8 + int.from_bytes(header[:8], "little")
+        return seal(CONTAINER, header[:end], digests) + header[end:]
+
+    @cached_property
+    def _carried(self) -> tuple[dict[str, Carried], dict[str, bytes]]:
+        """What the manifest says of each file, and the streams by their keys."""
+        present = self.model.checkpoint.small_files() if self.options.carried else {}
+        if missing := [name for name in self.options.carried or () if name not in present]:
+            raise InputError(
+                f"{self.source.model} lacks {some(missing)}, which the container is to carry; "
+                "put that back, or remove it from `carried` in `target_options`"
+            )
+        files = {name: present[name] for name in self.options.carried or ()}
+        described = {name: Carried(data=f"#{name}", bytes=len(data)) for name, data in files.items()}
+        return described, {described[name].data: stream for name, stream in compressed(files).items()}
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
@@ -42,7 +59,7 @@ class RollTarget(TreeTarget):
                 wholes[place.tensor] = self._whole(place, tensor, form)
                 parts.setdefault(place.tensor, []).append(Part(data=entry.key, slices=place.slices, form=form))
         for entry in entries:
-            if entry.key in parts or entry.key == "__metadata__":
+            if entry.key in parts or entry.key == "__metadata__" or entry.key in self._carried[1]:
                 raise InputError(f"{entry.key}: it is stored twice, or its name is reserved")
         for name, found in parts.items():
             try:
@@ -66,9 +83,22 @@ class RollTarget(TreeTarget):
         return dtype, tensor.shape
 
     def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
-        manifest = Manifest(**self.source.facts, tensors=described)
-        ours = blank_slots(CONTAINER, len(entries)) | {MANIFEST: compact(manifest.as_json())}
-        return lay_out(ours | self.model.checkpoint.metadata | dict(self.options.metadata or ()), entries)
+        """The carried files are known already, so they are written with the header. Their slots are the last."""
+        files, streams = self._carried
+        manifest = Manifest(roll_version=2 if files else 1, **self.source.facts, tensors=described, files=files or None)
+        slots = blank_slots(CONTAINER, len(entries))[CONTAINER]
+        slots += "".join(hashlib.sha256(stream).hexdigest() for stream in streams.values())
+        ours = {CONTAINER: slots, MANIFEST: compact(manifest.as_json())}
+        metadata = ours | self.model.checkpoint.metadata | dict(self.options.metadata or ())
+        first = [Entry(key, "U8", (len(stream),), len(stream)) for key, stream in streams.items()]
+        layout = lay_out(metadata, [*entries, *first], [*first, *widest_first(entries)])
+        return replace(
+            layout, header=layout.header + b"".join(streams.values()), offsets=layout.offsets[: len(entries)]
+        )
+
+    @property
+    def carried_bytes(self) -> int:
+        return sum(map(len, self._carried[1].values()))
 
     @cached_property
     def fixed_bytes(self) -> int:

@@ -1,19 +1,24 @@
 """Reading the roll container."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...formats.forms import Raw, every_form
 from ...models.language import LanguageModel
+from ...runtime import limits
 from ...runtime.documents import load_json, parse
-from ...runtime.errors import DamagedError, InputError
+from ...runtime.errors import DamagedError, InputError, some
 from ...sources.file_type import CONTAINER
 from ...sources.safetensors.file import own_metadata, read_metadata, read_tensors
+from ...sources.side_files import is_small_file
 from ...sources.tensor import ARRAY_TYPES, Tensor
 from ...sources.windows import check_tiling, shape_of
 from ..artifact import Artifact, Checksums, Encoding, Restorable
+from ..layout import FILE_NAME
 from ..safetensors_header import damaged, sealed_checksums
+from .carried import expanded
 from .manifest import Described, Manifest, Part
 
 MANIFEST = "tensorroll.roll"
@@ -33,7 +38,7 @@ class Container(Artifact):
             raise DamagedError(str(error)) from error
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged(path, "its manifest cannot be read") from error
-        if version > 1:
+        if version > 2:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")
         checksums, manifest = sealed_checksums(CONTAINER, path, list(stored.values())), parse(Manifest, fields, path)
         for name, described in manifest.tensors.items():
@@ -41,6 +46,14 @@ class Container(Artifact):
                 _check(described, stored)
             except InputError as error:
                 raise damaged(path, f"{name}: {error}") from error
+        files = manifest.files or {}
+        limits.CARRIED_BYTES.check(path, sum(one.bytes for one in files.values()))
+        if wrong := [
+            name
+            for name, one in files.items()
+            if not (is_small_file(name) and re.fullmatch(FILE_NAME, name) and one.data in stored)
+        ]:
+            raise damaged(path, f"it cannot carry {some(wrong)}")
         return stored, manifest, checksums
 
     @cached_property
@@ -49,6 +62,7 @@ class Container(Artifact):
         stored, manifest, _ = self._header
         parts = [part for described in manifest.tensors.values() for part in described.parts]
         blobs = {part.data for part in parts if stored[part.data].dtype == "U8" and part.form != Raw(dtype="U8")}
+        blobs |= {one.data for one in (manifest.files or {}).values()}
         native = {
             name: Described(dtype=one.dtype, shape=one.shape, parts=(Part(data=name, form=Raw(dtype=one.dtype)),))
             for name, one in stored.items()
@@ -68,6 +82,17 @@ class Container(Artifact):
             )
             for name, one in self._tensors.items()
         ]
+
+    @property
+    def carried(self) -> dict[str, Tensor]:
+        stored, manifest, _ = self._header
+        return {name: stored[one.data] for name, one in (manifest.files or {}).items()}
+
+    def carried_file(self, name: str) -> bytes:
+        try:
+            return expanded((self._header[1].files or {})[name], self.carried[name])
+        except InputError as error:
+            raise damaged(self.path, str(error)) from error
 
     def restored_metadata(self) -> dict[str, str]:
         return own_metadata(self.path)

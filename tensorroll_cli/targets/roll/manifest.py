@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from ...formats.forms import StorageForm
 from ...runtime import limits
-from ...runtime.documents import Document, StatedShape, within
+from ...runtime.documents import Document, StatedShape, StatedSize, within
 from ...sources.windows import Slices
 
 
@@ -21,9 +21,18 @@ class Described(Document):
     parts: tuple[Part, ...]
 
 
+class Carried(Document):
+    data: str
+    """The key of its bzip2 stream in the file."""
+    bytes: StatedSize
+    """Once it is expanded."""
+
+
 class Manifest(Document):
-    roll_version: Literal[1] = 1
+    roll_version: Literal[1, 2] = 2
+    """One that has no `files` says 1."""
     name: str | None = None
     revision: str | None = None
     license: str | None = None
     tensors: Annotated[dict[str, Described], within(limits.TENSORS)]
+    files: dict[str, Carried] | None = None

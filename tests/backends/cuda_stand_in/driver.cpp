@@ -1,5 +1,5 @@
 // A stand-in for libcuda.so.1, for tests only. Device memory is the heap, which AddressSanitizer watches, and a
-// "cubin" is a shared library from the nvcc beside this file. A stream's work is put off until it is waited for,
+// "cubin" is a shared library from the nvrtc.cpp beside this file. A stream's work is put off until it is waited for,
 // so that a missing wait gives wrong bytes. STAND_IN_* variables describe the host and inject faults.
 #include <cuda.h>
 #include <dlfcn.h>
@@ -22,14 +22,19 @@ struct CUstream_st {
 struct CUfunc_st {
     void* kernel;
     int arguments;
-    void (*run_grid)(void* kernel, unsigned width, unsigned height, unsigned threads, const uint64_t* arguments);
+    std::string name;
 };
+
+extern "C" void stand_in_run_grid(void* kernel, unsigned width, unsigned height, unsigned threads, const uint64_t* arguments);
 
 namespace {
 
+constexpr long kMemory = 80l << 30;
+
 std::mutex mutex;
 std::map<uintptr_t, size_t> on_device, pinned;
-size_t used_bytes, peak_bytes, launches, tallest_grid;
+size_t used_bytes, launches;
+std::map<std::string, size_t> counts;
 thread_local int contexts;
 
 long setting(const char* name, long otherwise) {
@@ -37,13 +42,18 @@ long setting(const char* name, long otherwise) {
     return text ? atol(text) : otherwise;
 }
 
+// From then on, work is counted but not done, and takes no time.
+bool dry() { return long(launches) >= setting("DRY_AFTER_LAUNCHES", 1l << 60); }
+
+void count_most(const std::string& name, size_t value) { counts[name] = std::max(counts[name], value); }
+
 bool within(const std::map<uintptr_t, size_t>& blocks, uintptr_t at, size_t bytes) {
     auto block = blocks.upper_bound(at);
     return block != blocks.begin() && (--block, at + bytes <= block->first + block->second);
 }
 
 void* allocate(std::map<uintptr_t, size_t>& blocks, size_t bytes) {
-    void* memory = memset(malloc(bytes), 0xff, bytes);  // NaN, to anything that reads it before writing
+    void* memory = memset(malloc(bytes), 0xff, dry() ? 0 : bytes);  // NaN, to anything that reads it before writing
     blocks[uintptr_t(memory)] = bytes;
     return memory;
 }
@@ -51,7 +61,8 @@ void* allocate(std::map<uintptr_t, size_t>& blocks, size_t bytes) {
 CUresult copy(void* to, const void* from, const void* host, CUdeviceptr device, size_t bytes, CUstream stream) {
     if (!stream || !within(pinned, uintptr_t(host), bytes) || !within(on_device, device, bytes)) return CUDA_ERROR_INVALID_VALUE;
     const char flipped = to == host ? setting("FLIPPED_BITS", 0) : 0;
-    stream->queued.push_back([=] { memcpy(to, from, bytes), *static_cast<char*>(to) ^= flipped; });
+    counts[to == host ? "bytes fetched" : "bytes sent"] += bytes;
+    if (!dry()) stream->queued.push_back([=] { memcpy(to, from, bytes), *static_cast<char*>(to) ^= flipped; });
     return CUDA_SUCCESS;
 }
 
@@ -63,10 +74,8 @@ CUresult copy(void* to, const void* from, const void* host, CUdeviceptr device, 
 
 extern "C" {
 
-size_t stand_in_peak_bytes() { return peak_bytes; }
-size_t stand_in_launches() { return launches; }
-size_t stand_in_tallest_grid() { return tallest_grid; }
-void stand_in_reset() { used_bytes = peak_bytes = launches = tallest_grid = 0; }
+size_t stand_in_count(const char* name) { return counts[name]; }
+void stand_in_reset() { used_bytes = 0, counts.clear(); }
 
 CUresult cuInit(unsigned) {
     if (setting("CRASH", 0)) abort();
@@ -89,6 +98,12 @@ CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) {
     return *major = capability / 10, *minor = capability % 10, CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    return *value = setting("MULTIPROCESSORS", 132), attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = setting("MEMORY", kMemory), CUDA_SUCCESS; }
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = CUcontext(&mutex), CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext) { return ++contexts, CUDA_SUCCESS; }
@@ -100,8 +115,8 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
     IN_CONTEXT
     if (!bytes) return CUDA_ERROR_INVALID_VALUE;
-    if (used_bytes + bytes > size_t(setting("MEMORY", 1l << 32))) return CUDA_ERROR_OUT_OF_MEMORY;
-    peak_bytes = std::max(peak_bytes, used_bytes += bytes);
+    if (used_bytes + bytes > size_t(setting("MEMORY", kMemory))) return CUDA_ERROR_OUT_OF_MEMORY;
+    count_most("peak bytes", used_bytes += bytes);
     return *address = CUdeviceptr(allocate(on_device, bytes)), CUDA_SUCCESS;
 }
 
@@ -155,6 +170,7 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned option
     const std::string bytes(static_cast<const char*>(image), header->e_shoff + header->e_shnum * header->e_shentsize);
     static std::map<std::string, void*> loaded;
     if (!loaded.count(bytes)) {
+        dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);  // for the names that prelude.h declares
         const int file = memfd_create("module", MFD_CLOEXEC);
         if (write(file, bytes.data(), bytes.size()) < 0) return CUDA_ERROR_OPERATING_SYSTEM;
         loaded[bytes] = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
@@ -168,7 +184,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     IN_CONTEXT
     const auto* arguments = static_cast<const int*>(dlsym(module, (std::string(name) + "_arguments").c_str()));
     if (!arguments) return CUDA_ERROR_NOT_FOUND;
-    *function = new CUfunc_st{dlsym(module, name), *arguments, decltype(CUfunc_st::run_grid)(dlsym(module, "run_grid"))};
+    *function = new CUfunc_st{dlsym(module, name), *arguments, name};
     return CUDA_SUCCESS;
 }
 
@@ -182,8 +198,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned width, unsigned height, un
     if (!stream || !fits || bytes != 8u * function->arguments) return CUDA_ERROR_INVALID_VALUE;
     std::vector<uint64_t> arguments(8);
     memcpy(arguments.data(), extra[1], bytes);
-    ++launches, tallest_grid = std::max<size_t>(tallest_grid, height);
-    stream->queued.push_back([=] { function->run_grid(function->kernel, width, height, threads, arguments.data()); });
+    if (!dry()) stream->queued.push_back([=] { stand_in_run_grid(function->kernel, width, height, threads, arguments.data()); });
+    ++launches, ++counts["launches"], ++counts[function->name + " launches"], counts[function->name + " blocks"] += width * height;
+    count_most("tallest grid", height);
     return CUDA_SUCCESS;
 }
 }

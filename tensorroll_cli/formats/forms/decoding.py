@@ -1,0 +1,115 @@
+"""From a form's bytes to its values, a window of rows at a time wherever the form allows it."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.errors import InputError
+from ...runtime.sizes import rounded
+from .. import dense, format_named
+from ..hessian import Floats
+from ..kernels import Blocks, Kernels
+from ..protocol import RowReader, Shape, matrix_of, reader_of
+from . import Balanced, Circuit, Haar, Leaf, Product, Routed, Sparse, Split, StorageForm, Sum, transforms
+
+Part = tuple[StorageForm, Shape, Blocks]
+
+
+def sections(form: StorageForm, shape: Shape, data: Blocks) -> tuple[Blocks, list[Part]]:
+    """Its own bytes, and its parts."""
+    at, parts = form.own_bytes(shape), []
+    for part, inner in form.inside(shape):
+        parts.append((part, inner, data[rounded(at, 4) : (at := rounded(at, 4) + part.bytes_of(inner))]))
+    return data[: form.own_bytes(shape)], parts
+
+
+def decoded(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> Floats:
+    read, windows = row_reader(form, shape, data, kernels), dense.cached_rows(matrix_of(shape))
+    if len(windows) == 1:
+        return read(windows[0]).reshape(shape)
+    values = np.empty(matrix_of(shape), np.float32)
+    for rows in windows:
+        values[rows] = read(rows)
+    return values.reshape(shape)
+
+
+def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> RowReader:
+    if isinstance(form, Leaf):
+        return format_named(form.format).row_reader(kernels, data, shape, bool(form.by_columns))
+    (own, parts), matrix = sections(form, shape, data), matrix_of(shape)
+
+    def readers() -> list[RowReader]:
+        return [row_reader(*part, kernels) for part in parts]
+
+    def wholes() -> list[Floats]:
+        return [decoded(*part, kernels) for part in parts]
+
+    match form:
+        case Balanced():
+            scaled = _scaled(readers()[0], transforms.column_scales(form, own, parts[0][1][1]))
+            return reader_of(_transposed(scaled, parts[0][1])) if form.transposed else scaled
+        case Circuit() | Haar() if parts[0][1] == matrix:
+            (read,) = readers()
+            return lambda rows: transforms.rotated(form, read(rows), kernels, inverse=True)
+        case Circuit() | Haar():
+            padded = transforms.rotated(form, wholes()[0], kernels, inverse=True)
+            return reader_of(padded.reshape(-1)[: math.prod(shape)].reshape(matrix))
+        case Routed():
+            return _routed(readers(), transforms.routes(form, own), matrix[1])
+        case Product():
+            left, right = wholes()
+            return lambda rows: dense.product(np.ascontiguousarray(left[:, rows].T), right)
+        case Sparse():
+            kept = wholes()[0] if form.keep else np.empty(0, np.float32)
+            return _scattered(kept, _positions(form, own, shape), matrix[1])
+        case Sum():
+            first, second = readers()
+            return lambda rows: np.add(first(rows), values := second(rows), out=values)
+        case Split():
+            return reader_of(np.concatenate(wholes(), form.axis))
+    raise InputError(f"a {form.form} form holds no values to compute with")
+
+
+def _scaled(read: RowReader, scales: Floats) -> RowReader:
+    return lambda rows: np.multiply(values := read(rows), scales, out=values)
+
+
+def _transposed(read: RowReader, shape: Shape) -> Floats:
+    values = np.empty(shape[::-1], np.float32)
+    for rows in dense.cached_rows(shape):
+        dense.transpose_into(read(rows), values[:, rows])
+    return values
+
+
+def _routed(readers: list[RowReader], routes: list[NDArray[np.intp]], columns: int) -> RowReader:
+    def read(rows: slice) -> Floats:
+        values = np.empty((rows.stop - rows.start, columns), np.float32)
+        for own, route in zip(readers, routes, strict=True):
+            first, end = route.searchsorted((rows.start, rows.stop)).tolist()
+            if first < end:
+                values[route[first:end] - rows.start] = own(slice(first, end))
+        return values
+
+    return read
+
+
+def _scattered(kept: Floats, positions: NDArray[np.intp], columns: int) -> RowReader:
+    order = np.argsort(positions, kind="stable")
+    kept, positions = kept[order], positions[order]
+
+    def read(rows: slice) -> Floats:
+        values = np.zeros((rows.stop - rows.start) * columns, np.float32)
+        own = slice(*positions.searchsorted((rows.start * columns, rows.stop * columns)))
+        values[positions[own] - rows.start * columns] = kept[own]
+        return values.reshape(-1, columns)
+
+    return read
+
+
+def _positions(form: Sparse, own: Blocks, shape: Shape) -> NDArray[np.intp]:
+    size = math.prod(shape)
+    at = own.view("<u4") if form.listed(shape) else np.flatnonzero(np.unpackbits(own, count=size, bitorder="little"))
+    if len(at) != form.keep or at.max(initial=0) >= size:
+        raise InputError("the positions of a sparse form do not fit it")
+    return at.astype(np.intp)

@@ -1,0 +1,37 @@
+"""How much of each kind of work some ops would give to a GPU, which decides `auto`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from ..backends import backend_spec, settled, weighs_work
+from ..backends.protocol import Kind, Settings, Work
+from ..models import Model
+from .lowering import backend_of
+from .ops import AnyOp, Gemm, Ir, Quantize, Reconstruct
+from .verifier import value_types
+from .windowing import Types
+
+
+def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
+    work = Counter[Kind]()
+    for op in ops:
+        if backend_of(op, types, backend_spec("cuda"), "cuda") == "cpu":
+            continue
+        first, result = types[op.inputs[0]], types[op.outputs[0]]
+        if isinstance(op, Gemm):
+            work["products"] += math.prod(result.shape) * first.columns
+        elif first.form or result.form:
+            work["container"] += math.prod(result.shape)
+        elif isinstance(op, Reconstruct):
+            work["decoding"] += math.prod(result.shape)
+        elif isinstance(op, Quantize):
+            work["feedback" if op.params.guide and op.params.guide.statistics else "rounding"] += math.prod(
+                result.shape
+            )
+    return +work
+
+
+def backend_for(ir: Ir, model: Model, asked: str, settings: Settings) -> str:
+    """What `auto` comes to for this IR, if that is what was asked for."""
+    return settled(asked, settings, work_of(ir.ops, value_types(ir.ops, model)) if weighs_work(asked, settings) else {})
