@@ -96,7 +96,7 @@ def native_ggml() -> ctypes.CDLL:
     if not (built := TOOLS / "ggml-native/bin/libggml-cpu.so").exists():
         cmake, folder = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake", built.parents[1]
         # AMX is only for batches, and some compilers that know the processor cannot build it.
-        flags = "-mno-amx-tile -mno-amx-int8" * (platform.machine() == "x86_64")
+        flags = "-w" + " -mno-amx-tile -mno-amx-int8" * (platform.machine() == "x86_64")
         options = ["-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON", "-DGGML_OPENMP=OFF", "-DLLAMA_BUILD_COMMON=OFF"]
         options += ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_C_FLAGS={flags}", f"-DCMAKE_CXX_FLAGS={flags}"]
         for step in (["-S", converter().parent, "-B", folder, *options], ["--build", folder, "-j", "-t", "ggml-cpu"]):
