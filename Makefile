@@ -42,8 +42,7 @@ fuzz: .venv/base
 
 # For GCC on Linux. Python is not built with the sanitizer, so its runtime is preloaded, and Python's leaks ignored.
 sanitize: .venv/dev
-	cmake -S . -B build/sanitize -G Ninja -DTENSORROLL_SANITIZE=ON -DPython_EXECUTABLE="$(BIN)/python" \
-	  -Dnanobind_DIR="$$("$(BIN)/python" -m nanobind --cmake_dir)"
+	cmake -S . -B build/sanitize -G Ninja -DTENSORROLL_SANITIZE=ON -DPython_EXECUTABLE="$(BIN)/python"
 	cmake --build build/sanitize
 	cmake --install build/sanitize --prefix build/sanitize >/dev/null
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
