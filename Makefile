@@ -62,9 +62,9 @@ gpu-kit: .venv/base
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py "$(REPORT)" $(GPU_FLAGS)
 
-# For Linux. The kit is left as gathered for this host's Python.
-gpu-rehearsal: GPU_PYTHON = $(shell "$(BIN)/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-gpu-rehearsal: .venv/dev pycuda gpu-kit
+# For Linux. It gathers a kit of its own.
+gpu-rehearsal: .venv/dev pycuda
+	"$(BIN)/python" benchmarks/sample.py
 	"$(BIN)/python" scripts/gpu_rehearsal.py
 
 man: .venv/base

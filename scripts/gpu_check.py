@@ -20,7 +20,7 @@ from threading import Timer
 from gpu_kit import KIT, ROOT, TOOLS
 
 VENV = ROOT / ".tools/gpu-venv"
-SUITE = "-P -m pytest -q --noconftest -p no:cacheprovider --tb=short tests/backends/test_backends.py -k"
+SUITE = "-P -m pytest -v --maxfail=3 --noconftest -p no:cacheprovider --tb=short tests/backends/test_backends.py -k"
 FIRST = "Q4_K or ragged"
 STEPS = [
     # A title, its most seconds, its command, and what makes that short enough to rehearse.
@@ -32,9 +32,9 @@ STEPS = [
     ),
     ("Kernels", 60, "benchmarks/gpu_kernels.py", "--side 512 --launches 1 --formats Q4_K"),
     ("An 8B-shaped model with feedback", 110, "benchmarks/gpu_feedback.py", "--width 256 --layers 1 --rows 2"),
+    ("File to file", 120, "benchmarks/file_to_file.py", "--width 64 --layers 1 --runs 1 --type F16"),
     ("The other kernels compile", 60, "scripts/compile_kernels.py", "--formats Q4_K"),
     ("The rest of the suite", 120, f"{SUITE} 'cuda and not cudaq and not ({FIRST})'", "-k 'cuda and dense_products'"),
-    ("File to file", 120, "benchmarks/file_to_file.py", "--width 64 --layers 1 --runs 1 --type F16"),
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -18,28 +18,28 @@ MOST_BYTES = 48 << 20
 
 
 def luggage() -> list[Path]:
-    """The project's own files, the kit and the sample."""
+    """Beside the kit: the project's own files, and the sample."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split("\0")
-    return [path for path in (*(ROOT / name for name in names), *KIT.glob("*"), *SAMPLE.glob("*")) if path.is_file()]
+    return [path for path in (*(ROOT / name for name in names), *SAMPLE.glob("*")) if path.is_file()]
 
 
-def gather(python: str) -> None:
-    shutil.rmtree(KIT, ignore_errors=True)
+def gather(python: str, kit: Path) -> None:
+    shutil.rmtree(kit, ignore_errors=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wheels = ["download", "--only-binary", ":all:", "--python-version", python, "-d", KIT]
+    wheels = ["download", "--only-binary", ":all:", "--python-version", python, "-d", kit]
     wanted = [*project["dependencies"], *build_pycuda.NEEDS, *(name for name in TOOLS if name not in ON_THE_HOST)]
     subprocess.run([*build_pycuda.PIP, *wheels, *wanted], check=True)
-    for wheel in [wheel for name in ON_THE_HOST for wheel in KIT.glob(f"{name}-*.whl")]:
+    for wheel in [wheel for name in ON_THE_HOST for wheel in kit.glob(f"{name}-*.whl")]:
         wheel.unlink()
-    build_pycuda.download(KIT)
+    build_pycuda.download(kit)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", required=True, help="the GPU host's version, such as 3.12")
-    gather(parser.parse_args().python)
-    size = sum(path.stat().st_size for path in luggage())
+    gather(parser.parse_args().python, KIT)
+    size = sum(path.stat().st_size for path in (*luggage(), *KIT.glob("*")))
     print(f"The clone's files, .tools/gpu-kit and .tools/sample come to {size / 2**20:.1f} MiB.")
     if size > MOST_BYTES:
         sys.exit(f"That is over the limit of {MOST_BYTES >> 20} MiB.")

@@ -5,11 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gpu_kit import ON_THE_HOST, ROOT, luggage
+from gpu_kit import KIT, ON_THE_HOST, ROOT, gather, luggage
 
 sys.path.insert(0, str(ROOT / "tests/support"))
 import stand_in
@@ -19,6 +20,7 @@ with TemporaryDirectory() as name:
     for path in luggage():
         (copy := clone / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
+    gather(sysconfig.get_python_version(), clone / KIT.relative_to(ROOT))
     venv.create(host, with_pip=True)
     subprocess.run([host / "bin/pip", "install", "-q", *ON_THE_HOST], check=True)
     driver.mkdir()

@@ -108,9 +108,9 @@ def planner_for(
             sizes = [about_least_bytes(target.model, budget) for budget in budgets]
             check_space(outputs[0], sum(sizes), [*outputs[1:], *map(partial_of, outputs[1:])])
 
-    kind: Kind = "container" if target.holds_trees else "feedback" if calibrating or options.stats else "rounding"
+    kind: Kind = "samples" if calibrating or options.stats else "rounding"
     sampled = sum(sampled_weights(math.prod(one.shape)) for one in target.model.tensors.values() if one.shape[1:])
-    backend = backend_to_measure(running, {kind: _FORMATS_MEASURED * sampled})
+    backend = backend_to_measure(running, {} if target.holds_trees else {kind: _FORMATS_MEASURED * sampled})
     if isinstance(target, TreeTarget):
         return RollPlanner(target, options, backend, resources, foresee)
     assert isinstance(target, FlatTarget)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..backends import settled
+from ..backends import settled, weighs_work
 from ..calibration import require_extra
 from ..execution.options import RunOptions, working
 from ..execution.record import Record, failure_path
@@ -76,7 +76,8 @@ def quantize_to(
             yield
         except TensorRollError as error:
             for path in () if isinstance(error, InputError) else outputs:
-                backend = settled(running.backend, running.settings)
+                asked = running.backend, running.settings
+                backend = "auto" if weighs_work(*asked) else settled(*asked)
                 with suppress(OSError):
                     Record.unplanned(kind.name, model.source, backend, str(error)).write(failure_path(path))
             raise

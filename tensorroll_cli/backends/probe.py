@@ -25,6 +25,9 @@ from .cpu import CpuBackend
 from .protocol import Backend, Kind, Settings, Work
 from .speeds import Speeds
 
+_WORTH_A_TRIAL = 1 << 24
+"""One core does less work than this in about the time that a GPU takes to start."""
+
 
 class Probe(Document):
     name: str
@@ -111,6 +114,8 @@ def cuda_pays(work: Work, threads: int | None) -> bool:
     """Where the kept speeds favour cpu, the GPU is not even started."""
     kept = speeds.known(work)
     if unknown := [kind for kind in work if kind not in kept]:
+        if sum(work.values()) < _WORTH_A_TRIAL:
+            return False
         if not (_cuda_works() and _usable(found := probe_apart("cuda", Settings(), unknown))):
             return False
         started = time.perf_counter()

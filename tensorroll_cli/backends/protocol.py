@@ -19,9 +19,9 @@ SOURCES = Path(_native.__file__).with_name("kernel_sources")
 """The back ends' own source files, as installed."""
 _LEAST_IMPORTANCE = 1e-6
 
-Kind = Literal["rounding", "feedback", "decoding", "container", "products"]
+Kind = Literal["rounding", "feedback", "samples", "decoding", "products"]
 Work = Mapping[Kind, int]
-"""How much there is to do of each kind: weights or, for products, multiplications."""
+"""How much of each kind: weights or, for products, multiplications. `samples` is feedback on few rows."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,6 @@ class Backend(Kernels, Protocol):
 
     @property
     def device(self) -> str: ...
-
-    @property
-    def batch_values(self) -> int:
-        """How many values it had best be given to encode at once."""
 
     def multiply(self, activations: Floats, weights: Floats) -> Floats:
         """[m, k] times [k, n]."""

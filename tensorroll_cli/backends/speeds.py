@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,7 @@ from pydantic import PositiveFloat
 
 from .. import __version__
 from ..formats import FORMATS
-from ..formats.codebook import CodebookFormat
-from ..formats.codebook.levels import trellis_levels
-from ..formats.hessian import Floats, factorize
-from ..formats.kernels import RUN
+from ..formats.hessian import Factor, Floats, factorize
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..runtime.files import cache_folder, write_for_all
@@ -27,13 +24,14 @@ from ..runtime.parallel import usable_cores
 from .cpu import CpuBackend
 from .protocol import Backend, Kind, Work
 
-_COLUMNS, _MOST_ROWS, _PRODUCT_ROWS = 1024, 1 << 13, 64
+_COLUMNS, _MOST_ROWS, _FEW_ROWS = 1024, 4096, 64
+_SAMPLE_FORMATS, _GPU_CALLERS = 8, 8
 _LONG_ENOUGH_SECONDS = 0.1
 _WORTH_IT = 0.9
 
 
 class Speeds(Document):
-    """In units of work a second, with every core feeding the back end."""
+    """In units of work a second."""
 
     cpu: PositiveFloat
     cuda: PositiveFloat
@@ -42,48 +40,48 @@ class Speeds(Document):
 
 
 def _trial(kind: Kind, backend: Backend, values: Floats) -> tuple[Callable[[], object], int]:
-    """A call, and the work that it does."""
-    format, code = FORMATS["Q4_K"], CodebookFormat("TCQ", 4, "channel")
+    """A call, and how many times over it works on the values."""
+    format = FORMATS["Q4_K"]
     match kind:
         case "rounding":
-            return partial(backend.encode, values, format), values.size
+            return partial(backend.encode, values, format), 1
         case "feedback":
-            return partial(
-                backend.encode, values, format, factorize(np.eye(_COLUMNS, dtype=np.float32) + 1, 0.1)
-            ), values.size
+            return partial(backend.encode, values, format, _factor()), 1
+        case "samples":
+            return partial(backend.losses, values, [format] * _SAMPLE_FORMATS, _factor()), _SAMPLE_FORMATS
         case "decoding":
-            return partial(
-                backend.decode, np.zeros((len(values), format.bytes_of((_COLUMNS,))), np.uint8), format
-            ), values.size
-        case "container":
-            return partial(
-                backend.encode_runs, values.reshape(-1, RUN), trellis_levels(code.level_count), code
-            ), values.size
+            blocks = np.zeros((len(values), format.bytes_of((_COLUMNS,))), np.uint8)
+            return partial(backend.decode, blocks, format), 1
         case "products":
-            return partial(backend.multiply, values[:_PRODUCT_ROWS], values.T), len(
-                values[:_PRODUCT_ROWS]
-            ) * values.size
+            return partial(backend.multiply, some := values[:_FEW_ROWS], values.T), len(some)
 
 
-def _speed(kind: Kind, backend: Backend) -> float:
-    """The matrix grows until it takes long enough to time. The first call compiles, and is not timed."""
-    cores, rows, pattern = usable_cores(), 2, np.sin(np.arange(16 * _COLUMNS, dtype=np.float32) ** 2)
+@cache
+def _factor() -> Factor | None:
+    return factorize(np.eye(_COLUMNS, dtype=np.float32) + 1, 0.1)
+
+
+def _speed(kind: Kind, backend: Backend, callers: int) -> float:
+    """The matrix grows until it takes long enough to time, and growing gains little. The first call compiles."""
+    rows, speed, pattern = 1, 0.0, np.sin(np.arange(16 * _COLUMNS, dtype=np.float32) ** 2)
     _trial(kind, backend, np.resize(pattern, (1, _COLUMNS)))[0]()
-    with ThreadPoolExecutor(cores) as pool:
-        while True:
-            call, work = _trial(kind, backend, np.resize(pattern, (rows, _COLUMNS)))
-            seconds = []
+    with ThreadPoolExecutor(callers) as pool:
+        while rows <= (_FEW_ROWS if kind == "samples" else _MOST_ROWS):
+            (call, times), seconds = _trial(kind, backend, np.resize(pattern, (rows, _COLUMNS))), []
             for _ in range(2):  # The first also grows the buffers.
                 started = time.perf_counter()
-                for future in [pool.submit(call) for _ in range(cores)]:
+                for future in [pool.submit(call) for _ in range(callers)]:
                     future.result()
                 seconds.append(time.perf_counter() - started)
-            if min(seconds) > _LONG_ENOUGH_SECONDS or (rows := 4 * rows) > _MOST_ROWS:
-                return cores * work / min(seconds)
+            before, speed, rows = speed, callers * times * rows * _COLUMNS / min(seconds), 4 * rows
+            if min(seconds) > _LONG_ENOUGH_SECONDS * (1 if speed < 2 * before else 10):
+                break
+    return speed
 
 
 def measure(kinds: Iterable[Kind], cuda: Backend) -> dict[Kind, Speeds]:
-    return {kind: Speeds(cpu=_speed(kind, CpuBackend()), cuda=_speed(kind, cuda)) for kind in kinds}
+    cores, feeding = usable_cores(), min(usable_cores(), _GPU_CALLERS)
+    return {kind: Speeds(cpu=_speed(kind, CpuBackend(), cores), cuda=_speed(kind, cuda, feeding)) for kind in kinds}
 
 
 def _path(kind: Kind) -> Path:

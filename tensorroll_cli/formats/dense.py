@@ -19,10 +19,13 @@ _FASTEST = _native.instruction_sets()[0]
 _CACHED_VALUES = 1 << 18
 
 
-def cached_rows(shape: tuple[int, ...], block: int = 1) -> list[slice]:
-    """Windows of a matrix that stay in a core's cache from one pass to the next, each starting on a whole block."""
+def cached_rows(shape: tuple[int, ...], block: int = 1, batch_values: int = 0) -> list[slice]:
+    """Windows of a matrix that stay in a core's cache from one pass to the next, each starting on a whole block.
+
+    They are larger if a back end wants its values in larger batches.
+    """
     rows, columns = shape
-    each = rounded(max(_CACHED_VALUES // max(columns, 1), 1), block // math.gcd(block, columns))
+    each = rounded(max(max(_CACHED_VALUES, batch_values) // max(columns, 1), 1), block // math.gcd(block, columns))
     return [slice(one.start, one.stop) for one in windows(rows, each)]
 
 

@@ -54,6 +54,10 @@ class Gates:
 
 
 class Kernels(Protocol):
+    @property
+    def batch_values(self) -> int:
+        """How many values it had best be given at once."""
+
     def encode(self, values: Values, format: "RowFormat", importance: Importance = None) -> Encoded:
         """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
 

@@ -14,15 +14,16 @@ from .windowing import Types
 
 
 def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
+    """None for a container's: most of that stays on the host, and the rest would cross to the GPU at every step."""
     work = Counter[Kind]()
     for op in ops:
         if backend_of(op, types, backend_spec("cuda"), "cuda") == "cpu":
             continue
         first, result = types[op.inputs[0]], types[op.outputs[0]]
+        if first.form or result.form:
+            return {}
         if isinstance(op, Gemm):
             work["products"] += math.prod(result.shape) * first.columns
-        elif first.form or result.form:
-            work["container"] += math.prod(result.shape)
         elif isinstance(op, Reconstruct):
             work["decoding"] += math.prod(result.shape)
         elif isinstance(op, Quantize):

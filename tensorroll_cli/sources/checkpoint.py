@@ -10,6 +10,7 @@ from ..runtime.documents import is_present, read_json
 from ..runtime.errors import InputError
 from .file_type import is_container
 from .location import Location, Source
+from .safetensors.shards import INDEX, SINGLE, read_index
 from .side_files import companions, is_code, is_side_file, names_in, plain_config
 from .tensor import Tensor
 
@@ -56,11 +57,20 @@ class Checkpoint(ABC):
 
     def small_files(self) -> dict[str, bytes]:
         """What transformers needs beside plain weights: the config, the tokenizer and such. None without a config."""
-        if not (config := self.side_file("config.json")):
+        if not (config := self.side_file("config.json")) or self._is_a_stranger:
             return {}
         return {"config.json": plain_config(config, self.path_of("config.json"))} | companions(
             self.folder, self.side_paths()
         )
+
+    @property
+    def _is_a_stranger(self) -> bool:
+        """Whether it is a file beside the weights that the config describes."""
+        named = self.side_file("config.json").get("transformers_weights")
+        index = self.folder / INDEX
+        theirs = {str(named)} if named else set(read_index(index).values()) if index.exists() else {SINGLE}
+        own = {tensor.path.name for tensor in self.stored.values()}
+        return theirs.isdisjoint(own) and any((self.folder / name).exists() for name in theirs)
 
     def path_of(self, name: str) -> Path:
         """Of a file beside the weights, whether it is there or not."""

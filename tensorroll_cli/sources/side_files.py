@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,9 @@ TEMPLATES = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 _OF_THE_TOKENIZER = re.compile(
     r"chat_template\.(jinja|json)|(added_tokens|special_tokens_map|tekken|tokenizer|tokenizer_config|vocab)\.json"
-    r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model|(merges|vocab)\.txt|[\w-]+\.tiktoken"
+    r"|(tokenizer|tiktoken|spiece|spm(_char)?|sentencepiece(\.bpe)?)\.model|(merges|vocab|dict)\.txt|bpe\.codes"
+    r"|(normalizer|emoji|byte_maps|(entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
+    r"|[\w-]+\.(tiktoken|spm|tokenizer)"
     rf"|{TEMPLATES}/[\w-][^/\\]*\.jinja"
 )
 LEGAL = re.compile(r"(?i:licen[cs]e|notice|use_policy)([._-][\w.-]*)?")
@@ -26,6 +29,7 @@ _COMPANION = re.compile(
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"  # The modules of sentence-transformers.
 )
 _SETTINGS, _OF_A_PATH = "tokenizer_config.json", re.compile(r"_?name_or_path|\w+_file")
+_OF_THE_SOURCE = ("quantization_config", "_name_or_path", "transformers_weights")
 _CODE = re.compile(r"\w+\.py")
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 
@@ -80,9 +84,10 @@ def _code(folder: Path) -> Iterator[str]:
 
 
 def companions(folder: Path, paths: Mapping[str, Path]) -> dict[str, bytes]:
-    """Those that a quantized folder takes along, unchanged but for the paths that older tokenizers were saved with."""
+    """Those that a quantized folder takes along, without the paths that older tokenizers were saved with."""
     names = sorted({*filter(_COMPANION.fullmatch, paths), *_code(folder)})
-    found = {name: read_bytes(paths[name]) for name in names}
+    # transformers refuses JSON that starts with a byte-order mark.
+    found = {name: read_bytes(paths[name]).removeprefix(BOM_UTF8 * name.endswith(".json")) for name in names}
     settings = read_json(paths[_SETTINGS]) if _SETTINGS in found else {}
     if local := [key for key, one in settings.items() if _OF_A_PATH.fullmatch(key) and isinstance(one, str)]:
         found[_SETTINGS] = json.dumps({key: settings[key] for key in settings if key not in local}, indent=2).encode()
@@ -93,7 +98,7 @@ def plain_config(config: Mapping[str, Any], path: Path) -> bytes:
     """For weights in floats, on any host. It is the file's own text, if that says the same."""
 
     def plain(own: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {key: one for key, one in own.items() if key not in ("quantization_config", "_name_or_path")}
+        kept = {key: one for key, one in own.items() if key not in _OF_THE_SOURCE}
         return {key: plain(one) if isinstance(one, dict) else one for key, one in kept.items()}
 
     wanted = plain(config)

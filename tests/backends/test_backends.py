@@ -252,7 +252,8 @@ def blank_factor(columns, rank):
 def test_cuda_feedback_fills_the_card_on_an_8b_layer(h100, counters, rows, columns, rank):
     values, (factor, factor_bytes) = np.zeros((rows, columns), np.uint16), blank_factor(columns, rank)
     h100.losses(sample := values[: rows // 64], [Q4_K, FORMATS["Q8_0"], FORMATS["IQ4_NL"]], factor)
-    assert 1 <= counters("bytes sent") / (sample.nbytes + factor_bytes) < 1.03
+    assert 1 <= counters("bytes sent") / (sample.nbytes + factor_bytes) < 1.03 and counters("busy streams") == 3
+    assert counters("round_run blocks") / counters("round_run launches") == 16 * len(sample) // 128
     before = {name: counters(name) for name in ("bytes sent", "bytes fetched", *KERNEL_COUNTS)}
     blocks = h100.encode(values, Q4_K, factor).blocks
     sent, fetched, rounds, rounding, products, tiles = (counters(name) - count for name, count in before.items())

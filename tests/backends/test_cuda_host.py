@@ -16,7 +16,7 @@ from outside import ROOT, SMOL, call, real_model, tool, weights
 from programs import write_ir
 from rolls import normal, save
 
-from tensorroll_cli.backends import speeds
+from tensorroll_cli.backends import probe, speeds
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.backends.cuda import toolchain
 from tensorroll_cli.backends.cuda.compiler import Compiler
@@ -96,36 +96,35 @@ def test_a_program_from_another_release_runs_on_this_ones_kernels(host, cli, gem
     assert_allclose(weights(out)["result"], EXPECTED, atol=1e-4)
 
 
-@pytest.fixture
-def auto(host, gemm_ir, tmp_path):
-    """What `auto` comes to, on a host with its own memory of speeds."""
+def test_auto_times_each_kind_of_work_once_and_leaves_a_slower_gpu_alone(host, gemm_ir, tmp_path, out):
+    host = host | {"XDG_CACHE_HOME": str(tmp_path)}
+    large = f"from {probe.__name__} import cuda_pays; print(cuda_pays(dict(rounding=10**10, products=1), None))"
 
-    def chosen(**settings):
-        command = (*TENSORROLL, "lower", gemm_ir, "-o", "p", "--json")
-        done = stand_in.run(host | {"XDG_CACHE_HOME": str(tmp_path)}, *command, **settings)
+    def lowered(**settings):
+        done = stand_in.run(host, *TENSORROLL, "lower", gemm_ir, "-o", tmp_path / "program", "--json", **settings)
         return json.loads(done.stdout)["backend"], done.stderr
 
-    return chosen
-
-
-def test_auto_times_each_kind_of_work_once_and_leaves_a_slower_gpu_alone(auto, tmp_path):
-    assert auto() == ("cpu", "")
+    assert lowered(crash=1) == ("cpu", "") and not list(tmp_path.glob("tensorroll/*.json"))
+    assert stand_in.run(host, sys.executable, "-c", large).stdout == "False\n"
     kept = {path.name.split("-")[0]: Speeds.read(path) for path in tmp_path.glob("tensorroll/*.json")}
     assert kept.keys() == {"rounding", "products"} and all(one.opening_seconds for one in kept.values())
-    assert auto(crash=1) == ("cpu", "")
+    assert lowered(crash=1) == ("cpu", "")
 
     for path in tmp_path.glob("tensorroll/*.json"):
         Speeds(cpu=1, cuda=2).write(path)
-    assert auto() == ("cuda", "")
-    backend, said = auto(flipped_bits=1)
+    assert lowered() == ("cuda", "")
+    backend, said = lowered(flipped_bits=1)
     assert backend == "cpu" and "using cpu, because" in said
+    model = tiny.write_model(tmp_path / "small", num_hidden_layers=1)
+    stand_in.run(host, *TENSORROLL, "quantize", model, "--type", "Q4_K", "-o", out, status=1, lost_after_launches=3)
+    assert json.loads(out.with_name("out.gguf.failed.json").read_text())["backend"] == "auto"
 
 
 def test_a_faster_gpu_must_have_work_enough_to_make_up_for_opening_it():
-    speeds = {"rounding": Speeds(cpu=1e9, cuda=4e9, opening_seconds=1), "container": Speeds(cpu=1e8, cuda=1e7)}
+    speeds = {"rounding": Speeds(cpu=1e9, cuda=4e9, opening_seconds=1), "samples": Speeds(cpu=1e8, cuda=1e7)}
     assert not cuda_is_faster({"rounding": 10**9}, speeds, None)
     assert cuda_is_faster({"rounding": 10**10}, speeds, None)
-    assert not cuda_is_faster({"rounding": 10**10, "container": 10**9}, speeds, None)
+    assert not cuda_is_faster({"rounding": 10**10, "samples": 10**9}, speeds, None)
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))

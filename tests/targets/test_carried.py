@@ -3,6 +3,7 @@
 import bz2
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import families
@@ -15,6 +16,7 @@ from safetensors import safe_open
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.sources.file_type import CONTAINER
+from tensorroll_cli.sources.side_files import is_small_file
 from tensorroll_cli.targets.roll import carried
 from tensorroll_cli.targets.safetensors_header import Entry, blank_slots, lay_out, seal
 
@@ -133,3 +135,31 @@ def test_a_fault_in_those_files_does_not_stop_the_weights(cli, source):
     (source / "tokenizer_config.json").write_text("{")
     assert "tokenizer_config.json" in cli("quantize", source, "--type", "INT8", "-o", ROLL).stderr
     assert "files" not in manifest()
+
+
+def test_every_vocabulary_that_transformers_names_is_taken():
+    sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = [table for path in sources for table in re.findall(r"(?s)\nVOCAB_FILES_NAMES = {(.*?)}", path.read_text())]
+    names = {name for table in tables for name in re.findall(r': "([^"]+)"', table)}
+    assert len(names) > 15 and {name for name in names if not is_small_file(name)} == set()
+
+
+def test_a_byte_order_mark_changes_nothing(cli, source):
+    cli("quantize", source, "--type", "INT8", "-o", ROLL)
+    for path in source.glob("*.json"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+    cli("quantize", source, "--type", "INT8", "-o", "marked.safetensors")
+    assert Path("marked.safetensors").read_bytes() == ROLL.read_bytes()
+
+
+def test_the_config_goes_only_with_the_weights_that_it_describes(cli, source):
+    cli("quantize", other := save(source / "other.safetensors", {"w": normal(64, 64)}), "--type", "INT8", "-o", ROLL)
+    assert "files" not in manifest()
+    tiny.edit_json(source / "config.json", transformers_weights=other.name)
+    cli("quantize", other, "--type", "INT8", "-o", ROLL)
+    assert b"transformers_weights" not in tensorroll.load(ROLL).file("config.json")
+
+
+def test_a_budget_that_they_fill_says_so(cli, source):
+    (source / "vocab.txt").write_bytes(normal(100_000).tobytes())
+    assert "--carry off" in cli("quantize", source, "--size", "400kB", "-o", ROLL, status=2).stderr

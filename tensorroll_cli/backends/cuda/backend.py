@@ -65,18 +65,13 @@ class CudaBackend:
                     blocks[band, start:stop] = made.reshape(len(own), -1)
 
         # A row of floats takes 32 partial sums however short it is.
-        bands = [
-            slice(one.start, one.stop) for one in windows(rows if columns else 0, max(window // max(columns, 32), 1))
-        ]
+        each = max(window // max(columns, 32) // max(len(ordered), 1), 1)
+        bands = [slice(one.start, one.stop) for one in windows(rows if columns else 0, each)]
         if ways := [(formats[number], weighed[number][0]) for number in ordered]:
             with self.gpu.lane() as lane:  # The one lane, as it keeps the factor.
                 for band in bands:
-                    store(
-                        ordered,
-                        band,
-                        range(columns),
-                        feedback.encode_rows(self.gpu, lane, values[band], ways, blocks is not None),
-                    )
+                    results = feedback.encode_rows(self.gpu, lane, values[band], ways, blocks is not None)
+                    store(ordered, band, range(columns), results)
         for band, run in product(bands, windows(columns, window // RUN * RUN) if plain else ()):
             by_column, own = weighed[plain[0]][0].by_column, slice(run.start, run.stop)
             job = Job(values[band, own], None if by_column is None else by_column[own], blocks is not None)

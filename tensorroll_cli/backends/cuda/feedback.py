@@ -1,8 +1,11 @@
 """The host's side of cuda/feedback.cu."""
 
+from dataclasses import dataclass
+from functools import partial
+
 import numpy as np
 
-from ...formats.hessian import PANEL, Floats
+from ...formats.hessian import PANEL
 from ...formats.protocol import RowFormat
 from ...runtime.sizes import rounded
 from ...sources.tensor import Values
@@ -23,86 +26,106 @@ def team_size(gpu: Device, format: RowFormat, teams: int) -> int:
     return 1 << wanted.bit_length() - 1
 
 
+@dataclass
+class _Way:
+    """One format's share of the work on a matrix."""
+
+    lane: Lane
+    format: RowFormat
+    weights: KernelImportance
+    rows: int
+    columns: int
+    team: int = 1
+
+    @property
+    def teams(self) -> int:
+        """One for each row or, if no errors are fed back, for each group."""
+        return self.rows * (self.columns // self.format.block_size if self.weights.panels is None else 1)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.weights.gains is None else self.weights.gains.shape[1]
+
+    @property
+    def inputs(self) -> list[Values]:
+        """The importance, the order, the pivots and the lattice; then sums of errors, of which there are none yet."""
+        whole_row = self.weights.panels is not None and self.format.block_size > self.weights.panels.shape[1]
+        sums = np.zeros((self.rank, self.rows * (self.team if whole_row else 1)), np.float32)
+        return [*map(np.asarray, self.weights[:3]), self.format.lattice, sums]
+
+    @property
+    def state_bytes(self) -> list[int]:
+        """Of the errors, the codes, the spare errors and the scales."""
+        size = self.rows * self.columns
+        return [4 * size, 4 * size, 4 * self.format.block_size * self.teams * self.team, size]
+
+    def launch(self, kernel: str, threads: int, *arguments: int, height: int = 1) -> None:
+        self.lane.launch(f"feedback.{kernel}", self.format, threads, *arguments, height=height)
+
+    def encode(self, table: int, errors: int, sums: int, factor: list[int], with_blocks: bool) -> None:
+        blocks = self.rows * self.columns // self.format.block_size
+        self.launch("begin", blocks, table)
+        if self.weights.panels is None:
+            self.launch("round_groups", self.teams * self.team, table)
+            self.launch("sum_losses", self.rows, table)
+        elif self.format.block_size > (strip := self.weights.panels.shape[1]):
+            self.launch("round_row", self.rows * self.team, table, *factor, strip, self.rank, sums)
+        else:
+            self._feed_back(table, errors, sums, factor, strip)
+        if with_blocks:
+            self.launch("pack", blocks, table)
+
+    def _feed_back(self, table: int, errors: int, sums: int, factor: list[int], strip: int) -> None:
+        """`errors` is the address of [columns, rows]; `factor` has those of the panels, the vectors and the gains."""
+        rows, columns, rank, panels = self.rows, self.columns, self.rank, factor[0]
+        run = rounded(_RUN, self.format.block_size if self.format.ordered_in else 32)
+
+        def carry(targets: int, width: int, weights: int, length: int, sources: int, count: int) -> None:
+            arguments = targets, width, rows, weights, length, sources, count
+            self.launch("carry", -(-rows // _TILE) * BLOCK_THREADS, *arguments, height=-(-width // _TILE))
+
+        def row(position: int) -> int:
+            return errors + 4 * rows * position
+
+        for start in range(0, columns, strip):
+            stop = min(start + strip, columns)
+            if start:
+                carry(row(start), stop - start, factor[2] + 4 * start * rank, rank, sums, rank)
+            for first in range(start, stop, run):
+                end, own = min(first + run, stop), panels + 4 * PANEL * (first - start)
+                self.launch("round_run", rows * self.team, table, own + 4 * first * strip, strip, first, end)
+                if end < stop:
+                    carry(row(end), stop - end, own + 4 * end * strip, strip, row(first), end - first)
+            if stop < columns:
+                carry(sums, rank, factor[1] + 4 * PANEL * start, columns, row(start), stop - start)
+
+
 def encode_rows(
-    gpu: Device, lane: Lane, values: Values, ways: list[tuple[RowFormat, KernelImportance]], with_blocks: bool
+    gpu: Device, lane: Lane, values: Values, asked: list[tuple[RowFormat, KernelImportance]], with_blocks: bool
 ) -> Results:
-    """In each of these formats, from one copy of the values."""
+    """In each of these formats, side by side, from one copy of the values and of the factor."""
     (rows, columns), (array, facts) = values.shape, as_sent(values)
-    tables = [np.asarray(one) for format, weights in ways for one in (*weights[:3], format.lattice)]
-    data, *sent = lane.send("inputs", [array, *tables])
-    counts = [rows if weights.panels is not None else values.size // format.block_size for format, weights in ways]
-    teams = [team_size(gpu, format, count) for (format, _), count in zip(ways, counts, strict=True)]
-    spare = max(
-        4 * format.block_size * count * team for (format, _), count, team in zip(ways, counts, teams, strict=True)
+    ways = [_Way(lane, format, weights, rows, columns) for format, weights in asked]
+    for way in ways:
+        way.team = team_size(gpu, way.format, way.teams * len(ways))
+    factor = next(
+        (lane.keep([one for one in own[3:] if one is not None]) for _, own in asked if own.panels is not None), []
     )
-    state = lane.reserve("scratch", [4 * values.size] * 3 + [spare, values.size])
-    results = lane.reserve(
-        "results", [size for format, _ in ways for size in (format.bytes_of(values.shape) * with_blocks, 4 * rows)]
+    data, *sent = lane.send("inputs", [array, *(one for way in ways for one in way.inputs)])
+    widened, *states = lane.reserve("scratch", [4 * values.size, *(size for way in ways for size in way.state_bytes)])
+    sizes = [size for way in ways for size in (way.format.bytes_of(values.shape) * with_blocks, 4 * rows)]
+    inputs, state, results = (
+        np.reshape(one, (len(ways), -1)).tolist() for one in (sent, states, lane.reserve("results", sizes))
     )
     fields = [
-        [
-            data,
-            *facts,
-            format.block_size,
-            format.block_bytes,
-            team,
-            *sent[4 * i : 4 * i + 3],
-            *state,
-            *results[2 * i : 2 * i + 2],
-            sent[4 * i + 3],
-        ]
-        for i, ((format, _), team) in enumerate(zip(ways, teams, strict=True))
+        [data, *facts, way.format.block_size, way.format.block_bytes, way.team, *own[:3], widened, *held, *out, own[3]]
+        for way, own, held, out in zip(ways, inputs, state, results, strict=True)
     ]
-    tables_sent = lane.send("table", list(np.array(fields, np.uint64)))
-    for (format, weights), table, count, team in zip(ways, tables_sent, counts, teams, strict=True):
-        if table == tables_sent[0]:
-            lane.launch("feedback.widen", format, values.size // PANEL, table)
-        lane.launch("feedback.begin", format, values.size // format.block_size, table)
-        if weights.panels is None:
-            lane.launch("feedback.round_groups", format, count * team, table)
-            lane.launch("feedback.sum_losses", format, rows, table)
-        else:
-            _feed_back(lane, format, weights, table, state[1], (rows, columns), team)
-        if with_blocks:
-            lane.launch("feedback.pack", format, values.size // format.block_size, table)
+    tables = lane.send("table", list(np.array(fields, np.uint64)))
+    ways[0].launch("widen", values.size // PANEL, tables[0])
+    each = zip(ways, tables, state, inputs, strict=True)
+    lane.side_by_side(
+        [partial(way.encode, table, held[0], own[4], factor, with_blocks) for way, table, held, own in each]
+    )
     found = lane.fetch("results")
     return [(blocks, losses.view(np.float32)) for blocks, losses in zip(found[::2], found[1::2], strict=True)]
-
-
-def _feed_back(
-    lane: Lane, format: RowFormat, weights: KernelImportance, table: int, errors: int, shape: tuple[int, int], team: int
-) -> None:
-    """`errors` is the address of [columns, rows]."""
-    assert weights.panels is not None
-    (rows, columns), strip = shape, weights.panels.shape[1]
-    arrays: list[Floats] = [one for one in (weights.panels, weights.vectors, weights.gains) if one is not None]
-    (panels, *between), rank = lane.keep(arrays), arrays[-1].shape[1] if arrays[1:] else 0
-    if format.block_size > strip and between:
-        (sums,) = lane.reserve("sums", [4 * rank * rows * team])
-        lane.launch("feedback.round_row", format, rows * team, table, panels, *between, strip, rank, sums)
-        return
-
-    def carry(targets: int, width: int, factor: int, length: int, sources: int, count: int) -> None:
-        threads, height = -(-rows // _TILE) * BLOCK_THREADS, -(-width // _TILE)
-        lane.launch(
-            "feedback.carry", format, threads, targets, width, rows, factor, length, sources, count, height=height
-        )
-
-    def row(position: int) -> int:
-        return errors + 4 * rows * position
-
-    run = rounded(_RUN, format.block_size if format.ordered_in else 32)
-    (sums,) = lane.send("sums", [np.zeros((rank, rows), np.float32)]) if rank else (0,)
-    for start in range(0, columns, strip):
-        stop = min(start + strip, columns)
-        if start:
-            carry(row(start), stop - start, between[1] + 4 * start * rank, rank, sums, rank)
-        for first in range(start, stop, run):
-            end, down = min(first + run, stop), 4 * PANEL * (first - start)
-            lane.launch(
-                "feedback.round_run", format, rows * team, table, panels + 4 * first * strip + down, strip, first, end
-            )
-            if end < stop:
-                carry(row(end), stop - end, panels + 4 * end * strip + down, strip, row(first), end - first)
-        if stop < columns:
-            carry(sums, rank, between[0] + 4 * PANEL * start, columns, row(start), stop - start)

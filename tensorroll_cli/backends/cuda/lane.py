@@ -30,11 +30,27 @@ class Lane:
         self._pinned: dict[str, Bytes] = {}
         self._spans: dict[str, list[slice]] = {}
         self._sending: set[str] = set()
+        self._side_streams: list[Any] = []
         self._kept: tuple[weakref.ref[Values], list[int]] | None = None
 
     def wait(self) -> None:
         self.stream.synchronize()
         self._sending.clear()
+
+    def side_by_side(self, chains: Sequence[Callable[[], None]]) -> None:
+        """Each only launches kernels, after all that is queued. A chain of small launches leaves room for others."""
+        if not chains[1:]:
+            return chains[0]()
+        self.wait()
+        main, streams = self.stream, self._side_streams
+        streams += [self._driver.Stream() for _ in chains[len(streams) :]]
+        try:
+            for self.stream, chain in zip(streams, chains, strict=False):
+                chain()
+        finally:
+            self.stream = main
+            for stream in streams:
+                stream.synchronize()
 
     def reserve(self, role: str, sizes: Sequence[int]) -> list[int]:
         """The device address of each of these sizes in bytes."""

@@ -38,7 +38,7 @@ def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Fac
         stored = kernels.encode_runs(in_rows(_turned((values / scales).reshape(matrix)), RUN), levels, format)
     else:
         spread = np.broadcast_to(scales, layout.shape)
-        windows = dense.cached_rows(matrix, RUN) if layout.shape == matrix else [slice(None)]
+        windows = dense.cached_rows(matrix, RUN, kernels.batch_values) if layout.shape == matrix else [slice(None)]
         scaled = (in_rows(values[rows] / spread[rows], RUN) for rows in windows)
         stored = np.concatenate([kernels.encode_runs(runs, levels, format) for runs in scaled])
     table = levels.astype("<f2" if format.trellis else "<f4").view(np.uint8)[: format.table_bytes]

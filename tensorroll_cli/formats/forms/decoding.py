@@ -24,8 +24,12 @@ def sections(form: StorageForm, shape: Shape, data: Blocks) -> tuple[Blocks, lis
     return data[: form.own_bytes(shape)], parts
 
 
+def windows_for(kernels: Kernels, matrix: Shape) -> list[slice]:
+    return dense.cached_rows(matrix, batch_values=kernels.batch_values)
+
+
 def decoded(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> Floats:
-    read, windows = row_reader(form, shape, data, kernels), dense.cached_rows(matrix_of(shape))
+    read, windows = row_reader(form, shape, data, kernels), windows_for(kernels, matrix_of(shape))
     if len(windows) == 1:
         return read(windows[0]).reshape(shape)
     values = np.empty(matrix_of(shape), np.float32)
@@ -48,7 +52,7 @@ def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) 
     match form:
         case Balanced():
             scaled = _scaled(readers()[0], transforms.column_scales(form, own, parts[0][1][1]))
-            return reader_of(_transposed(scaled, parts[0][1])) if form.transposed else scaled
+            return reader_of(_transposed(scaled, parts[0][1], kernels)) if form.transposed else scaled
         case Circuit() | Haar() if parts[0][1] == matrix:
             (read,) = readers()
             return lambda rows: transforms.rotated(form, read(rows), kernels, inverse=True)
@@ -75,9 +79,9 @@ def _scaled(read: RowReader, scales: Floats) -> RowReader:
     return lambda rows: np.multiply(values := read(rows), scales, out=values)
 
 
-def _transposed(read: RowReader, shape: Shape) -> Floats:
+def _transposed(read: RowReader, shape: Shape, kernels: Kernels) -> Floats:
     values = np.empty(shape[::-1], np.float32)
-    for rows in dense.cached_rows(shape):
+    for rows in windows_for(kernels, shape):
         dense.transpose_into(read(rows), values[:, rows])
     return values
 

@@ -11,7 +11,7 @@ from ..kernels import Blocks, Kernels
 from ..metric import ErrorMetric
 from ..protocol import Shape, matrix_of
 from . import OPEN, Leaf, StorageForm, Sum, transforms
-from .decoding import decoded, row_reader, sections
+from .decoding import decoded, row_reader, sections, windows_for
 
 SQUARED_ERROR = ErrorMetric()
 
@@ -74,7 +74,7 @@ class FormEncoder:
         """What the form's bytes miss of the values."""
         read, matrix = row_reader(form, values.shape, data, self.kernels), values.reshape(matrix_of(values.shape))
         missed = np.empty(matrix.shape, np.float32)
-        for rows in dense.cached_rows(matrix.shape):
+        for rows in windows_for(self.kernels, matrix.shape):
             np.subtract(matrix[rows], read(rows), out=missed[rows])
         return missed.reshape(values.shape)
 
@@ -83,6 +83,6 @@ class FormEncoder:
         if isinstance(form, Leaf) and form.format == dtype:
             return data.view(ARRAY_TYPES[dtype]).reshape(shape)
         read, values = row_reader(form, shape, data, self.kernels), np.empty(matrix_of(shape), ARRAY_TYPES[dtype])
-        for rows in dense.cached_rows(values.shape):
+        for rows in windows_for(self.kernels, values.shape):
             dense.narrow_into(read(rows), values[rows])
         return values.reshape(shape)

@@ -172,6 +172,8 @@ class RollPlanner:
         scales = self._scales(measured)
         items = [one.options(scales[band.tensor]) for band, one in measured.items()]
         fixed, limit = self._target.fixed_bytes, budget.limit(self._weights)
+        if limit is not None and (carried := self._target.carried_bytes) > limit // 100:
+            note(f"the config and the tokenizer take {show_size(carried)}; --carry off spends that on the weights")
         budget.check_room(fixed + sum(costs[0].bytes for costs in items), self._weights)
         room = sum(costs[-1].bytes for costs in items) if limit is None else limit - fixed
         chosen = solve(items, room, slack=limit and limit // 100)
@@ -193,8 +195,6 @@ class RollPlanner:
         loss = float(f"{sum(costs[index].loss for costs, index in zip(items, chosen, strict=True)):.3g}")
         if limit is not None and total < 0.99 * limit and not budget.kl:
             warn(f"{budget} allows {show_size(limit)}, but the file takes only {show_size(total)}: nothing better fits")
-        if limit is not None and (carried := self._target.carried_bytes) > limit // 100:
-            note(f"the config and the tokenizer take {show_size(carried)}; --carry off spends that on the weights")
         return Plan(
             target=self._target.name,
             source=self._checkpoint.source,

@@ -17,6 +17,7 @@
 
 struct CUstream_st {
     std::vector<std::function<void()>> queued;
+    bool busy = false;
 };
 
 struct CUfunc_st {
@@ -33,7 +34,7 @@ constexpr long kMemory = 80l << 30;
 
 std::mutex mutex;
 std::map<uintptr_t, size_t> on_device, pinned;
-size_t used_bytes, launches;
+size_t used_bytes, launches, busy_streams;
 std::map<std::string, size_t> counts;
 thread_local int contexts;
 
@@ -155,6 +156,7 @@ CUresult cuStreamDestroy(CUstream stream) { return delete stream, CUDA_SUCCESS; 
 
 CUresult cuStreamSynchronize(CUstream stream) {
     IN_CONTEXT
+    busy_streams -= stream->busy, stream->busy = false;
     const auto queued = std::move(stream->queued);
     if (long(launches) > setting("LOST_AFTER_LAUNCHES", 1l << 60)) return CUDA_ERROR_LAUNCH_FAILED;
     for (const auto& work : queued) work();
@@ -201,6 +203,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned width, unsigned height, un
     if (!dry()) stream->queued.push_back([=] { stand_in_run_grid(function->kernel, width, height, threads, arguments.data()); });
     ++launches, ++counts["launches"], ++counts[function->name + " launches"], counts[function->name + " blocks"] += width * height;
     count_most("tallest grid", height);
+    if (!stream->busy) stream->busy = true, count_most("busy streams", ++busy_streams);
     return CUDA_SUCCESS;
 }
 }
