@@ -1,34 +1,31 @@
-"""The roll container against the best single GGUF format at no more bytes: weight error, output error and speed."""
+"""The roll container against the best single GGUF format at no more bytes: weight error and output error."""
 
 import argparse
 import math
 import os
 import tempfile
-import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As the command sets it.
 
 import numpy as np
 from outputs import model_outputs
-from peer import TENSORROLL, local_folder, timed
+from peer import local_folder
 from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.api.plan import open_target
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.execution.reading import restored_values
 from tensorroll_cli.planning.roll.planner import RollPlanner
 from tensorroll_cli.runtime.jobs import Resources
-from tensorroll_cli.targets import open_artifact
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]
 RIVALS = [["Q3_K"], ["Q4_K", "IQ4_NL", "IQ4_XS", "Q4_0"], ["Q5_K", "Q5_0", "Q4_1"]]
 """In the container their blocks run on across rows, so that every matrix can take them."""
 SWITCHES = ["SPLIT", "ROUTED", "RECONSTRUCTED", "FACTORIZE", "PRUNED", "MERGED", "QUANTUM-ENCODED", "haar", "balance"]
 SWITCHES += ["QUANTUM-ENCODED haar"]
+BARE = tensorroll.PlanOptions(target="roll", carry="off")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", default=MODELS)
@@ -39,12 +36,6 @@ arguments = parser.parse_args()
 def restored(container: Path) -> dict[str, np.ndarray]:
     tensorroll.restore(container, PLAIN)
     return load_file(PLAIN)
-
-
-def decode_in_memory() -> None:
-    tensors, backend = open_artifact(ROLL).restorables(), CpuBackend()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        sum(pool.map(lambda one: restored_values(ROLL, one, backend).size, tensors))
 
 
 def weight_error(found: dict[str, np.ndarray], source: dict[str, np.ndarray]) -> float:
@@ -68,26 +59,22 @@ def compare(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
     for formats in RIVALS:
         singles, sizes = {}, []
         for format in formats:
-            sizes.append(tensorroll.quantize(folder, ROLL, tensorroll.Budget(type=format))[0].artifacts[0].bytes)
+            sizes.append(tensorroll.quantize(folder, ROLL, tensorroll.Budget(type=format), BARE)[0].artifacts[0].bytes)
             singles[format] = errors()
         best = min(singles, key=singles.__getitem__)
         size = sizes[formats.index(best)]
-        encoding = timed(TENSORROLL, "quantize", folder, "--size", size, "-o", ROLL).seconds
-        restoring = min(timed(TENSORROLL, "restore", ROLL, "-o", PLAIN).seconds for _ in range(3))
-        decoding = min(timeit.repeat(decode_in_memory, number=1, repeat=3))
-        ours, theirs, millions = errors(), singles[best], sum(values.size for values in source.values()) / 1e6
+        tensorroll.quantize(folder, ROLL, tensorroll.Budget(size=size), BARE)
+        ours, theirs = errors(), singles[best]
         cells = [f"{mine:.3g} / {other:.3g} = {mine / other:.2f}" for mine, other in zip(ours, theirs, strict=True)]
-        speeds = f"{millions / encoding:.1f} | {millions / restoring:.0f} | {millions / decoding:.0f}"
-        print(f"| {model} | {best} | {size:,} | {' | '.join(cells)} | {speeds} |", flush=True)
+        print(f"| {model} | {best} | {size:,} | {' | '.join(cells)} |", flush=True)
 
 
 def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
-    size = tensorroll.quantize(folder, ROLL, tensorroll.Budget(type="Q4_K"))[0].artifacts[0].bytes
+    size = tensorroll.quantize(folder, ROLL, tensorroll.Budget(type="Q4_K"), BARE)[0].artifacts[0].bytes
 
     def error(without: str) -> float:
-        options = tensorroll.PlanOptions(target="roll")
-        target = open_target(open_model(folder), options)
-        planner = RollPlanner(target, options, CpuBackend, Resources(), lambda *_: None, frozenset(without.split()))
+        target = open_target(open_model(folder), BARE)
+        planner = RollPlanner(target, BARE, CpuBackend, Resources(), lambda *_: None, frozenset(without.split()))
         tensorroll.run(planner.measured([budget := tensorroll.Budget(size=size)])(budget), ROLL)
         return weight_error(restored(ROLL), source)
 
@@ -95,7 +82,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
     print(f"| {model} | {' | '.join(f'{error(switch) / full:.3f}' for switch in SWITCHES)} |", flush=True)
 
 
-titles = ["Single format", "Bytes", "Weight error, ours / its", "Output error", "`quantize`", "`restore`", "Decoding"]
+titles = ["Single format", "Bytes", "Weight error, ours / its", "Output error"]
 titles = SWITCHES if arguments.ablate else titles
 print(f"| Model | {' | '.join(titles)} |\n{'|---' * (len(titles) + 1)}|")
 with tempfile.TemporaryDirectory() as scratch:

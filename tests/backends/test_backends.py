@@ -218,8 +218,9 @@ def test_cuda_small_tensors_share_a_launch(cuda, counters):
 @pytest.mark.parametrize("team", [4, 32])
 @pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "INT4:32", "INT3:channel", "AFFINE4:32", "FP8"])
 def test_cuda_teams_find_what_one_thread_would(cuda, name, team):
-    """In the rows of zeros and of one value, many trials tie."""
-    format, values = FORMATS.get(name) or group_format(name, 256, "BF16"), WEIGHTS[3:6, :256]
+    """In the row of tiny values, trials with different scales tie."""
+    format = FORMATS.get(name) or group_format(name, 256, "BF16")
+    values = WEIGHTS[[3, 5, 6], :256]
     factor = factorize((ACTIVATIONS.T @ ACTIVATIONS)[:256, :256], 0.1, group=format.ordered_in)
     for importance in (factor, None):
         cuda.gpu.threads = team * (len(values) if importance else values.size // format.block_size)

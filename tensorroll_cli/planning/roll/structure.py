@@ -67,7 +67,9 @@ def row_groups(weights: Doubles, groups: int) -> list[tuple[int, float]]:
     centres = np.linspace(logs[0], logs[-1], 2 * groups + 1)[1::2]
     for _ in range(12):
         firsts = np.unique([0, *np.searchsorted(-logs, -(centres[1:] + centres[:-1]) / 2).clip(max=len(logs) - 1)])
-        centres = np.add.reduceat(logs, firsts) / np.diff([*firsts, len(logs)])
+        before, centres = centres, np.add.reduceat(logs, firsts) / np.diff([*firsts, len(logs)])
+        if np.array_equal(before, centres):
+            break
     return list(
         zip(np.diff([*starts[firsts], len(ordered)]).tolist(), np.add.reduceat(sums, firsts).tolist(), strict=True)
     )
