@@ -41,7 +41,7 @@ def test_formats(cpu, format):
         encoded = cpu.encode(values, format, importances[chance.integers(len(importances))]).blocks
         for blocks in (encoded, noise(chance, encoded.shape, np.uint8)):
             assert cpu.decode(blocks, format).shape == values.shape
-        if format.block_size > 1:
+        if "gemm" in format.native:
             activations = noise(chance, (chance.integers(40), columns))
             assert cpu.multiply_packed(activations, blocks, format).shape == (len(activations), rows)
 
