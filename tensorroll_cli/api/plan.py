@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..backends.protocol import Kind
+from ..backends.protocol import SAMPLE_FORMATS, Kind
 from ..calibration import TORCH_BYTES
 from ..execution.options import RunOptions, working
 from ..formats import format_bits
@@ -28,8 +28,6 @@ from .inputs import AnyModel, backend_to_measure, files_of, open_model
 
 _LATER_STAGES_BYTES = 12 << 20
 """Their code and their documents' validators, which come as they are first used."""
-_FORMATS_MEASURED = 8
-"""About how often each sample is encoded."""
 _RUNG_SHARE = 2
 """Each further budget keeps a plan, and then a journal and a record: up to half the bookkeeping of one."""
 
@@ -83,7 +81,8 @@ def open_target(
         model = converted(model, converter, converted_path, kept)
     elif options.converter:
         note("the converter is not needed for this model and target")
-    return kind(model, model.source, asked)
+    target = kind(model, model.source, asked)
+    return target.carrying() if isinstance(target, TreeTarget) and options.carry != "off" else target
 
 
 def planner_for(
@@ -110,7 +109,7 @@ def planner_for(
 
     kind: Kind = "samples" if calibrating or options.stats else "rounding"
     sampled = sum(sampled_weights(math.prod(one.shape)) for one in target.model.tensors.values() if one.shape[1:])
-    backend = backend_to_measure(running, {} if target.holds_trees else {kind: _FORMATS_MEASURED * sampled})
+    backend = backend_to_measure(running, {} if target.holds_trees else {kind: SAMPLE_FORMATS * sampled})
     if isinstance(target, TreeTarget):
         return RollPlanner(target, options, backend, resources, foresee)
     assert isinstance(target, FlatTarget)

@@ -22,6 +22,8 @@ _LEAST_IMPORTANCE = 1e-6
 Kind = Literal["rounding", "feedback", "samples", "decoding", "products"]
 Work = Mapping[Kind, int]
 """How much of each kind: weights or, for products, multiplications. `samples` is feedback on few rows."""
+SAMPLE_FORMATS = 8
+"""About how many formats the planner measures a sample in."""
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,10 @@ from ..runtime.errors import InputError
 from ..runtime.files import cache_folder, write_for_all
 from ..runtime.parallel import usable_cores
 from .cpu import CpuBackend
-from .protocol import Backend, Kind, Work
+from .protocol import SAMPLE_FORMATS, Backend, Kind, Work
 
 _COLUMNS, _MOST_ROWS, _FEW_ROWS = 1024, 4096, 64
-_SAMPLE_FORMATS, _GPU_CALLERS = 8, 8
+_GPU_CALLERS = 8
 _LONG_ENOUGH_SECONDS = 0.1
 _WORTH_IT = 0.9
 
@@ -48,7 +48,7 @@ def _trial(kind: Kind, backend: Backend, values: Floats) -> tuple[Callable[[], o
         case "feedback":
             return partial(backend.encode, values, format, _factor()), 1
         case "samples":
-            return partial(backend.losses, values, [format] * _SAMPLE_FORMATS, _factor()), _SAMPLE_FORMATS
+            return partial(backend.losses, values, [format] * SAMPLE_FORMATS, _factor()), SAMPLE_FORMATS
         case "decoding":
             blocks = np.zeros((len(values), format.bytes_of((_COLUMNS,))), np.uint8)
             return partial(backend.decode, blocks, format), 1

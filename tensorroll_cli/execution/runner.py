@@ -70,9 +70,8 @@ class Run:
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
         self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
         names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
-        self._backends = {
-            name: LazyBackend(name, settings, work_of(ops, self._types) if roaming else {}) for name in names
-        }
+        work = work_of(ops, self._types) if roaming else None
+        self._backends = {name: LazyBackend(name, settings, work) for name in names}
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
         writer = PieceWriter(

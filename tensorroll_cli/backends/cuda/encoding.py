@@ -80,6 +80,12 @@ def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) 
     lane.launch("encode.sum_losses", format, max(len(job.values) for job in jobs), table, height=len(jobs))
 
 
+def fetch_results(lane: Lane) -> Results:
+    """They were reserved in pairs: the blocks, then the losses."""
+    found = lane.fetch("results")
+    return [(blocks, losses.view(np.float32)) for blocks, losses in zip(found[::2], found[1::2], strict=True)]
+
+
 class Encoder:
     def __init__(self, gpu: Device) -> None:
         self._gpu, self._lock = gpu, Lock()
@@ -95,11 +101,7 @@ class Encoder:
                 if taken := self._take(job, formats):
                     for format, table in zip(formats, place_jobs(lane, taken, formats), strict=True):
                         launch_jobs(lane, taken, format, table)
-                    found = lane.fetch("results")
-                    results = [
-                        (blocks, losses.view(np.float32))
-                        for blocks, losses in zip(found[::2], found[1::2], strict=True)
-                    ]
+                    results = fetch_results(lane)
                     for number, one in enumerate(taken):
                         one.results.set_result(results[number :: len(taken)])
         except BaseException as error:

@@ -11,7 +11,7 @@ from ...runtime.sizes import rounded
 from ...sources.tensor import Values
 from ..protocol import KernelImportance
 from .device import Device
-from .encoding import Results, as_sent
+from .encoding import Results, as_sent, fetch_results
 from .lane import BLOCK_THREADS, Lane
 
 _RUN = 128
@@ -127,5 +127,4 @@ def encode_rows(
     lane.side_by_side(
         [partial(way.encode, table, held[0], own[4], factor, with_blocks) for way, table, held, own in each]
     )
-    found = lane.fetch("results")
-    return [(blocks, losses.view(np.float32)) for blocks, losses in zip(found[::2], found[1::2], strict=True)]
+    return fetch_results(lane)

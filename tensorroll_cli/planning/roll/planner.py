@@ -50,8 +50,7 @@ class RollPlanner:
     ) -> None:
         """`without` switches decisions off, to measure what each is worth."""
         (checkpoint := target.model.checkpoint).refuse_quantized()
-        self._target = target if asked.carry == "off" else target.carrying()
-        self._checkpoint, self._kernels, self._resources = checkpoint, kernels, resources
+        self._target, self._checkpoint, self._kernels, self._resources = target, checkpoint, kernels, resources
         self._search, tensors = Search.of(asked, without), list(checkpoint.tensors.values())
         if not any(tensor.numeric for tensor in tensors):
             raise InputError(f"{checkpoint.source.model}: it has no F32, F16 or BF16 values to quantize")
