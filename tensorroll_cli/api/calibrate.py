@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..backends import backend_name
 from ..backends.lazy import LazyBackend
 from ..calibration import require_extra
+from ..calibration.text_files import text_files
 from ..execution.options import RunOptions, working
 from ..models import Model
 from ..planning.statistics import Manifest
@@ -37,7 +38,7 @@ def calibrate(
     output, model = file_named(output), open_model(model, revision=revision, lora=lora)
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
-    check_output(output, [*model.checkpoint.files(), *text_paths(text)])
+    check_output(output, [*model.checkpoint.files(), *text_files(text_paths(text))])
     with working(running := running or RunOptions(), files_of(model), [output]) as (resources,):
         return calibration_of(model, text, tokens, running, resources).write(output)
 

@@ -16,7 +16,7 @@ from ..runtime.journal import stamp
 from ..runtime.memory import Footprint, resident
 from ..runtime.observer import warn
 from ..sources.scan import digest, refuse_non_finite, scan, window_rows
-from .corpus import reading_footprint
+from .corpus import MOST_CHARACTERS_A_TOKEN, reading_footprint
 from .devices import torch_session
 from .network import Network
 from .products import Stack
@@ -24,7 +24,8 @@ from .progress import Progress
 from .sampling import opened_with, write_text
 from .sizes import Sizes, claim
 from .sweep import Sweep
-from .text import FEWEST_TOKENS, MOST_CHARACTERS_A_TOKEN, Text
+from .text import FEWEST_TOKENS, Text
+from .text_files import unpacked_size
 
 SEQUENCES, LENGTH = 64, 224
 _LITTLE = 100 << 20
@@ -51,14 +52,15 @@ class Calibration:
             raise InputError(f"--tokens {tokens}: give {FEWEST_TOKENS} or more; the default is {SEQUENCES * LENGTH}")
         with torch_session(resources.threads):
             self._network = network = Network(model, "calibrated", device)
-        words, length = Text(model, network.shapes[network.embedding][0]), min(LENGTH, network.context)
+        words = Text(model, network.shapes[network.embedding][0], resources.memory)
+        length = min(LENGTH, network.context)
         if tokens:  # As long as they can be, for a total that is near.
             length = tokens // (sequences := -(-tokens // length))
         else:
             sequences = SEQUENCES
         # Before any of them is made. A text may have fewer than were asked for.
-        most = sum(path.stat().st_size for path in texts if path.is_file()) // MOST_CHARACTERS_A_TOKEN
-        sizes = Sizes(network, min(sequences * length, most) if texts else sequences * length)
+        most = unpacked_size(texts, sequences * length * MOST_CHARACTERS_A_TOKEN) // MOST_CHARACTERS_A_TOKEN
+        sizes = Sizes(network, most if texts else sequences * length)
         early = max([Footprint(0), *map(reading_footprint, texts), *[sizes.sweeping()] * bool(tokens)])
         if early.bytes > max(resources.memory.cap - resident(), _LITTLE):
             claim(resources.memory, early)
@@ -129,7 +131,7 @@ class Calibration:
         return Manifest(
             model=source.name,
             revision=source.revision,
-            text=", ".join(path.name for path in self._texts) or "written by the model",
+            text=", ".join(path.absolute().name for path in self._texts) or "written by the model",
             tokens=self._tokens.numel(),
             matrices={
                 name: MatrixEntry(weights=digests.get(name, ""), shape=one.shape, rank=one.rank)

@@ -1,175 +1,148 @@
-"""Texts and chats from a user's file. It is read once, and only a sample of it is held."""
+"""The one reader of a user's texts and training records. Each file is read once, and only a sample is held."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from ..runtime.documents import LFS_POINTER, LFS_REMEDY, load_json
-from ..runtime.errors import InputError, UnavailableError, some
-from ..runtime.memory import Footprint
-from ..runtime.observer import warn
+from ..runtime import limits
+from ..runtime.documents import LFS_POINTER, LFS_REMEDY
+from ..runtime.errors import InputError, some
+from ..runtime.memory import Footprint, Memory, resident
+from ..runtime.observer import note, warn
+from .json_rows import JsonRows
+from .records import LEADING_KEYS, Record, record_of
+from .table_rows import table_footprint, table_rows
+from .text_files import JSON_SUFFIXES, TABLE_SUFFIXES, content_suffix, folder_contents, opened, text_files
 
-_COLUMNS = "messages", "text", "tools"
-_RECORDS = re.compile(r'\s*\[?\s*\{[^{}]*"(messages|text)"\s*:')
-_PAGE_ROWS, _BATCH_BYTES = 1024, 1 << 18
-
-
-class Record(NamedTuple):
-    place: str
-    """For messages."""
-    text: str = ""
-    messages: list[dict[str, Any]] | None = None
-    tools: Any = None
-
-    @property
-    def characters(self) -> int:
-        return len(self.text or str(self.messages or ""))
-
-    def cut(self, number: int, each: int) -> "Record":
-        """Each `number` gets another part of a long text. A chat keeps its start, which its template may need."""
-        first, messages, left = number * each % max(len(self.text) - each, 1), [], 4 * each
-        for message in self.messages or ():
-            if left > 0:
-                messages.append(message | {"content": str(message["content"])[:each]})
-                left -= len(str(messages[-1]))
-        return self._replace(text=self.text[first : first + each], messages=messages)
+MOST_CHARACTERS_A_TOKEN = 16
+_STARTS_WITH_RECORDS = re.compile(rf'\s*\[?\s*\{{[^{{}}]*"({"|".join(LEADING_KEYS)})"\s*:')
+_BYTES_A_CHARACTER = 32
+"""The most that JSON text takes once it is parsed, as a list of empty objects does."""
+_SHORT_RECORD = 4 << 20
+"""Characters that fit in what every cap leaves spare."""
+_TOOL_CHARACTERS = 1 << 18
 
 
-def is_data_set(path: Path) -> bool:
-    return path.suffix.lower() in _READERS
+class Excerpt(NamedTuple):
+    text: str
+    ends_document: bool
+    """A chat needs no mark after it, as its template writes one."""
 
 
-def sample(path: Path, count: int, each: int, spread: bool) -> list[Record]:
-    """Records enough for `count` runs of `each` characters: the first ones or, with `spread`, ones from all over.
+def reading_footprint(path: Path) -> Footprint:
+    tables = [file for file in text_files([path]) if file.suffix.lower() in TABLE_SUFFIXES]
+    return max(map(table_footprint, tables), default=Footprint(0))
 
-    Those of a plain text are its pieces. Whenever it holds twice as much as it needs, every second record goes.
+
+def sample(
+    path: Path,
+    count: int,
+    each: int,
+    spread: bool,
+    chat_text: Callable[[Record], str | None],
+    memory: Memory | None = None,
+) -> list[Excerpt]:
+    """Enough for `count` runs of `each` characters: from the start or, with `spread`, from all over.
+
+    `chat_text` renders a record's messages, or gives None if its plain text is to be taken.
+    Whenever the sample is twice as large as it needs to be, every second excerpt goes.
     """
-    kept, held, step = list[Record](), 0, 1
-    records = _READERS[path.suffix.lower()](path) if is_data_set(path) else _pieces(path, each)
-    for number, record in enumerate(one for one in records if one.characters):
-        if number % step == 0:
-            kept.append(record.cut(number // step, each) if spread else record)
-            held += min(record.characters, each)
+    kept, held, step = list[Excerpt](), 0, 1
+    longest = each if spread else count * each
+    for number, record in enumerate(records(path, each, memory)):
+        if number % step:
+            continue
+        chat = chat_text(_shortened(record, longest)) if record.messages else None
+        text = record.text if chat is None else chat
+        # Each excerpt of a long text is another part of it.
+        first = number // step * each % (len(text) - each) if spread and len(text) > each else 0
+        kept.append(Excerpt(text[first : first + longest], chat is None and not record.runs_on))
+        held += _weight(kept[-1])
         if not spread and held >= count * each:
             break
         if held > 2 * count * each:
             kept, step = kept[::2], 2 * step
-            held = sum(min(one.characters, each) for one in kept)
+            held = sum(map(_weight, kept))
     return kept
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: it is not UTF-8; save it as UTF-8 text, and not compressed") from error
+def _weight(excerpt: Excerpt) -> int:
+    """The shortest gives a token."""
+    return max(len(excerpt.text), MOST_CHARACTERS_A_TOKEN)
 
 
-def _checked(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    for number, piece in enumerate(pieces):
-        if "\0" in piece:
-            raise InputError(f"{path}: it is binary or UTF-16; save it as UTF-8 text")
-        if not number and piece.startswith(LFS_POINTER.decode()):
+def records(path: Path, each: int, memory: Memory | None = None) -> Iterator[Record]:
+    """Of a file, or of a folder's files one after another. A plain text comes in pieces of `each` characters."""
+    files, left_out = folder_contents(path) if path.is_dir() else ([path], [])
+    if left_out:
+        names = some(str(file.relative_to(path)) for file in left_out)
+        note(f"{path}: only its data files are read; to have these read too, give each as a --text: {names}")
+    room = memory.cap - resident() if memory else 0
+    longest = max(room // _BYTES_A_CHARACTER, _SHORT_RECORD)
+    for file in files:
+        for record in _records_of_file(file, each, longest, is_alone=len(files) == 1):
+            if record.text or record.messages:
+                yield record
+
+
+def _records_of_file(path: Path, each: int, longest: int, is_alone: bool) -> Iterator[Record]:
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        yield from (record_of(place, row) for place, row in table_rows(path))
+        return
+    with opened(path) as file:
+
+        def read(characters: int) -> str:
+            text = file.read(characters)
+            if "\0" in text:
+                raise InputError(f"{path}: it is binary or UTF-16; save it as UTF-8 text")
+            return text
+
+        piece = read(each)
+        if piece.startswith(LFS_POINTER.decode()):
             raise InputError(f"{path}: {LFS_REMEDY}")
-        yield piece
+        if _holds_records(path, piece):
+            yield from (record_of(place, row) for place, row in JsonRows(path, read, piece, longest))
+            return
+        while piece:
+            following = read(each)
+            yield Record(str(path), piece, runs_on=is_alone or bool(following))
+            piece = following
 
 
-def _pieces(path: Path, each: int) -> Iterator[Record]:
-    with _opened(path) as file:
-        for number, piece in enumerate(_checked(path, iter(partial(file.read, each), ""))):
-            if not number and _RECORDS.match(piece):
-                warn(
-                    f"{path} is taken as plain text; to have its records read, save it as .jsonl, with one on each line"
-                )
-            yield Record(str(path), piece)
+def _holds_records(path: Path, start: str) -> bool:
+    """A log or a file of the Hub's cache has no suffix that says so."""
+    suffix, looks_so = content_suffix(path), bool(_STARTS_WITH_RECORDS.match(start))
+    if suffix == ".txt" and looks_so:
+        warn(f"{path} is taken as plain text; to have its records read, end its name in .jsonl")
+        return False
+    return suffix in JSON_SUFFIXES or looks_so
 
 
-def _lines(path: Path) -> Iterator[Record]:
-    with _opened(path) as file:
-        for number, line in enumerate(_checked(path, file), 1):
-            if line.strip():
-                yield _record(place := f"{path}, line {number}", _parsed(place, line))
-
-
-@contextmanager
-def _table(path: Path) -> Iterator[tuple[Any, list[str], int]]:
-    """The file, the columns to read, and the most bytes that a row has in those, on the average of a row group."""
+def _shortened(record: Record, longest: int) -> Record:
+    """A chat keeps its start, which its template may need."""
     try:
-        from pyarrow import ArrowException, default_memory_pool, parquet
-    except ImportError as error:
-        raise UnavailableError(f"{path}: reading it needs pyarrow; run: pip install pyarrow") from error
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = [one for one in file.schema_arrow.names if one in _COLUMNS] or file.schema_arrow.names
-            sizes = [1]
-            for group in map(file.metadata.row_group, range(file.num_row_groups)):
-                own = (
-                    one
-                    for one in map(group.column, range(group.num_columns))
-                    if one.path_in_schema.split(".")[0] in names
-                )
-                sizes.append(sum(one.total_uncompressed_size for one in own) // max(group.num_rows, 1))
-            yield file, names, max(sizes)
-        default_memory_pool().release_unused()
-    except (ArrowException, OSError, UnicodeDecodeError) as error:
-        remedy = "check the path, or download it again"
-        raise InputError(f"{path}: it cannot be read as Parquet ({error}); {remedy}") from error
+        messages = _first_items(record.messages or [], longest, 4 * longest)
+        tools = _first_items(record.tools or [], _TOOL_CHARACTERS, _TOOL_CHARACTERS)
+    except RecursionError:
+        raise limits.NESTING.refusal(record.place) from None
+    return record._replace(text=record.text[:longest], messages=messages, tools=tools or None)
 
 
-def _rows(path: Path) -> Iterator[Record]:
-    with _table(path) as (file, names, row_bytes):
-        batches = file.iter_batches(min(_BATCH_BYTES // row_bytes + 1, 64), columns=names, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield _record(f"{path}, row {number}", row)
+def _first_items(items: list[dict[str, Any]], longest: int, total: int) -> list[dict[str, Any]]:
+    kept = []
+    for item in items:
+        if total <= 0:
+            break
+        kept.append(_with_short_texts(item, longest))
+        total -= len(json.dumps(kept[-1], ensure_ascii=False, default=str))
+    return kept
 
 
-def reading_footprint(path: Path) -> Footprint:
-    """Parquet is unpacked a page at a time, and its usual writer ends one only after so many rows."""
-    if _READERS.get(path.suffix.lower()) is not _rows:
-        return Footprint(0)
-    with _table(path) as (file, _, row_bytes):
-        return Footprint(4 * row_bytes * min(file.metadata.num_rows, _PAGE_ROWS), f"reading a page of {path}")
-
-
-_READERS = {".jsonl": _lines, ".ndjson": _lines, ".parquet": _rows}
-
-
-def _parsed(place: str, text: str) -> Any:
-    try:
-        return load_json(text, place)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place}: not valid JSON ({error.msg}); it must hold one whole record") from error
-    except ValueError as error:
-        raise InputError(f"{place}: not valid JSON: {error}") from error
-
-
-def _record(place: str, row: object) -> Record:
-    if not isinstance(row, dict) or not row.keys() & {"messages", "text"}:
-        found = f"has only {some(row)}" if row and isinstance(row, dict) else "is no object with keys"
-        raise InputError(f'{place}: it {found}; each record needs "text" or "messages"')
-    # Parquet needs one schema for all rows, so nested values are often kept as JSON.
-    messages, tools = (
-        _parsed(place, one) if one and isinstance(one, str) else one for one in map(row.get, ("messages", "tools"))
-    )
-    if not messages:
-        if not isinstance(text := row.get("text") or "", str):
-            raise InputError(f'{place}: its "text" must be a string')
-        return Record(place, text)
-    if not (isinstance(messages, list) and all(isinstance(one, dict) and one.get("role") for one in messages)):
-        raise InputError(f'{place}: its "messages" must be a list, and each must have a "role" and a "content"')
-    return Record(place, "", list(map(_message, messages)), tools or None)
-
-
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """Parquet fills in what a message lacks with nulls. Not every template takes content in parts."""
-    if isinstance(content := given.get("content") or "", list):
-        content = "".join(str(part.get("text") or "" if isinstance(part, dict) else part) for part in content)
-    return {key: value for key, value in given.items() if value is not None} | {"content": content}
+def _with_short_texts(value: Any, longest: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_short_texts(item, longest) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_short_texts(item, longest) for item in value]
+    return value[:longest] if isinstance(value, str) else value

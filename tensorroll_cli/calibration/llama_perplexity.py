@@ -12,7 +12,8 @@ from ..runtime.errors import InputError, TensorRollError, UnavailableError
 from ..runtime.observer import stage
 from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..targets.artifact import AGAINST, Artifact
-from .corpus import is_data_set, sample
+from .chat_template import ChatTemplate
+from .corpus import MOST_CHARACTERS_A_TOKEN, sample
 from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
 
 PROGRAM = "llama-perplexity"
@@ -44,11 +45,22 @@ def _figure(report: str, label: str) -> float | None:
     return max(float(found[1]), 0) if found else None
 
 
-def _start_of(path: Path) -> str:
-    records = sample(path, SEQUENCES, 16 * LENGTH, spread=False)
-    if chats := [one.place for one in records if one.messages]:
-        raise InputError(f'{chats[0]}: {PROGRAM} applies no chat template; give plain text, or records with "text"')
-    return ("\n\n" * is_data_set(path)).join(one.text for one in records)
+def _template_of(source: GgufCheckpoint) -> ChatTemplate:
+    keys = source.header.metadata
+    names = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: str(keys[key]) for name, key in names.items() if key in keys}
+    vocabulary, tokens = keys.get("tokenizer.ggml.tokens"), {}
+    for role in ("bos", "eos"):
+        id = keys.get(f"tokenizer.ggml.{role}_token_id")
+        if isinstance(vocabulary, list) and isinstance(id, int) and 0 <= id < len(vocabulary):
+            tokens[role] = vocabulary[id]
+    return ChatTemplate(source.source.model, templates, tokens)
+
+
+def _start_of(path: Path, source: GgufCheckpoint) -> str:
+    with _template_of(source) as template:
+        excerpts = sample(path, SEQUENCES, MOST_CHARACTERS_A_TOKEN * LENGTH, False, template.text_of)
+    return "".join(f"{excerpt.text}\n\n" if excerpt.ends_document else excerpt.text for excerpt in excerpts)
 
 
 def compare_in_llama_cpp(
@@ -62,7 +74,7 @@ def compare_in_llama_cpp(
     keys = source.header.metadata
     context = keys.get(f"{keys.get('general.architecture')}.context_length")
     length = min(LENGTH, context) if isinstance(context, int) and context else LENGTH
-    words = _start_of(text) if text else default_text(4 * SEQUENCES * length)
+    words = _start_of(text, source) if text else default_text(4 * SEQUENCES * length)
     (scratch / "text").write_text(words, "utf-8", errors="replace")
     logits, scores = scratch / "logits", []
     common = "-c", length, "-b", length, "--chunks", SEQUENCES, "-t", threads, "--kl-divergence-base", logits

@@ -3,10 +3,8 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -16,13 +14,18 @@ from torch import Tensor
 from ..models import Model
 from ..runtime.documents import read_text
 from ..runtime.errors import InputError
+from ..runtime.limits import LimitError
+from ..runtime.memory import Memory
 from ..runtime.observer import warn
 from ..runtime.sizes import rounded
 from ..sources.special_tokens import chat_templates, special_tokens
 from ..sources.tokenizer import read_tokenizer
-from .corpus import Record, is_data_set, sample
+from ..sources.tokenizer.vocabulary import TokenType
+from .chat_template import ChatTemplate
+from .corpus import MOST_CHARACTERS_A_TOKEN, sample
+from .records import Record
 
-FEWEST_TOKENS, MOST_CHARACTERS_A_TOKEN = 16, 16
+FEWEST_TOKENS = 16
 # Only the first few tokens of a sequence, to start the model off in many kinds of writing. It writes the rest.
 _OPENINGS = (
     "import ", "def ", "class ", "#include <", "function ", "package main\n", "SELECT ", "<!DOCTYPE html>\n",
@@ -32,8 +35,9 @@ _OPENINGS = (
 
 
 class Text:
-    def __init__(self, model: Model, rows: int) -> None:
-        """`rows` are the embedding's."""
+    def __init__(self, model: Model, rows: int, memory: Memory | None = None) -> None:
+        """`rows` are the embedding's. The cap of `memory` says how long a record may be."""
+        self._memory = memory
         self._rows, self._checkpoint = rows, (checkpoint := model.checkpoint)
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.path_of("tokenizer.json")
@@ -66,16 +70,25 @@ class Text:
 
     def of_file(self, path: Path, length: int, most: int, spread: bool) -> list[int]:
         """Tokenizing takes hundreds of bytes a character, so only a sample for `most` sequences is tokenized."""
-        records = sample(path, most, each := MOST_CHARACTERS_A_TOKEN * length, spread)
+        with self._template() as template:
+
+            def chat_text(record: Record) -> str | None:
+                return None if self._is_formatted(record.text) else template.text_of(record)
+
+            excerpts = sample(path, most, MOST_CHARACTERS_A_TOKEN * length, spread, chat_text, self._memory)
         ids = list[int]()
-        for number, record in enumerate(records):
-            text = record.text or self._chat(record)
-            first = number * each % (len(text) - each) if spread and len(text) > each else 0
-            own = self.encode(text[first : first + each] if spread else text[: most * each])
-            if is_data_set(path) and record.text:  # As in training, a token stands between two documents.
-                own += self.start or list(self._special.stops[:1])
-            ids += own[len(self.start) :] if not ids and own[: len(self.start)] == self.start else own
+        for excerpt in excerpts:
+            tokens = self.encode(excerpt.text)
+            if excerpt.ends_document:  # As in training, a token stands between two documents.
+                tokens += self.start or list(self._special.stops[:1])
+            repeats_start = not ids and tokens[: len(self.start)] == self.start
+            ids += tokens[len(self.start) :] if repeats_start else tokens
         return ids
+
+    def _is_formatted(self, text: str) -> bool:
+        """A prompt that starts with a control token has been through a template already."""
+        first = self.encode(text[:64])[:1]
+        return any(self.vocabulary.types.get(id) == TokenType.CONTROL for id in first)
 
     def shared_windows(self, paths: Sequence[Path], length: int, most: int) -> Tensor:
         """The files share the sequences evenly, as far as they reach. Those that cannot fill one are joined."""
@@ -105,35 +118,20 @@ class Text:
         # Squaring favours early tokens, which are the common ones in a BPE vocabulary.
         return found + [[*self.start, plain[int(len(plain) * chance.random() ** 2)]] for _ in range(count - len(found))]
 
-    @cached_property
-    def _template(self) -> Any:
-        """Renders messages; None if the checkpoint has no template."""
-        if "default" not in (templates := chat_templates(self._checkpoint)):
-            return None
-        names = {f"{role}_token": self.vocabulary.tokens[id] for role, id in self._special.ids.items()}
-        copy = transformers.PreTrainedTokenizerFast(tokenizer_object=self._tokenizer, chat_template=templates, **names)
-        return partial(copy.apply_chat_template, tokenize=False)
-
-    def _chat(self, record: Record) -> str:
-        if not self._template:
-            raise InputError(
-                f'{record.place}: it has "messages", but {self._checkpoint.source.model} has no chat template; '
-                'put a chat_template.jinja beside the weights, or give records with "text"'
-            )
-        try:
-            return str(self._template(record.messages, tools=record.tools))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(f"{record.place}: the chat template fails ({error})") from error
+    def _template(self) -> ChatTemplate:
+        tokens = {role: self.vocabulary.tokens[id] for role, id in self._special.ids.items()}
+        return ChatTemplate(self._checkpoint.source.model, chat_templates(self._checkpoint), tokens)
 
     def _chat_opening(self) -> list[int]:
         """Up to where the user starts typing, so that the model writes both sides."""
-        try:
-            chat = (
-                self._chat(Record("writing text", messages=[{"role": "user", "content": "@@@"}]))
-                if self._template
-                else ""
-            )
-        except InputError as error:
-            warn(f"{error}, so the calibration text has no chats")
-            return []
-        return self.encode(chat.partition("@@@")[0].rstrip(" "))
+        with self._template() as template:
+            if not template.exists:
+                return []
+            try:
+                chat = template.text_of(Record("a user's first message", messages=[{"role": "user", "content": "@@@"}]))
+            except LimitError:
+                raise
+            except InputError as error:
+                warn(f"{error}. The calibration text has no chats")
+                return []
+        return self.encode((chat or "").partition("@@@")[0].rstrip(" "))

@@ -1,5 +1,6 @@
 """What `--text` and `--tokens` take."""
 
+import gzip
 import json
 import tracemalloc
 
@@ -58,14 +59,19 @@ def test_documents_are_kept_apart(words, tmp_path):
     ("name", "content", "said"),
     [
         ("t.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
-        ("t.jsonl", b'{"prompt": "a", "answer": "b"}', "line 1: it has only prompt"),
-        ("t.jsonl", b'[{"text": "a"}]', "no object"),
+        ("t.jsonl", b'{"title": "a", "answer": "b"}', "line 1: it has only title"),
+        ("t.jsonl", b"5", "no object"),
+        ("t.json", b'[\n{"text": "a"},\n{"text": "b"}', "line 3, record 2: not valid JSON"),
+        ("t.json", b'{"text": ' + b"[" * 100_000, "nesting"),
+        ("t.jsonl.gz", b'{"text": "a"}', "cannot be unpacked"),
+        ("t.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-6], "cannot be unpacked"),
         ("t.jsonl", b'{"text": 5}', "must be a string"),
         ("t.jsonl", b'{"messages": [{"from": "human"}]}', '"role"'),
         ("t.jsonl", '{"text": "a"}'.encode("utf-16"), "UTF-8"),
         ("t.parquet", b"PAR1 and no more", "as Parquet"),
         ("t.txt", b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
     ],
+    ids=lambda value: str(value)[:24],
 )
 def test_faults_are_named(cli, original, tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
@@ -79,17 +85,19 @@ def test_chats_need_a_template(cli, model, tmp_path):
     assert "has no chat template" in cli("calibrate", model, "--text", "t.jsonl", "-o", "m.stats", status=2).stderr
 
 
-@pytest.mark.parametrize("name", ["long.txt", "long.jsonl"])
+@pytest.mark.parametrize("name", ["long.txt", "long.jsonl", "long.json"])
 def test_a_long_file_is_sampled_all_over_and_never_held(tmp_path, name):
     path = write_lines(tmp_path / name, ({"text": f"{number:06} " * 20} for number in range(40_000)))
+    if name == "long.json":
+        path.write_text(f"[{','.join(path.read_text().splitlines())}]")
     tracemalloc.start()
-    records = corpus.sample(path, 8, 500, spread=True)
+    records = corpus.sample(path, 8, 500, True, str)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     numbers = [int(record.text.split()[5]) for record in records if len(record.text.split()[5]) == 6]
     assert peak < path.stat().st_size / 20 and {number // 10_000 for number in numbers} == {0, 1, 2, 3}
-    assert 4000 <= sum(one.characters for one in records) <= 8000
-    assert "000001" in "".join(one.text for one in corpus.sample(path, 8, 500, spread=False))
+    assert 4000 <= sum(len(record.text) for record in records) <= 8000
+    assert "000001" in "".join(one.text for one in corpus.sample(path, 8, 500, False, str))
 
 
 @pytest.mark.parametrize(
@@ -104,8 +112,10 @@ def test_several_files_share_the_sequences(words, tmp_path, repeats, rows):
 
 def test_long_records_are_cut_as_they_are_sampled(tmp_path):
     chat = [{"role": "user", "content": "x" * 9000}] * 50
-    records = corpus.sample(write_lines(tmp_path / "t.jsonl", [{"text": "y" * 9000}, {"messages": chat}]), 8, 100, True)
-    assert records[0].characters == 100 < records[1].characters < 600
+    path, rendered = write_lines(tmp_path / "t.jsonl", [{"text": "y" * 9000}, {"messages": chat}]), []
+    excerpts = corpus.sample(path, 8, 100, True, lambda record: rendered.append(record) or str(record.messages))
+    assert [len(excerpt.text) for excerpt in excerpts] == [100, 100]
+    assert 400 <= len(str(rendered[0].messages)) < 600
 
 
 def test_what_would_pass_the_cap_is_refused_before_it_is_read(cli, original, tmp_path, monkeypatch):
@@ -120,8 +130,8 @@ def test_what_would_pass_the_cap_is_refused_before_it_is_read(cli, original, tmp
 
 
 def test_records_under_another_name_and_two_texts_to_score(cli, original, tmp_path):
-    (tmp_path / "t.json").write_text(json.dumps([{"id": 1, "messages": chat} for chat in CHATS], indent=1))
-    assert "save it as .jsonl" in cli("calibrate", original, "--text", "t.json", "--tokens", 32, "-o", "s").stderr
+    (tmp_path / "t.txt").write_text(json.dumps([{"id": 1, "messages": chat} for chat in CHATS], indent=1))
+    assert "taken as plain text" in cli("calibrate", original, "--text", "t.txt", "--tokens", 32, "-o", "s").stderr
     assert "more than once" in cli("eval", "m", "--against", original, "--text", "a", "--text", "b", status=2).stderr
 
 
