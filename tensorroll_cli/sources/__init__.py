@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..runtime.errors import InputError
 from .adapter.checkpoint import AdaptedCheckpoint
-from .adapter.config import CONFIG, WEIGHTS, AdapterConfig
+from .adapter.config import CONFIG, MLX_WEIGHTS, WEIGHTS, read_config
 from .checkpoint import Checkpoint
 from .gguf.checkpoint import GgufCheckpoint
 from .location import Location, Source, locate
@@ -56,9 +56,10 @@ def _is_adapter(location: Location) -> bool:
     if not (location.folder / CONFIG).exists():
         return False
     if location.file:
-        return location.file.name in (WEIGHTS, CONFIG)
+        return location.file.name in (WEIGHTS, MLX_WEIGHTS, CONFIG)
     weights = {path.name for path in location.folder.glob("*.safetensors*")}
-    return weights == {WEIGHTS} or not (location.folder / "config.json").exists()
+    of_adapters = all(name.endswith((WEIGHTS, MLX_WEIGHTS)) for name in weights)  # mlx-lm numbers its checkpoints.
+    return bool(weights and of_adapters) or not (location.folder / "config.json").exists()
 
 
 def _plain(location: Location) -> Checkpoint:
@@ -66,7 +67,7 @@ def _plain(location: Location) -> Checkpoint:
 
 
 def _adapted(location: Location | None, adapter: Location) -> Checkpoint:
-    config = AdapterConfig.read(adapter.folder, name := adapter.source.model)
+    config = read_config(adapter.folder, name := adapter.source.model)
     try:
         location = location or locate(config.base_model_name_or_path or "", config.revision)
     except InputError as error:

@@ -1,9 +1,12 @@
-"""LoRA adapters. peft's own merge is the judge."""
+"""LoRA adapters. The model as it was trained is the judge."""
 
+import json
 import pickle
+import re
 import shutil
 
 import families
+import mlx.core as mx
 import numpy as np
 import outside
 import peft
@@ -11,13 +14,16 @@ import pytest
 import tiny
 import torch
 import transformers
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_model
 from safetensors.torch import load_file, save_file
 
 from tensorroll_cli.sources import open_checkpoint
 from tensorroll_cli.sources.tensor import as_matrix, widened
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-ATTENTION = ["q_proj", "v_proj"]
+ATTENTION, IDS = ["q_proj", "v_proj"], list(range(5, 21))
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 GPT2, BIASED = {"model_type": "gpt2"}, {"attention_bias": True}
 CASES = {
@@ -28,6 +34,20 @@ CASES = {
     "embeddings": (UNTIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "embeddings-dora": (UNTIED, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
     "tied-embedding": (TIED, {"target_modules": ["embed_tokens"]}),
+    "tied-head": (TIED, {"target_modules": ["lm_head"]}),
+    "tied-head-dora": (TIED, {"target_modules": ["lm_head", "q_proj"], "use_dora": True}),
+    "head-kept-tied": (TIED, {"target_modules": ["lm_head"], "ensure_weight_tying": True}),
+    "dora-kept-tied": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}),
+    "tied-gpt2": (GPT2, {"target_modules": ["wte"], "ensure_weight_tying": True}),
+    "tied-gemma": ({"model_type": "gemma3_text", **families.GEMMA}, {"target_modules": ["embed_tokens"]}),
+    "saved-head-kept-tied": (TIED, {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+    "saved-and-adapted": (TIED, {"modules_to_save": ["embed_tokens"], "target_modules": ["lm_head"]}),
+    "tokens-of-the-head": (TIED, {"trainable_token_indices": {"lm_head": [9, 8]}}),
+    "tokens-of-each-end": (TIED, {"trainable_token_indices": {"embed_tokens": [7], "lm_head": [9, 8]}}),
+    "tokens-of-both-ends": (TIED, {"trainable_token_indices": {"embed_tokens": [7], "lm_head": [7]}}),
+    "some-layers": ({}, {"layers_to_transform": 1, "exclude_modules": ["v_proj"]}),
+    "by-pattern": ({}, {"target_modules": r".*\.0\..*(q|up)_proj"}),
+    "weight-as-parameter": ({}, {"target_parameters": ["o_proj.weight"], "alpha_pattern": {"o_proj.weight": 3}}),
     "tied-both": (TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "kept-tied": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "saved": (UNTIED, {"modules_to_save": ["lm_head", "input_layernorm"]}),
@@ -60,38 +80,158 @@ def values(tensor, rows=None):
     return widened(tensor.read(rows or range(as_matrix(tensor.shape)[0])))
 
 
-def assert_merged_alike(checkpoint, model, tolerance=2e-6):
-    merged = model.merge_and_unload()
-    wanted, ours = merged.state_dict(), dict(checkpoint.tensors)
-    if checkpoint.config.get("tie_word_embeddings", True):
-        ours["lm_head.weight"] = next(one for name, one in ours.items() if "embed_tokens" in name or "wte" in name)
-    assert ours.keys() == wanted.keys()
-    for name, tensor in ours.items():
-        found, own = values(tensor).reshape(tensor.shape), wanted[name].float().numpy()
-        np.testing.assert_allclose(found, own, atol=2e-6, rtol=tolerance, err_msg=name)
-    assert checkpoint.config["vocab_size"] == merged.config.vocab_size
+def merged_logits(checkpoint, folder):
+    """Of its tensors and its config, as transformers loads them."""
+    folder.mkdir()
+    tensors = {name: torch.tensor(values(one).reshape(one.shape)) for name, one in checkpoint.tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_bytes(checkpoint.small_files()["config.json"])
+    return families.logits(folder, IDS)
+
+
+def live_logits(model):
+    with torch.no_grad():
+        return model.float().eval()(input_ids=torch.tensor([IDS])).logits[0]
+
+
+def assert_runs_as_trained(base, wanted, tmp_path, tolerance=2e-4):
+    checkpoint = open_checkpoint(base, lora=tmp_path / "adapter")
+    np.testing.assert_allclose(merged_logits(checkpoint, tmp_path / "merged"), wanted, atol=tolerance)
+    return checkpoint
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_merge_is_that_of_peft(case, tmp_path):
+def test_the_merge_is_the_model_that_was_trained(case, tmp_path):
     base = tiny.write_model(tmp_path / "base", **CASES[case][0])
     model = trained(base, tmp_path / "adapter", **CASES[case][1])
-    assert_merged_alike(open_checkpoint(base, lora=tmp_path / "adapter"), model)
+    checkpoint = assert_runs_as_trained(base, live_logits(model), tmp_path)
+    if case in ("kept-tied", "head-kept-tied", "saved-kept-tied", "tokens"):
+        assert checkpoint.config["tie_word_embeddings"] and "lm_head.weight" not in checkpoint.tensors
+
+
+@pytest.mark.parametrize("stored", ["both", "head alone", "another head"])
+def test_however_a_tied_base_was_saved(stored, tmp_path):
+    def add_head(tensors):
+        embedding = tensors["model.embed_tokens.weight"]
+        tensors["lm_head.weight"] = embedding.flip(0) if stored == "another head" else embedding.clone()
+        if stored == "head alone":
+            del tensors["model.embed_tokens.weight"]
+
+    tiny.edit_weights(base := tiny.write_model(tmp_path / "base", **TIED), add_head)
+    model = trained(base, tmp_path / "adapter", target_modules=["lm_head"])
+    assert_runs_as_trained(base, live_logits(model), tmp_path)
+
+
+def test_every_target_has_the_head_that_was_trained(cli, tmp_path, out):
+    base, adapter = tiny.write_model(tmp_path / "base", **TIED), tmp_path / "adapter"
+    model, text = trained(base, adapter, target_modules=["lm_head"]), "the lazy fox"
+    ids = tiny.token_ids(base, text)
+    wanted = model(torch.tensor([ids])).logits[0, -1].detach()
+    cli("quantize", adapter, "--type", "F32", "-o", out)
+    np.testing.assert_allclose(outside.llama_logits(out, text), wanted, atol=2e-3)
+    for target in "compressed-tensors", "mlx":
+        cli("quantize", adapter, "--type", "F32", "--target", target, "-o", target)
+    np.testing.assert_allclose(load_model(tmp_path / "mlx")[0](mx.array([ids]))[0, -1], wanted, atol=1e-4)
+    cli("quantize", adapter, "--type", "F32", "-o", "roll.safetensors")
+    cli("restore", "roll.safetensors", "-o", "back/")
+    for folder in "compressed-tensors", "back":
+        np.testing.assert_allclose(families.logits(tmp_path / folder, ids)[-1], wanted, atol=1e-4)
+    scored = ("--text", families.write_text(tmp_path))
+    kls = [cli.json("eval", out, "--against", source, *scored)["artifacts"][0]["kl"] for source in (adapter, base)]
+    assert kls[0] < 1e-6 < 0.01 < kls[1]
 
 
 def test_a_bf16_base_stays_bf16(tmp_path):
     model = trained(base := tiny.write_model(tmp_path / "base", dtype=torch.bfloat16), tmp_path / "adapter")
-    checkpoint = open_checkpoint(base, lora=tmp_path / "adapter")
-    assert {one.dtype for one in checkpoint.tensors.values()} == {"BF16"}
-    assert_merged_alike(checkpoint, model, 2**-7)
+    tensors, wanted = open_checkpoint(base, lora=tmp_path / "adapter").tensors, model.merge_and_unload().state_dict()
+    for name, tensor in tensors.items():
+        assert tensor.dtype == "BF16"
+        np.testing.assert_allclose(values(tensor).reshape(tensor.shape), wanted[name].float(), atol=2e-6, rtol=2**-7)
 
 
-def test_the_text_model_of_a_vision_model(tmp_path):
-    model = trained(base := families.write(tmp_path / "base", "gemma3"), tmp_path / "adapter")
-    ours = open_checkpoint(base, lora=tmp_path / "adapter").tensors
-    model.merge_and_unload().save_pretrained(tmp_path / "merged")
-    for name, wanted in families.source(tmp_path / "merged").items():
-        np.testing.assert_allclose(values(ours[name]).reshape(wanted.shape), wanted, atol=2e-6, err_msg=name)
+def test_a_vision_model_with_the_names_that_it_has_on_the_hub(tmp_path):
+    def as_on_the_hub(tensors):
+        for name in [name for name in tensors if name.startswith("vision_tower.") and "vision_model" not in name]:
+            tensors[name.replace(".", ".vision_model.", 1)] = tensors.pop(name)
+
+    tiny.edit_weights(base := families.write(tmp_path / "base", "gemma3"), as_on_the_hub)
+    model = trained(base, tmp_path / "adapter", target_modules=[*ATTENTION, "lm_head"])
+    assert_runs_as_trained(base, live_logits(model), tmp_path)
+    ours, wanted = (one.model.vision_tower for one in (families.load(tmp_path / "merged"), model.merge_and_unload()))
+    torch.testing.assert_close(ours.state_dict(), wanted.state_dict())
+
+
+STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "settings"),
+    [
+        ("qwen3_moe", {}, {"target_modules": "all-linear"}),
+        ("qwen3_moe-stacked", {}, {"target_parameters": ["gate_up_proj"], "target_modules": []}),
+        ("mixtral", {}, {"target_parameters": [*STACKS["target_parameters"], "mlp.gate.weight"]}),
+        ("granitemoe", {}, STACKS | {"rank_pattern": {"experts.down_proj": 2}}),
+        ("gpt_oss", {"intermediate_size": 64}, STACKS),
+        ("gpt_oss-mxfp4", {"intermediate_size": 64}, {"target_parameters": ["1.mlp.experts.down_proj"]}),
+        ("gemma4", GEMMA_EXPERTS, STACKS | {"target_modules": r".*language_model.*[qk]_proj"}),
+        ("glm4_moe-drafting", {}, STACKS),
+    ],
+)
+def test_stacks_of_experts(tmp_path, kind, sizes, settings):
+    model = trained(base := families.write(tmp_path / "base", kind, **sizes), tmp_path / "adapter", **settings)
+    assert_runs_as_trained(base, live_logits(model), tmp_path, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "method", "keys"),
+    [
+        ("gpt2", {}, "dora", None),
+        ("qwen3", TIED, "dora", ["model.embed_tokens", "self_attn.q_proj"]),
+        ("mixtral", {}, "lora", None),
+        ("granitemoehybrid", {}, "lora", None),
+        ("granitemoehybrid", {"num_local_experts": 0}, "lora", None),
+        ("gpt_oss", {}, "lora", None),
+        ("gemma4_text", GEMMA_EXPERTS, "lora", None),
+        ("qwen3_5_moe", {}, "lora", None),
+    ],
+)
+def test_what_mlx_lm_trains(cli, refused, tmp_path, kind, sizes, method, keys):
+    base = (tiny.write_model if kind == "gpt2" else families.write)(tmp_path / "base", kind, **sizes)
+    cli("quantize", base, "--target", "mlx", "--type", "F32", "-o", "mlx")
+    model, lora = load_model(tmp_path / "mlx")[0], {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    model.freeze()
+    linear_to_lora_layers(model, 2, lora, use_dora=method == "dora")
+    mx.random.seed(0)
+    model.update(tree_map(lambda weight: weight + 0.05 * mx.random.normal(weight.shape), model.trainable_parameters()))
+    (adapter := tmp_path / "adapter").mkdir()
+    weights, path = dict(tree_flatten(model.trainable_parameters())), str(adapter / "adapters.safetensors")
+    mx.save_safetensors(path, weights)
+    settings = {"model": str(base), "fine_tune_type": method, "num_layers": 2, "lora_parameters": lora}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    assert_runs_as_trained(base, np.array(model(mx.array([IDS]))[0]), tmp_path, 2e-3)
+    mx.save_safetensors(
+        path, {name: weight for name, weight in weights.items() if f".{len(model.layers) - 1}." not in name}
+    )
+    assert "trained weights are missing" in refused(adapter)
+
+
+@pytest.mark.parametrize("lost", ["", r"layers\.1", "v_proj", r"1\.self_attn\.q_proj\.lora_B", "lm_head", "experts"])
+@pytest.mark.parametrize("emptied", [False, True])
+def test_an_adapter_that_lacks_what_it_trained(refused, complete, tmp_path, lost, emptied):
+    weights = shutil.copytree(complete, tmp_path / "adapter") / "adapter_model.safetensors"
+    tensors = load_file(weights)
+    gone = [name for name in tensors if re.search(lost, name)]
+    left = {name: tensor for name, tensor in tensors.items() if name not in gone}
+    save_file(left | {name: torch.empty(0) for name in gone if emptied}, weights)
+    assert "ZeRO-3" in refused(weights.parent)
+
+
+@pytest.fixture(scope="module")
+def complete(tmp_path_factory):
+    root = tmp_path_factory.mktemp("complete")
+    trained(families.write(root / "base", "qwen3_moe"), root / "adapter", modules_to_save=["lm_head"], **STACKS)
+    return root / "adapter"
 
 
 @pytest.fixture
@@ -166,7 +306,6 @@ def test_calibration_and_eval_see_the_adapter(cli, model, adapter, tmp_path, out
         ({"peft_type": "ADALORA"}, "kind ADALORA"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({"alora_invocation_tokens": [1]}, "activated LoRA"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"r": 8}, "the rank 8"),
         ({"use_dora": False}, "no part of a plain LoRA"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),

@@ -1,1 +1,1 @@
-"""LoRA adapters as peft saves them, merged into their base as it is read."""
+"""LoRA adapters as peft and mlx-lm save them, merged into their base as it is read."""

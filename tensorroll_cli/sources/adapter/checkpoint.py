@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.documents import is_present
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, some
 from .. import hub
 from ..checkpoint import Checkpoint
 from ..location import Location
 from ..safetensors.file import read_tensors
 from ..side_files import LEGAL, VOCABULARIES, is_side_file, is_tokenizer_file, names_in
 from ..tensor import Tensor
-from .config import WEIGHTS, AdapterConfig
+from .config import AdapterConfig, MlxConfig
+from .mlx_lm import MlxAdapter
+from .peft import PeftAdapter
 from .placing import Merge
 
 
@@ -24,15 +26,23 @@ class AdaptedCheckpoint(Checkpoint):
 
     @cached_property
     def _merge(self) -> Merge:
-        source, folder = self._adapter.source, self._adapter.folder
+        source, config = self._adapter.source, self._config
+        path = self._adapter.folder / config.weights
         if source.hub_revision:
-            hub.fetch_weights(source.model, folder, WEIGHTS)
-        if not is_present(folder / WEIGHTS):
-            raise InputError(
-                f"{source.model}: no {WEIGHTS}; a .bin file is a pickle, which is never opened, so save the adapter "
-                "again with peft's `save_pretrained`"
-            )
-        return Merge(self._base, self._adapter, self._config, read_tensors(folder / WEIGHTS))
+            hub.fetch_weights(source.model, path.parent, path.name)
+        if not is_present(path):
+            pickled = "a .bin file is a pickle, which is never opened, so save the adapter again with `save_pretrained`"
+            remedy = "copy the last checkpoint to that name" if isinstance(config, MlxConfig) else pickled
+            raise InputError(f"{source.model}: no {path.name}; {remedy}")
+        stored = read_tensors(path)
+        merge = Merge(self._base, self._adapter, config.base_model_name_or_path)
+        if not stored:
+            merge.refuse_incomplete(f"{path.name} has no tensors")
+        if empty := [tensor.name for tensor in stored if not tensor.bytes]:
+            merge.refuse_incomplete(f"{some(empty)} in {path.name} is empty")
+        adapter = MlxAdapter(merge, config) if isinstance(config, MlxConfig) else PeftAdapter(merge, config)
+        adapter.apply(stored)
+        return merge
 
     def read_tensors(self) -> dict[str, Tensor]:
         return self._merge.tensors
@@ -75,11 +85,15 @@ class AdaptedCheckpoint(Checkpoint):
         merge, changes = self._merge, dict[str, Any]()
         if merge.untied:
             changes["tie_word_embeddings"] = False
-        if (name := merge.embedding) and merge.tensors[name].shape != self._base.tensors[name].shape:
+        if (name := merge.embedding) and merge.tensors[name].shape[0] != merge.base_tokens:
             changes["vocab_size"] = merge.tensors[name].shape[0]
         nested = self._base.side_file("config.json").get("text_config")
         return changes | ({"text_config": nested | changes} if isinstance(nested, dict) else {})
 
     def files(self) -> list[Path]:
         folder = self._adapter.folder
-        return [*self._base.files(), folder / WEIGHTS, *(folder / one for one in names_in(folder) if is_side_file(one))]
+        return [
+            *self._base.files(),
+            folder / self._config.weights,
+            *(folder / one for one in names_in(folder) if is_side_file(one)),
+        ]

@@ -1,7 +1,8 @@
 """The arithmetic of a merge, for any window of rows. A value never depends on the window or on the processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,17 +30,65 @@ def _fixed(values: Floats, axis: int) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
+class _Stored:
+    """Equal only to itself, so that a cache never serves an earlier file of the same name."""
+
+    tensor: Tensor
+
+
+@lru_cache(maxsize=4)
+def _kept(stored: _Stored) -> Floats:
+    """A stack's factors are read once for all its experts."""
+    return _whole(stored.tensor)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A matrix within a tensor of the adapter."""
+
+    stored: _Stored
+    rows: range
+    columns: range
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        rows, columns = as_matrix(tensor.shape)
+        return cls(_Stored(tensor), range(rows), range(columns))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = len(self.rows), len(self.columns)
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    def turned(self) -> Self:
+        return replace(self, transposed=not self.transposed)
+
+    def band(self, number: int, count: int) -> Self:
+        """One of so many equal bands of its rows."""
+        height = self.shape[0] // count
+        band = slice(number * height, (number + 1) * height)
+        return replace(self, columns=self.columns[band]) if self.transposed else replace(self, rows=self.rows[band])
+
+    def read(self) -> Floats:
+        values = _kept(self.stored)[np.ix_(self.rows, self.columns)]
+        return values.T if self.transposed else values
+
+
+@dataclass(frozen=True, eq=False)
 class LowRankUpdate:
     base: Tensor
-    down: Tensor
+    down: Factor
     """peft's A, as [rank, inputs]."""
-    up: Tensor
+    up: Factor
     """Its B, as [outputs, rank]."""
     scale: float
     transposed: bool
     """Whether the base is [inputs, outputs]."""
     magnitudes: Tensor | None
     """For DoRA: the length that each output's weights are given."""
+    outputs: slice | None = None
+    """Those of the base that it changes, if not all."""
 
     def summed(self, rows: range) -> Doubles:
         left, right = _factors(self)
@@ -59,7 +108,11 @@ class LowRankUpdate:
 
 @lru_cache(maxsize=16)
 def _factors(update: LowRankUpdate) -> tuple[Floats, Doubles]:
-    down, up = _fixed(_whole(update.down), 0), _fixed(_whole(update.up), 1)
+    down, up = _fixed(update.down.read(), 0), _fixed(update.up.read(), 1)
+    if update.outputs:
+        spread = np.zeros((update.base.shape[update.transposed], up.shape[1]), np.float32)
+        spread[update.outputs] = up
+        up = spread
     left, right = (down.T, up.T) if update.transposed else (up, down)
     return left, right.astype(np.float64)
 
@@ -86,6 +139,22 @@ class ReplacedRows:
 
 
 @dataclass(frozen=True)
+class ReplacedBands:
+    base: Tensor
+    bands: dict[range, Tensor]
+
+    def __call__(self, rows: range) -> Values:
+        values = self.base.read(rows)
+        for band, tensor in self.bands.items():
+            start, stop = max(band.start, rows.start), min(band.stop, rows.stop)
+            if start < stop:
+                values[start - rows.start : stop - rows.start] = tensor.read(
+                    range(start - band.start, stop - band.start)
+                )
+        return values
+
+
+@dataclass(frozen=True)
 class AddedBias:
     base: Tensor
     values: Tensor
@@ -95,7 +164,7 @@ class AddedBias:
         return narrowed(_whole(self.base) + np.float32(self.scale) * _whole(self.values), self.base.dtype)
 
 
-def merged(change: LowRankUpdate | ReplacedRows | AddedBias) -> Decoded:
+def merged(change: LowRankUpdate | ReplacedRows | ReplacedBands | AddedBias) -> Decoded:
     """In the type of its base, as peft leaves it."""
     base = change.base
     stride = base.bytes // as_matrix(base.shape)[0]

@@ -1,133 +1,150 @@
-"""Which tensor of the base each tensor of an adapter changes, and how."""
+"""A base's tensors, as an adapter changes them one by one."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
+from functools import cached_property
+from typing import NamedTuple, NoReturn
 
 from ...runtime.errors import InputError, some
-from ...runtime.observer import warn
 from ..checkpoint import Checkpoint
 from ..location import Location
-from ..tensor import Tensor
-from .config import CONFIG, MERGE_IT, AdapterConfig
-from .merging import AddedBias, LowRankUpdate, ReplacedRows, merged
+from ..scan import window_rows, windows
+from ..tensor import Tensor, as_matrix
+from .config import MERGE_IT
+from .merging import Factor, LowRankUpdate, ReplacedBands, merged
+from .sites import EMBEDDING, HEAD, Site, Sites, common_name
 
-_KEY = re.compile(
-    r"(base_model\.model\.)?(?P<module>.+?)(\.(base_layer|modules_to_save|original_module|token_adapter))*\."
-    r"(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?|\w+)"
-)
-_WRAPPERS = ("model", "transformer", "language_model")
-"""Classes differ in how many of these lead to the same module."""
-_EMBEDDING = re.compile(r"(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight")
-_HEAD = "lm_head.weight"
-_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
-"""Their layers hold matrices as [inputs, outputs]. peft goes by the module, whatever `fan_in_fan_out` says."""
-_TOKENS = "trainable_tokens_delta"
+_IN_FIRST_LAYER = re.compile(r"(?P<prefix>.*?)(?P<layers>layers|h)\.0\..*")
 
 
-def _bare(name: str) -> str:
-    parts = name.split(".")
-    return ".".join(parts[next((at for at, part in enumerate(parts) if part not in _WRAPPERS), 0) :])
+class Product(NamedTuple):
+    """What LoRA adds to a matrix."""
+
+    down: Factor
+    """[rank, inputs]."""
+    up: Factor
+    """[outputs, rank]."""
+    scale: float
+    magnitudes: Tensor | None = None
 
 
 class Merge:
-    def __init__(self, base: Checkpoint, adapter: Location, config: AdapterConfig, stored: Sequence[Tensor]) -> None:
-        self._base, self._adapter, self._config = base, adapter, config
-        self.tensors, self._names = dict(base.tensors), {_bare(name): name for name in base.tensors}
-        self.embedding = next((own for name, own in self._names.items() if _EMBEDDING.fullmatch(name)), None)
-        self._head = self._names.setdefault(_HEAD, _HEAD)
-        self._tied = self.embedding if base.config.get("tie_word_embeddings", self._head not in self.tensors) else None
-        modules, own = defaultdict[str, dict[str, Tensor]](dict), dict[str, Tensor]()
-        for tensor in stored:
-            if not ((key := _KEY.fullmatch(tensor.name)) and tensor.numeric):
-                self._refuse_unknown([tensor.name])
-            if ".original_module." in tensor.name:
-                self._replace(f"{key['module']}.{key['part']}", tensor)
-            else:
-                modules[key["module"]][key["part"].removesuffix(".weight")] = tensor
-        settings = config.ranks_and_scales(list(modules), adapter.folder / CONFIG)
-        for module, parts in modules.items():
-            for part in [part for part in parts if not part.startswith("lora_") and part != _TOKENS]:
-                tensor = parts.pop(part)
-                if config.copies(module) and (name := self._names.get(_bare(f"{module}.{part}"))) in self._ends:
-                    own[name] = replace(tensor, name=name)
-                else:
-                    self._replace(f"{module}.{part}", tensor)
-        for module, parts in modules.items():
-            if parts:
-                self._update(module, parts, *settings[module])
-        self.untied = bool(own) and not (config.ensure_weight_tying and self._tied in own)
+    """The embedding and a tied head are two tensors here, since an adapter may change either one alone."""
+
+    def __init__(self, base: Checkpoint, adapter: Location, trained_on: str | None) -> None:
+        self.base, self.adapter, self._trained_on = base, adapter, trained_on
+        self._tensors, self._bands = dict(base.tensors), defaultdict[str, dict[range, Tensor]](dict)
+        names = {common_name(name): name for name in base.tensors}
+        self.embedding = next((name for common, name in names.items() if EMBEDDING.fullmatch(common)), None)
+        self.head = names.get(HEAD, HEAD)
+        flags = (config.get("tie_word_embeddings") for config in (base.config, base.side_file("config.json")))
+        stated = [flag for flag in flags if flag is not None]
+        self._may_tie = any(stated) or not stated
+        if self._may_tie:
+            self._add_the_other_end()
+        self.base_tokens = self._tensors[self.embedding].shape[0] if self.embedding else 0
+        self.sites = Sites(self._tensors, base.config.get("model_type"))
+        self.untied = False
         """Whether a head that was the embedding no longer is."""
-        if self._tied:
-            shared = own[self._tied] if own and not self.untied else self.tensors[self._tied]
-            ends = self._ends if self.untied or self._head in self.tensors else [self._tied]
-            self.tensors |= {name: replace(own.get(name, shared), name=name) for name in ends}
 
-    @property
-    def _ends(self) -> list[str]:
-        return [self._tied, self._head] if self._tied else []
+    def _add_the_other_end(self) -> None:
+        if self.embedding:
+            self._tensors.setdefault(self.head, replace(self._tensors[self.embedding], name=self.head))
+        elif self.head in self._tensors:
+            layers = (name for name in self._tensors if common_name(name).startswith(("layers.0.", "h.0.")))
+            if layer := _IN_FIRST_LAYER.fullmatch(next(layers, "")):
+                self.embedding = layer["prefix"] + ("wte.weight" if layer["layers"] == "h" else "embed_tokens.weight")
+                self._tensors[self.embedding] = replace(self._tensors[self.head], name=self.embedding)
 
-    def _refuse(self, cause: str) -> NoReturn:
-        base = self._config.base_model_name_or_path
-        raise InputError(
-            f"{self._adapter.source.model} does not fit {self._base.source.model}: {cause}; "
-            f"give the model that it was trained on{f', which it names as {base}' * bool(base)}"
+    @cached_property
+    def tied(self) -> bool:
+        """In the base. transformers does not tie two that are stored and differ."""
+        if not (self._may_tie and self.embedding):
+            return False
+        embedding, head = self.base.tensors.get(self.embedding), self.base.tensors.get(self.head)
+        if not (embedding and head):
+            return True
+        bands = windows(as_matrix(head.shape)[0], window_rows(head.shape))
+        return head.shape == embedding.shape and all(
+            head.read(rows).tobytes() == embedding.read(rows).tobytes() for rows in bands
         )
 
-    def _refuse_unknown(self, names: Sequence[str]) -> NoReturn:
-        raise InputError(f"{self._adapter.source.model}: {some(names)} is no part of a plain LoRA adapter; {MERGE_IT}")
+    def is_tied_end(self, name: str) -> bool:
+        return name in (self.embedding, self.head) and self.tied
 
-    def _changed_by(self, name: str) -> Tensor:
-        found = name if name in self.tensors else self._names.get(_bare(name), name)
-        if not ((tensor := self.tensors.get(self._tied or "" if found in self._ends else found)) and tensor.numeric):
-            self._refuse(f"it changes {name}, which the model lacks")
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Once every change is made."""
+        banded = {name: merged(ReplacedBands(self._tensors[name], bands)) for name, bands in self._bands.items()}
+        tensors = self._tensors | banded
+        return tensors if self.untied else {name: tensors[name] for name in self.base.tensors}
+
+    def tensor(self, name: str) -> Tensor:
+        """What the trained model had under that name, as it is so far."""
+        tensor = self.sites.tensor(name)
+        if not (tensor and tensor.numeric):
+            self.refuse_base(f"it changes {name}, which the model lacks")
         return tensor
 
-    def _replace(self, name: str, tensor: Tensor) -> None:
-        if _bare(name).startswith(("score.", "classifier.")) and _bare(name) not in self._names:
-            raise InputError(f"{self._adapter.source.model}: it adds the classification head {name}; {MERGE_IT}")
-        base = self._changed_by(name)
-        by_token = int(base.name in (self.embedding, self._head))
+    def store(self, tensor: Tensor, both_ends: bool = False) -> None:
+        """With `both_ends`, what changes the embedding or the head changes the other too, if the base ties them."""
+        self._tensors[tensor.name] = tensor
+        if not (self.embedding and self.is_tied_end(tensor.name)):
+            return
+        if both_ends:
+            self._tensors |= {name: replace(tensor, name=name) for name in (self.embedding, self.head)}
+        else:
+            self.untied = True
+
+    def replace(self, name: str, tensor: Tensor, both_ends: bool) -> None:
+        if common_name(name).startswith(("score.", "classifier.")) and not self.sites.tensor(name):
+            raise InputError(f"{self.adapter.source.model}: it adds the classification head {name}; {MERGE_IT}")
+        base = self.tensor(name)
+        by_token = int(base.name in (self.embedding, self.head))
         if tensor.shape[by_token:] != base.shape[by_token:]:
-            self._refuse(f"its {name} has the shape {list(tensor.shape)}, not {list(base.shape)}")
-        self.tensors[base.name] = replace(tensor, name=base.name)
+            self.refuse_base(f"its {name} has the shape {list(tensor.shape)}, not {list(base.shape)}")
+        self.store(replace(tensor, name=base.name), both_ends)
 
-    def _update(self, module: str, parts: dict[str, Tensor], rank: int, scale: float) -> None:
-        base = self._changed_by(f"{module}.weight")
-        if rows := parts.pop(_TOKENS, None):
-            places = self._config.trained_tokens(module)
-            if rows.shape != (len(places), base.shape[-1]) or not all(0 <= one < base.shape[0] for one in places):
-                self._refuse(f"its trainable_token_indices do not suit {module}, of the shape {list(base.shape)}")
-            self.tensors[base.name] = merged(ReplacedRows(base, rows, places))
-        if parts:
-            self._add_product(module, self.tensors[base.name], parts, rank, scale)
+    def site(self, name: str) -> Site:
+        site = self.sites.of(name)
+        if not (site and self._tensors[site.tensor].numeric):
+            self.refuse_base(f"it changes {name}, which the model lacks")
+        return site
 
-    def _add_product(self, module: str, base: Tensor, parts: Mapping[str, Tensor], rank: int, scale: float) -> None:
-        table = "lora_embedding_A" in parts
-        wanted = [f"lora_{'embedding_' * table}{letter}" for letter in "AB"]
-        wanted += ["lora_magnitude_vector"] * self._config.use_dora
-        if others := [one.name for part, one in parts.items() if part not in (*wanted, "lora_B.bias")]:
-            self._refuse_unknown(others)
-        if lacking := [part for part in wanted if part not in parts]:
-            raise InputError(f"{self._adapter.source.model}: {module} lacks its {lacking[0]}; save the adapter again")
-        down, up, magnitudes = parts[wanted[0]], parts[wanted[1]], parts.get("lora_magnitude_vector")
-        transposed = table or (self._base.config.get("model_type") in _CONV1D and _bare(f"{module}.weight") != _HEAD)
+    def add(self, module: str, site: Site, product: Product, both_ends: bool = False) -> None:
+        base = self._tensors[site.tensor]
+        if site.rows:
+            base = self._bands[site.tensor].get(site.rows) or base.part(base.name, site.rows)
         if len(base.shape) != 2:
-            raise InputError(f"{self._adapter.source.model}: it adapts {module}, which is no matrix; {MERGE_IT}")
-        if down.shape[:1] != (rank,):
-            path = self._adapter.folder / CONFIG
-            raise InputError(f"{path}: it gives {module} the rank {rank}, but its weights have another; correct it")
-        outputs, inputs = base.shape[:: -1 if transposed else 1]
-        bias = parts.get("lora_B.bias")
-        if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)) or any(
-            one.shape != (outputs,) for one in (magnitudes, bias) if one
+            raise InputError(f"{self.adapter.source.model}: it adapts {module}, which is no matrix; {MERGE_IT}")
+        height, inputs = base.shape[::-1] if site.transposed else base.shape
+        outputs = len(range(height)[site.outputs or slice(None)])
+        down, up, scale, magnitudes = product
+        rank = down.shape[0]
+        if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)) or (
+            magnitudes and magnitudes.shape != (height,)
         ):
-            self._refuse(f"{module} has {inputs} inputs and {outputs} outputs, unlike its factors")
-        if base.name == self._tied and not self._config.ensure_weight_tying:
-            warn(f"{module} is tied, so its update changes both the embedding and the head, as in peft's merge")
-        self.tensors[base.name] = merged(LowRankUpdate(base, down, up, scale, transposed, magnitudes))
-        if bias:
-            before = self._changed_by(f"{module}.bias")
-            self.tensors[before.name] = merged(AddedBias(before, bias, scale))
+            self.refuse_base(f"{module} has {inputs} inputs and {outputs} outputs, unlike its factors")
+        changed = merged(LowRankUpdate(base, down, up, scale, site.transposed, magnitudes, site.outputs))
+        if site.rows:
+            self._bands[site.tensor][site.rows] = changed
+        else:
+            self.store(changed, both_ends)
+
+    def refuse_base(self, cause: str) -> NoReturn:
+        named = f", which it names as {self._trained_on}" if self._trained_on else ""
+        raise InputError(
+            f"{self.adapter.source.model} does not fit {self.base.source.model}: {cause}; "
+            f"give the model that it was trained on{named}"
+        )
+
+    def refuse_unknown(self, names: Sequence[str]) -> NoReturn:
+        raise InputError(f"{self.adapter.source.model}: {some(names)} is no part of a plain LoRA adapter; {MERGE_IT}")
+
+    def refuse_incomplete(self, cause: str) -> NoReturn:
+        raise InputError(
+            f"{self.adapter.source.model}: the adapter's trained weights are missing: {cause}; save it again, and "
+            "under DeepSpeed's ZeRO-3 or FSDP gather its weights first (stage3_gather_16bit_weights_on_model_save)"
+        )
