@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,12 +12,23 @@ import numpy as np
 import xxhash
 
 from ..formats.hessian import Floats
+from ..models.parameters import Parameter
 from ..runtime import limits
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, some
 from ..sources.gguf.header import read_header
 
 _SUMS = ".in_sum2"
 _MOST_NAME_BYTES = 4096
+_OTHER_SPELLINGS = {
+    "attn_kv_b": "attn_k_b",
+    "attn_k_b": "attn_kv_b",
+    "attn_v_b": "attn_kv_b",
+    "ffn_gate_up_exps": "ffn_up_exps",
+    "ffn_gate_exps": "ffn_gate_up_exps",
+    "ffn_up_exps": "ffn_gate_up_exps",
+    "output": "token_embd",
+}
+"""What one conversion of a model has, and what another conversion of the same model has in its place."""
 _Places = dict[str, tuple[int, int]]
 """By name: the offset of its values, and their number."""
 
@@ -42,18 +55,52 @@ class Imatrix:
     def __contains__(self, name: str) -> bool:
         return name in self._sums
 
+    def check(self, parameters: Sequence[Parameter]) -> None:
+        """Refuses another model's, as far as shapes tell."""
+        matrices = {parameter.standard_name: parameter for parameter in parameters if parameter.role.matrix}
+        for name in filter(self.__contains__, matrices):
+            self._check_length(matrices[name])
+        names = {parameter.standard_name for parameter in parameters}
+        if strangers := [name for name in self._sums if names.isdisjoint((name, _respelt(name)))]:
+            raise self._of_another_model(f"it has values for {some(strangers)}, which this model lacks")
+
+        # llama-imatrix does not run the layers that draft further tokens.
+        drafting = {parameter.layer for parameter in parameters if ".nextn." in parameter.standard_name}
+        layers = {name: matrix.layer for name, matrix in matrices.items() if matrix.layer is not None}
+        depth = max((layer + 1 for layer in layers.values() if layer not in drafting), default=0)
+        measured = max((layer + 1 for name, layer in layers.items() if name in self), default=0)
+        if measured < depth:
+            raise self._of_another_model(f"it ends after {measured} of this model's {depth} layers")
+
+    def _check_length(self, matrix: Parameter) -> None:
+        name, columns = matrix.standard_name, matrix.shape[-1]
+        stacked = matrix.expert.of if matrix.expert else math.prod(matrix.shape[:-2])
+        length = len(self._sums[name])
+        if length == stacked * columns or (length == columns and not matrix.expert):
+            return
+        if matrix.expert and length % columns == 0:
+            raise self._of_another_model(f"it has values for {length // columns} experts of {name}, not {stacked}")
+        raise self._of_another_model(f"it has {length} values for {name}, not {stacked * columns}")
+
+    def _of_another_model(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.path}: {cause}, so it is another model's; run llama-imatrix on this model, or leave out --imatrix"
+        )
+
     def importance(self, name: str, columns: int, expert: int | None = None) -> Floats:
         """Up to a factor. `name` is the tensor's in GGUF, and a stack has each expert's values in turn."""
         sums = self._sums.get(name, np.empty(0, np.float32))
         if expert is not None and len(sums) % columns == 0:
             sums, name = sums[expert * columns : (expert + 1) * columns], f"expert {expert} of {name}"
         if len(sums) != columns:
-            raise InputError(
-                f"{self.path}: it has {len(sums)} values for {name}, not {columns}; is it another model's?"
-            )
+            raise self._of_another_model(f"it has {len(sums)} values for {name}, not {columns}")
         if not np.all(np.isfinite(sums) & (sums >= 0)):
             raise InputError(f"{self.path}: {name} has negative or non-finite values; run llama-imatrix again")
         return sums
+
+
+def _respelt(name: str) -> str:
+    return re.sub(r"\w+(?=\.weight$)", lambda kind: _OTHER_SPELLINGS.get(kind[0], kind[0]), name)
 
 
 def _in_gguf(path: Path) -> _Places:

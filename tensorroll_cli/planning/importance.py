@@ -132,6 +132,7 @@ class Importances:
         resources: Resources,
     ) -> None:
         """Finds each matrix in the statistics: by its name, or else by its content. Refuses another model's."""
+        self._check_imatrix()
         if not (statistics := self.statistics):
             return
         manifest, names = statistics.manifest, [one.source.name for one in matrices]
@@ -161,6 +162,16 @@ class Importances:
             warn(
                 f"{statistics.path} has nothing for {share:.1%} of the weights, which are encoded without it: {listed}"
             )
+
+    def _check_imatrix(self) -> None:
+        if not self.imatrix:
+            return
+        if not self._model.family and self._model.converted is None:
+            raise InputError(
+                f"{self.imatrix.path}: it names tensors as GGUF does, and those names are not known for "
+                f"{self._model.source.model}; give the model as a GGUF file, or give --stats instead"
+            )
+        self.imatrix.check(self._model.parameters("given an importance matrix"))
 
     def best_for(self, parameter: Parameter) -> GuideRef | None:
         if (name := parameter.source.name) in self._matches:
