@@ -1,10 +1,11 @@
-"""The parameters of a model that comes as GGUF. Nothing here knows one architecture from another."""
+"""The parameters of a model that comes as GGUF. One rule serves every architecture."""
 
 import re
 from dataclasses import replace
 
 from ..sources.gguf.checkpoint import NEARLY_EXACT, GgufCheckpoint
-from ..sources.tensor import Tensor
+from ..sources.tensor import DTYPE_BITS, Tensor
+from .gguf_floats import names_of_floats
 from .parameters import (
     ATTENTION_OUT,
     DOWN,
@@ -27,15 +28,9 @@ _ROLES = {"attn_q": QUERY, "attn_k": KEY, "attn_v": VALUE, "attn_qkv": QKV, "att
 _ROLES |= {"ffn_gate": GATE, "ffn_up": UP, "ffn_gate_up": UP, "ffn_down": DOWN, "token_embd": EMBEDDING, "output": HEAD}
 _NAME = re.compile(r"(?P<stack>.*?blk\.(?P<layer>\d+)\.)?(?P<kind>.*?)(_exps|_shexp)?\.weight")
 _SMALLEST_BLOCK = 32
-_READ_AS_FLOATS = re.compile(
-    r"norm|conv|patch|neck|stem"  # Operands of normalization and convolution.
-    r"|pos(?!t)|rel_b|_ape|token_types|codebook"  # Tables that are added, sliced or resized.
-    r"|first|lerp|coef|bias|input_proj"  # Factors that are applied element by element, or transposed first.
-    r"|gate_inp|router|indexer"  # Routers, where a small error changes a choice.
-)
 
 
-def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
+def _is_matrix(tensor: Tensor, floats: re.Pattern[str], has_narrower: bool) -> bool:
     """Whether the runtime only multiplies by it, or looks its rows up, so that it may have any format.
 
     Where the converter wrote most matrices in 16 bits or fewer, what it kept in F32 it kept for a reason.
@@ -43,17 +38,21 @@ def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
     if tensor.dtype == NEARLY_EXACT:
         return tensor.bytes > 0
     shaped = len(tensor.shape) in (2, 3) and tensor.shape[-2] > 1 and tensor.shape[-1] % _SMALLEST_BLOCK == 0
-    named = tensor.name.endswith(".weight") and not _READ_AS_FLOATS.search(tensor.name)
+    named = tensor.name.endswith(".weight") and not floats.search(tensor.name)
     return tensor.numeric and shaped and named and not (has_narrower and tensor.dtype == "F32")
 
 
 def parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
     """In the order of the file. Each matrix of a stack is a parameter of its own, as it has its own inputs."""
     tensors, found = checkpoint.tensors, []
-    has_narrower = any(one.dtype != "F32" and _is_matrix(one, False) for one in checkpoint.stored.values())
+    floats = names_of_floats(str(checkpoint.header.metadata.get("general.architecture")))
+    has_narrower = any(
+        tensor.dtype not in DTYPE_BITS or (tensor.dtype != "F32" and _is_matrix(tensor, floats, False))
+        for tensor in checkpoint.stored.values()
+    )
     for name, tensor in tensors.items():
         whole, parts = Parameter(name, name, tensor.shape, EXACT, source=tensor), _NAME.fullmatch(name)
-        if parts and _is_matrix(checkpoint.stored[name], has_narrower):
+        if parts and _is_matrix(checkpoint.stored[name], floats, has_narrower):
             role, layer = _ROLES.get(parts["kind"], MATRIX), int(parts["layer"]) if parts["layer"] else None
             tied = role == EMBEDDING and "output.weight" not in tensors
             norm = tensors.get("output_norm.weight" if tied or role == HEAD else f"{parts['stack']}{role.norm}.weight")

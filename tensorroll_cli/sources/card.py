@@ -12,6 +12,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _TAG = re.compile(r"[^/\\]+")
 """peft writes the path of a base into a tag."""
 _LINK = re.compile(r"https?://\S+|\w[\w.-]*")
+_UNSTATED = re.compile(r"(?i)|~|null|none|nil|\.?nan|n/a|true|false|-+|\[?more information needed\]?")
+"""YAML's null, and what tools and templates leave in a field that nobody filled in."""
 
 
 class Card(Document):
@@ -22,6 +24,15 @@ class Card(Document):
     languages: tuple[str, ...] | None = None
     base_models: tuple[str, ...] | None = None
     """Hub ids. Trainers also write local paths there, which are left out."""
+
+
+def is_stated(text: str) -> bool:
+    return not _UNSTATED.fullmatch(text.strip())
+
+
+def is_commit(name: str) -> bool:
+    """The Hub's cache names folders so, and what is made from one often takes its name."""
+    return bool(re.fullmatch(r"[0-9a-fA-F]{40}", name))
 
 
 def _front_matter(path: Path) -> dict[str, Any]:
@@ -47,8 +58,9 @@ def card_of(found: Mapping[str, object]) -> tuple[str | None, Card]:
 
     def texts(key: str, shape: re.Pattern[str] | None = None) -> tuple[str, ...]:
         listed = value if isinstance(value := found.get(key), list) else [value]
-        words = (one.strip().encode(errors="replace").decode() for one in listed if isinstance(one, str))
-        return tuple(dict.fromkeys(one for one in words if one and (not shape or shape.fullmatch(one))))
+        words = (" ".join(text.split()).encode(errors="replace").decode() for text in listed if isinstance(text, str))
+        stated = (text for text in words if is_stated(text) and not is_commit(text))
+        return tuple(dict.fromkeys(text for text in stated if not shape or shape.fullmatch(text)))
 
     def first(key: str, shape: re.Pattern[str] | None = None) -> str | None:
         return next(iter(texts(key, shape)), None)

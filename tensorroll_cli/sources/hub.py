@@ -37,6 +37,14 @@ def fetch_weights(repo: str, folder: Path, single: str = SINGLE) -> None:
     _fetch(repo, folder, wanted if wanted <= set(names) else others | wanted.intersection(names))
 
 
+def cached_repository(commit: str) -> str | None:
+    """The model that the cache holds at this commit. A copy of a repository has its commits, and then none is named."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = [path.parents[1].name for path in Path(HF_HUB_CACHE).glob(f"models--*/snapshots/{commit}")]
+    return folders[0].removeprefix("models--").replace("--", "/") if len(folders) == 1 else None
+
+
 def _fetch(repo: str, folder: Path, names: Iterable[str], unless_gated: bool = False) -> None:
     from huggingface_hub.errors import GatedRepoError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from . import hub
-from .card import HUB_ID, Card, read_card
+from .card import HUB_ID, Card, is_commit, read_card
 from .safetensors.shards import INDEX
 
 
@@ -82,6 +82,8 @@ def locate(model: str, revision: str | None) -> Location:
     )
     if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", folder.as_posix()):
         name, revision = cached[1].replace("--", "/"), cached[2]
+    elif is_commit(name) and (repository := hub.cached_repository(name)):  # A copy of such a folder.
+        name, revision = repository, name
     return Location(_source(str(path), name, revision, folder), folder, file)
 
 

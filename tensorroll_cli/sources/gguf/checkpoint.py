@@ -1,40 +1,39 @@
 """A GGUF file as the source of weights, whatever its architecture."""
 
-import re
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import DamagedError, InputError, some
-from ..card import card_of
 from ..checkpoint import Checkpoint
 from ..file_type import file_type
 from ..location import Location
 from ..tensor import DTYPE_BITS, Tensor
 from .header import Header
-from .parts import named_parts, read_whole, whole_path
+from .identity import identified
+from .parts import gguf_files_in, model_in, named_parts, read_whole
 from .tensors import decoded, stored
 
 NEARLY_EXACT = "Q8_0"
 """It loses so little that it can stand for the original. Encoding a narrower type again would add to its error."""
-_HUB, _BASE = "https://huggingface.co/", re.compile(r"base_model\.\d+\.repo_url")
+_OTHER_WEIGHTS = ("*.safetensors.index.json", "pytorch_model*.bin", "consolidated*.pth")
+"""A folder with these is a checkpoint, and a GGUF file in it is only something that was made from it."""
 
 
 class GgufCheckpoint(Checkpoint):
     suffix = ".gguf"
 
     def __init__(self, location: Location) -> None:
+        if location.file is None:
+            file = model_in(location.folder)
+            location = replace(location, file=file, source=location.source.model_copy(update={"model": str(file)}))
         super().__init__(location)
         self.path = path = Path(self.source.model)
         if missing := [part.name for part in named_parts(path) if not part.exists()]:
             raise InputError(f"{path}: its part {missing[0]} is missing; keep the parts together")
-        general = {key[8:]: value for key, value in self.header.metadata.items() if key.startswith("general.")}
-        bases = [str(url).removeprefix(_HUB) for key, url in general.items() if _BASE.fullmatch(key)]
-        front_matter = {key.replace(".", "_"): value for key, value in general.items()}
-        license, card = card_of(front_matter | {"language": general.get("languages"), "base_model": bases})
-        name = name if isinstance(name := general.get("name"), str) else whole_path(path).stem
-        self.source = self.source.model_copy(update={"name": name, "license": license, "card": card})
+        self.source = identified(self.source, path, self.header.metadata)
 
     def __getstate__(self) -> dict[str, Any]:
         """A cluster's worker has no use for the vocabulary."""
@@ -42,8 +41,10 @@ class GgufCheckpoint(Checkpoint):
 
     @classmethod
     def claims(cls, location: Location) -> bool:
-        file = location.file
-        return file is not None and (file.suffix.lower() == cls.suffix or file_type(file).container == "gguf")
+        if file := location.file:
+            return file.suffix.lower() == cls.suffix or file_type(file).container == "gguf"
+        has_others = any(any(location.folder.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+        return bool(gguf_files_in(location.folder)) and not (has_others or location.source.hub_revision)
 
     @cached_property
     def header(self) -> Header:

@@ -13,7 +13,7 @@ from ...runtime.errors import DamagedError, InputError
 from ...runtime.sizes import rounded
 from ..file_type import file_type
 
-ALIGNMENT = 32
+ALIGNMENT, _VERSIONS = 32, (2, 3)
 BYTE, UINT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY = 0, 2, 4, 5, 6, 7, 8, 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 LENGTH = struct.Struct("<Q")
@@ -111,7 +111,13 @@ def read_header(path: Path) -> Header:
 
 
 def _parse(reader: _Reader, path: Path) -> Header:
-    if reader.take(4) != b"GGUF" or reader.numbers("I")[0] not in (2, 3):
+    mark, version = reader.take(4), reader.take(4)
+    if mark == b"GGUF" and int.from_bytes(version, "big") in _VERSIONS:
+        raise InputError(
+            f"{path}: its byte order is big-endian, and only little-endian GGUF is read; "
+            "convert the model again without --bigendian, or run `gguf-convert-endian FILE little` on a copy"
+        )
+    if mark != b"GGUF" or int.from_bytes(version, "little") not in _VERSIONS:
         raise ValueError("it does not start with GGUF and version 2 or 3")
     tensor_count, key_count = reader.numbers("Q", 2)
     reader.expect(LENGTH.size * (tensor_count + key_count))

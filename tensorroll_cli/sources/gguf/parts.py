@@ -4,10 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ...runtime.errors import DamagedError
+from ...runtime.errors import DamagedError, InputError, some
+from ..file_type import file_type
 from .header import Header, read_header
 
 _SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_COMPANION = re.compile(r"(?i)mmproj|^imatrix|imatrix\.gguf$")
 
 
 def part_path(output: Path, suffix: str) -> Path:
@@ -28,6 +30,22 @@ def named_parts(path: Path) -> list[Path]:
     if not path.exists() or not (found := _SUFFIX.search(path.name)) or int(found[2]) < 2:
         return [path]
     return [part_path(whole_path(path), f"-{n + 1:05}-of-{found[2]}.gguf") for n in range(int(found[2]))]
+
+
+def gguf_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".gguf" and not path.is_dir())
+
+
+def model_in(folder: Path) -> Path:
+    """The first part of the folder's one model. A projector, an importance matrix or our own output may lie by it."""
+    firsts = {whole_path(path): path for path in reversed(gguf_files_in(folder))}
+    models = sorted(path for whole, path in firsts.items() if not _COMPANION.search(whole.name))
+    originals = [path for path in models if not file_type(path).marks]
+    candidates = originals or models or sorted(firsts.values())
+    if len(candidates) > 1:
+        names = some(path.name for path in candidates)
+        raise InputError(f"{folder}: it holds several GGUF models ({names}); give one of those files")
+    return candidates[0]
 
 
 def read_whole(path: Path) -> Header:

@@ -18,11 +18,8 @@ from ...runtime.observer import warn
 from ...runtime.sizes import rounded
 from ...sources.gguf.checkpoint import GgufCheckpoint
 from ...sources.gguf.header import ALIGNMENT
-from ...sources.gguf.header import Value as Value
-from ...sources.gguf.header import encode_metadata as encode_metadata
 from ...sources.location import Source
 from ...sources.tensor import DTYPE_BITS
-from .. import origins as origins
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
 from ..stacks import place_in_stack
@@ -30,10 +27,7 @@ from ..target import Customs, FlatTarget, Overhead, TargetOptions
 from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
 from .outline import Outline, Shaped
-from .overrides import overridden as overridden
 from .reader import GgufFile
-from .vocabulary import loadable_name as loadable_name
-from .vocabulary import vocabulary_metadata as vocabulary_metadata
 
 _LONGEST_BLOCK, _TERNARY_ROWS = 256, 4
 _NOT_LOOKED_UP = ("TQ1_0", "TQ2_0", "NVFP4")
@@ -213,7 +207,7 @@ class GgufTarget(FlatTarget):
         if self._language:
             return metadata.language_entries(self._language, self.source, self.options)
         if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint):
-            return metadata.carried_entries(checkpoint, self.options)
+            return metadata.carried_entries(checkpoint, self.source, self.options)
         return metadata.bare_entries()
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:

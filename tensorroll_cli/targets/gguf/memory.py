@@ -12,7 +12,8 @@ _BATCH, _CELLS = 512, 256
 _SMALL_TENSORS = 256
 """Values for each token of a batch: positions, norms' sums and the like."""
 _PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "cohere2": 4, "olmo2": 4, "exaone4": 4}
-"""Every so many layers, one sees the whole context. These architectures need no key to say so."""
+_PERIODS |= {"afmoe": 4, "exaone-moe": 4, "plamo3": 8, "lfm2": 0}
+"""Every so many layers, one sees the whole context; with 0, none does. These architectures need no key to say so."""
 _ATTENDS = re.compile(r"blk\.(\d{1,9})\.attn_(output|out)\.weight")
 _RECURS = re.compile(r"blk\.(\d{1,9})\.(ssm_out|shortconv\.out_proj)\.weight")
 
@@ -37,7 +38,7 @@ def _layers_with(outline: Outline, rule: re.Pattern[str]) -> set[int]:
 def _sliding(outline: Outline) -> list[bool]:
     """An architecture that is not known to slide is taken not to, which errs on the safe side."""
     key, windowed = "attention.sliding_window_pattern", bool(outline.number("attention.sliding_window"))
-    if isinstance(outline.keys.get(key), list):
+    if outline.is_by_layer(key):
         return [windowed and bool(one) for one in outline.by_layer(key)]
     period = outline.number(key, _PERIODS[name]) if (name := outline.architecture) in _PERIODS else 1
     return [windowed and (not period or layer % period < period - 1) for layer in range(outline.layers)]
@@ -45,14 +46,15 @@ def _sliding(outline: Outline) -> list[bool]:
 
 def _cached_widths(outline: Outline) -> dict[int, int]:
     """The values that a token leaves in each layer that has a cache of its own."""
-    heads, sliding, widths = outline.number("attention.head_count"), _sliding(outline), {}
-    kv_heads = outline.by_layer("attention.head_count_kv", heads)
+    heads, sliding, widths = outline.by_layer("attention.head_count"), _sliding(outline), {}
+    kv_heads = outline.by_layer("attention.head_count_kv") if "attention.head_count_kv" in outline.keys else heads
+    usual_length = outline.number("embedding_length") // next(filter(None, heads), 1)
     sides = ("key",) if outline.number("attention.key_length_mla") else ("key", "value")
     for layer in _layers_with(outline, _ATTENDS):
         if layer < outline.layers - outline.number("attention.shared_kv_layers"):
             widths[layer] = 0
             for key in (f"attention.{side}_length" for side in sides):
-                length = outline.number(key, outline.number("embedding_length") // max(heads, 1))
+                length = outline.number(key, usual_length)
                 widths[layer] += kv_heads[layer] * (outline.number(f"{key}_swa", length) if sliding[layer] else length)
     return widths
 
@@ -76,6 +78,7 @@ def _compute(outline: Outline, masked: int) -> int:
     rows = {one.name: one.shape[-2] for one in outline.tensors if len(one.shape) > 1}
     inner = {one.shape[-1] * (used if len(one.shape) == 3 else 1) for one in outline.tensors if "ffn_down" in one.name}
     queries = outline.number("attention.head_count") * outline.number("attention.key_length")
+    inner |= {count for name, count in rows.items() if "shortconv.in_proj" in name}
     step = max(*inner, 2 * outline.number("ssm.inner_size"), queries) + used * width // 3
     tables = 3 * outline.layers * outline.number("embedding_length_per_layer_input")
     kept = tables and tables + masked  # Those tables outlive the masks, and lie above them.

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from ...models.language import LanguageModel
 from ...runtime.errors import InputError
+from ...sources.card import is_commit, is_stated
 from ...sources.gguf.checkpoint import GgufCheckpoint
 from ...sources.gguf.header import NUMBERS, Value, encode_metadata, encode_strings
 from ...sources.location import Source
@@ -21,6 +22,8 @@ _OURS: dict[str, Value] = {"general.quantized_by": "tensorroll", "general.quanti
 _OF_THE_ENCODING = re.compile(
     r"general\.(alignment|file_type|quantization_version|quantized_by)|(split|quantize)\..*|tensorroll\.\w+_sha256"
 )
+_OF_THE_IDENTITY = [f"general.{key}" for key in ("name", "basename", "finetune", "license", "license.name")]
+"""A converter may have filled these with a commit's hash, or with the word for a card's empty field."""
 
 
 def bare_entries() -> list[bytes]:
@@ -53,15 +56,20 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
     return encode_metadata(overridden(metadata, dict(options.metadata or ())))
 
 
-def carried_entries(checkpoint: GgufCheckpoint, options: TargetOptions) -> list[bytes]:
+def carried_entries(checkpoint: GgufCheckpoint, source: Source, options: TargetOptions) -> list[bytes]:
     """Byte for byte, so that each key keeps its type, and text that is not UTF-8 stays as it is."""
     header, given = checkpoint.header, dict(options.metadata or ())
     given |= {"tokenizer.ggml.pre": f"str:{options.pre_tokenizer}"} if options.pre_tokenizer else {}
     kept = {key: value for key, value in header.metadata.items() if not _OF_THE_ENCODING.fullmatch(key)}
+    for key in _OF_THE_IDENTITY:
+        text = kept.get(key)
+        if isinstance(text, str) and (is_commit(text) or not is_stated(text)):
+            del kept[key]
+    restated = {"general.name": source.title} if "general.name" in header.metadata.keys() - kept.keys() else {}
     with checkpoint.files()[0].open("rb") as file:
         data = file.read(header.bytes)
     entries = {key: data[header.entries[key].start : header.entries[key].stop] for key in kept}
-    for key, value in overridden(kept | _OURS, given).items():
+    for key, value in overridden(kept | restated | _OURS, given).items():
         if key in given or key not in entries:
             entries[key] = _in_its_type(key, value, entries.get(key))
     return list(entries.values())

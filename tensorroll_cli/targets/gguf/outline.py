@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from ...runtime.errors import InputError
@@ -26,16 +27,21 @@ class Outline:
         prefix = f"{(name := str(metadata.get('general.architecture')))}."
         return cls(name, {key[len(prefix) :]: one for key, one in metadata.items() if key.startswith(prefix)}, tensors)
 
+    def is_by_layer(self, key: str) -> bool:
+        """A family gives such values as a list, and a file as a tuple or, if each is a byte, as bytes."""
+        return isinstance(self.keys.get(key), list | tuple | bytes)
+
     def by_layer(self, key: str, usual: int = 0) -> list[int]:
-        value, layers = self.keys.get(key, usual), self.layers
-        return [
-            self._whole(key, one) for one in (value * layers if isinstance(value, list) else [value] * layers)[:layers]
-        ]
+        return list(islice(cycle(self._values(key, usual)), self.layers))
 
     def number(self, key: str, usual: int = 0) -> int:
         """The largest, where each layer has its own."""
+        return max(self._values(key, usual))
+
+    def _values(self, key: str, usual: int) -> list[int]:
         value = self.keys.get(key, usual)
-        return max((self._whole(key, one) for one in (value if isinstance(value, list) else [value])), default=usual)
+        values = value if isinstance(value, list | tuple | bytes) else [value]
+        return [self._whole(key, item) for item in values] or [usual]
 
     def _whole(self, key: str, value: object) -> int:
         if not isinstance(value, int) or value < 0:
