@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 from torch import Tensor
 
 from ..models import Model
@@ -19,8 +19,8 @@ from ..runtime.memory import Memory
 from ..runtime.observer import warn
 from ..runtime.sizes import rounded
 from ..sources.special_tokens import chat_templates, special_tokens
-from ..sources.tokenizer import read_tokenizer
-from ..sources.tokenizer.vocabulary import TokenType
+from ..sources.tokenizer import TEKKEN, read_tokenizer
+from ..sources.tokenizer.vocabulary import BYTE_LEVEL, TokenType
 from .chat_template import ChatTemplate
 from .corpus import MOST_CHARACTERS_A_TOKEN, sample
 from .records import Record
@@ -51,6 +51,10 @@ class Text:
                 checkpoint.path_of("tokenizer_config.json").parent, trust_remote_code=False
             ).backend_tokenizer
         )
+        if self.vocabulary.algorithm == BYTE_LEVEL and checkpoint.path_of(TEKKEN).exists():
+            splits = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in self.vocabulary.split_rules]
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -120,7 +124,8 @@ class Text:
 
     def _template(self) -> ChatTemplate:
         tokens = {role: self.vocabulary.tokens[id] for role, id in self._special.ids.items()}
-        return ChatTemplate(self._checkpoint.source.model, chat_templates(self._checkpoint), tokens)
+        sources = chat_templates(self._checkpoint, self.vocabulary)
+        return ChatTemplate(self._checkpoint.source.model, sources, tokens)
 
     def _chat_opening(self) -> list[int]:
         """Up to where the user starts typing, so that the model writes both sides."""

@@ -83,8 +83,14 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
     return SpecialTokens(ids | ({"bos": before[0]} if before else {}), stops, tuple(before), tuple(after))
 
 
-def chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name; the usual one is `default`. As in transformers, a file of its own overrides the config."""
+def chat_templates(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, str]:
+    """By name; the usual one is `default`."""
+    implied = {"default": tokenizer.template} if tokenizer.template else {}
+    return implied | _written_templates(checkpoint)
+
+
+def _written_templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """As in transformers, a file of its own overrides the config."""
     files = {"default": checkpoint.path_of("chat_template.jinja")}
     files |= {path.stem: path for path in checkpoint.side_paths().values() if path.match(f"{TEMPLATES}/[!.]*.jinja")}
     own = {name: text for name, path in files.items() if is_present(path) and (text := read_text(path)).strip()}

@@ -89,5 +89,7 @@ def test_pooling_that_llama_cpp_cannot_run(model, refused):
     assert "calls for 1_Pooling/config.json" in refused(model)
     pool(model, pooling_mode_weightedmean_tokens=True)
     assert "pools by weightedmean_tokens" in refused(model)
+    pool(model, pooling_mode="mean", include_prompt=False)
+    assert "include_prompt is false" in refused(model)
     pool(model, [*MODULES, {"type": "sentence_transformers.models.Dense"}], pooling_mode="mean")
     assert "modules: Dense" in refused(model)

@@ -10,7 +10,7 @@ import tiny
 import transformers
 from outside import call, llama_ids, metadata, tool
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tensorroll_cli.sources import open_checkpoint
@@ -91,11 +91,11 @@ def test_pieces_that_llama_cpp_would_split_otherwise(cli, bare, refused, out, se
     assert len(llama_ids(out, TEXT)) > 20
 
 
-def test_what_llama_cpp_lacks_is_named(cli, bare, refused, out):
+def test_what_llama_cpp_lacks_is_named(bare, refused):
     with_pieces(bare, treat_whitespace_as_suffix=True)
     assert "does not mark a space at the start" in refused(bare)
     with_pieces(bare, **NORMALIZING)
-    assert "Unicode normalization, joining spaces" in cli("quantize", bare, "-o", out, "--type", "Q8_0").stderr
+    assert "Unicode normalization, joining spaces" in refused(bare)
 
 
 def test_unigram_in_tokenizer_json(bare, built, out):
@@ -203,11 +203,53 @@ def test_every_stop_token_stops_and_the_right_one_ends_a_turn(model, built, out,
     assert loaded(out) == ([end_of_turn], {*stops, "<|end|>"})
 
 
-def test_a_stop_token_that_is_lost_is_named(cli, model, out):
-    stops = ["<a>", "<b>", "<c>"]
-    tiny.edit_json(model / "generation_config.json", eos_token_id=append_tokens(model, *stops))
-    assert "write on past them: <c>" in cli("quantize", model, "-o", out, "--type", "Q8_0").stderr
-    assert loaded(out)[1] == {"<|end|>", "<a>", "<b>"}
+def test_stop_tokens_take_every_spare_key_and_none_is_lost(model, built, refused, out):
+    ids = append_tokens(model, *(stops := ["<a>", "<b>", "<c>", "<d>", "<e>"]))
+    tiny.edit_json(model / "generation_config.json", eos_token_id=ids)
+    assert "no key left for the stop tokens <e>" in refused(model)
+    tiny.edit_json(model / "generation_config.json", eos_token_id=ids[:3], stop_strings=["<d>"])
+    built(model)
+    assert loaded(out)[1] == {"<|end|>", *stops[:4]}
+
+
+def test_llama_cpp_never_guesses_the_end_of_a_text(model, built, refused, out):
+    (model / "generation_config.json").unlink()
+    tiny.edit_json(model / "config.json", eos_token_id=None)
+    tiny.edit_json(model / "tokenizer_config.json", eos_token=None)
+    assert "no file names a token that ends the text" in refused(model)
+    built(model, "--type", "Q8_0", "--metadata", "tokenizer.ggml.eos_token_id=int:2")
+    assert loaded(out)[1] == {"<|end|>", "<|user|>"}
+    append_tokens(model, "</s>")
+    built(model)
+    assert loaded(out)[1] == {"<|end|>", "</s>"}
+
+
+def test_two_tokens_before_a_text(model, built, refused, out):
+    tokenizer, specials = Tokenizer.from_file(str(model / "tokenizer.json")), [("<|begin|>", 0), ("<|user|>", 2)]
+    tokenizer.post_processor = processors.TemplateProcessing("<|begin|> <|user|> $A", special_tokens=specials)
+    tokenizer.save(str(model / "tokenizer.json"))
+    assert "add_bos_token=false" in refused(model)
+    built(model, "--type", "Q8_0", "--metadata", "tokenizer.ggml.add_bos_token=false")
+    assert llama_ids(out, f"<|begin|><|user|>{TEXT}") == tokenizer.encode(TEXT).ids
+
+
+def test_an_id_that_transformers_would_not_keep(model, built, refused, out):
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": {410: {"content": "<far>"}}}
+    tiny.edit_json(model / "tokenizer_config.json", **settings)
+    assert "<far> the id 410" in refused(model)
+    (expected := transformers.AutoTokenizer.from_pretrained(model)).save_pretrained(model)
+    built(model)
+    assert llama_ids(out, "the<far>") == expected.encode("the<far>")
+
+
+@pytest.mark.parametrize(("name", "strips"), [("mine", True), ("Phi-3-mini", True), ("Phi-3-like", False)])
+def test_space_after_a_special_token_does_not_depend_on_the_models_name(model, built, out, name, strips):
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<|endoftext|>"])
+    tokenizer.add_special_tokens([AddedToken(f"<|{role}|>", rstrip=strips) for role in "abcd"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    built(model.rename(model.with_name(name)))
+    assert llama_ids(out, "<|a|>\n the fox") == tokenizer.encode("<|a|>\n the fox").ids
 
 
 @pytest.mark.parametrize("place", ["add_eos_token", "post_processor"])

@@ -8,8 +8,11 @@ from ...runtime.errors import InputError
 from ..checkpoint import Checkpoint
 from . import lists, ranks, sentencepiece_model, tokenizer_json
 from .added import add_from_side_files
+from .vocabulary import BYTE_LEVEL
 from .vocabulary import Tokenizer as Tokenizer
 from .vocabulary import TokenType as TokenType
+
+TEKKEN = "tekken.json"
 
 
 def _model_file(path: Path, checkpoint: Checkpoint) -> Tokenizer:
@@ -17,10 +20,17 @@ def _model_file(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     return (ranks.read_tiktoken if ranks.is_tiktoken(read_bytes(path)) else sentencepiece_model.read)(path, checkpoint)
 
 
+def _tokenizer_json(path: Path, checkpoint: Checkpoint) -> Tokenizer:
+    tokenizer, tekken = tokenizer_json.read(path, checkpoint), checkpoint.path_of(TEKKEN)
+    if tokenizer.algorithm == BYTE_LEVEL and is_present(tekken):
+        return ranks.with_tekkens_rule(tokenizer, tekken)
+    return tokenizer
+
+
 _READERS: dict[str, Callable[[Path, Checkpoint], Tokenizer]] = {
-    "tokenizer.json": tokenizer_json.read,
+    "tokenizer.json": _tokenizer_json,
     "tokenizer.model": _model_file,
-    "tekken.json": ranks.read_tekken,
+    TEKKEN: ranks.read_tekken,
     "vocab.json": lists.read_vocab_and_merges,
     "tiktoken.model": _model_file,
     "spiece.model": _model_file,

@@ -6,7 +6,6 @@ from typing import Annotated
 from pydantic import Field, RootModel
 
 from ...runtime.documents import ExternalDocument, parse
-from ...runtime.observer import warn
 from ..checkpoint import Checkpoint
 from .vocabulary import Tokenizer, TokenType
 
@@ -17,6 +16,7 @@ _OWN_TYPES = (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL)
 class Added(ExternalDocument):
     content: str
     special: bool = False
+    rstrip: bool | None = None
 
 
 class _Described(ExternalDocument):
@@ -28,19 +28,22 @@ def add(tokenizer: Tokenizer, id: int, token: Added) -> None:
         control = token.special or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", token.content)
         tokenizer.types[id] = TokenType.CONTROL if control else TokenType.USER_DEFINED
     tokenizer.tokens[id] = token.content
+    if token.rstrip:
+        tokenizer.strips_after.add(id)
 
 
 def add_from_side_files(tokenizer: Tokenizer, checkpoint: Checkpoint, rows: int | None) -> None:
     """As in transformers, a token that is known keeps its id, and one without a free id comes last."""
     id_of, unnumbered = {text: id for id, text in tokenizer.tokens.items()}, []
+    has_code = "auto_map" in checkpoint.side_file("tokenizer_config.json")  # That is what numbers its tokens.
     for id, token in sorted(_numbered(checkpoint).items()):
         if token.content in id_of:
             add(tokenizer, id_of[token.content], token)
         elif id in tokenizer.tokens and not tokenizer.file.endswith(".model"):  # Only there are spare pieces renamed.
             unnumbered.append(token)
         else:
-            if id > 0 and id - 1 not in tokenizer.tokens:
-                warn(f"{token.content} keeps its id, {id}, which follows a gap; transformers would renumber it")
+            if id > 0 and id - 1 not in tokenizer.tokens and not has_code:
+                tokenizer.after_gaps.append(id)
             id_of.pop(tokenizer.tokens.get(id, ""), None)
             add(tokenizer, id_of.setdefault(token.content, id), token)
 

@@ -13,6 +13,7 @@ from ...runtime.documents import ExternalDocument, parse, read_json, read_text
 from ...runtime.errors import InputError
 from ..checkpoint import Checkpoint
 from ..file_type import AGAIN
+from .mistral_template import mistral_template
 from .vocabulary import BYTE_LEVEL, LLAMA3_RULE, Tokenizer, TokenType, one_line
 
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
@@ -29,6 +30,7 @@ _TEKKEN_ROLES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
 
 class _Config(ExternalDocument):
     pattern: str
+    version: str | None = None
     default_vocab_size: NonNegativeInt | None = None
     default_num_special_tokens: NonNegativeInt | None = None
 
@@ -42,8 +44,11 @@ class _Special(ExternalDocument):
     token_str: str
 
 
-class _Tekken(ExternalDocument):
+class _Configured(ExternalDocument):
     config: _Config
+
+
+class _Tekken(_Configured):
     vocab: tuple[_Ranked, ...]
     special_tokens: tuple[_Special, ...] | None = None
 
@@ -71,7 +76,16 @@ def read_tekken(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     specials = [listed.get(rank, f"<SPECIAL_{rank}>") for rank in range(count)]
     used = file.vocab[: max(size - count, 0)] if (size := file.config.default_vocab_size) else file.vocab
     found = _ranked(path, (one.token_bytes for one in used), file.config.pattern, specials)
-    return replace(found, ids={role: specials.index(text) for role, text in _TEKKEN_ROLES.items() if text in specials})
+    ids = {role: specials.index(text) for role, text in _TEKKEN_ROLES.items() if text in specials}
+    version = file.config.version or (None if file.special_tokens else "v3")
+    return replace(found, ids=ids, template=mistral_template(version, specials))
+
+
+def with_tekkens_rule(tokenizer: Tokenizer, path: Path) -> Tokenizer:
+    """The model was trained with tekken.json. Many a tokenizer.json that was made from it has Llama 3's split rule."""
+    config = parse(_Configured, read_json(path), path).config
+    template = mistral_template(config.version, {tokenizer.tokens[id] for id in tokenizer.types})
+    return replace(tokenizer, split_rules=(one_line(config.pattern),), ignore_merges=True, template=template)
 
 
 def is_tiktoken(data: bytes) -> bool:

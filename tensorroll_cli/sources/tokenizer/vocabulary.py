@@ -55,6 +55,12 @@ class Tokenizer:
     """The tokens put before and after a text, where the file says."""
     ids: dict[str, int] = field(default_factory=dict)
     """By role, where the file says: bos, eos, unk, pad."""
+    strips_after: set[int] = field(default_factory=set)
+    """The added tokens that take in the white space after them."""
+    after_gaps: list[int] = field(default_factory=list)
+    """The ids that a config gives to added tokens, and that transformers would not, as the id before is unused."""
+    template: str | None = None
+    """The chat template that the file implies."""
 
 
 def one_line(rule: str) -> str:

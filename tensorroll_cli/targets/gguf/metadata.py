@@ -35,11 +35,11 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
         remedy = "write compressed-tensors or a roll container instead"
         raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
     usage = usage_metadata(language)
-    name, vocabulary = language.family.architecture, vocabulary_metadata(language, options.pre_tokenizer)
+    name, vocabulary = language.family.architecture, vocabulary_metadata(language, options)
     general: dict[str, Value | None] = {
         "general.architecture": name,
         "general.type": "model",
-        "general.name": loadable_name(source.title, vocabulary),
+        "general.name": loadable_name(source.title, language.tokenizer),
         "general.license": source.facts.get("license"),
         **description(source, sum(math.prod(one.shape) for one in language.parameters if not one.twin)),
         **_OURS,

@@ -4,7 +4,6 @@ from typing import NoReturn
 
 from ...models.language import LanguageModel
 from ...runtime.errors import InputError, some
-from ...runtime.observer import warn
 from ...sources.generation import sampling
 from ...sources.gguf.header import Value
 from ...sources.purpose import CLASSIFICATION
@@ -33,10 +32,6 @@ def _sampling(language: LanguageModel) -> dict[str, Value]:
         numbers["top_k"] = max(given.top_k, 0)
     if given.do_sample is False:
         numbers["temperature"] = 0.0
-    if given.stop_strings:
-        warn(
-            f"GGUF cannot hold the stop_strings of generation_config.json; give them to llama.cpp: {given.stop_strings}"
-        )
     keys: dict[str, Value] = {f"general.sampling.{_SAMPLING_NAMES.get(key, key)}": one for key, one in numbers.items()}
     return keys | ({"tokenizer.ggml.suppress_tokens": given.suppress_tokens} if given.suppress_tokens else {})
 
@@ -63,7 +58,7 @@ def _pooling(language: LanguageModel) -> dict[str, Value]:
             language, f"llama.cpp cannot run these of its sentence-transformers modules: {some(purpose.after_pooling)}"
         )
     if not purpose.pools_prompt and purpose.pooling != ("lasttoken",):
-        warn("include_prompt is false, but llama.cpp pools a prompt's tokens along with the text's")
+        _refuse(language, "include_prompt is false, but llama.cpp pools a prompt's tokens along with the text's")
     return {"pooling_type": _POOLING[purpose.pooling[0]]}
 
 

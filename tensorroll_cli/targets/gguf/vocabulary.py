@@ -1,33 +1,48 @@
 """The tokenizer, as GGUF keys."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ...models.language import LanguageModel
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.gguf.header import Value
 from ...sources.special_tokens import chat_templates
+from ...sources.tokenizer import TEKKEN
+from ...sources.tokenizer.mistral_template import mistral_template
 from ...sources.tokenizer.vocabulary import BPE, BYTE_LEVEL, SPACE, UNIGRAM, Tokenizer, TokenType
+from ..target import TargetOptions
 from .pre_tokenizers import pre_tokenizer_of
 from .stops import stop_ids
 
 _BY_MERGES = ("gemma4",)
 """These have a tokenizer of their own name in llama.cpp, which follows the merges, and not the scores."""
-_OF_PLAIN_TEXT = ("Lowercase", "BertNormalizer", "StripAccents", "Whitespace", "BertPreTokenizer")
-"""Steps without which even plain text gets other tokens."""
+_PHI3, _PHI3_TOKENS = re.compile(r"(?i)(phi)-?3"), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+_MISTRAL_SMALL_LAYERS = 40
+_TEMPLATE_KEY, _ADD_BOS_KEY = "tokenizer.chat_template", "tokenizer.ggml.add_bos_token"
 
 
-def loadable_name(name: str, vocabulary: Mapping[str, Value]) -> str:
-    """llama.cpp looks up four tokens in any model whose name says Phi-3, and fails to load it if one is missing."""
-    tokens = vocabulary["tokenizer.ggml.tokens"]
-    if isinstance(tokens, Sequence) and all(token in tokens for token in ("<unk>", "<s>", "</s>", "<|endoftext|>")):
-        return name
-    return re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+def loadable_name(name: str, tokenizer: Tokenizer) -> str:
+    """If the name says Phi-3, llama.cpp demands four tokens, and strips the white space after the other special ones.
+
+    So the name says it exactly where the tokenizer is like that.
+    """
+    others = {id for id in tokenizer.types if tokenizer.types[id] != TokenType.BYTE}
+    others = {id for id in others if tokenizer.tokens[id] not in _PHI3_TOKENS}
+    mostly_strips = 2 * len(others & tokenizer.strips_after) > len(others)
+    if mostly_strips and _PHI3_TOKENS.issubset(tokenizer.tokens.values()):
+        return name if _PHI3.search(name) else f"{name}-phi3"
+    return _PHI3.sub(r"\1 3", name)
 
 
-def vocabulary_metadata(language: LanguageModel, pre_tokenizer: str | None) -> dict[str, Value]:
-    tokenizer, templates = language.tokenizer, chat_templates(language.checkpoint)
+def vocabulary_metadata(language: LanguageModel, options: TargetOptions) -> dict[str, Value]:
+    tokenizer, pre_tokenizer, given = language.tokenizer, options.pre_tokenizer, dict(options.metadata or ())
+    for id in tokenizer.after_gaps[:1]:
+        raise InputError(
+            f"{language.checkpoint.folder}: its configs give {tokenizer.tokens[id]} the id {id}, but no token has "
+            f"{id - 1}, so transformers gives it another; list the missing tokens in tokenizer_config.json, or save "
+            "the tokenizer again with transformers' `save_pretrained`"
+        )
     tokens, kinds = _listed(tokenizer, language.embedding.shape[0])
     keys: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
     if tokenizer.algorithm == BYTE_LEVEL:
@@ -38,8 +53,27 @@ def vocabulary_metadata(language: LanguageModel, pre_tokenizer: str | None) -> d
         keys |= _by_characters(tokenizer, len(tokens), language.family.name, pre_tokenizer)
     if tokenizer.normalizer.nfc:
         keys["normalizer.nfc"] = True
-    keys |= _special(language, tokens, templates.get("default", ""))
+    templates = chat_templates(language.checkpoint, tokenizer)
+    if language.purpose.generates and "default" not in templates and _TEMPLATE_KEY not in given:
+        templates |= _needed_template(language, keys.get("pre"))
+    keys |= _special(language, tokens, templates.get("default", ""), given)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(templates)
+
+
+def _needed_template(language: LanguageModel, pre_tokenizer: Value | None) -> dict[str, str]:
+    """A model like Mistral's needs one: llama.cpp would put a bare name in its place, and give that as the prompt."""
+    tokenizer, has_tekken = language.tokenizer, language.checkpoint.path_of(TEKKEN).exists()
+    like_mistral = pre_tokenizer == "tekken" and language.family.settings()["block_count"] == _MISTRAL_SMALL_LAYERS
+    if not (has_tekken or like_mistral):
+        return {}
+    template = None if has_tekken else mistral_template(None, {tokenizer.tokens[id] for id in tokenizer.types})
+    if not template:
+        raise InputError(
+            f"{language.checkpoint.folder}: it has no chat template, and none is known for this kind of Mistral's "
+            "tokenizer, so llama.cpp would garble every chat; put a chat_template.jinja beside the weights, or give "
+            f'--metadata {_TEMPLATE_KEY}="$(cat chat_template.jinja)"'
+        )
+    return {"default": template}
 
 
 def _listed(tokenizer: Tokenizer, rows: int) -> tuple[list[str], list[TokenType]]:
@@ -69,19 +103,20 @@ def _by_characters(tokenizer: Tokenizer, rows: int, family: str, pre_tokenizer: 
         raise InputError(f"{name} is a SentencePiece tokenizer, which has no pre-tokenizer; leave it out")
     known = {*tokenizer.tokens.values()} if TokenType.BYTE in tokenizer.types.values() else ()
     has_bytes = all(f"<0x{byte:02X}>" in known or (byte < 128 and chr(byte) in known) for byte in range(256))
-    lacking = [step for step in normalizer.others if step in _OF_PLAIN_TEXT]
+    lacking = list(dict.fromkeys(normalizer.others))
     if has_bytes != (algorithm == BPE):
         lacking.append(f"{algorithm} {'with' if has_bytes else 'without'} byte fallback")
+    if has_bytes and normalizer.table:
+        lacking.append("Unicode normalization")
+    if has_bytes and normalizer.joins_spaces:
+        lacking.append("joining spaces")
     if lacking and not pre_tokenizer:
         raise InputError(
             f"{name}: llama.cpp has no {some(lacking)}, so it would give the model other tokens; write "
             "compressed-tensors or a roll container, or accept that with --pre-tokenizer default"
         )
-    unapplied = [*normalizer.others, *lacking]
-    if has_bytes:
-        unapplied += ["Unicode normalization"] * bool(normalizer.table) + ["joining spaces"] * normalizer.joins_spaces
-    if unapplied:
-        warn(f"{name}: some text will get other tokens in llama.cpp, which lacks: {some(dict.fromkeys(unapplied))}")
+    if lacking:
+        warn(f"{name}: some text will get other tokens in llama.cpp, which lacks: {some(lacking)}")
 
     if family in _BY_MERGES and tokenizer.merges and has_bytes and not normalizer.space_prefix:
         return {"model": family, "merges": tokenizer.merges, "add_space_prefix": False}
@@ -94,21 +129,23 @@ def _by_characters(tokenizer: Tokenizer, rows: int, family: str, pre_tokenizer: 
     return keys
 
 
-def _special(language: LanguageModel, tokens: list[str], template: str) -> dict[str, Value]:
+def _special(language: LanguageModel, tokens: list[str], template: str, given: Mapping[str, str]) -> dict[str, Value]:
     special, generates = language.special_tokens, language.purpose.generates
     ids, before, after = dict(special.ids), special.before, special.after
     if generates:
-        if not special.stops:
-            warn("no file names a token that ends the text, so llama.cpp guesses one; set eos_token_id in config.json")
         if after:
             warn(f"the tokenizer ends every text with {tokens[after[0]]}, as for training; llama.cpp is told not to")
-        ids, after = ids | stop_ids(special.stops, tokens, template), ()
+        ids, after = ids | stop_ids(language, tokens, template, given), ()
     if before[1:] or after[1:]:
         added = some(tokens[id] for id in (*before, *after))
         cause = f"{language.tokenizer.file} adds {added} to a text, and llama.cpp adds only one token at each end"
         if not generates:
             raise InputError(f"{cause}; write compressed-tensors or a roll container instead")
-        warn(f"{cause}; put the others in the prompt")
+        if _ADD_BOS_KEY not in given:
+            raise InputError(
+                f"{cause}; give --metadata {_ADD_BOS_KEY}=false and start each prompt with them, as a chat template "
+                "does, or write compressed-tensors or a roll container"
+            )
     if after:
         ids["eos"] = after[0]
     spelling = {"unk": "unknown", "pad": "padding"}
