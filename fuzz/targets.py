@@ -15,6 +15,7 @@ from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.api.lower import lower
 from tensorroll_cli.api.verify import verify
 from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.calibration.corpus import sample
 from tensorroll_cli.commands.listings import listing_of
 from tensorroll_cli.commands.subjects import open_subject
 from tensorroll_cli.execution.options import RunOptions
@@ -254,6 +255,19 @@ def card(data: bytes) -> None:
 @target({"peft_type": "LORA", "r": 4, "rank_pattern": {"q_proj": 2}, "trainable_token_indices": {"a": [1]}})
 def adapter_config(data: bytes) -> None:
     AdapterConfig.read(written("adapter_config.json", data).parent, "adapter")
+
+
+_CALL = {"id": "a", "function": {"name": "f", "arguments": '{"x": 1}'}}
+_TURNS = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": [_CALL]}]
+
+
+@target(
+    [{"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]]}, {"text": "f"}, _TURNS],
+    {"data": [{"conversations": [{"from": "function_call", "value": '{"name": "f"}'}], "tools": '[{"name": "f"}]'}]},
+    {"request": {"messages": _TURNS, "functions": [{"name": "f"}]}, "response": {"choices": [{"message": _TURNS[1]}]}},
+)
+def training_records(data: bytes) -> None:
+    sample(written("rows.json", data), 2, 64, True, str)
 
 
 _BUDGETS = {b"s": "size", b"b": "bits", b"t": "type", b"p": "preset", b"f": "fit", b"k": "max_kl"}

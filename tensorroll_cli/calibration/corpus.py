@@ -81,6 +81,8 @@ def records(path: Path, each: int, memory: Memory | None = None) -> Iterator[Rec
         note(f"{path}: only its data files are read; to have these read too, give each as a --text: {names}")
     room = memory.cap - resident() if memory else 0
     longest = max(room // _BYTES_A_CHARACTER, _SHORT_RECORD)
+    if memory and (footprint := reading_footprint(path)).bytes > longest * _BYTES_A_CHARACTER:
+        memory.require(footprint)
     for file in files:
         for record in _records_of_file(file, each, longest, is_alone=len(files) == 1):
             if record.text or record.messages:

@@ -11,7 +11,8 @@ _DOCUMENTS = ("text", "content")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "human", "user", "input", "inputs")
 _CONTEXTS = ("input", "context")
 _REPLIES = (
-    "completion", "output", "response", "choices", "chosen", "solution", "answer", "assistant", "outputs", "targets",
+    "completion", "output", "response", "choices", "chosen", "solution", "answer", "assistant", "outputs", "target",
+    "targets", "reply",
 )  # fmt: skip
 _SYSTEMS = ("system", "system_prompt", "instructions")
 _REQUESTS = ("request", "request_body", "body")
@@ -87,6 +88,8 @@ def _record(place: str, fields: dict[str, Any]) -> Record:
         # A completion runs on from its prompt, and any other reply is a paragraph of its own.
         gap = "" if "completion" in fields else "\n\n"
         text = gap.join(filter(None, [question, *(message["content"] for message in reply)]))
+        if not messages and len(reply) == 1:  # Templates refuse a chat in which nobody asks.
+            return Record(place, text)
     messages = _answered(messages, reply)
     if messages and messages[0]["role"] != "system":
         messages = _said("system", text_of(first_of(fields, _SYSTEMS))) + messages

@@ -194,6 +194,7 @@ def test_calibrate_and_eval_take_a_folder(cli, original, tmp_path, out):
 
 def test_a_prompt_stays_text_without_a_template_or_if_it_is_formatted(read, model):
     assert read([{"prompt": "<|user|>the", "completion": " fox"}]) == [*tiny.token_ids(model, "<|user|>the fox"), 1]
+    assert read([{"instruction": None, "output": "fox"}]) == [*tiny.token_ids(model, "fox"), 1]
     tiny.edit_json(model / "tokenizer_config.json", chat_template=None)
     assert read([{"prompt": "the", "completion": " fox"}], "") == [*tiny.token_ids(model, "the fox"), 1]
     assert read([{"instruction": "the", "output": "fox"}], "") == [*tiny.token_ids(model, "the\n\nfox"), 1]

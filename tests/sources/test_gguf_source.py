@@ -136,5 +136,8 @@ def test_llama_cpp_runs_the_result_and_scores_it(cli, original, built, out, tmp_
     (ours,) = cli.json("eval", out, "--against", original, "--text", text)["artifacts"]
     theirs = cli.json("eval", out, "--against", full, "--text", text)
     assert theirs["runtime"] == "llama-perplexity" and theirs["artifacts"][0]["kl"] == pytest.approx(ours["kl"], 0.3)
-    assert "llama-perplexity" in cli("eval", out, "--against", full, "--text", text).stdout
+    (chats := tmp_path / "chats.json").write_text(
+        json.dumps([{"prompt": line, "completion": line} for line in tiny.CORPUS])
+    )
+    assert "llama-perplexity" in cli("eval", out, "--against", full, "--text", chats).stdout
     assert "cannot be calibrated" in cli("quantize", full, "--bits", 5, "--calibrate", "-o", out, status=2).stderr
