@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..sources.gguf.checkpoint import NEARLY_EXACT, GgufCheckpoint
 from ..sources.tensor import DTYPE_BITS, Tensor
-from .gguf_floats import names_of_floats
+from .gguf_floats import READ_AS_FLOATS
 from .parameters import (
     ATTENTION_OUT,
     DOWN,
@@ -30,7 +30,7 @@ _NAME = re.compile(r"(?P<stack>.*?blk\.(?P<layer>\d+)\.)?(?P<kind>.*?)(_exps|_sh
 _SMALLEST_BLOCK = 32
 
 
-def _is_matrix(tensor: Tensor, floats: re.Pattern[str], has_narrower: bool) -> bool:
+def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
     """Whether the runtime only multiplies by it, or looks its rows up, so that it may have any format.
 
     Where the converter wrote most matrices in 16 bits or fewer, what it kept in F32 it kept for a reason.
@@ -38,21 +38,20 @@ def _is_matrix(tensor: Tensor, floats: re.Pattern[str], has_narrower: bool) -> b
     if tensor.dtype == NEARLY_EXACT:
         return tensor.bytes > 0
     shaped = len(tensor.shape) in (2, 3) and tensor.shape[-2] > 1 and tensor.shape[-1] % _SMALLEST_BLOCK == 0
-    named = tensor.name.endswith(".weight") and not floats.search(tensor.name)
+    named = tensor.name.endswith(".weight") and not READ_AS_FLOATS.search(tensor.name)
     return tensor.numeric and shaped and named and not (has_narrower and tensor.dtype == "F32")
 
 
 def parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
     """In the order of the file. Each matrix of a stack is a parameter of its own, as it has its own inputs."""
     tensors, found = checkpoint.tensors, []
-    floats = names_of_floats(str(checkpoint.header.metadata.get("general.architecture")))
     has_narrower = any(
-        tensor.dtype not in DTYPE_BITS or (tensor.dtype != "F32" and _is_matrix(tensor, floats, False))
+        tensor.dtype not in DTYPE_BITS or (tensor.dtype != "F32" and _is_matrix(tensor, False))
         for tensor in checkpoint.stored.values()
     )
     for name, tensor in tensors.items():
         whole, parts = Parameter(name, name, tensor.shape, EXACT, source=tensor), _NAME.fullmatch(name)
-        if parts and _is_matrix(checkpoint.stored[name], floats, has_narrower):
+        if parts and _is_matrix(checkpoint.stored[name], has_narrower):
             role, layer = _ROLES.get(parts["kind"], MATRIX), int(parts["layer"]) if parts["layer"] else None
             tied = role == EMBEDDING and "output.weight" not in tensors
             norm = tensors.get("output_norm.weight" if tied or role == HEAD else f"{parts['stack']}{role.norm}.weight")

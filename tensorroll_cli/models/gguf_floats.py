@@ -1,8 +1,8 @@
-"""The tensors of a GGUF file that have the shape of a matrix, and must stay floats all the same."""
+"""The tensors of a GGUF file that have the shape of a matrix, and stay floats all the same."""
 
 import re
 
-_ANYWHERE = (
+_FLOATS = (
     # Operands of normalization and convolution. The projections around a convolution are plain matrices.
     r"norm(?!_ada_)|conv(\d|_dw|_base|_grp|\.weight)|sam\.(neck\.|net_)|\.patch_(embd|merger)",
     # Tables that are added, sliced or resized.
@@ -11,12 +11,12 @@ _ANYWHERE = (
     r"time_mix_first|lerp|bias|engram_gate|^mm\.input_projection",
     # Routers, where a small error changes a choice.
     r"gate_inp|router|indexer\.[kq]_proj",
-    # Small matrices that steer a whole layer, which llama-quantize spares too.
-    r"altup|laurel|per_layer_model_proj|time_mix_([wvag]\d|decay_w\d)",
 )
+READ_AS_FLOATS = re.compile("|".join(_FLOATS))
+_SPARED = r"altup|laurel|per_layer_model_proj|time_mix_([wvag]\d|decay_w\d)"
 _INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
 _INKLING = r"_clip\.|_res_query\.|\.loop_"
-_BY_ARCHITECTURE = {
+_SPARED_IN = {
     "limite": r"attn_(ve_)?gate\.|mudd_",
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING,
@@ -26,11 +26,8 @@ _BY_ARCHITECTURE = {
     "xing4_0": r"hc_",
     "vllm-decision2": r"^decision\.",
 }
-"""What llama-quantize spares in one architecture alone."""
 
 
-def names_of_floats(architecture: str) -> re.Pattern[str]:
-    rules = [*_ANYWHERE]
-    if architecture in _BY_ARCHITECTURE:
-        rules.append(_BY_ARCHITECTURE[architecture])
-    return re.compile("|".join(rules))
+def is_spared(name: str, architecture: str) -> bool:
+    """Whether it is one of the small matrices that steer a whole layer, which llama-quantize never encodes."""
+    return any(re.search(rule, name) for rule in (_SPARED, _SPARED_IN.get(architecture)) if rule)

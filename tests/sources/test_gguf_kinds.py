@@ -47,6 +47,10 @@ ARCHITECTURES = {
         {"attention.head_count_kv": [0, 2, 0, 1], "shortconv.l_cache": 3},
         [lfm2_layer(kv_heads) | feed_forward(512) for kv_heads in (0, 2, 0, 1)],
     ),
+    "lfm2 sliding": (
+        {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3, "attention.sliding_window": 256},
+        [lfm2_layer(kv_heads) | feed_forward(512) for kv_heads in (0, 2)],
+    ),
     "openelm": (
         HEADS | {"attention.head_count": [4, 8], "attention.head_count_kv": [1, 2], "feed_forward_length": [256, 768]},
         [openelm_layer(4, 1, 256), openelm_layer(8, 2, 768)],
@@ -60,7 +64,8 @@ def by_layer(original, tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("by_layer"), np.random.default_rng(0)
     quantize(original, folder / "tiny.gguf", Budget(type="F16"))
     vocabulary = {key: value for key, value in metadata(folder / "tiny.gguf").items() if key.startswith("tokenizer.")}
-    for architecture, (settings, layers) in ARCHITECTURES.items():
+    for kind, (settings, layers) in ARCHITECTURES.items():
+        architecture = kind.split()[0]
         usual = {"block_count": len(layers), "context_length": 8192, "embedding_length": WIDTH}
         usual |= {"feed_forward_length": 512, "attention.head_count": 4, "attention.layer_norm_rms_epsilon": 1e-5}
         keys = vocabulary | {f"{architecture}.{key}": value for key, value in (usual | settings).items()}
@@ -73,7 +78,7 @@ def by_layer(original, tmp_path_factory):
             f"{name}.weight": (random.normal(0, 0.1, shape).astype("f4"), "F16" if shape[1:] > (3,) else "F32")
             for name, shape in shapes.items()
         }
-        converted.write(folder / f"{architecture}.gguf", tensors, adding(keys), architecture)
+        converted.write(folder / f"{kind}.gguf", tensors, adding(keys), architecture)
     return folder
 
 
@@ -110,18 +115,21 @@ def test_fit_counts_each_layers_own_heads(cli, by_layer, out, architecture):
 
 
 def test_our_own_file_with_a_pattern_of_layers_is_counted_as_its_checkpoint_is(tmp_path, built, out):
-    built(model := families.write(tmp_path / "model", "gemma4_text"), "--type", "F16")
-    assert isinstance(metadata(out)["gemma4.attention.sliding_window_pattern"], list)
+    settings = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    built(model := families.write(tmp_path / "model", "gemma4_text", **settings), "--type", "F16")
+    assert len(set(metadata(out)["gemma4.attention.head_count_kv"])) == 2
     from_checkpoint, from_file = (GgufTarget(open_model(source)) for source in (model, out))
     assert from_file.overhead(4000) == from_checkpoint.overhead(4000)
+    assert from_file.preset_bytes("Q4_K_M") == pytest.approx(from_checkpoint.preset_bytes("Q4_K_M"), rel=0.01)
 
 
-def test_names_that_only_look_like_floats_and_those_that_are(tmp_path, built, out):
+@pytest.mark.parametrize("budget", ["--type Q4_0", "--bits 11 --formats Q4_0", "--preset Q4_0"])
+def test_names_that_only_look_like_floats_and_those_that_are(tmp_path, built, out, budget):
     matrices = ["blk.0.indexer.attn_q_b", "blk.0.attn_conv_proj", "posnet.0.attn_q", "convnext.0.pw1", "a.conv_out"]
     floats = ["blk.0.indexer.k_proj", "blk.0.time_mix_w1", "blk.0.laurel_l", "blk.0.shortconv.conv", "v.sam.net_2"]
     tensors = {f"{name}.weight": MATRIX["blk.0.ffn_up.weight"] for name in (*matrices, *floats)}
-    built(converted.write(tmp_path / "in.gguf", tensors), "--type", "Q4_0")
-    assert list(formats(out).values()) == ["Q4_0"] * len(matrices) + ["F16"] * len(floats)
+    built(converted.write(tmp_path / "in.gguf", tensors), *budget.split())
+    assert [name.removesuffix(".weight") for name, kind in formats(out).items() if kind == "F16"] == floats
 
 
 def test_a_folder_stands_for_its_one_model(cli, tmp_path, built, refused, out):

@@ -10,6 +10,7 @@ from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
+from ...models.gguf_floats import is_spared
 from ...models.language import LanguageModel
 from ...models.padding import described, padded, whole_widths
 from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter
@@ -96,12 +97,22 @@ class GgufTarget(FlatTarget):
             stack = one.expert.of if one.expert else 1
             shape = (stack, *one.shape) if one.expert else one.shape
             size = F32.bytes_of(shape) if self.exact and one.source.numeric else one.source.bytes * stack
-            tensors[one.standard_name] = Shaped(one.standard_name, shape, None if one.role.matrix else size)
+            encoded = one.role.matrix and one.standard_name not in self._spared_bits
+            tensors[one.standard_name] = Shaped(one.standard_name, shape, None if encoded else size)
         if self._language:
             family = self.model.language("measured").family
             return Outline(family.architecture, family.settings(), list(tensors.values()))
         keys = checkpoint.header.metadata if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint) else {}
         return Outline.of(keys, list(tensors.values()))
+
+    @cached_property
+    def _spared_bits(self) -> dict[str, int]:
+        """The matrices of a GGUF source that the planner leaves as wide as they are."""
+        if not isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint):
+            return {}
+        architecture = str(checkpoint.header.metadata.get("general.architecture"))
+        floats = {name: tensor for name, tensor in checkpoint.stored.items() if tensor.numeric}
+        return {name: DTYPE_BITS[tensor.dtype] for name, tensor in floats.items() if is_spared(name, architecture)}
 
     @property
     def _counted(self) -> list[Parameter]:
@@ -181,6 +192,8 @@ class GgufTarget(FlatTarget):
     def objection(self, parameter: Parameter, format: RowFormat) -> str | None:
         if format.name in _NOT_LOOKED_UP and parameter.role in (EMBEDDING, LAYER_EMBEDDING):
             return f"llama.cpp cannot look up rows of {format.name} on CUDA"
+        if format.bits < min(self._spared_bits.get(parameter.standard_name, 0), F32.bits):
+            return "it is small and steers a whole layer, so it stays in floats, as with llama-quantize"
         if not isinstance(format, TernaryFormat):
             return None
         if (source := parameter.source).name not in self._ternary:  # Measuring then has the last word.
