@@ -15,8 +15,9 @@ from safetensors.numpy import load_file
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
-from tensorroll_cli.api.plan import open_target
+from tensorroll_cli.api.planning import open_target
 from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.planning.importance import GuideFiles, Importances
 from tensorroll_cli.planning.roll.planner import RollPlanner
 from tensorroll_cli.runtime.jobs import Resources
 
@@ -74,8 +75,10 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
 
     def error(without: str) -> float:
         target = open_target(open_model(folder), BARE)
-        planner = RollPlanner(target, BARE, CpuBackend, Resources(), lambda *_: None, frozenset(without.split()))
-        tensorroll.run(planner.measured([budget := tensorroll.Budget(size=size)])(budget), ROLL)
+        planner = RollPlanner(target, BARE, CpuBackend, frozenset(without.split()))
+        budget = tensorroll.Budget(size=size)
+        planned = planner.measured([budget], Importances(target.model, GuideFiles()), Resources())
+        tensorroll.run(planned(budget), ROLL)
         return weight_error(restored(ROLL), source)
 
     full = error("")

@@ -18,7 +18,7 @@ from tensorroll_cli.ir.ops import Ir
 from tensorroll_cli.planning import statistics
 from tensorroll_cli.planning.document import Plan, TensorPlan
 from tensorroll_cli.publishing.ledger import Release
-from tensorroll_cli.runtime.documents import Document
+from tensorroll_cli.runtime.documents import SEAL_KEY, Document
 from tensorroll_cli.targets.artifact import StoredTensor
 from tensorroll_cli.targets.roll import manifest as container
 
@@ -49,6 +49,13 @@ def listing(kind: str, document: type[BaseModel], **more: Any) -> type[BaseModel
     return create_model(f"{kind.title()}Listing", kind=Literal[kind], **fields, **more)
 
 
+def sealed(document: type[BaseModel]) -> type[BaseModel]:
+    """A file that we wrote ends in a key that shows whether it has been edited."""
+    return create_model(
+        document.__name__, __base__=document, __doc__=document.__doc__, **{SEAL_KEY: (str | None, None)}
+    )
+
+
 TOTALS = dict[str, dict[Literal["leaves", "weights", "bytes", "saved"], int]]
 LISTINGS = (
     results.CheckpointListing
@@ -63,15 +70,15 @@ LISTINGS = (
     | listing("trace", GateTrace)
 )
 DOCUMENTS: dict[str, tuple[str, Any]] = {
-    "plan": ("A plan, whole or in its short form", Plan | dict[str, TensorPlan]),
-    "ir": ("An IR, from build-ir or written by hand", Ir),
-    "program": ("program.json", program.Manifest),
+    "plan": ("A plan, whole or in its short form", sealed(Plan) | dict[str, TensorPlan]),
+    "ir": ("An IR, from build-ir or written by hand", sealed(Ir)),
+    "program": ("program.json", sealed(program.Manifest)),
     "record": ("OUT.run.json and OUT.failed.json", Record),
     "statistics": ("The manifest in a statistics file's header", statistics.Manifest),
     "container": ("The manifest in a roll container's header", container.Manifest),
     "trace": ("trace.json, the gates of a simulator's program", GateTrace),
     "release": ("release.json, which release also prints with --json", Release),
-    "doctor": ("What doctor writes with -o or --json", Report),
+    "doctor": ("What doctor writes with -o or --json", sealed(Report)),
     "eval-result": ("What eval prints with --json", Evaluation),
     "verify-result": ("What verify prints with --json", Verification),
     "run-result": ("What quantize, run and restore print with --json", results.RunResult),

@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Budget": "planning.request",
+    "Budget": "planning.budget",
     "PlanOptions": "planning.request",
     "RunOptions": "execution.options",
     "TensorRoll": "api.tensor_roll",
@@ -45,7 +45,8 @@ if TYPE_CHECKING:
     from .api.tensor_roll import TensorRoll
     from .api.verify import verify
     from .execution.options import RunOptions
-    from .planning.request import Budget, PlanOptions
+    from .planning.budget import Budget
+    from .planning.request import PlanOptions
     from .runtime.errors import TensorRollError
 else:
 

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import threading
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Under nohup or &, SIGINT is ignored, and children would inherit that. With a handler here, they get the default.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["TENSORROLL_PROBE_SECONDS"] = str(HANG_SECONDS)
 
 

@@ -1,6 +1,7 @@
 """From a checkpoint to its statistics."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,10 @@ from ..calibration import require_extra
 from ..calibration.text_files import text_files
 from ..execution.options import RunOptions, working
 from ..models import Model
-from ..planning.statistics import Manifest
+from ..planning.statistics import Manifest, is_statistics
+from ..runtime.claims import Claim, check_file_output
 from ..runtime.errors import InputError, UnavailableError
-from ..runtime.files import check_output, file_named
+from ..runtime.files import file_named, scratch_of
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
 from .inputs import AnyModel, files_of, open_model
@@ -21,6 +23,17 @@ if TYPE_CHECKING:
     from ..calibration.calibrate import Calibration
 
 Texts = str | Path | Sequence[str | Path] | None
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    texts: Sequence[Path]
+    """Without any, the model writes its own."""
+    tokens: int | None
+
+    @property
+    def flags(self) -> dict[str, str]:
+        return {"--text": " ".join(map(str, self.texts)), "--tokens": str(self.tokens)}
 
 
 def calibrate(
@@ -38,9 +51,14 @@ def calibrate(
     output, model = file_named(output), open_model(model, revision=revision, lora=lora)
     if output.suffix.lower() == ".gguf":
         raise InputError(f"{output}: this command writes statistics, not a model; end the name in .stats")
-    check_output(output, [*model.checkpoint.files(), *text_files(text_paths(text))])
-    with working(running := running or RunOptions(), files_of(model), [output]) as (resources,):
-        return calibration_of(model, text, tokens, running, resources).write(output)
+    running = running or RunOptions()
+    check_file_output(output, [*model.checkpoint.files(), *text_files(text_paths(text))])
+    claim = Claim(is_statistics, running.force)
+    claim.check([output])
+    with working(running, files_of(model), [output]) as (resources,):
+        calibration = calibration_of(model, CalibrationOptions(text_paths(text), tokens), running, resources)
+        calibration.needs.check(resources, [scratch_of(output)])
+        return calibration.write(output, resources, claim)
 
 
 def text_paths(text: Texts) -> list[Path]:
@@ -61,9 +79,7 @@ def torch_device(running: RunOptions) -> str:
     return device
 
 
-def calibration_of(
-    model: Model, text: Texts, tokens: int | None, running: RunOptions, resources: Resources
-) -> "Calibration":
+def calibration_of(model: Model, asked: CalibrationOptions, running: RunOptions, resources: Resources) -> "Calibration":
     if model.converted is not None:
         raise InputError(
             f"{model.source.model}: a GGUF file cannot be calibrated; run `tensorroll calibrate CHECKPOINT -o "
@@ -71,4 +87,4 @@ def calibration_of(
         )
     from ..calibration.calibrate import Calibration
 
-    return Calibration(model, text_paths(text), tokens, torch_device(running), resources)
+    return Calibration(model, asked.texts, asked.tokens, torch_device(running), resources)

@@ -9,8 +9,9 @@ from pathlib import Path
 from ..models import Model
 from ..models.families import model_type
 from ..runtime.errors import InputError, TensorRollError
-from ..runtime.files import check_space, partial_of
-from ..runtime.journal import Section, stamp
+from ..runtime.files import check_space, partial_of, stamp
+from ..runtime.jobs import Resources
+from ..runtime.journal import Section
 from ..runtime.observer import note
 from ..sources import open_checkpoint
 from ..sources.adapter.config import MERGE_IT
@@ -49,11 +50,19 @@ def find_converter(model: Model, given: str | Path | None) -> Path:
     return path.absolute()
 
 
+def converted_bytes(model: Model) -> int:
+    return sum(tensor.bytes for tensor in model.checkpoint.stored.values())
+
+
+def conversion_section(converter: Path, resources: Resources) -> Section:
+    return resources.section("Converting", {"the converter": str(converter)}, as_asked=False)
+
+
 def converted(model: Model, converter: Path, output: Path, kept: Section | None = None) -> Model:
     """`kept` remembers a finished conversion, so that a resumed run does not repeat it."""
     if not (kept and output.exists() and kept.done.get("finished") == stamp(output)):
         output.parent.mkdir(exist_ok=True)
-        check_space(output, sum(one.bytes for one in model.checkpoint.stored.values()), [])
+        check_space(output, converted_bytes(model))
         note(f"converting {model.source.name} with {converter}")
         unfinished, folder = partial_of(output), model.checkpoint.folder
         # A script runs in our Python, which has torch for calibration. Anything else is a program of its own.

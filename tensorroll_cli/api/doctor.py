@@ -12,14 +12,14 @@ from ..backends import BACKENDS, backend_name, toolchain_of
 from ..backends.probe import Probe, probe_apart, probe_here
 from ..backends.protocol import Settings
 from ..calibration import require_extra
-from ..runtime.documents import Document
+from ..runtime.documents import OutputDocument
 from ..runtime.errors import TensorRollError
 from ..runtime.parallel import usable_cores
 
 _PACKAGES = ("numpy", "gguf", "huggingface_hub", "pydantic", "sentencepiece")
 
 
-class Report(Document):
+class Report(OutputDocument):
     report_version: Literal[1] = 1
     versions: dict[str, str]
     platform: str

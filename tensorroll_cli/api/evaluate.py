@@ -1,21 +1,25 @@
 """How close artifacts stay to their source."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import xxhash
+
+from .. import __version__
 from ..backends.lazy import LazyBackend
 from ..backends.protocol import Settings
 from ..calibration import require_extra
-from ..calibration.llama_perplexity import compare_in_llama_cpp, require_program
-from ..calibration.scores import Evaluation
+from ..calibration.llama_perplexity import LlamaCppScorer, require_program
+from ..calibration.scores import Evaluation, Scorer
+from ..calibration.text_files import text_files
 from ..execution.options import RunOptions
-from ..execution.reading import RestoredWeights
-from ..execution.verification import refuse_damaged
 from ..models import Model
 from ..runtime.errors import InputError
-from ..sources.gguf.checkpoint import GgufCheckpoint
+from ..runtime.files import cache_folder, remove_abandoned_scratch, stamp, write_for_all
+from ..runtime.jobs import Resources
+from ..runtime.observer import note
 from ..targets import open_artifact
 from ..targets.artifact import Artifact
 from .calibrate import torch_device
@@ -36,61 +40,69 @@ def evaluate(
     """KL divergence, top-token agreement and perplexity of artifacts against the checkpoint they were made from."""
     if not artifacts or isinstance(artifacts, str):
         raise InputError("give a list of one or more artifacts to evaluate")
-    return scored(
-        artifacts, open_model(against, revision=revision, lora=lora), text, running or RunOptions(), converter
-    )
-
-
-def scored(
-    artifacts: Sequence[str | Path],
-    model: Model,
-    text: str | Path | None,
-    running: RunOptions,
-    converter: str | Path | None,
-    folder: Path | None = None,
-) -> Evaluation:
-    """Its own files go in `folder`. By default that is the artifacts', as the system's may be small, or in memory."""
-    folder = folder or Path(artifacts[0]).parent
+    running, text = running or RunOptions(), Path(text) if text else None
+    model, resources = open_model(against, revision=revision, lora=lora), running.resources()
     if model.family:
         require_extra()
-    resources, opened = running.resources(), [open_artifact(Path(path)) for path in artifacts]
-    if not model.family and any(one.runs_in_llama_cpp for one in opened):
-        return _in_llama_cpp(opened, model, Path(text) if text else None, resources.threads, converter, folder)
+    opened = [open_artifact(Path(path)) for path in artifacts]
+    # The system's temporary folder may be small, or in memory.
+    folder = opened[0].path.parent
+    remove_abandoned_scratch(folder)
+    scratch = folder if os.access(folder, os.W_OK) else None
+    is_gguf = any(artifact.runs_in_llama_cpp for artifact in opened)
+    with scorer_for(model, is_gguf, text, running, resources, converter) as scorer:
+        for artifact in opened:
+            scorer.check(artifact)
+        scorer.needs.check_memory(resources.memory)
+        inputs = [*model.checkpoint.files(), *text_files([text] if text else [])]
+        kept = [_kept_score(artifact, inputs, repr((type(scorer), running.backend, text))) for artifact in opened]
+        evaluations = [_resumed(scorer, artifact, path, scratch) for artifact, path in zip(opened, kept, strict=True)]
+    for path in kept:
+        with suppress(OSError):
+            path.unlink()
+    scores = tuple(evaluation.artifacts[0] for evaluation in evaluations)
+    return evaluations[0].model_copy(update={"artifacts": scores})
+
+
+def _kept_score(artifact: Artifact, inputs: Sequence[Path], settings: str) -> Path:
+    """Where its score waits until the command has all of them. `eval` has no output that could hold a journal."""
+    files = [*artifact.files, *artifact.path.glob("*.json"), *inputs]
+    facts = __version__, settings, artifact.path, [(path.absolute(), stamp(path)) for path in files]
+    return cache_folder() / "scores" / f"{xxhash.xxh3_128_hexdigest(ascii(facts).encode())}.json"
+
+
+def _resumed(scorer: Scorer, artifact: Artifact, kept: Path, scratch: Path | None) -> Evaluation:
+    with suppress(InputError):
+        evaluation = Evaluation.read(kept)
+        note(f"{artifact.path}: carrying on with the score that an earlier run left")
+        return evaluation
+    evaluation = scorer.score(artifact, scratch)
+    write_for_all(kept, evaluation.as_bytes())
+    return evaluation
+
+
+@contextmanager
+def scorer_for(
+    model: Model,
+    is_gguf: bool,
+    text: Path | None,
+    running: RunOptions,
+    resources: Resources,
+    converter: str | Path | None = None,
+) -> Iterator[Scorer]:
+    """For artifacts of this model, which are GGUF files or not. It reads no weight until the first is scored."""
+    if is_gguf and not model.family:
+        script = find_converter(model, converter) if lacks_family(model) else None
+        if not script and model.converted is None:
+            model.language("evaluated")
+        require_program()
+        convert = (lambda path: converted(model, script, path)) if script else None
+        with LlamaCppScorer(model, convert, text, resources.threads) as scorer:
+            yield scorer
+        return
     require_extra()
     if not model.checkpoint.config:
         model.language("evaluated")
-    backend, restored = LazyBackend("cpu", Settings()).opened, []
-    for artifact in opened:
-        if artifact.only_ours:
-            refuse_damaged(artifact, resources)
-        restored.append(RestoredWeights(artifact, model, backend))
-    from ..calibration.evaluation import compare_all
+    from ..calibration.evaluation import TorchScorer
 
-    with _scratch(folder) as scratch:
-        return compare_all(
-            restored, model, Path(text) if text else None, torch_device(running), Path(scratch), resources
-        )
-
-
-def _scratch(folder: Path) -> "TemporaryDirectory[str]":
-    return TemporaryDirectory(prefix=".tensorroll-", dir=folder if os.access(folder, os.W_OK) else None)
-
-
-def _in_llama_cpp(
-    artifacts: Sequence[Artifact],
-    model: Model,
-    text: Path | None,
-    threads: int,
-    converter: str | Path | None,
-    folder: Path,
-) -> Evaluation:
-    if others := [one.path for one in artifacts if not one.runs_in_llama_cpp]:
-        raise InputError(f"{others[0]}: llama.cpp must run the GGUF files, and cannot run this; evaluate it apart")
-    script = find_converter(model, converter) if lacks_family(model) else None
-    if not script and model.converted is None:
-        model.language("evaluated")
-    require_program()
-    with _scratch(folder) as scratch:
-        source = (converted(model, script, Path(scratch, "source.gguf")) if script else model).checkpoint
-        assert isinstance(source, GgufCheckpoint)
-        return compare_in_llama_cpp(artifacts, source, text, threads, Path(scratch))
+    yield TorchScorer(model, text, torch_device(running), LazyBackend("cpu", Settings()).opened, resources)

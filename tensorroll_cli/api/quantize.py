@@ -1,25 +1,36 @@
 """All the stages in a row."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..backends import settled, weighs_work
 from ..calibration import require_extra
+from ..calibration.text_files import text_files
 from ..execution.options import RunOptions, working
-from ..execution.record import Record, failure_path
-from ..planning.request import Budget, PlanOptions, output_paths
+from ..execution.output import Output
+from ..execution.record import Record, failure_path, record_path
+from ..models import Model
+from ..planning.budget import Budget, output_paths
+from ..planning.importance import GuideFile, GuideFiles
+from ..planning.request import PlanOptions
 from ..runtime.errors import InputError, TensorRollError
-from ..runtime.files import file_named, scratch_of
+from ..runtime.files import file_named, partial_of, scratch_of, stamp
+from ..runtime.jobs import Resources
+from ..runtime.needs import Needs
 from ..runtime.observer import note
 from ..runtime.shelf import Shelf
 from ..targets import target_for
-from .budgets import plans_for, sized
-from .calibrate import Texts, calibration_of, text_paths
+from .calibrate import CalibrationOptions, Texts, calibration_of, text_paths
+from .converting import conversion_section, converted, converted_bytes
 from .inputs import AnyModel, files_of, open_model
-from .plan import about_least_bytes, open_target, planner_for, settings_of
-from .run import claimed, run_plan
+from .planning import Planning, converter_for, target_kind
+from .run import run_plan
+
+if TYPE_CHECKING:
+    from ..calibration.calibrate import Calibration
 
 
 def quantize(
@@ -38,79 +49,146 @@ def quantize(
     With `calibrated` or `text` files, `calibrate` runs first, on about `tokens`. Its statistics are not kept.
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
-    outputs, options = output_paths(output, budgets), options or PlanOptions()
-    if target_for(outputs[0], options.target).suffix:
+    paths, options, running = output_paths(output, budgets), options or PlanOptions(), running or RunOptions()
+    kind = target_for(paths[0], options.target)
+    if kind.suffix:
         file_named(output)
-    return quantize_to(model, outputs, budgets, options, running or RunOptions(), calibrated, text, tokens)
-
-
-def quantize_to(
-    model: AnyModel,
-    outputs: Sequence[Path],
-    budgets: Sequence[Budget],
-    options: PlanOptions,
-    running: RunOptions,
-    calibrated: bool,
-    text: Texts,
-    tokens: int | None,
-    kept_stats: Path | None = None,
-) -> list[Record]:
-    """`kept_stats` is a lasting place for the statistics. If they are there, they are not measured again."""
-    kind = target_for(outputs[0], options.target)
     options = replace(options, target=kind.name)
-    if calibrated or text:
-        if options.stats or options.imatrix:
-            raise InputError(
-                "--calibrate and --text measure afresh; leave them out, or leave out --stats and --imatrix"
-            )
-        require_extra()
-    elif tokens is not None:
-        raise InputError("--tokens is the amount of calibration; add --calibrate or --text, or leave it out")
+    calibrating = calibration_asked(options, calibrated, text, tokens)
     model = open_model(model, revision=options.revision, lora=options.lora)
-    for path in outputs:
-        claimed(path, [*model.checkpoint.files(), *options.guide_files.paths, *text_paths(text)], kind)
-
-    @contextmanager
-    def recording_failure() -> Iterator[None]:
-        try:
-            yield
-        except TensorRollError as error:
-            for path in () if isinstance(error, InputError) else outputs:
-                asked = running.backend, running.settings
-                backend = "auto" if weighs_work(*asked) else settled(*asked)
-                with suppress(OSError):
-                    Record.unplanned(kind.name, model.source, backend, str(error)).write(failure_path(path))
-            raise
-
-    asked = settings_of(budgets, options) | (
-        {"--text": str(text), "--tokens": str(tokens)} if calibrated or text else {}
-    )
-    with working(running, files_of(model, *options.guide_files.paths), outputs, asked) as each:
-        first, scratch = each[0], scratch_of(outputs[0])
-        with recording_failure():
-            target = open_target(model, options, first, scratch / "converted.gguf")
-            budgets = [sized(budget, target) for budget in budgets]
-            if calibrated or text or options.stats:
-                # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
-                shelf = Shelf(scratch.absolute(), 2 * sum(about_least_bytes(model, budget) for budget in budgets))
-                first, *_ = each = [replace(own, shelf=shelf) for own in each]
-                scratch.mkdir(exist_ok=True)
-            if calibrated or text:
-                stats = kept_stats or scratch / "model.stats"
-                if not (kept_stats and kept_stats.exists()):
-                    calibration = calibration_of(model, text, tokens, running, first)
-                    planner_for(target, budgets, options, running, first, outputs, calibration.footprint).check(budgets)
-                    calibration.write(stats)
-                options = replace(options, stats=stats)
-            planner = planner_for(target, budgets, options, running, first, outputs)
-            plans = plans_for(planner, budgets, target, running, first)
-        records = [run_plan(plans.pop(0), target, path, running, own) for path, own in zip(outputs, each, strict=True)]
-    if not options.guide_files.paths and (model.is_language_model or model.converted) and any(map(_is_lossy, records)):
-        how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"
-        note(f"{how} would add error feedback and a measured mix, which often halve the loss at the same size")
+    outputs = claimed_outputs(paths, model, options, calibrating, running.force)
+    resources = running.resources()
+    with (
+        _recording_failure(paths, model, options, running),
+        Quantization(model, budgets, options, running, resources, calibrating) as job,
+    ):
+        records = job.write(outputs)
+    if not (calibrating or options.guide_files.paths):
+        _suggest_calibration(model, records)
     return records
 
 
-def _is_lossy(record: Record) -> bool:
+def calibration_asked(
+    options: PlanOptions, calibrated: bool, text: Texts, tokens: int | None
+) -> CalibrationOptions | None:
+    if not (calibrated or text):
+        if tokens is not None:
+            raise InputError("--tokens is the amount of calibration; add --calibrate or --text, or leave it out")
+        return None
+    if options.stats or options.imatrix:
+        raise InputError("--calibrate and --text measure afresh; leave them out, or leave out --stats and --imatrix")
+    require_extra()
+    return CalibrationOptions(text_paths(text), tokens)
+
+
+def claimed_outputs(
+    paths: Sequence[Path], model: Model, options: PlanOptions, calibrating: CalibrationOptions | None, force: bool
+) -> list[Output]:
+    texts = text_files(calibrating.texts) if calibrating else []
+    inputs = [*model.checkpoint.files(), *options.guide_files.paths, *texts]
+    outputs = [Output(path, target_kind(model, options), inputs, force) for path in paths]
+    for output in outputs if options.split_size else ():
+        output.check_split()
+    return outputs
+
+
+class Quantization(ExitStack):
+    """From a model to an artifact for each budget. It reads no weight until `write` has checked what it needs."""
+
+    def __init__(
+        self,
+        model: Model,
+        budgets: Sequence[Budget],
+        options: PlanOptions,
+        running: RunOptions,
+        resources: Resources,
+        calibrating: CalibrationOptions | None,
+    ) -> None:
+        super().__init__()
+        self._model, self._budgets, self._options = model, budgets, options
+        self._running, self._resources, self._calibrating = running, resources, calibrating
+        self._converter = converter_for(model, options)
+        # What the converter writes is the planner's model, so that one has to wait.
+        self._planning = None if self._converter else self._planning_for(model)
+        self._calibration: Calibration | None = None
+        if calibrating:
+            self._calibration = calibration_of(model, calibrating, running, resources)
+
+    def _planning_for(self, model: Model) -> Planning:
+        calibrating = self._calibrating is not None
+        planning = Planning(model, self._budgets, self._options, self._running, self._resources, calibrating)
+        return self.enter_context(planning)
+
+    def needs(self, has_statistics: bool) -> Needs:
+        """`has_statistics` says that an earlier run has calibrated."""
+        needs = Needs(files=converted_bytes(self._model) if self._converter else 0)
+        if self._calibration and not has_statistics:
+            needs = needs.then(self._calibration.needs)
+        if self._planning:
+            needs = needs.then(self._planning.needs).then(Needs(files=self._planning.output_bytes))
+        return needs
+
+    def write(self, outputs: Sequence[Output], kept_statistics: Path | None = None) -> list[Record]:
+        """`kept_statistics` is a lasting place for them. If they are there, they are not measured again."""
+        paths, options = [output.path for output in outputs], self._options
+        asked = options.deciding_flags(self._budgets) | (self._calibrating.flags if self._calibrating else {})
+        inputs, scratch = files_of(self._model, *options.guide_files.paths), scratch_of(paths[0])
+        statistics = kept_statistics or scratch / "model.stats"
+        has_statistics = bool(kept_statistics and kept_statistics.exists())
+        begun = [*map(partial_of, [*paths[1:], statistics]), scratch]
+        with working(self._running, inputs, paths, asked, self._resources) as each:
+            self.needs(has_statistics).check(each[0], begun)
+            if self._calibration and not has_statistics:
+                self._calibration.check_texts()
+            if not self._planning:
+                self._planning = self._planning_for(self._converted(scratch / "converted.gguf", each[0]))
+                self.needs(has_statistics).check(each[0], begun)
+            planning = self._planning
+            if self._calibration or options.stats:
+                # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
+                shelf = Shelf(scratch.absolute(), 2 * planning.output_bytes)
+                each = [replace(resources, shelf=shelf) for resources in each]
+                scratch.mkdir(exist_ok=True)
+            if self._calibration and not has_statistics:
+                planning.check_budgets(each[0])
+                self._calibration.write(statistics, each[0])
+            measured = GuideFiles(statistics=GuideFile(path=str(statistics))) if self._calibration else None
+            plans = planning.plans(each[0], measured)
+            self.close()
+            return [
+                run_plan(plans.pop(0), planning.target, output, self._running, resources)
+                for output, resources in zip(outputs, each, strict=True)
+            ]
+
+    def _converted(self, path: Path, resources: Resources) -> Model:
+        assert self._converter
+        return converted(self._model, self._converter, path, conversion_section(self._converter, resources))
+
+
+@contextmanager
+def _recording_failure(
+    paths: Sequence[Path], model: Model, options: PlanOptions, running: RunOptions
+) -> Iterator[None]:
+    """For a failure before there were ops. A run writes its own record."""
+    records = [*map(record_path, paths), *map(failure_path, paths)]
+    earlier = list(map(stamp, records))
+    try:
+        yield
+    except TensorRollError as error:
+        recorded = earlier != list(map(stamp, records))
+        if not (recorded or isinstance(error, InputError)):
+            asked = running.backend, running.settings
+            backend = "auto" if weighs_work(*asked) else settled(*asked)
+            record = Record.unplanned(str(options.target), model.source, backend, str(error))
+            for path in paths:
+                with suppress(OSError, TensorRollError):
+                    record.write(failure_path(path))
+        raise
+
+
+def _suggest_calibration(model: Model, records: Sequence[Record]) -> None:
     """At 8 bits and more, too little is lost for calibration to be worth its time."""
-    return any(share.bytes < share.weights for share in record.formats.values())
+    lossy = any(share.bytes < share.weights for record in records for share in record.formats.values())
+    if lossy and (model.is_language_model or model.converted):
+        how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"
+        note(f"{how} would add error feedback and a measured mix, which often halve the loss at the same size")

@@ -2,32 +2,34 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backends.lazy import LazyBackend
-from ..backends.protocol import Settings
 from ..calibration import require_extra
 from ..calibration.llama_perplexity import require_program
+from ..calibration.scores import Scorer
 from ..execution.options import RunOptions
-from ..execution.reading import RestoredWeights
 from ..models import Model
 from ..planning.budget import Budget
 from ..planning.request import PlanOptions
-from ..publishing.folder import ReleaseFolder, work_folder
+from ..publishing.folder import ReleaseFolder
 from ..publishing.ledger import File, Release, Row, Scoring
 from ..publishing.naming import ladder_of, stem_of
-from ..publishing.recipe import Recipe, sha256_of
+from ..publishing.recipe import Recipe
+from ..runtime.claims import check_place
 from ..runtime.errors import InputError
-from ..runtime.files import check_place, locked
+from ..runtime.files import sha256_of
+from ..runtime.needs import Needs
 from ..runtime.observer import note, warn
-from ..targets import open_artifact, target_for, usual_target
+from ..targets import open_artifact
 from ..targets.artifact import AGAINST
 from .calibrate import Texts, text_paths
-from .evaluate import scored
+from .evaluate import scorer_for
 from .inputs import AnyModel, open_model
-from .quantize import quantize_to
+from .planning import target_kind
+from .quantize import Quantization, calibration_asked, claimed_outputs
 
 _HUB_FILE_LIMIT = "50GB"
 
@@ -50,9 +52,9 @@ def release(
     options, running, output = options or PlanOptions(), running or RunOptions(), Path(output)
     model = open_model(model, revision=options.revision, lora=options.lora)
     _check(model, output)
-    kind = target_for(Path(), options.target) if options.target else usual_target(model)
+    kind = target_kind(model, options)
     options = replace(options, target=kind.name)
-    recipe, others = Recipe(model, options, text_paths(text), tokens), _others(compare, model)
+    recipe = Recipe(model, options, text_paths(text), tokens)
     if kind.customs.splits and options.split_size is None:
         options = replace(options, split_size=_HUB_FILE_LIMIT)
     options.for_target(kind.name)
@@ -65,24 +67,38 @@ def release(
     if model.converted is not None and not options.guide_files.paths:
         warn("a GGUF file cannot be calibrated; release its checkpoint, or give --stats or --imatrix, for better files")
 
-    weights = sum(math.prod(one.shape) for one in model.parameters("released") if not one.twin)
-    stem, digests = stem_of(recipe.title, weights), recipe.digests(running.resources())
-    fresh = Release(model=recipe.title, stem=stem, target=kind.name, recipe=digests)
-    with locked(work_folder(output) / "lock", output):
-        folder = ReleaseFolder(output, fresh)
-        for ending in ladder:
-            folder.take_in(ending)
-        folder.drop_deleted()
+    calibrating = calibration_asked(options, calibrated, text, tokens)
+    weights = sum(math.prod(parameter.shape) for parameter in model.parameters("released") if not parameter.twin)
+    resources, is_gguf = running.resources(), kind.reader.runs_in_llama_cpp
+    with ReleaseFolder(output, running.force) as folder, ExitStack() as stack:
+        scorer = stack.enter_context(scorer_for(model, is_gguf, None, running, resources, options.converter))
+        others = _others(compare, scorer)
         only_comparing = others and not budgets and folder.finished
-        if left := folder.lacking({} if only_comparing else ladder):
-            outputs, stats = list(map(folder.staged, left)), folder.work / "model.stats"
-            quantize_to(model, outputs, list(left.values()), options, running, calibrated, text, tokens, stats)
+        wanted = {} if only_comparing else ladder
+
+        def quantization(sizes: dict[str, Budget]) -> Quantization:
+            return stack.enter_context(Quantization(model, [*sizes.values()], options, running, resources, calibrating))
+
+        # Whether the earlier sizes are of this very model shows only in its weights, and so after the check.
+        expected = folder.absent(wanted)
+        job = quantization(expected) if expected else None
+        needs = (job.needs(folder.has_statistics) if job else Needs()).then(scorer.needs)
+        needs.check_memory(resources.memory, on_a_cluster=bool(running.cluster))
+        needs.check_disk(output, folder.unfinished_work)
+
+        stem, digests = stem_of(recipe.title, weights), recipe.digests(resources)
+        folder.begin(Release(model=recipe.title, stem=stem, target=kind.name, recipe=digests), ladder)
+        if left := folder.lacking(wanted):
+            job = job if job and left == expected else quantization(left)
+            staged = claimed_outputs(list(map(folder.staged, left)), model, options, calibrating, force=True)
+            job.write(staged, folder.statistics)
             for ending in left:
                 folder.take_in(ending)
         elif not only_comparing:
             note(f"{output} already has every size")
         folder.clear_staged()
-        _score(folder, others, model, running, options.converter)
+        _score(folder, others, scorer)
+        stack.close()
         folder.describe(recipe)
     return folder.release
 
@@ -101,13 +117,12 @@ def _check(model: Model, output: Path) -> None:
     require_extra() if model.converted is None else require_program()
 
 
-def _others(paths: Sequence[str | Path], model: Model) -> dict[Path, Row]:
+def _others(paths: Sequence[str | Path], scorer: Scorer) -> dict[Path, Row]:
     """Opened before the long work, so that a wrong file costs nothing."""
     rows = {}
     for artifact in map(open_artifact, map(Path, paths)):
         try:
-            if model.family:
-                RestoredWeights(artifact, model, LazyBackend("cpu", Settings()).opened)
+            scorer.check(artifact)
         except InputError as error:
             raise InputError(str(error).replace(AGAINST, "give --compare a file of this model")) from error
         name = artifact.path.absolute().name
@@ -122,24 +137,21 @@ def _others(paths: Sequence[str | Path], model: Model) -> dict[Path, Row]:
     return rows
 
 
-def _score(
-    folder: ReleaseFolder, others: dict[Path, Row], model: Model, running: RunOptions, converter: str | Path | None
-) -> None:
-    """Those that have no score yet, all against one run of the source."""
-    known = {(row.name, row.files) for row in folder.release.rows if row.score and not row.budget}
-    left = {folder.path / row.name: row for row in folder.release.own if not row.score}
-    if not (left := left | {path: row for path, row in others.items() if (row.name, row.files) not in known}):
-        return
-    found, release = scored(list(left), model, None, running, converter, folder.work), folder.release
-    scoring = Scoring.model_validate(found.model_dump(include=set(Scoring.model_fields)))
-    if release.scoring not in (None, scoring):
-        note("the earlier files were measured on another text, so they are measured again")
-        release = release.model_copy(
-            update={"rows": tuple(row.model_copy(update={"score": None}) for row in release.own)}
-        )
-    rows = (
-        row.model_copy(update={"score": score.model_copy(update={"path": row.name})})
-        for row, score in zip(left.values(), found.artifacts, strict=True)
-    )
-    folder.save(release.with_rows(*rows).model_copy(update={"scoring": scoring}))
-    _score(folder, others, model, running, converter)
+def _score(folder: ReleaseFolder, others: dict[Path, Row], scorer: Scorer) -> None:
+    """Those that have no score yet. Each is entered in the ledger as soon as it has one."""
+    while True:
+        release = folder.release
+        compared = {(row.name, row.files) for row in release.rows if row.score and not row.budget}
+        unscored = [(folder.path / row.name, row) for row in release.own if not row.score]
+        unscored += [(path, row) for path, row in others.items() if (row.name, row.files) not in compared]
+        if not unscored:
+            return
+        path, row = unscored[0]
+        evaluation = scorer.score(open_artifact(path), folder.work)
+        scoring = Scoring.model_validate(evaluation.model_dump(include=set(Scoring.model_fields)))
+        if release.scoring not in (None, scoring):
+            note("the earlier files were measured on another text, so they are measured again")
+            rows = tuple(earlier.model_copy(update={"score": None}) for earlier in release.own)
+            release = release.model_copy(update={"rows": rows})
+        score = evaluation.artifacts[0].model_copy(update={"path": row.name})
+        folder.save(release.with_rows(row.model_copy(update={"score": score})).model_copy(update={"scoring": scoring}))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..execution.options import RunOptions, working
+from ..execution.output import Output
 from ..execution.record import Record
 from ..execution.verification import refuse_damaged
 from ..ir.lowering import target_of_ir
@@ -11,7 +12,7 @@ from ..runtime.errors import InputError
 from ..runtime.observer import warn
 from ..targets import open_artifact
 from ..targets.restored import RestoredFolderTarget
-from .run import claimed, lowered
+from .run import lowered
 
 
 def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
@@ -25,12 +26,12 @@ def restore(artifact: str | Path, output: str | Path, running: RunOptions | None
             f"{output}: this command writes safetensors; end the name in .safetensors, or in / for a folder"
         )
     found, running = open_artifact(Path(artifact)), running or RunOptions()
-    output = claimed(output, found.files, RestoredFolderTarget if to_folder else None)
-    with working(running, lambda: [path.absolute() for path in found.files], [output]) as (resources,):
+    place = Output(output, RestoredFolderTarget if to_folder else None, found.files, running.force)
+    with working(running, lambda: [path.absolute() for path in found.files], [place.path]) as (resources,):
         refuse_damaged(found, resources, header_only=True)
         files = {name: found.carried_file(name) for name in found.carried} if to_folder else None
         ir, stored = restoring_ir(found.path, found.restorables(), found.restored_metadata(), files)
-        ready = lowered(ir, target_of_ir(ir, stored), output, running, resources)
+        ready = lowered(ir, target_of_ir(ir, stored), place, running, resources)
         refuse_damaged(found, resources)
         record = ready.execute()
     if files is not None and "config.json" not in files:

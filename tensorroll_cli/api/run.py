@@ -1,12 +1,11 @@
 """From a plan, an IR or a program to an artifact."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..backends import backend_name, settled
-from ..execution.destination import check_folder
 from ..execution.options import RunOptions, working
-from ..execution.record import Planned, Record, failure_path, record_path
+from ..execution.output import Output
+from ..execution.record import Planned, Record
 from ..execution.runner import Run
 from ..ir.compiler import compile_plan, target_of_plan
 from ..ir.lowering import lower_ir, target_of_ir
@@ -16,7 +15,6 @@ from ..ir.work import backend_for
 from ..models import Model
 from ..planning.document import Plan
 from ..runtime.errors import InputError
-from ..runtime.files import check_output, file_named
 from ..runtime.jobs import Resources
 from ..targets import implied_target, target_for, target_named
 from ..targets.target import Target
@@ -35,22 +33,23 @@ def run(
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
     document, named = (work.manifest.ir, work.manifest.target) if isinstance(work, Program) else (work, work.target)
     model, importances = open_model(model, document.source), document.guide_files.paths
-    output = claimed(output, [*read, *model.checkpoint.files(), *importances], target_named(named) if named else None)
-    with working(running, files_of(model, *importances), [output], resources=resources) as (resources,):
+    inputs = [*read, *model.checkpoint.files(), *importances]
+    place = Output(output, target_named(named) if named else None, inputs, running.force)
+    with working(running, files_of(model, *importances), [place.path], resources=resources) as (resources,):
         if isinstance(work, Program):
-            return Run(_suited(work, model, output, running), model, output, running.settings, resources).execute()
-        implied = target_for(output, named) if named else implied_target(output)
+            return Run(_suited(work, model, place.path, running), model, place, running.settings, resources).execute()
+        implied = target_for(place.path, named) if named else implied_target(place.path)
         if isinstance(work, Plan):
-            return run_plan(work, target_of_plan(work, model, implied), output, running, resources)
-        return lowered(work, target_of_ir(work, model, implied), output, running, resources).execute()
+            return run_plan(work, target_of_plan(work, model, implied), place, running, resources)
+        return lowered(work, target_of_ir(work, model, implied), place, running, resources).execute()
 
 
-def run_plan(plan: Plan, target: Target, output: Path, running: RunOptions, resources: Resources) -> Record:
+def run_plan(plan: Plan, target: Target, output: Output, running: RunOptions, resources: Resources) -> Record:
     ir = compile_plan(plan, target := target.with_options(plan.target_options), resources)
     return lowered(ir, target, output, running, resources).execute(Planned.of(plan, ir))
 
 
-def lowered(ir: Ir, target: Target, output: Path, running: RunOptions, resources: Resources) -> Run:
+def lowered(ir: Ir, target: Target, output: Output, running: RunOptions, resources: Resources) -> Run:
     """On a cluster, `auto` is for each worker to settle."""
     roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
     program = lower_ir(
@@ -69,14 +68,3 @@ def _suited(program: Program, model: Model, output: Path, running: RunOptions) -
         return lower_ir(ir, target_of_ir(ir, model, implied), manifest.backend)
     target_for(output, manifest.target)
     return program
-
-
-def claimed(output: str | Path, inputs: Sequence[Path], target: type[Target] | None = None) -> Path:
-    """Refuses an output, or a record beside it, that cannot be written without loss."""
-    if target and not target.suffix:
-        check_folder(output := Path(output), inputs)
-    else:
-        check_output(output := file_named(output), inputs)
-    for path in (record_path(output), failure_path(output)):
-        check_output(path, inputs)
-    return output

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..formats.hessian import Floats
+from ..planning.budget import Budget
 from ..planning.document import TensorPlan
-from ..planning.request import Budget, PlanOptions
+from ..planning.request import PlanOptions
 from ..runtime.errors import InputError
 from ..sources import open_checkpoint
 from ..sources.windows import read_window

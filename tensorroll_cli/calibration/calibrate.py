@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,14 +10,16 @@ import torch
 from ..models import Model
 from ..planning.fingerprints import fingerprints
 from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
+from ..runtime.claims import Claim
 from ..runtime.errors import InputError, some
-from ..runtime.files import check_space, partial_of
+from ..runtime.files import check_space, partial_of, stamp
 from ..runtime.jobs import Resources
-from ..runtime.journal import stamp
-from ..runtime.memory import Footprint, resident
+from ..runtime.memory import Footprint
+from ..runtime.needs import Needs
 from ..runtime.observer import warn
 from ..sources.scan import digest, refuse_non_finite, scan, window_rows
-from .corpus import MOST_CHARACTERS_A_TOKEN, reading_footprint
+from . import TORCH_BYTES
+from .corpus import reading_footprint
 from .devices import torch_session
 from .network import Network
 from .products import Stack
@@ -28,8 +31,7 @@ from .text import FEWEST_TOKENS, Text
 from .text_files import unpacked_size
 
 SEQUENCES, LENGTH = 64, 224
-_LITTLE = 100 << 20
-"""A smaller need is left to the later check, which names a cap that is enough for everything."""
+_FEWEST_CHARACTERS_A_TOKEN = 2
 
 
 def checked_digests(network: Network, resources: Resources) -> dict[str, str]:
@@ -46,53 +48,70 @@ class Calibration:
     def __init__(
         self, model: Model, texts: Sequence[Path], tokens: int | None, device: str, resources: Resources
     ) -> None:
-        """Reads the texts, and none of the weights."""
+        """Reads neither the texts nor the weights."""
         self._model, self._texts, self._resources = model, texts, resources
         if tokens is not None and tokens < FEWEST_TOKENS:
             raise InputError(f"--tokens {tokens}: give {FEWEST_TOKENS} or more; the default is {SEQUENCES * LENGTH}")
         with torch_session(resources.threads):
             self._network = network = Network(model, "calibrated", device)
-        words = Text(model, network.shapes[network.embedding][0], resources.memory)
-        length = min(LENGTH, network.context)
+        self._words = Text(model, network.shapes[network.embedding][0], resources.memory)
+        self._sequences, self._length = SEQUENCES, min(LENGTH, network.context)
         if tokens:  # As long as they can be, for a total that is near.
-            length = tokens // (sequences := -(-tokens // length))
-        else:
-            sequences = SEQUENCES
-        # Before any of them is made. A text may have fewer than were asked for.
-        most = unpacked_size(texts, sequences * length * MOST_CHARACTERS_A_TOKEN) // MOST_CHARACTERS_A_TOKEN
-        sizes = Sizes(network, most if texts else sequences * length)
-        early = max([Footprint(0), *map(reading_footprint, texts), *[sizes.sweeping()] * bool(tokens)])
-        if early.bytes > max(resources.memory.cap - resident(), _LITTLE):
-            claim(resources.memory, early)
-        found = (
-            words.shared_windows(texts, length, sequences) if texts else opened_with(words.openings(sequences), length)
+            self._sequences = -(-tokens // self._length)
+            self._length = tokens // self._sequences
+
+    @property
+    def needs(self) -> Needs:
+        tokens = self._sequences * self._length
+        if self._texts:  # They may have fewer than were asked for.
+            characters = unpacked_size(self._texts, tokens * _FEWEST_CHARACTERS_A_TOKEN)
+            tokens = characters // _FEWEST_CHARACTERS_A_TOKEN
+        sizes = Sizes(self._network, tokens)
+        return Needs(
+            local_steps=(self._largest_step(sizes), *map(reading_footprint, self._texts)),
+            libraries=TORCH_BYTES,
+            files=sizes.statistics_bytes,
+            scratch=sizes.on_disk(writing=not self._texts),
         )
-        self._tokens = found.to(device)
-        if (count := found.numel()) < (wanted := sequences * length):
-            warn(f"{some(map(str, texts))}: they give {count:,} tokens of the {wanted:,} wanted, so damping rises")
+
+    def check_texts(self) -> None:
+        _ = self._tokens
+
+    @cached_property
+    def _tokens(self) -> torch.Tensor:
+        """[sequences, length]. Where the model writes the text, only their openings are filled in."""
+        if not self._texts:
+            return opened_with(self._words.openings(self._sequences), self._length).to(self._network.device)
+        tokens = self._words.shared_windows(self._texts, self._length, self._sequences)
+        count, wanted = tokens.numel(), self._sequences * self._length
+        if count < wanted:
+            names = some(map(str, self._texts))
+            warn(f"{names}: they give {count:,} tokens of the {wanted:,} wanted, so damping rises")
+        return tokens.to(self._network.device)
 
     @property
     def _sizes(self) -> Sizes:
         return Sizes(self._network, self._tokens.numel())
 
-    @property
-    def footprint(self) -> Footprint:
-        sizes = self._sizes
-        return max([sizes.tracing(), sizes.sweeping(), *([] if self._texts else [sizes.writing(len(self._tokens))])])
+    def _largest_step(self, sizes: Sizes) -> Footprint:
+        steps = [sizes.tracing(), sizes.sweeping()]
+        return max(steps if self._texts else [*steps, sizes.writing(self._sequences)])
 
-    def write(self, output: Path) -> Manifest:
-        journal, network, memory = self._resources.journal, self._network, self._resources.memory
+    def write(self, output: Path, resources: Resources, place: Claim | None = None) -> Manifest:
+        """`place` is checked once more before the file takes it."""
+        journal, network, memory = resources.journal, self._network, resources.memory
         assert journal, "its place in the work is kept there"
-        room, digests = claim(memory, self.footprint), checked_digests(network, self._resources)
+        foreseen = self._largest_step(self._sizes)
+        room, digests = claim(memory, foreseen), checked_digests(network, resources)
         facts = {"the text": digest(self._tokens.cpu().numpy()), "the precision": str(network.dtype)}
         kept = journal.section("Calibrating", facts, as_asked=False)
         if kept.done.get("finished") == stamp(output):
             return Statistics(output).manifest
         with torch_session(self._resources.threads):
-            foreseen = self.footprint
             network.trace()
             network.narrow()
-        room = claim(memory, self.footprint) if self.footprint > foreseen else room
+        traced = self._largest_step(self._sizes)
+        room = claim(memory, traced) if traced > foreseen else room
         ends = (network.weights.sources(name) for name in (network.embedding, network.head))
         manifest = self._manifest(digests, tied := len({digests[one.name] for own in ends for one in own}) == 1)
         idle = list[str]()
@@ -109,6 +128,8 @@ class Calibration:
                 kept.add(name, writer.add(name, found.statistics, prints).as_json())
                 idle += [name] * (not found.reached and "expert" in name)
                 del found
+            if place:
+                place.check([output])
         kept.add("finished", stamp(output))
         journal.commit()
         shutil.rmtree(folder)

@@ -4,17 +4,23 @@ import hashlib
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
+from typing import NamedTuple
 
+from ..models import Model
 from ..runtime.errors import InputError, TensorRollError, UnavailableError
+from ..runtime.files import naming_a_full_disk, temporary_folder
+from ..runtime.needs import Needs
 from ..runtime.observer import stage
+from ..sources.checkpoint import Checkpoint
 from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..targets.artifact import AGAINST, Artifact
 from .chat_template import ChatTemplate
 from .corpus import MOST_CHARACTERS_A_TOKEN, sample
-from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, default_text
+from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, Scorer, default_text
 
 PROGRAM = "llama-perplexity"
 _TRIES = 5
@@ -63,46 +69,88 @@ def _start_of(path: Path, source: GgufCheckpoint) -> str:
     return "".join(f"{excerpt.text}\n\n" if excerpt.ends_document else excerpt.text for excerpt in excerpts)
 
 
-def compare_in_llama_cpp(
-    artifacts: Sequence[Artifact], source: GgufCheckpoint, text: Path | None, threads: int, scratch: Path
-) -> Evaluation:
+class _Source(NamedTuple):
+    checkpoint: GgufCheckpoint
+    arguments: tuple[object, ...]
+    """Those that make another run use its text and its logits."""
+    evaluation: Evaluation
+
+
+class LlamaCppScorer(Scorer, ExitStack):
     """It scores the same share of as many sequences as our own evaluation, but it also rounds activations."""
-    shapes = {name: tensor.shape for name, tensor in source.stored.items()}
-    for artifact in artifacts:
-        if odd := [one.name for one in artifact.stored_tensors() if shapes.get(one.name) != one.shape]:
-            raise InputError(f"{artifact.path}: the source has no {odd[0]} of that shape; {AGAINST}")
-    keys = source.header.metadata
-    context = keys.get(f"{keys.get('general.architecture')}.context_length")
-    length = min(LENGTH, context) if isinstance(context, int) and context else LENGTH
-    words = _start_of(text, source) if text else default_text(4 * SEQUENCES * length)
-    (scratch / "text").write_text(words, "utf-8", errors="replace")
-    logits, scores = scratch / "logits", []
-    common = "-c", length, "-b", length, "--chunks", SEQUENCES, "-t", threads, "--kl-divergence-base", logits
-    with stage("Scoring", 1 + len(artifacts), "models") as advance:
-        first = run_program(source.files()[0], "-f", scratch / "text", "--no-escape", *common)
-        for artifact in artifacts:
-            advance(1)
-            report = run_program(artifact.files[0], "--kl-divergence", *common)
-            score = Score(
-                path=str(artifact.path),
-                bytes=artifact.bytes,
-                kl=_figure(report, r"Mean\s+KLD:"),
-                kl_standard_error=_figure(report, r"Mean\s+KLD:\s+\S+ \S+"),
-                kl_99th_percentile=_figure(report, r"99\.0%\s+KLD:"),
-                top_token_agreement=(_figure(report, "Same top p:") or 0) / 100,
-                perplexity=_figure(report, r"Mean PPL\(Q\)\s+:"),
+
+    def __init__(self, model: Model, convert: Callable[[Path], Model] | None, text: Path | None, threads: int) -> None:
+        """`convert` writes the model to a GGUF file, unless it is one."""
+        super().__init__()
+        self._model, self._convert, self._text, self._threads = model, convert, text, threads
+        self._source: _Source | None = None
+
+    @property
+    def needs(self) -> Needs:
+        """The source's logits, in 16 bits for half of the tokens. The cap is not for another program."""
+        tensors = self._model.checkpoint.stored.values()
+        vocabulary = max((tensor.shape[0] for tensor in tensors if len(tensor.shape) == 2), default=0)
+        converted_bytes = sum(tensor.bytes for tensor in tensors) if self._convert else 0
+        return Needs(scratch=SEQUENCES * LENGTH * vocabulary + converted_bytes)
+
+    def check(self, artifact: Artifact) -> None:
+        if not artifact.runs_in_llama_cpp:
+            raise InputError(
+                f"{artifact.path}: llama.cpp must run the GGUF files, and cannot run this; evaluate it apart"
             )
-            scores.append(score)
-    with logits.open("rb") as file:  # A mark, three counts, then the tokens.
-        chunks = int.from_bytes(file.read(20)[16:], "little")
-        digest = hashlib.sha256(file.read(4 * chunks * length)).hexdigest()
-    return Evaluation(
-        against=source.source.name,
-        text=str(text) if text else DEFAULT_TEXT,
-        tokens=chunks * (length - length // 2 - 1),
-        tokens_sha256=digest,
-        device="llama.cpp's choice",
-        runtime=PROGRAM,
-        perplexity=_figure(first, "Final estimate: PPL =") or float("inf"),
-        artifacts=tuple(scores),
-    )
+        if not self._convert:
+            _check_shapes(artifact, self._model.checkpoint)
+
+    def _run_source(self, scratch: Path | None) -> _Source:
+        folder = self.enter_context(temporary_folder(scratch))
+        text, logits = folder / "text", folder / "logits"
+        self.needs.check_disk(logits)
+        source = (self._convert(folder / "source.gguf") if self._convert else self._model).checkpoint
+        assert isinstance(source, GgufCheckpoint)
+        keys = source.header.metadata
+        context = keys.get(f"{keys.get('general.architecture')}.context_length")
+        length = min(LENGTH, context) if isinstance(context, int) and context else LENGTH
+        words = _start_of(self._text, source) if self._text else default_text(4 * SEQUENCES * length)
+        with naming_a_full_disk(text):
+            text.write_text(words, "utf-8", errors="replace")
+        sizes = "-c", length, "-b", length, "--chunks", SEQUENCES
+        arguments = *sizes, "-t", self._threads, "--kl-divergence-base", logits
+        with stage("Scoring", 1, "models"):
+            report = run_program(source.files()[0], "-f", text, "--no-escape", *arguments)
+        with logits.open("rb") as file:  # A mark, three counts, then the tokens.
+            chunks = int.from_bytes(file.read(20)[16:], "little")
+            digest = hashlib.sha256(file.read(4 * chunks * length)).hexdigest()
+        evaluation = Evaluation(
+            against=source.source.name,
+            text=str(self._text) if self._text else DEFAULT_TEXT,
+            tokens=chunks * (length - length // 2 - 1),
+            tokens_sha256=digest,
+            device="llama.cpp's choice",
+            runtime=PROGRAM,
+            perplexity=_figure(report, "Final estimate: PPL =") or float("inf"),
+            artifacts=(),
+        )
+        return _Source(source, arguments, evaluation)
+
+    def score(self, artifact: Artifact, scratch: Path | None) -> Evaluation:
+        source = self._source = self._source or self._run_source(scratch)
+        _check_shapes(artifact, source.checkpoint)
+        with stage("Scoring", 1, "models"):
+            report = run_program(artifact.files[0], "--kl-divergence", *source.arguments)
+        score = Score(
+            path=str(artifact.path),
+            bytes=artifact.bytes,
+            kl=_figure(report, r"Mean\s+KLD:"),
+            kl_standard_error=_figure(report, r"Mean\s+KLD:\s+\S+ \S+"),
+            kl_99th_percentile=_figure(report, r"99\.0%\s+KLD:"),
+            top_token_agreement=(_figure(report, "Same top p:") or 0) / 100,
+            perplexity=_figure(report, r"Mean PPL\(Q\)\s+:"),
+        )
+        return source.evaluation.model_copy(update={"artifacts": (score,)})
+
+
+def _check_shapes(artifact: Artifact, source: Checkpoint) -> None:
+    shapes = {name: tensor.shape for name, tensor in source.stored.items()}
+    for tensor in artifact.stored_tensors():
+        if shapes.get(tensor.name) != tensor.shape:
+            raise InputError(f"{artifact.path}: the source has no {tensor.name} of that shape; {AGAINST}")

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..runtime.files import sync
+from ..runtime.files import naming_a_full_disk, sync
 from ..runtime.journal import Section
 from ..runtime.observer import stage
 
@@ -49,7 +49,8 @@ class Progress:
 
     def append(self, name: str, values: Tensor) -> None:
         data = _bytes_of(values.detach().cpu().contiguous())
-        with (self._folder / name).open("ab" if name in self._digests else "wb") as file:
+        path = self._folder / name
+        with naming_a_full_disk(path), path.open("ab" if name in self._digests else "wb") as file:
             file.write(data)
         self._digests.setdefault(name, xxhash.xxh3_128()).update(data)
         self._unflushed.add(name)

@@ -1,10 +1,14 @@
 """What `eval` measures on, and what it reports."""
 
 import inspect
+from abc import ABC, abstractmethod
 from importlib import import_module
+from pathlib import Path
 from typing import Literal
 
 from ..runtime.documents import Document
+from ..runtime.needs import Needs
+from ..targets.artifact import Artifact
 
 SEQUENCES, LENGTH = 16, 512
 DEFAULT_TEXT = "Python's reference manual and standard library"
@@ -43,3 +47,19 @@ class Evaluation(Document):
     perplexity: float
     """The source's."""
     artifacts: tuple[Score, ...]
+
+
+class Scorer(ABC):
+    """Compares artifacts with one source. It runs the source once, when the first of them is scored."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> Needs: ...
+
+    @abstractmethod
+    def check(self, artifact: Artifact) -> None:
+        """Refuses one that it cannot score, as far as that shows before any weight is read."""
+
+    @abstractmethod
+    def score(self, artifact: Artifact, scratch: Path | None) -> Evaluation:
+        """Any files of its own go in a folder within `scratch`, or within the system's."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
-from ..planning.statistics import rank_for
+from ..planning.statistics import rank_for, stored_bytes
 from ..runtime.memory import Footprint, Memory
 from ..sources.scan import CHUNK_WEIGHTS
 from . import TORCH_BYTES
@@ -15,6 +15,9 @@ from .products import Stack
 from .sums import keeps_vectors
 
 BATCH_TOKENS, LOGIT_ROWS = 1024, 512
+HEAD_ROWS = 512
+"""Of a window of the vocabulary, in scoring."""
+_PROBED_TOKENS = 24
 _USUAL_EXPERTS = 8
 BORROWED = 256
 """Tokens of its layer that each expert is shown, beside its own."""
@@ -67,6 +70,9 @@ class Sizes:
             wide = [(name, shape) for name in names if len(shape := shapes[name]) > 1]
             return [network.stacks.get(name) or Stack(math.prod(s[:-2]), (s[-2], s[-1])) for name, s in wide]
 
+        table = Stack(1, (self._vocabulary, self._width))
+        matrices = [table] * self._tables + stacks(name for layer in network.layers for name in layer)
+        self.statistics_bytes = sum(stack.length * stored_bytes(stack.shape, stack.rank) for stack in matrices)
         self._block, self._resident = max(map(size, network.layers)), 4 * size(network.resident)
         largest = max((stage.held for stage in network.stages), key=size)
         self._stage, self._sums, self._finishing, self._widths = size(largest), 0, 0, 0
@@ -86,7 +92,7 @@ class Sizes:
 
     def tracing(self) -> Footprint:
         head, block = self._table, self._block + self._joining
-        size = self._resident + 4 * max(head, block) + 8 * CHUNK_WEIGHTS
+        size = self._resident + 4 * max(head, block) + 8 * CHUNK_WEIGHTS + 12 * _PROBED_TOKENS * self._vocabulary
         return Footprint(size, f"{'the embedding' if head > block else 'a block'}, in F32,")
 
     def writing(self, sequences: int) -> Footprint:
@@ -115,9 +121,9 @@ class Sizes:
         return Footprint(outer + max(head, block), "the head" if head > block else f"{self._what}, with its Hessians,")
 
     def evaluating(self, length: int) -> Footprint:
-        head = 5 * self._table + 14 * length * self._vocabulary
+        head = 5 * self._table + 12 * self._tokens * HEAD_ROWS
         block = 4 * (self._stage + 2 * self._largest + length * self._widths)
-        size = self._resident + 2 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS
+        size = self._resident + 3 * self._flow + max(head, block) + DECODING_BYTES * BAND_WEIGHTS
         return Footprint(size, "the head" if head > block else self._what)
 
     def on_disk(self, writing: bool) -> int:

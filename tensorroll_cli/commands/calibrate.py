@@ -13,6 +13,7 @@ _OUT = flags.output("--output -o STATS", "The statistics file to write.", str, f
 FLAGS = (
     flags.MODEL,
     _OUT,
+    flags.FORCE,
     flags.TEXT,
     flags.TOKENS,
     flags.LORA,

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 from ..runtime.errors import UnavailableError
@@ -8,22 +9,29 @@ from .terminal import Terminal, table
 EXAMPLES = ("tensorroll doctor --require cuda -o report.json", "tensorroll doctor --json")
 _REQUIRE = flags.host("--require BACKEND", "Exit with 3 unless it works.", flags.Many, values=completions.backends)
 _OUT = flags.output("--output -o REPORT", "Also write it as JSON.")
-FLAGS = _REQUIRE, _OUT, flags.DEVICE, flags.SIMULATOR
+FLAGS = _REQUIRE, _OUT, flags.FORCE, flags.DEVICE, flags.SIMULATOR
 
 
 def doctor(
-    shown: Terminal, require: list[str] | None, output: str | None, device: int | None, simulator: str | None
+    shown: Terminal,
+    require: list[str] | None,
+    output: str | None,
+    device: int | None,
+    simulator: str | None,
+    force: bool,
 ) -> None:
     """Find out what this host can do, by doing it."""
     from ..api.doctor import examine
     from ..execution.options import RunOptions
-    from ..runtime.files import check_document_output, file_named
+    from ..runtime.documents import check_document_output
+    from ..runtime.files import file_named
 
     settings = replace(RunOptions(device=device).settings, simulator=RunOptions(simulator=simulator).simulator)
+    if output:
+        check_document_output(file_named(output), [], force)
     report = examine(require or (), settings)
     if output:
-        check_document_output(file_named(output), [])
-        report.write(output)
+        report.write(output, force)
     probes = [
         (one.name, "installed" if one.tried is False else "ok" if one.ok else "unavailable", one.detail)
         for one in (*report.backends, *report.tools)
@@ -35,6 +43,6 @@ def doctor(
         "",
         *table(probes, "<<<"),
     ]
-    shown.show(report.as_json(), lines)
+    shown.show(json.loads(report.as_sealed_bytes()), lines)
     if report.unmet:
         raise UnavailableError("; ".join(one.detail for one in report.backends if one.name in report.unmet))

@@ -14,7 +14,8 @@ from . import completions
 
 if TYPE_CHECKING:
     from ..execution.options import RunOptions
-    from ..planning.request import Budget, PlanOptions
+    from ..planning.budget import Budget
+    from ..planning.request import PlanOptions
 
 PANELS = "Budget", "Quality", "Output", "Host", "Roll container and simulators", "Options"
 Many = list[str]
@@ -43,6 +44,7 @@ ARTIFACT = argument("ARTIFACT", "A file or folder that `quantize` or `run` wrote
 OUT = output(
     "--output -o OUT", "The file to write, or the target's folder. Its record goes to OUT.run.json.", str, REQUIRED
 )
+FORCE = output("--force", "Replace an output that tensorroll did not write, or that has changed since.")
 MODEL_OVERRIDE = other("--model MODEL", "The checkpoint, if it is not where the document says.")
 REVISION = other("--revision REV", "A Hub branch, tag or commit.")
 LORA = other("--lora ADAPTER", "A LoRA adapter to merge into the model: a folder or a Hugging Face id.", Many)

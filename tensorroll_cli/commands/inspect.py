@@ -5,10 +5,10 @@ from .terminal import Terminal
 
 EXAMPLES = ("tensorroll inspect plan.json", "tensorroll inspect smol.gguf --html report.html")
 _PATH = flags.argument("PATH", "A checkpoint, statistics file, plan, IR, program, artifact or record.", str)
-FLAGS = _PATH, flags.output("--html FILE", "Write a report to look at, as one self-contained page.")
+FLAGS = _PATH, flags.output("--html FILE", "Write a report to look at, as one self-contained page."), flags.FORCE
 
 
-def inspect(shown: Terminal, path: str, html: str | None) -> None:
+def inspect(shown: Terminal, path: str, html: str | None, force: bool) -> None:
     """Show what a checkpoint, document or artifact holds.
 
     For a plan: each tensor's choice, its runner-up and why. The page maps layers by tensors, and shows where the
@@ -23,5 +23,5 @@ def inspect(shown: Terminal, path: str, html: str | None) -> None:
         from ..runtime.files import file_named
         from .report import write_report
 
-        lines = [write_report(file_named(html), Path(path), subject)]
+        lines = [write_report(file_named(html), Path(path), subject, force)]
     shown.show(document, lines)

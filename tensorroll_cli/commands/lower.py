@@ -7,16 +7,16 @@ from .terminal import Terminal
 EXAMPLES = ("tensorroll lower ir.json --backend cpu -o program", "tensorroll lower ir.json --backend cuda -o program")
 _IR = flags.argument("IR", "An IR, from `build-ir` or written by hand.")
 _OUT = flags.output("--output -o DIR", "The folder to write the program to.", Path, flags.REQUIRED)
-FLAGS = _IR, _OUT, flags.BACKEND, flags.MODEL_OVERRIDE
+FLAGS = _IR, _OUT, flags.FORCE, flags.BACKEND, flags.MODEL_OVERRIDE
 
 
-def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | None) -> None:
+def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | None, force: bool) -> None:
     """Place ops on a back end and fix every offset."""
     from ..api.inputs import open_model, read_stage
     from ..api.lower import lower
     from ..ir.ops import Ir
     from ..ir.program import HEADER, MANIFEST
-    from ..runtime.files import check_output
+    from ..runtime.claims import check_file_output
     from .results import LowerResult
     from .summaries import program_line
 
@@ -26,8 +26,8 @@ def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | No
     opened = open_model(model, document.source)
     program = lower(document, backend, opened)
     for name in (MANIFEST, HEADER, *program.sources):
-        check_output(output / name, [ir, *opened.checkpoint.files()])
-    program.write(output)
+        check_file_output(output / name, [ir, *opened.checkpoint.files()])
+    program.write(output, force)
     made = program.manifest
     result = LowerResult(path=str(output), backend=made.backend, bytes=made.bytes, sources=tuple(made.sources))
     shown.show(result.as_json(), [program_line(output, made)])

@@ -7,7 +7,7 @@ EXAMPLES = (
     "tensorroll plan MODEL --size 90MB --set 'embed_tokens=Q8_0' -o plan.json",
 )
 _OUT = flags.output("--output -o PLAN", "The plan to write, as JSON.", str, flags.REQUIRED)
-FLAGS = flags.MODEL, _OUT, *flags.PLANNING, *flags.RUNNING
+FLAGS = flags.MODEL, _OUT, flags.FORCE, *flags.PLANNING, *flags.RUNNING
 
 
 def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
@@ -17,7 +17,7 @@ def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
     reasons; the plan may be edited before `build-ir` or `run`.
     """
     from ..api.plan import write_plans
-    from ..planning.request import output_paths
+    from ..planning.budget import output_paths
     from .results import PlanResult, PlanSummary
     from .summaries import plan_lines, plan_shares
 

@@ -13,7 +13,7 @@ EXAMPLES = (
     "tensorroll quantize MODEL --max-kl 0.02 --calibrate -o smallest.gguf",
 )
 _CALIBRATE = flags.quality("--calibrate", "Calibrate first, on text that the model writes itself.")
-FLAGS = flags.MODEL, flags.OUT, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
+FLAGS = flags.MODEL, flags.OUT, flags.FORCE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
 
 
 def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: bool, text: list[Path] | None) -> None:
@@ -24,7 +24,7 @@ def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: 
     With --target compressed-tensors, OUT is a folder for vLLM and transformers; with --target mlx, for mlx-lm.
     """
     from ..api.quantize import quantize
-    from ..planning.request import output_paths
+    from ..planning.budget import output_paths
     from .summaries import run_summary
 
     budgets = given.budgets

@@ -18,7 +18,7 @@ _COMPARE = flags.output(
     "--compare FILE", "Another's artifact, to measure and show beside these. It repeats.", list[Path]
 )
 _CALIBRATE = flags.quality("--calibrate", "A release always does, unless it is given --stats or --imatrix.")
-FLAGS = flags.MODEL, _OUT, _COMPARE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
+FLAGS = flags.MODEL, _OUT, flags.FORCE, _COMPARE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
 
 
 def release(shown: Terminal, given: Given, model: str, output: str, compare: list[Path] | None) -> None:
@@ -29,6 +29,7 @@ def release(shown: Terminal, given: Given, model: str, output: str, compare: lis
     calibrate extra.
     """
     from ..api.release import release
+    from ..publishing.naming import as_argument
 
     calibration = {"text": given["text"], "tokens": given["tokens"]}
     made = release(model, output, given.budgets, given.planning, given.running, compare=compare or (), **calibration)
@@ -44,6 +45,6 @@ def release(shown: Terminal, given: Given, model: str, output: str, compare: lis
         if row.score
     ]
     titles = "file", "size", "memory" * any(row.overhead for row in made.rows), "mean KL", "same top"
-    upload = shlex.join(["hf", "upload", f"OWNER/{made.repository}", output])
+    upload = shlex.join(["hf", "upload", f"OWNER/{made.repository}", as_argument(output)])
     closing = f"Done in {shown.seconds:.1f} s. Read {Path(output, 'README.md')}, then: {upload}"
     shown.show(made.as_json(), [*table([titles, *rows], "<>>>>"), closing])

@@ -11,7 +11,7 @@ EXAMPLES = (
 _OUT = flags.output(
     "--output -o OUT", "A safetensors file, or DIR/ for a folder. Its record goes to OUT.run.json.", str, flags.REQUIRED
 )
-FLAGS = flags.ARTIFACT, _OUT, *flags.RUNNING
+FLAGS = flags.ARTIFACT, _OUT, flags.FORCE, *flags.RUNNING
 
 
 def restore(shown: Terminal, given: Given, artifact: Path, output: str) -> None:

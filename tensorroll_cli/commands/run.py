@@ -6,7 +6,7 @@ from .terminal import Terminal
 
 EXAMPLES = ("tensorroll run program -o gpt2.gguf", "tensorroll run plan.json --memory 2GB -o gpt2.gguf")
 _WORK = flags.argument("WORK", "A plan, an IR or the folder of a program.")
-FLAGS = _WORK, flags.OUT, flags.MODEL_OVERRIDE, *flags.RUNNING
+FLAGS = _WORK, flags.OUT, flags.FORCE, flags.MODEL_OVERRIDE, *flags.RUNNING
 
 
 def run(shown: Terminal, given: Given, work: Path, output: str, model: str | None) -> None:

@@ -99,7 +99,9 @@ def terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise shown.fail(f"{error.filename or 'output'}: {error.strerror or error}", 1) from error
+        from ..runtime.files import explained
+
+        raise shown.fail(str(explained(error, "output")), 1) from error
     except MemoryError as error:
         raise shown.fail("out of memory; give a lower --memory", 1) from error
     finally:

@@ -33,6 +33,8 @@ class RunOptions:
     """The most that the process may have resident, as a size. By default, half of what is available."""
     cluster: str | None = None
     """A Dask scheduler's address, or `local`."""
+    force: bool = False
+    """Whether to replace an output that tensorroll did not write, or that has changed since."""
     own_process: bool = False
     """Whether the process is there for tensorroll alone, so that its allocator may be tuned, which is faster."""
 

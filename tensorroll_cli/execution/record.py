@@ -1,5 +1,7 @@
 """The record of a run: what happened to each op, and the checksums of what was written."""
 
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
@@ -12,7 +14,7 @@ from ..ir.ops import Emit, Ir
 from ..ir.ops.data import Load
 from ..planning.document import Curve, Plan
 from ..runtime.documents import Document, StatedSize
-from ..runtime.files import beside
+from ..runtime.files import HIDDEN, beside
 from ..sources.location import Source
 from ..targets.shards import holds_weights
 from ..targets.target import Overhead
@@ -111,8 +113,16 @@ class Record(Document):
     @classmethod
     def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:
         """Of a run whose back end could not even measure, so that it has no ops."""
-        known = {"tensorroll": __version__, "target": target, "source": source, "backend": backend, "error": error}
-        return cls.model_validate(known | {"threads": 0, "seconds": 0, "ops": ()})
+        return cls(
+            tensorroll=__version__,
+            target=target,
+            source=without_paths(source),
+            backend=backend,
+            threads=0,
+            seconds=0,
+            error=without_folders(error),
+            ops=(),
+        )
 
 
 def format_shares(tensors: Iterable[tuple[str, int, int]]) -> dict[str, FormatShare]:
@@ -127,9 +137,34 @@ def format_shares(tensors: Iterable[tuple[str, int, int]]) -> dict[str, FormatSh
     }
 
 
+def _near(artifact: Path, suffix: str) -> Path:
+    """Beside it; or within it, if it is a folder that nothing can be written beside."""
+    within = artifact / f"{HIDDEN}{suffix}"
+    if artifact.is_dir() and (within.exists() or not os.access(artifact.parent, os.W_OK)):
+        return beside(artifact, suffix) if beside(artifact, suffix).exists() else within
+    return beside(artifact, suffix)
+
+
 def record_path(artifact: Path) -> Path:
-    return beside(artifact, ".run.json")
+    return _near(artifact, ".run.json")
 
 
 def failure_path(artifact: Path) -> Path:
-    return beside(artifact, ".failed.json")
+    return _near(artifact, ".failed.json")
+
+
+def is_record(path: Path) -> bool:
+    """By its first key, so that one that was cut short counts."""
+    with path.open("rb") as file:
+        return b'"record_version"' in file.read(32)
+
+
+def without_paths(source: Source) -> Source:
+    """A record lies beside what people upload."""
+    adapter = without_paths(source.adapter) if source.adapter else None
+    return source.model_copy(update={"model": source.hub_id or Path(source.model).name, "adapter": adapter})
+
+
+def without_folders(message: str) -> str:
+    """Each absolute path in it becomes its last name."""
+    return re.sub(r"(?<![\w.:/~-])/(?:(?:(?![:;,] | /)[^/\n])+/)+", "", message)

@@ -13,13 +13,14 @@ from ..ir.ops import Emit, Gemm, Quantize
 from ..ir.program import Manifest
 from ..ir.values import ValueType
 from .pieces import Piece, Schedule, Step, Trace
-from .record import OpRecord, Worker
+from .record import OpRecord, Worker, without_folders
 
 
 def cause(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
-    return str(error.strerror if isinstance(error, OSError) and error.strerror else error) or type(error).__name__
+    message = str(error.strerror if isinstance(error, OSError) and error.strerror else error)
+    return without_folders(message) or type(error).__name__
 
 
 class RunLog:

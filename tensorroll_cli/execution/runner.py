@@ -1,6 +1,5 @@
 """Executes a program: pieces, then checksums, then the artifact and its record take their places."""
 
-import errno
 import io
 import math
 import os
@@ -27,9 +26,9 @@ from ..ir.work import work_of
 from ..models import Model
 from ..planning.importance import Importances
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
-from ..runtime.files import check_space, replacing, sync, write_at
+from ..runtime.files import check_space, explained, replacing, stamp, sync, write_at
 from ..runtime.jobs import Jobs, Resources
-from ..runtime.journal import Section, stamp
+from ..runtime.journal import Section
 from ..runtime.observer import note
 from ..runtime.sizes import rounded
 from ..sources.scan import Chunks, check_unchanged
@@ -40,9 +39,10 @@ from .checksums import checksums
 from .destination import Destination
 from .encoding import Encoding
 from .following import Follower
+from .output import Output
 from .piece_writer import PieceWriter
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
-from .record import Artifact, Planned, Record, failure_path, format_shares, record_path
+from .record import Artifact, Planned, Record, failure_path, format_shares, record_path, without_paths
 from .run_log import RunLog, cause
 
 
@@ -51,13 +51,13 @@ class Run:
         self,
         program: Program,
         model: Model,
-        output: Path,
+        output: Output,
         settings: Settings,
         resources: Resources,
         roaming: bool = False,
     ) -> None:
         """With `roaming`, a cluster's workers may use better back ends than the program's."""
-        self._program, self._manifest, self._model, self._output = program, program.manifest, model, output
+        self._program, self._manifest, self._model, self._output = program, program.manifest, model, output.path
         self._resources, self._target = resources, target_named(program.manifest.target)
         manifest, ops = self._manifest, self._manifest.ir.ops
         self._types = check_program(program, model)
@@ -102,12 +102,10 @@ class Run:
                     record = self._record(self._write(kept)).model_copy(update={"planned": planned})
                     write_at(record_file, record.as_bytes(), 0)
             except BaseException as error:
-                with suppress(OSError):  # A full disk may not hold this either.
+                with suppress(OSError, TensorRollError):  # A full disk may not hold this either.
                     self._record(error=cause(error)).write(failure_path(self._output))
                 if isinstance(error, OSError):
-                    remedy = "free some space, or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-                    message = f"{error.filename or self._output}: {cause(error)}; {remedy}check the path and run again"
-                    raise TensorRollError(message) from error
+                    raise explained(error, self._output) from error
                 raise
         failure_path(self._output).unlink(missing_ok=True)
         return record
@@ -140,7 +138,7 @@ class Run:
             raise
         except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.
             if manifest.backend in manifest.placement:
-                self._log.failures[manifest.placement.index(manifest.backend)] = str(error)
+                self._log.failures[manifest.placement.index(manifest.backend)] = cause(error)
             raise
 
     def _check_time(self) -> None:
@@ -223,7 +221,7 @@ class Run:
         return Record(
             tensorroll=__version__,
             target=manifest.target,
-            source=manifest.ir.source,
+            source=without_paths(manifest.ir.source) if manifest.ir.source else None,
             backend=manifest.backend,
             threads=self._resources.threads,
             seconds=round(time.perf_counter() - self._started, 3),

@@ -53,6 +53,12 @@ def _checked(
     return problems, of_wholes
 
 
+def is_intact(artifact: targets.Artifact, file: Path, resources: Resources) -> bool:
+    """Whether one of its files matches the checksums inside it."""
+    problems, _ = _checked({file: _contents(artifact, file)}, [], resources)
+    return not problems
+
+
 def refuse_damaged(artifact: targets.Artifact, resources: Resources, header_only: bool = False) -> None:
     """By the checksums inside it."""
     if len(artifact.ours) < len(artifact.files):

@@ -10,9 +10,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..runtime import limits
-from ..runtime.documents import Document, StatedShape, StatedSize, read_text, within
+from ..runtime.claims import Claim
+from ..runtime.documents import JSON_SEAL, Document, OutputDocument, StatedShape, StatedSize, read_text, within
 from ..runtime.errors import InputError
-from ..runtime.files import write_whole
+from ..runtime.files import sha256_of, write_whole
 from ..targets.layout import File
 from .ops import Ir
 from .values import ValueType
@@ -48,7 +49,7 @@ class Output(Document):
         return tuple(range(at + own.start - first.start, at + own.stop - first.start) for at, first, own in planes)
 
 
-class Manifest(Document):
+class Manifest(OutputDocument):
     program_version: Literal[1] = 1
     target: str = "gguf"
     backend: str
@@ -61,6 +62,8 @@ class Manifest(Document):
     """The back end of each op."""
     sources: dict[FileName, tuple[int, ...]] = {}
     """The kernel sources in the program's folder, and the ops that use each."""
+    source_sha256: dict[FileName, str] | None = None
+    """Of those sources as they were written, so that `lower` does not replace one that has been edited."""
     ir: Ir
     open_ir: Ir | None = None
     """The IR as it was written, if it named no target: it is lowered again for an output of another kind."""
@@ -87,11 +90,33 @@ class Program:
         present = [name for name in manifest.sources if Path(folder, name).is_file()]
         return cls(manifest, header, {name: read_text(Path(folder, name)) for name in present})
 
-    def write(self, folder: str | Path) -> None:
-        with suppress(InputError):  # An earlier program's sources would pass for this one's.
-            for name in Manifest.read(Path(folder, MANIFEST)).sources.keys() - self.sources.keys():
-                Path(folder, name).unlink(missing_ok=True)
-        write_whole(Path(folder, HEADER), self.header)
-        for name, text in self.sources.items():
-            write_whole(Path(folder, name), text.encode())
-        self.manifest.write(Path(folder, MANIFEST))
+    def write(self, folder: str | Path, force: bool = False) -> None:
+        """Without `force`, it refuses to replace a file that we did not write, or that has been edited."""
+        folder = Path(folder)
+        contents = {HEADER: self.header} | {name: text.encode() for name, text in self.sources.items()}
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+        earlier = _earlier_digests(folder)
+
+        def is_as_written(path: Path) -> bool:
+            name = path.relative_to(folder).as_posix()
+            if name == MANIFEST:
+                return JSON_SEAL.is_intact(path)
+            return sha256_of(path) in (earlier.get(name), digests.get(name))
+
+        Claim(is_as_written, force).check(folder / name for name in dict.fromkeys([MANIFEST, *contents, *earlier]))
+        for name in earlier.keys() - contents.keys():  # An earlier program's sources would pass for this one's.
+            (folder / name).unlink(missing_ok=True)
+        for name, data in contents.items():
+            write_whole(folder / name, data)
+        source_digests = {name: digests[name] for name in self.sources}
+        manifest = self.manifest.model_copy(update={"source_sha256": source_digests or None})
+        manifest.write(folder / MANIFEST, force)
+
+
+def _earlier_digests(folder: Path) -> dict[str, str | None]:
+    """The files of the program that is there, beside its manifest."""
+    with suppress(InputError):
+        manifest = Manifest.read(folder / MANIFEST)
+        known = manifest.source_sha256 or {}
+        return {HEADER: manifest.header_sha256} | {name: known.get(name) for name in manifest.sources}
+    return {}

@@ -17,7 +17,7 @@ from pydantic import (
 from ..formats import FormatName
 from ..formats.forms import Angles, Depth, HaarSize, Qubits, Seed, Shots, check_angles
 from ..runtime import limits
-from ..runtime.documents import Document, StatedShape, StatedSize, parse, read_json, within
+from ..runtime.documents import Document, OutputDocument, StatedShape, StatedSize, parse, read_document, within
 from ..runtime.errors import InputError, nearest
 from ..sources.location import Source
 from ..sources.scan import Scan
@@ -112,7 +112,7 @@ class TensorPlan(Document):
         return bool(planned) and {"QUANTIZE": self.format, "PRESERVE": self.dtype}.get(self.decision) not in planned
 
 
-class Plan(Document):
+class Plan(OutputDocument):
     plan_version: Literal[1] = 1
     target: TargetName | None = None
     source: Source | None = None
@@ -157,7 +157,7 @@ class Plan(Document):
     @classmethod
     def read(cls, path: str | Path) -> Self:
         """Accepts the short form too: tensor names and their decisions, with nothing around them."""
-        data = read_json(Path(path), unique_keys=True)
+        data = read_document(Path(path))
         if "plan_version" in data or (isinstance(data.get("tensors"), dict) and "decision" not in data["tensors"]):
             return parse(cls, data, path)
         if not all(isinstance(entry, dict) for entry in data.values()):

@@ -1,12 +1,6 @@
 """The most memory that the costly steps take, in bytes. tests/runtime/test_memory.py holds them to it."""
 
-from collections.abc import Callable
-
 from ..formats.hessian import STRIP
-from ..runtime.memory import Footprint
-
-Foresee = Callable[[Callable[[bool], Footprint], int], None]
-"""Told, before any weight is read, of the largest step, with Hessians or without, and of the bookkeeping."""
 
 MEASURING_BYTES, ENCODING_BYTES, DECODING_BYTES, SAMPLING_BYTES = 36, 18, 14, 24
 """For each weight of a leaf of the roll container. Sampling, with shots, comes on top."""

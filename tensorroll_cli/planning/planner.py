@@ -8,21 +8,22 @@ from functools import cached_property
 from ..models.parameters import Parameter
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
-from ..runtime.memory import Footprint
+from ..runtime.needs import Needs
 from ..runtime.observer import warn
 from ..runtime.parallel import largest
 from ..runtime.sizes import show_size
-from ..sources.scan import CHUNK_WEIGHTS, refuse_non_finite, scan
+from ..sources.scan import CHUNK_WEIGHTS, Scan, refuse_non_finite, scan
 from ..targets.target import FlatTarget
-from .budget import Allowance
+from .budget import Allowance, Budget
 from .candidates import Rules
 from .document import Candidate, Plan, TensorPlan
-from .footprints import Foresee, bookkeeping_bytes
+from .footprints import bookkeeping_bytes
 from .importance import Importances
 from .losses import Losses, weigh
 from .measuring import Measure, measuring_footprint
 from .menu import Choice, Menu, is_copy_of_twin
-from .request import Budget, PlanOptions
+from .protocol import Planner
+from .request import PlanOptions
 from .solver import curve_of, marginal_value
 
 _WORTH_PADDING = 0.97
@@ -34,44 +35,53 @@ _FULL, _FULL_PRESET = 0.99, 0.97
 """Of a budget. A file that takes less gets a warning."""
 
 
-class FlatPlanner:
-    def __init__(
-        self, target: FlatTarget, asked: PlanOptions, measure: Measure, resources: Resources, foresee: Foresee
-    ) -> None:
-        self._target, self._measure, self._resources, parameters = target, measure, resources, target.parameters
-        self._asked = asked
-        self._rules, self._importances = (
-            Rules(asked, target),
-            Importances(target.model, asked.guide_files, resources.shelf),
-        )
-        if not parameters:
+class FlatPlanner(Planner):
+    def __init__(self, target: FlatTarget, asked: PlanOptions, measure: Measure) -> None:
+        self._target, self._asked, self._measure = target, asked, measure
+        self._rules = Rules(asked, target)
+        self._scans: dict[str, Scan] = {}
+        if not target.parameters:
             target.model.language("planned")
-        target.fixed_bytes(parameters, None)  # A header that cannot be written is refused before the weights are read.
-        chunks = sum(math.prod(one.shape) // CHUNK_WEIGHTS + 1 for one in parameters)
+        target.fixed_bytes(target.parameters, None)  # Refuses a header that cannot be written.
 
-        def footprint(one: Parameter, hessians: bool) -> Footprint:
-            return measuring_footprint(
-                one, self._importances.factor_bytes(one.shape) if hessians and one.role.matrix else 0
+    @property
+    def least_weights(self) -> int:
+        return sum(math.prod(parameter.shape) for parameter in self._target.parameters if not parameter.twin)
+
+    def needs(self, importances: Importances, hessians: bool) -> Needs:
+        parameters = self._target.parameters
+        steps = [
+            measuring_footprint(
+                parameter, importances.factor_bytes(parameter.shape) if hessians and parameter.role.matrix else 0
             )
+            for parameter in parameters
+        ]
+        chunks = sum(math.prod(parameter.shape) // CHUNK_WEIGHTS + 1 for parameter in parameters)
+        return Needs(shared_steps=(largest(steps),), bookkeeping=bookkeeping_bytes(4 * len(parameters), 2 * chunks))
 
-        foresee(
-            lambda hessians: largest([footprint(one, hessians) for one in parameters]),
-            bookkeeping_bytes(4 * len(parameters), 2 * chunks),
-        )
-        self._scans = scans = scan([one.source for one in parameters], resources)
-        for one in parameters:
-            refuse_non_finite(one.source.name, scans[one.source.name].non_finite if one.standard_name else 0)
-        self._kept = [one for one in parameters if not is_copy_of_twin(one, scans)]
-        self._guided = bool(asked.stats or asked.imatrix)
-        self._check_importances()
+    def _scan(self, resources: Resources) -> None:
+        if self._scans:
+            return
+        parameters = self._target.parameters
+        self._scans = scan([parameter.source for parameter in parameters], resources)
+        for parameter in parameters:
+            if parameter.standard_name:
+                refuse_non_finite(parameter.source.name, self._scans[parameter.source.name].non_finite)
+        self._kept = [parameter for parameter in parameters if not is_copy_of_twin(parameter, self._scans)]
 
-    def check(self, budgets: Sequence[Budget]) -> None:
-        """Refuses what planning would, without measuring."""
+    def check(self, budgets: Sequence[Budget], resources: Resources) -> None:
+        self._scan(resources)
+        self._guided = True
         for budget in budgets:
             self._menus(budget)
 
-    def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
-        """What plans each of these, from one measurement. One that has no size stands for every size."""
+    def measured(
+        self, budgets: Sequence[Budget], importances: Importances, resources: Resources
+    ) -> Callable[[Budget], Plan]:
+        self._scan(resources)
+        self._importances, self._resources = importances, resources
+        self._guided = bool(importances.files.paths)
+        self._check_importances()
         ladder = {budget: self._menus(budget) for budget in budgets}
         formats = [
             {format for own in ladder.values() for menu in own for format in menu.formats(one)} for one in self._kept

@@ -13,7 +13,6 @@ from ..runtime.sizes import parse_size
 from ..targets import target_named
 from ..targets.target import TargetOptions
 from .budget import Budget as Budget
-from .budget import output_paths as output_paths
 from .importance import GuideFile, GuideFiles
 
 Named = TypeVar("Named")
@@ -93,6 +92,15 @@ class PlanOptions:
         metadata = tuple(dict(map(_key_and_value, self.metadata)).items()) or None
         asked = TargetOptions(pre_tokenizer=self.pre_tokenizer, metadata=metadata, split_bytes=split_bytes)
         return kind.accepted(asked)
+
+    def deciding_flags(self, budgets: Sequence[Budget]) -> dict[str, str]:
+        """Those that decide what is measured."""
+        flags = {
+            f"--{name.replace('_', '-')}": str(value)
+            for name, value in vars(self).items()
+            if value not in (None, (), []) and name not in ("metadata", "split_size")
+        }
+        return flags | {"the budget": " ".join(map(str, budgets))}
 
     def pads(self, budget: Budget) -> bool:
         return self.pad == "auto" or (self.pad is None and budget.type is None)

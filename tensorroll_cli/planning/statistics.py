@@ -91,6 +91,10 @@ def _lengths(shape: tuple[int, ...], entry: MatrixEntry) -> tuple[int, int]:
     return count, count + ((2 * ROUNDINGS + 3) * rows + 2 * (ROUNDINGS - 1) * columns) * bool(entry.shape)
 
 
+def stored_bytes(shape: tuple[int, int], rank: int | None) -> int:
+    return 4 * _lengths(shape, MatrixEntry(weights="", shape=shape, rank=rank))[1]
+
+
 def _packed(hessian: AnyHessian) -> list[Floats]:
     """A vector, taken where H has a unit diagonal, is a scale and a byte a value. The damping dwarfs their error."""
     if not isinstance(hessian, LowRank):

@@ -1,6 +1,5 @@
 """A release's README.md, as the Hub reads it."""
 
-import hashlib
 import re
 import shlex
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 
 import yaml
 
+from ..runtime.claims import Seal
 from ..runtime.sizes import show_size
 from ..sources.card import Card
 from ..sources.location import Source
@@ -16,7 +16,7 @@ from . import plot
 from .ledger import Release, Row
 
 NAME = "README.md"
-_MARK = "<!-- Once this card has been edited, tensorroll leaves it alone. {} -->\n"
+SEAL = Seal(b"<!-- Once this card has been edited, tensorroll leaves it alone. %s -->\n")
 _LABELS = (
     "A label gives a file's size. The mix of formats inside is tensorroll's own, chosen for this model by "
     "measurement, so a file differs from another tool's with the same label."
@@ -25,14 +25,6 @@ _PADDED = (
     "In {}, the feed-forward layers are padded with zeros, which allows better formats and changes no result. "
     "LoRA adapters that were made for the source do not fit them."
 )
-
-
-def _marked(text: bytes) -> bytes:
-    return text + _MARK.format(hashlib.sha256(text).hexdigest()[:16]).encode()
-
-
-def is_unedited(card: bytes) -> bool:
-    return card == _marked(card[: len(card) - len(_marked(b""))])
 
 
 def _text(words: str) -> str:
@@ -129,4 +121,4 @@ def card(release: Release, source: Source, customs: Customs, commands: Sequence[
         "## How it was made",
         _shell(list(map(shlex.join, commands))),
     ]
-    return _marked("".join(f"{block}\n\n" for block in blocks).encode(errors="replace"))
+    return SEAL.closed("".join(f"{block}\n\n" for block in blocks).encode(errors="replace"))

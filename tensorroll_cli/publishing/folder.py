@@ -1,52 +1,128 @@
-"""A release's folder, and the one beside it for what must not be uploaded: statistics, records and unfinished work."""
+"""A release's folder: the sizes, the ledger that lists them, and the files that describe them."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Self
 
 from ..execution.record import Record, record_path
 from ..planning.budget import Budget
+from ..runtime.claims import MARKUP_SEAL, Claim
 from ..runtime.documents import is_present, read_bytes
-from ..runtime.errors import InputError, some
-from ..runtime.files import beside, remove, write_whole
+from ..runtime.errors import InputError, OccupiedError, some
+from ..runtime.files import remove, remove_abandoned_scratch, sha256_of, write_whole
 from ..runtime.observer import warn
 from ..sources.side_files import LEGAL
 from ..targets import open_artifact, target_named
 from . import card, ledger, plot
 from .ledger import File, Release, Row
 from .naming import check_same, full_name
-from .recipe import Recipe, sha256_of
+from .recipe import Recipe
+from .work import WorkFolder
 
 CHECKSUMS = "SHA256SUMS"
 
 
-def work_folder(path: Path) -> Path:
-    return beside(path.resolve(), ".work")
+class ReleaseFolder(ExitStack):
+    """Holds the folder against other runs while it is entered. Nothing in it changes before `begin`."""
 
+    def __init__(self, path: Path, force: bool) -> None:
+        super().__init__()
+        self.path, self._force, self._claim = path, force, Claim(self._is_as_written, force)
+        self._superseded: list[Row] = []
 
-class ReleaseFolder:
-    def __init__(self, path: Path, fresh: Release) -> None:
-        """`fresh` is the release that would begin here."""
-        self.path, self._suffix = path, target_named(fresh.target).suffix
-        self.work = work_folder(path) / hashlib.sha256(ascii(fresh.recipe).encode()).hexdigest()[:12]
-        self.release = Release.read(path / ledger.NAME) if is_present(path / ledger.NAME) else fresh
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._work = stack.enter_context(WorkFolder(self.path))
+            self._earlier = self._read_ledger()
+            described = [self.path / CHECKSUMS, self.path / plot.NAME]
+            self._claim.check([*described, *self._files_of(self._earlier_rows)])
+            self.push(stack.pop_all())
+        return self
+
+    def _read_ledger(self) -> Release | None:
+        path = self.path / ledger.NAME
+        try:
+            return Release.read(path) if is_present(path) and path.stat().st_size else None
+        except InputError as error:
+            if self._force:
+                return None
+            raise OccupiedError(f"{error}. It is not a release's; move it away, or give --force") from error
+
+    @property
+    def _earlier_rows(self) -> list[Row]:
+        return self._earlier.own if self._earlier else []
+
+    def _files_of(self, rows: Iterable[Row]) -> list[Path]:
+        return [self.path / file.path for row in rows for file in row.files]
+
+    def _is_as_written(self, path: Path) -> bool:
+        if self._earlier is None:
+            return False
+        if path == self.path / CHECKSUMS:
+            return set(read_bytes(path).splitlines()) <= set(self._earlier.checksums().splitlines())
+        if path == self.path / plot.NAME:
+            return MARKUP_SEAL.is_intact(path) or read_bytes(path) == plot.plot(self._earlier.rows)
+        digests = {self.path / file.path: file.sha256 for row in self._earlier.own for file in row.files}
+        return path in digests and sha256_of(path) == digests[path]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._earlier_rows) and not self._work.has_staged_sizes
+
+    @property
+    def has_statistics(self) -> bool:
+        return self._earlier is not None and self._work.statistics(self._earlier.recipe).exists()
+
+    @property
+    def unfinished_work(self) -> list[Path]:
+        """What a run will use, or else remove."""
+        return self._work.contents(with_statistics=not self.has_statistics)
+
+    def absent(self, ladder: Mapping[str, Budget]) -> dict[str, Budget]:
+        """The sizes that are plainly not there."""
+        present = [row for row in self._earlier_rows if all(map(is_present, self._files_of([row])))]
+        return _lacking(ladder, present)
+
+    def begin(self, fresh: Release, ladder: Iterable[str]) -> None:
+        """`fresh` is the release that would begin here. Takes in those of the ladder that an earlier run finished."""
+        self.release, self._suffix = self._earlier or fresh, target_named(fresh.target).suffix
         before, now = self.release.recipe, fresh.recipe
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-            raise InputError(
-                f"{path} holds a release for which {some(changed)} differed, and its files would not be comparable; "
-                "give what its card's command gives, or another -o"
-            )
-        if self.release is fresh and (taken := [name for name in (CHECKSUMS, plot.NAME) if is_present(path / name)]):
-            raise InputError(f"{path / taken[0]}: a release would replace it; move it, or give another -o")
-        self.work.mkdir(parents=True, exist_ok=True)
+            if not self._force:
+                raise OccupiedError(
+                    f"{self.path} holds a release for which {some(changed)} differed, and its files would not be "
+                    "comparable; give what its card's command gives, another -o, or --force to replace it"
+                )
+            self.release, self._superseded = fresh, self.release.own
+        self.work = self._work.for_recipe(fresh.recipe)
+        self.statistics = self._work.statistics(fresh.recipe)
+        remove_abandoned_scratch(self.path)
+        for ending in ladder:
+            self.take_in(ending)
+        self._drop_incomplete()
 
     def staged(self, ending: str) -> Path:
         """Where a size is made."""
         return self.work / "staged" / f"{ending}{self._suffix}"
 
     def save(self, release: Release) -> None:
-        self.release = release
+        """The checksums never name a file that the ledger lacks, so that an edit of them always shows."""
+        self._claim.check([self.path / CHECKSUMS])
+        for row in self._superseded:
+            self._remove(row)
+        self._superseded = []
+        (self.path / CHECKSUMS).unlink(missing_ok=True)
         release.write(self.path / ledger.NAME)
+        write_whole(self.path / CHECKSUMS, release.checksums())
+        self.release = self._earlier = release
+
+    def _remove(self, row: Row) -> None:
+        for path in self._files_of([row]):
+            path.unlink(missing_ok=True)
+            with suppress(OSError):  # A size's own folder goes with its last file.
+                if path.parent != self.path:
+                    path.parent.rmdir()
 
     def take_in(self, ending: str) -> None:
         """Moves a size in, if it is finished. The ledger is written first, so that this can be cut short anywhere."""
@@ -57,9 +133,7 @@ class ReleaseFolder:
         known = next((row for row in self.release.own if row.budget == budget), None)
         if all(path.exists() for path in made):
             row = self._row(record, ending, made[0] if self._suffix else staged)
-            ours = {one.path for one in known.files} if known else set()
-            if taken := [one.path for one in row.files if one.path not in ours and is_present(self.path / one.path)]:
-                raise InputError(f"{self.path / taken[0]}: the release needs this name; move the file, and run again")
+            self._claim.check(self._files_of([row]))
             self.save(self.release.with_rows(known := row))
         for path, file in zip(made, known.files if known else (), strict=False):
             if path.exists():
@@ -84,30 +158,27 @@ class ReleaseFolder:
             overhead=(record.planned and record.planned.overhead) or artifact.overhead(None),
         )
 
-    def drop_deleted(self) -> None:
-        """A size whose files have all been deleted leaves the release. One that has been changed is refused."""
-        kept = []
-        for row in self.release.rows:
-            there = [one for one in row.files if is_present(self.path / one.path)] if row.budget else []
-            if wrong := [one for one in there if sha256_of(self.path / one.path) != one.sha256]:
-                raise InputError(f"{self.path / wrong[0].path} has changed; move it away, and it is made again")
-            if there and len(there) < len(row.files):
+    def _drop_incomplete(self) -> None:
+        """A size leaves the release once its files have been deleted. Under --force, so does one that has changed."""
+        kept = [row for row in self.release.rows if not row.budget]
+        for row in self.release.own:
+            files = self._files_of([row])
+            present = list(filter(is_present, files))
+            sizes = [path.stat().st_size for path in present]
+            whole = sizes == [file.bytes for file in row.files]
+            if whole and (not self._force or all(map(self._is_as_written, files))):
+                kept.append(row)
+                continue
+            if present and present != files and not self._force:
                 raise InputError(
-                    f"{self.path / row.name} lacks some of its files; delete the rest, and it is made again"
+                    f"{self.path / row.name} lacks some of its files; delete the rest or give --force, and it is made "
+                    "again"
                 )
-            kept += [row] * bool(there or not row.budget)
-        self.release = self.release.model_copy(update={"rows": tuple(kept)})
-
-    @property
-    def finished(self) -> bool:
-        return bool(self.release.own) and not (self.work / "staged").exists()
+            self._superseded.append(row)
+        self.release = self.release.model_copy(update={"rows": tuple(row for row in self.release.rows if row in kept)})
 
     def lacking(self, ladder: Mapping[str, Budget]) -> dict[str, Budget]:
-        """Names are compared as a file system that ignores case would."""
-        made = {str(row.ending).lower(): str(row.budget) for row in self.release.own}
-        for ending, budget in ladder.items():
-            check_same(made.get(ending.lower(), budget), budget)
-        return {ending: budget for ending, budget in ladder.items() if ending.lower() not in made}
+        return _lacking(ladder, self.release.own)
 
     def clear_staged(self) -> None:
         remove(self.work / "staged")
@@ -116,14 +187,25 @@ class ReleaseFolder:
         """Writes the checksums, the plot, the licence and the card."""
         release, kind, checkpoint = self.release, target_named(self.release.target), recipe.model.checkpoint
         self.save(release)
-        write_whole(self.path / CHECKSUMS, release.checksums())
         if image := plot.plot(release.rows):
-            write_whole(self.path / plot.NAME, image)
+            self._claim.check([self.path / plot.NAME])
+            write_whole(self.path / plot.NAME, MARKUP_SEAL.closed(image))
         for name, path in checkpoint.side_paths().items():
             if LEGAL.fullmatch(name) and not is_present(self.path / name):
                 write_whole(self.path / name, read_bytes(path))
         path = self.path / card.NAME
-        if is_present(path) and not card.is_unedited(read_bytes(path)):
-            warn(f"{path} has been edited, and stays as it is; the new card is {work_folder(self.path) / card.NAME}")
-            path = work_folder(self.path) / card.NAME
+        try:
+            Claim(card.SEAL.is_intact, force=False).check([path])
+        except OccupiedError:
+            warn(f"{path} has been edited, and stays as it is; the new card is {self._work.lasting / card.NAME}")
+            path = self._work.path / card.NAME
         write_whole(path, card.card(release, recipe.source, kind.customs, recipe.commands(release)))
+        self._work.finish()
+
+
+def _lacking(ladder: Mapping[str, Budget], rows: Iterable[Row]) -> dict[str, Budget]:
+    """Names are compared as a file system that ignores case would."""
+    made = {str(row.ending).lower(): str(row.budget) for row in rows}
+    for ending, budget in ladder.items():
+        check_same(made.get(ending.lower(), budget), budget)
+    return {ending: budget for ending, budget in ladder.items() if ending.lower() not in made}

@@ -47,3 +47,8 @@ def ladder_of(budgets: Iterable[Budget]) -> dict[str, Budget]:
 def full_name(stem: str, ending: str, label: str | None) -> str:
     """The label comes last, where the Hub, llama.cpp and Ollama look for it."""
     return f"{stem}-{ending}" + f"-{label}" * bool(label and label != ending)
+
+
+def as_argument(path: str) -> str:
+    """So that no command takes it for a flag."""
+    return f"./{path}" if path.startswith("-") else path

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..calibration.text_files import text_files
 from ..models import Model
 from ..planning.request import PlanOptions
-from ..runtime.errors import InputError
+from ..runtime.files import sha256_of
 from ..runtime.jobs import Resources
 from ..sources.location import Source
 from ..sources.scan import scan
 from ..sources.side_files import is_side_file
 from .ledger import Release
+from .naming import as_argument
 
 _FILES = ("--stats", "--imatrix", "--text")
 _OF_THE_MODEL = ("--revision", "--lora", "--converter")
@@ -23,16 +25,8 @@ def _digest(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:16]
 
 
-def sha256_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-
-
 def _public(source: Source) -> str:
-    return source.hub_id or Path(source.model).name
+    return source.hub_id or as_argument(Path(source.model).name)
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ class Recipe:
         files = [sha256_of(path) for name, path in sorted(beside.items()) if is_side_file(name)]
         found = {"the model": _digest([*files, *sorted((name, one.chunks) for name, one in scans.items())])}
         for flag, values in self._flags():
-            found[flag] = _digest(sha256_of(Path(one)) if flag in _FILES else one for one in values)
+            found[flag] = _digest(map(sha256_of, text_files(map(Path, values))) if flag in _FILES else values)
         return found
 
     def _given(self, key: str) -> str | None:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -23,11 +23,14 @@ from pydantic import (
 )
 
 from . import limits
+from .claims import Claim, Seal, check_file_output
 from .errors import InputError, nearest
 from .files import write_whole
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 Setting = TypeVar("Setting")
+SEAL_KEY = "checksum"
+JSON_SEAL = Seal(f',\n "{SEAL_KEY}": "%s"\n}}\n'.encode())
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 
@@ -85,6 +88,14 @@ def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise InputError(f"{path}: must hold a JSON object, in braces")
     return found
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """One of ours, or one written by hand, without the key that tells the two apart."""
+    data = read_json(path, unique_keys=True)
+    if isinstance(data.get(SEAL_KEY), str):
+        del data[SEAL_KEY]
+    return data
 
 
 def read_text(path: Path) -> str:
@@ -174,7 +185,7 @@ class Document(ExternalDocument):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        return parse(cls, read_json(Path(path), unique_keys=True), path)
+        return parse(cls, read_document(Path(path)), path)
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
@@ -191,3 +202,23 @@ class Document(ExternalDocument):
 
     def write(self, path: str | Path) -> None:
         write_whole(Path(path), self.as_bytes())
+
+
+class OutputDocument(Document):
+    """One that users name as an output, and may edit afterwards. Its last key shows whether they have."""
+
+    def as_sealed_bytes(self) -> bytes:
+        return JSON_SEAL.closed(self.as_bytes().removesuffix(b"\n}\n"))
+
+    def write(self, path: str | Path, force: bool = False) -> None:
+        """Without `force`, it refuses to replace a file that we did not write, or that has been edited."""
+        Claim(JSON_SEAL.is_intact, force).check([Path(path)])
+        write_whole(Path(path), self.as_sealed_bytes())
+
+
+def check_document_output(path: Path, inputs: Iterable[Path], force: bool) -> None:
+    """Before the work that makes an `OutputDocument`."""
+    if path.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"{path}: this command writes JSON, not a model; end the name in .json, or use `quantize`")
+    check_file_output(path, inputs)
+    Claim(JSON_SEAL.is_intact, force).check([path])

@@ -22,6 +22,10 @@ class DamagedError(InputError):
     """An artifact is not as it was written."""
 
 
+class OccupiedError(InputError):
+    """The output would replace something that we did not write, or that has changed since."""
+
+
 class CapError(InputError):
     """The memory cap is too small."""
 

@@ -1,27 +1,77 @@
-"""Outputs that appear whole or not at all, and never in place of an input."""
+"""Outputs that appear whole or not at all, and the places of their unfinished work."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import product
 from pathlib import Path
+from tempfile import mkdtemp
+
+import psutil
 
 from .errors import InputError, TensorRollError
+
+HIDDEN = ".tensorroll"
+"""How the names of our unfinished work begin, where it has to lie within another's folder."""
+_NO_ROOM = {
+    errno.ENOSPC: "free some space on its disk",
+    errno.EDQUOT: "free some space, or have the quota raised",
+    errno.EFBIG: "raise the limit on a file's size (`ulimit -f`), or write to a file system that has none",
+}
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever the file does: its time of modification can be set back, but not its time of change."""
+    try:
+        status = path.stat()
+    except OSError:
+        return "absent"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
 
 
 def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
-def partial_of(path: Path) -> Path:
-    return beside(path, ".partial")
+def is_mount_point(path: Path) -> bool:
+    """`Path.is_mount` goes by the device, and so misses a bind mount."""
+    if not path.exists() or path.is_symlink():
+        return False
+    return path.is_mount() or str(path.resolve()) in (mount.mountpoint for mount in psutil.disk_partitions(all=True))
 
 
-def scratch_of(path: Path) -> Path:
-    """The folder for what is needed until `path` is finished."""
-    return beside(path, ".journal.d")
+def is_fixed_folder(path: Path) -> bool:
+    """Whether nothing can be made beside it and then renamed into it, as with a container's volume."""
+    return path.is_dir() and (is_mount_point(path) or not os.access(path.parent, os.W_OK))
+
+
+def work_place(output: Path, suffix: str) -> Path:
+    """For unfinished work, on the output's own file system."""
+    return output / f"{HIDDEN}{suffix}" if is_fixed_folder(output) else beside(output, suffix)
+
+
+def partial_of(output: Path) -> Path:
+    return work_place(output, ".partial")
+
+
+def journal_path(output: Path) -> Path:
+    return work_place(output, ".journal")
+
+
+def scratch_of(output: Path) -> Path:
+    """The folder for what is needed until the output is finished."""
+    return work_place(output, ".journal.d")
 
 
 def file_named(text: str | Path) -> Path:
@@ -31,36 +81,21 @@ def file_named(text: str | Path) -> Path:
     return Path(text)
 
 
-def check_output(path: Path, inputs: Iterable[Path]) -> None:
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: the output must be a regular file, and this is not one; name another output")
-    check_place(path, inputs)
+def explained(error: OSError, path: Path | str) -> TensorRollError:
+    """`path` is what was being written, for an error that names no file."""
+    remedy = _NO_ROOM.get(error.errno or 0, "check the path")
+    return TensorRollError(f"{error.filename or path}: {error.strerror or error}; {remedy}, and run again")
 
 
-def _is_a_stream(path: Path) -> bool:
-    """When a stream is redirected to a file, /dev/stdout looks like any other link, and would be replaced."""
-    with suppress(OSError):
-        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
-    return False
-
-
-def check_place(path: Path, inputs: Iterable[Path]) -> None:
-    if str(path) == "-" or _is_a_stream(path):
-        raise InputError(f"{path}: the output cannot be a standard stream; name a file")
-    if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
-        raise InputError(f"{path}: part of this path is a file, not a folder; name another output")
-    taken = [one for one in (path, partial_of(path), beside(path, ".journal"), scratch_of(path)) if one.exists()]
-    for written, source in product(taken, inputs):
-        if source.exists() and written.samefile(source):
-            raise InputError(f"{written}: the output is the input {source}; name another output")
-        if any(one.is_relative_to(written.resolve()) for one in (source.resolve(), source.parent.resolve())):
-            raise InputError(f"{written}: the output holds the input {source}; name another output")
-
-
-def check_document_output(path: Path, inputs: Iterable[Path]) -> None:
-    if path.suffix.lower() in (".gguf", ".safetensors"):
-        raise InputError(f"{path}: this command writes JSON, not a model; end the name in .json, or use `quantize`")
-    check_output(path, inputs)
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """A write that finds no room does not say to which file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise explained(error, path) from error
+        raise
 
 
 @contextmanager
@@ -88,7 +123,8 @@ def replacing(path: Path, resumable: bool = False) -> Iterator[int]:
 
     It starts empty and goes after a failure, unless it is `resumable`.
     """
-    with locked(partial := partial_of(path), path) as descriptor:
+    partial = partial_of(path)
+    with naming_a_full_disk(path), locked(partial, path) as descriptor:
         try:
             if not resumable:
                 os.ftruncate(descriptor, 0)
@@ -118,15 +154,53 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
+def bytes_taken(paths: Iterable[Path]) -> int:
+    """On the disk, by those files and folders that are there."""
+    return sum(512 * file.lstat().st_blocks for path in paths if path.exists() for file in _files_of(path))
+
+
 def check_space(path: Path, size: int, begun: Iterable[Path] = ()) -> None:
     """What `path`'s unfinished file and the `begun` ones hold already is part of the size."""
-    size -= sum(
-        512 * one.stat().st_blocks for own in (partial_of(path), *begun) if own.exists() for one in _files_of(own)
-    )
-    if (free := shutil.disk_usage(path.parent).free) < size:
+    partial = partial_of(path).absolute()
+    size -= bytes_taken([partial, *begun])
+    free = shutil.disk_usage(next(filter(Path.exists, partial.parents))).free
+    if free < size:
         raise TensorRollError(
             f"{path}: it needs {size:,} more bytes, and the disk has {free:,} free; free some space and run again"
         )
+
+
+@contextmanager
+def _locked_folder(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_abandoned_scratch(parent: Path) -> None:
+    """Those temporary folders whose runs were killed. One that is in use is locked, or still empty."""
+    for folder in parent.glob(f"{HIDDEN}-{'[a-z0-9_]' * 8}"):
+        with suppress(OSError):
+            if any(folder.iterdir()):
+                with _locked_folder(folder):
+                    shutil.rmtree(folder)
+
+
+@contextmanager
+def temporary_folder(parent: Path | None) -> Iterator[Path]:
+    """In `parent`, or else in the system's. If the run is killed, the next one that makes one there removes it."""
+    if parent:
+        parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(mkdtemp(prefix=f"{HIDDEN}-", dir=parent))
+    with _locked_folder(folder):
+        remove_abandoned_scratch(folder.parent)
+        try:
+            yield folder
+        finally:
+            remove(folder)
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -147,5 +221,5 @@ def cache_folder() -> Path:
 
 def write_for_all(path: Path, data: bytes) -> None:
     """To a cache, where other processes may write the same. Nothing is lost if it cannot be written."""
-    with suppress(OSError, InputError):
+    with suppress(OSError, TensorRollError):
         write_whole(path, data)

@@ -20,23 +20,17 @@ from typing import Any
 import xxhash
 
 from .. import __version__
-from .errors import CapError, InputError, some
-from .files import beside, locked, partial_of, remove, scratch_of, sync, write_at
+from .errors import CapError, InputError, OccupiedError, some
+from .files import journal_path, locked, naming_a_full_disk, partial_of, remove, scratch_of, stamp, sync, write_at
 from .observer import note
 
 Facts = Mapping[str, str]
 """By the names that users know them by."""
 SCANNING = "Scanning"
 _COMMIT_SECONDS = 0.5
-
-
-def stamp(path: Path) -> str:
-    """Changes whenever the file does: its time of modification can be set back, but not its time of change."""
-    try:
-        found = path.stat()
-    except OSError:
-        return "absent"
-    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+_JOURNAL_START = rb'[0-9a-f]{8} \{"|[0-9a-f]{0,8} ?\{?(\0|\Z)'
+_PARTIAL_START = rb"\0*\Z|.*tensorroll\."
+"""A header is written last, and begins with a key of ours."""
 
 
 def _identity(path: Path) -> str:
@@ -46,10 +40,6 @@ def _identity(path: Path) -> str:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
     return stamp(path)
-
-
-def journal_path(output: Path) -> Path:
-    return beside(output, ".journal")
 
 
 def _line(entry: object) -> bytes:
@@ -172,13 +162,20 @@ class Journal:
         journal_path(self.output).unlink(missing_ok=True)
 
 
+def _begins_as(path: Path, pattern: bytes) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(256), re.DOTALL))
+
+
 def _refuse_others_files(output: Path) -> None:
     """These get removed in the end. A folder of ours never stands without its journal."""
-    if (path := journal_path(output)).is_file():
-        with path.open("rb") as file:
-            others = [] if re.match(rb'[0-9a-f]{8} \{"|[0-9a-f]{0,8} ?\{?(\0|\Z)', file.read(11)) else [path]
+    journal, partial = journal_path(output), partial_of(output)
+    if journal.is_file():
+        others = [] if _begins_as(journal, _JOURNAL_START) else [journal]
     else:
-        others = [one for one in (path, partial_of(output), scratch_of(output)) if one.is_dir()]
+        others = [path for path in (journal, partial, scratch_of(output)) if path.is_dir()]
+        if partial.is_file() and not _begins_as(partial, _PARTIAL_START):
+            others.append(partial)
     if others:
         raise InputError(f"{others[0]}: the run needs this name, and did not leave it; move it, or give another -o")
 
@@ -193,7 +190,11 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
         Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
         keep, patience = False, None
         try:
-            yield journal
+            with naming_a_full_disk(output):
+                yield journal
+        except OccupiedError:
+            keep = journal.worth_keeping
+            raise
         except InputError as error:
             keep = journal.resumed or (isinstance(error, CapError) and journal.committed)
             keep = keep or any(journal.folder.glob("*.stats"))

@@ -73,9 +73,17 @@ class Memory:
         self._own_process, self._tight = own_process, False
         self.given, self._earlier_peak = cap, _peak()
         self.cap = resident() + available() // 2 if cap is None else cap
+        self._admitted = -1
+
+    def admit(self, largest_step: Footprint, later: int) -> None:
+        """`require`, for a whole job. Its steps are not refused later for memory that `later` has allowed for."""
+        self.require(largest_step, later)
+        self._admitted = max(self._admitted, largest_step.bytes)
 
     def require(self, footprint: Footprint, later: int = 0) -> None:
         """Refuses a cap that leaves no room for this step, once `later` more bytes have been taken for good."""
+        if footprint.bytes <= self._admitted:
+            return
         held = self._held() + later
         # Reading a vocabulary or a document can take more than any step does.
         least = max(held + footprint.bytes, peak if (peak := _peak()) > self._earlier_peak else 0)

@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..runtime.documents import is_present, read_bytes, read_json, read_text
+from ..runtime.documents import is_present, load_json, read_bytes, read_json, read_text
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
+from .file_type import AGAIN
+from .private import without_private
 from .safetensors.shards import INDEX
 
 TEMPLATES = "additional_chat_templates"
@@ -28,8 +30,12 @@ _COMPANION = re.compile(
     r"|(generation|processor|(video_)?preprocessor|sentence_bert)_config\.json"
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"  # The modules of sentence-transformers.
 )
-_SETTINGS, _OF_A_PATH = "tokenizer_config.json", re.compile(r"_?name_or_path|\w+_file")
-_OF_THE_SOURCE = ("quantization_config", "_name_or_path", "transformers_weights")
+_OF_THE_SOURCE = ("quantization_config", "transformers_weights")
+_VOCABULARY = re.compile(r"(tokenizer|tekken|byte_maps|vocab(-src)?)\.(json|txt)|.+\.(model|tiktoken|spm|tokenizer)")
+_SETTINGS = re.compile(r"(.+[/_])?config(_\w+)?\.json|(modules|special_tokens_map|chat_template)\.json")
+"""The other JSON files are tables of words, where any key and any value may be a token."""
+_WITHOUT_VOCABULARY = ("ByT5", "Canine", "Dia", "Perceiver")
+"""transformers' tokenizers that read bytes or characters."""
 _CODE = re.compile(r"\w+\.py")
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 
@@ -41,6 +47,14 @@ def is_side_file(name: str) -> bool:
 def is_small_file(name: str) -> bool:
     """Whether `Checkpoint.small_files` may give it."""
     return name == "config.json" or bool(_COMPANION.fullmatch(name)) or is_code(name)
+
+
+def is_loaded_with_weights(name: str) -> bool:
+    """Whether a runtime would take it as part of a model that is written into its folder."""
+    if LEGAL.fullmatch(name):
+        return False
+    is_weights = name.endswith(".safetensors") and "/" not in name
+    return is_weights or name in (INDEX, "config.json", "adapter_config.json") or bool(_COMPANION.fullmatch(name))
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -83,23 +97,60 @@ def _code(folder: Path) -> Iterator[str]:
         wanted += [file for module in dict.fromkeys(modules) if (file := f"{module}.py") not in wanted]
 
 
-def companions(folder: Path, paths: Mapping[str, Path]) -> dict[str, bytes]:
-    """Those that a quantized folder takes along, without the paths that older tokenizers were saved with."""
+def companions(folder: Path, paths: Mapping[str, Path], *, needs_tokenizer: bool = False) -> dict[str, bytes]:
+    """Those that a quantized model takes along. Refuses one that is damaged, and a tokenizer that is not all there."""
     names = sorted({*filter(_COMPANION.fullmatch, paths), *_code(folder)})
-    # transformers refuses JSON that starts with a byte-order mark.
-    found = {name: read_bytes(paths[name]).removeprefix(BOM_UTF8 * name.endswith(".json")) for name in names}
-    settings = read_json(paths[_SETTINGS]) if _SETTINGS in found else {}
-    if local := [key for key, one in settings.items() if _OF_A_PATH.fullmatch(key) and isinstance(one, str)]:
-        found[_SETTINGS] = json.dumps({key: settings[key] for key in settings if key not in local}, indent=2).encode()
-    return found
+    files = {name: _carried(name, paths[name]) for name in names}
+    if not any(map(_VOCABULARY.fullmatch, files)) and _needs_vocabulary(paths, needs_tokenizer):
+        raise InputError(
+            f"{folder / 'tokenizer.json'}: it is missing, and no other file holds the tokenizer's vocabulary; "
+            "copy it from the model's source"
+        )
+    return files
+
+
+def _needs_vocabulary(paths: Mapping[str, Path], needs_tokenizer: bool) -> bool:
+    if "tokenizer_config.json" not in paths:
+        return needs_tokenizer
+    tokenizer_class = str(read_json(paths["tokenizer_config.json"]).get("tokenizer_class"))
+    return tokenizer_class.removesuffix("Tokenizer") not in _WITHOUT_VOCABULARY
+
+
+def _carried(name: str, path: Path) -> bytes:
+    """The file's own bytes, unless it holds something private."""
+    data = read_bytes(path)
+    if not data and (_VOCABULARY.fullmatch(name) or name.endswith((".json", ".jinja"))):
+        raise InputError(f"{path}: the file is empty; {AGAIN}")
+    if name.endswith(".jinja"):
+        read_text(path)
+    elif name.endswith((".model", ".spm")) and data.startswith(b"\n"):  # Others of this name are tiktoken's text.
+        _check_sentencepiece(path, data)
+    elif name.endswith(".json"):
+        data = data.removeprefix(BOM_UTF8)  # transformers refuses one.
+        try:
+            content = load_json(data.decode(), path)
+        except ValueError as error:
+            raise InputError(f"{path}: not valid JSON: {error}; {AGAIN}") from error
+        if _SETTINGS.fullmatch(name) and without_private(content) != content:
+            return json.dumps(without_private(content), indent=2).encode()
+    return data
+
+
+def _check_sentencepiece(path: Path, data: bytes) -> None:
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        SentencePieceProcessor(model_proto=data)
+    except RuntimeError as error:
+        raise InputError(f"{path}: it is not a whole SentencePiece model; {AGAIN}") from error
 
 
 def plain_config(config: Mapping[str, Any], path: Path) -> bytes:
     """For weights in floats, on any host. It is the file's own text, if that says the same."""
 
-    def plain(own: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {key: one for key, one in own.items() if key not in _OF_THE_SOURCE}
-        return {key: plain(one) if isinstance(one, dict) else one for key, one in kept.items()}
+    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in settings.items() if key not in _OF_THE_SOURCE}
+        return {key: plain(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
-    wanted = plain(config)
+    wanted = without_private(plain(config))
     return (read_text(path) if wanted == read_json(path) else json.dumps(wanted, indent=2) + "\n").encode()

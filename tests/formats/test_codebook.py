@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from roll_reader import Stream
 
+import tensorroll_cli as tensorroll
 from tensorroll_cli.backends.cpu import CpuBackend
 from tensorroll_cli.formats import format_named
 from tensorroll_cli.formats.codebook.levels import e4m3
@@ -118,3 +119,13 @@ def test_names():
     for name in ("INT9", "INT1", "TCQ4.1", "FP4", "CB4:0", "INT4:row"):
         with pytest.raises(InputError, match=name):
             format_named(name)
+
+
+@pytest.mark.parametrize("size", [1e-44, 1e-41, 1e-38, 1e-37, 1e-35])
+@pytest.mark.parametrize("budget", [{"type": "TCQ2"}, {"bits": 4}])
+def test_tiny_values_come_back_no_worse_than_zeros(size, budget):
+    values = (np.random.default_rng(0).standard_normal((32, 512)) * size).astype(np.float32)
+    restored = tensorroll.TensorRoll(values).apply(tensorroll.Budget(**budget)).astype(np.float64)
+    assert np.square(restored - values).sum() <= np.square(values, dtype=np.float64).sum() * (
+        1 if size < 1e-36 else 0.1
+    )

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import families
@@ -19,6 +20,8 @@ from markdown_it import MarkdownIt
 from tensorroll_cli.api import quantize
 from tensorroll_cli.calibration import scores
 from tensorroll_cli.calibration.calibrate import Calibration
+from tensorroll_cli.calibration.evaluation import TorchScorer
+from tensorroll_cli.sources import scan
 
 COMMIT = "0123456789" * 4
 NAME = "Tiny-1M-Chat"
@@ -109,10 +112,64 @@ def test_what_a_user_changed_is_never_lost(release):
     assert "Q4_0.gguf" in Path("out.work/README.md").read_text()
     assert "--pad differed" in release("--preset", "Q5_0", "--pad", "off", status=2).stderr
     (foreign := Path(f"out/{NAME}-Q5_0.gguf")).write_text("mine")
-    assert "needs this name" in release("--preset", "Q5_0", status=2).stderr
+    assert "did not write it" in release("--preset", "Q5_0", status=2).stderr
     assert foreign.read_text() == "mine"
     foreign.replace(f"out/{NAME}-Q4_0.gguf")
     assert "has changed" in release("--preset", "Q4_0", status=2).stderr
+    release("--preset", "Q4_0", "--force")
+    subprocess.run(["sha256sum", "-c", "--quiet", "SHA256SUMS"], cwd="out", check=True)
+    assert card.read_text() == edited
+    for name in ("SHA256SUMS", "kl.svg"):
+        Path("out", name).write_text(Path("out", name).read_text() + "mine\n")
+        assert f"{name}: tensorroll did not write it" in release("--preset", "Q4_0", status=2).stderr
+        release("--preset", "Q4_0", "--force")
+    release("--preset", "Q5_0", "--pad", "off", "--force")
+    assert list(stamps()) == [f"{NAME}-Q5_0.gguf"]
+
+
+def test_a_stop_while_scoring_keeps_the_scores(release, source, stopped, tmp_path):
+    budgets = "--preset", "Q4_0", "--preset", "Q8_0"
+    command = "release", source, "-o", "out", "--text", tmp_path / "text.txt", *budgets
+    scored = stopped(TorchScorer, "score", 2, *command, trouble=KeyboardInterrupt())
+    (abandoned := Path("out/.tensorroll-abcd_123")).mkdir()
+    (abandoned / "logits").write_text("of an eval that was killed")
+    release(*budgets)
+    assert [artifact.path.name for _, artifact, _ in scored] == [f"{NAME}-Q8_0.gguf"]
+    assert not list(Path("out").glob(".*"))
+
+
+def test_work_on_another_text_is_removed_and_that_is_said(cli, release, source, stopped, tmp_path):
+    (other := tmp_path / "other.txt").write_text("Another text, and a longer one than it has to be. " * 50)
+    stopped(quantize, "run_plan", 1, "release", source, "-o", "out", "--text", other, "--preset", "Q8_0")
+    (earlier,) = Path("out.work").glob("*/model.stats")
+    assert f"{earlier.parent.name} is removed" in release("--preset", "Q8_0").stderr
+    assert not earlier.parent.exists()
+
+
+def test_memory_and_disk_are_checked_before_any_weight_is_read(release, monkeypatch):
+    monkeypatch.setattr(scan, "_SCANNING", None)
+    assert "give at least --memory" in release("--memory", "10MB", status=2).stderr
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=5_000_000))
+    assert "the disk has 5,000,000 free" in release(status=1).stderr
+    assert not list(Path().glob("out*"))
+
+
+def test_the_cards_command_runs_for_a_model_that_is_named_like_a_flag(cli, model, tmp_path):
+    (model / "README.md").write_text("---\nlicense: null\n---\n")
+    cli(
+        "release",
+        model.rename("-dash").absolute(),
+        "-o",
+        "out",
+        "--preset",
+        "Q8_0",
+        "--text",
+        families.write_text(tmp_path),
+    )
+    assert "null" not in Path("out/README.md").read_text()
+    _, *command = shlex.split(html.unescape(rendered().split('"language-sh">')[-1].split("</code>")[0]))
+    cli(*command)
+    assert Path(command[3], "SHA256SUMS").read_text() == Path("out/SHA256SUMS").read_text()
 
 
 def test_compared_files_and_hostile_text(cli, release, source):

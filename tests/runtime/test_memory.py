@@ -81,6 +81,33 @@ def test_a_long_ladder(tmp_path):
     at_its_least("quantize", folder, *budgets, "-o", tmp_path / "{budget}.gguf")
 
 
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
+    """Its logits, not its weights, are what is large."""
+    folder = tmp_path_factory.mktemp("wordy") / "model"
+    return tiny.write_model(folder, hidden_size=32, num_hidden_layers=1, vocab_size=250_000)
+
+
+@linux_only
+def test_eval_with_a_large_vocabulary(wordy, built, out):
+    built(wordy)
+    at_its_least("eval", out, "--against", wordy)
+
+
+@linux_only
+@pytest.mark.parametrize("command", ["release --type Q8_0", "quantize --max-kl 9 --calibrate --target gguf"])
+def test_the_least_holds_for_calibrating_and_scoring(original, tmp_path, command):
+    at_its_least(*command.split(), original, "--tokens", 64, "-o", tmp_path / "out")
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_the_least_holds_with_statistics(cli, tmp_path, name):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=256, intermediate_size=1024, num_hidden_layers=1)
+    cli("calibrate", folder, "--tokens", 64, "-o", "m.stats")
+    at_its_least("quantize", folder, "--bits", 5, "--stats", "m.stats", "-o", name)
+
+
 def test_a_hessian_that_does_not_fit_is_refused_before_anything_is_read(tmp_path, refused, monkeypatch):
     folder = tiny.write_model(tmp_path / "model", hidden_size=8, intermediate_size=32768, num_hidden_layers=1)
     monkeypatch.setattr(scan, "_SCANNING", None)

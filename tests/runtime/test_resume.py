@@ -2,21 +2,25 @@
 
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 
+import families
 import pytest
 import tiny
 from waiting import HANG_SECONDS, wait_until
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate, progress
+from tensorroll_cli.calibration.evaluation import TorchScorer
 from tensorroll_cli.execution import piece_writer
 from tensorroll_cli.planning import losses
 from tensorroll_cli.planning.roll.bands import Measurer
-from tensorroll_cli.runtime import files, journal
+from tensorroll_cli.runtime import files
 
 
 def record(path):
@@ -56,7 +60,7 @@ def test_measurements_are_kept(cli, original, stopped, tmp_path, target, owner, 
 def test_what_was_left_is_checked_before_it_is_trusted(cli, original, built, out, stopped, damage):
     clean = built(original, "--bits", 5)
     stopped(piece_writer, "write_at", 12, "quantize", original, "--bits", 5, "-o", out)
-    partial, kept = files.partial_of(out), journal.journal_path(out)
+    partial, kept = files.partial_of(out), files.journal_path(out)
     match damage:
         case "garbage":
             partial.write_bytes(b"\1" * (len(clean) + 9))
@@ -116,6 +120,38 @@ def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean.stats", "m.stats"]
 
 
+@pytest.mark.parametrize(("owner", "name", "nth"), [(progress.Progress, "append", 9), (piece_writer, "write_at", 9)])
+def test_quantize_carries_on_with_its_calibration(cli, original, stopped, monkeypatch, tmp_path, owner, name, nth):
+    monkeypatch.setattr(progress, "_SECONDS", -1)
+    command = "quantize", original, "--bits", 5, "--calibrate", "--tokens", 64, "-o"
+    cli(*command, clean := tmp_path / "clean/m.gguf", "--threads", 1)
+    stopped(owner, name, nth, *command, "m.gguf")
+    assert "Calibrating: carrying on" in cli(*command, "m.gguf", "--threads", 1).stderr
+    assert (tmp_path / "m.gguf").read_bytes() == clean.read_bytes()
+    assert sorted(path.name for path in tmp_path.glob("m.*")) == ["m.gguf", "m.gguf.run.json"]
+
+
+def test_eval_keeps_its_scores_until_it_has_them_all(cli, original, stopped, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    cli("quantize", original, "--type", "Q4_0", "--type", "Q8_0", "-o", "{budget}.gguf")
+    command = "eval", "Q4_0.gguf", "Q8_0.gguf", "--against", original, "--text", families.write_text(tmp_path)
+    clean = cli.json(*command, "--threads", 1)
+    scored = stopped(TorchScorer, "score", 2, *command, trouble=KeyboardInterrupt())
+    assert cli.json(*command, "--threads", 1) == clean
+    assert len(scored) == 1 and not list(tmp_path.glob("cache/*/scores/*"))
+
+
+@pytest.mark.parametrize("command", ["quantize --bits 5 -o m.gguf", "plan --bits 5 -o m.json", "calibrate -o m.stats"])
+def test_a_limit_on_file_size_is_named_with_the_file(cli, original, command):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        said = cli(*command.split(), original, status=1).stderr
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert re.search(rf"error: {command.split()[-1]}\S*: File too large; .*ulimit -f", said)
+
+
 def test_free_space_is_checked_before_anything_is_measured(cli, original, out, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: type("Usage", (), {"free": 9000}))
     monkeypatch.setattr(losses, "measure_parameter", None)
@@ -144,7 +180,7 @@ def test_a_run_holds_its_output_until_it_is_killed(cli, original, built, out, en
     before, command = built(original), ["quantize", str(original), "--bits", "5", "-o", str(out), "--threads", "1"]
     with subprocess.Popen([sys.executable, "-c", STUCK, *command]) as child:
         try:
-            wait_until(lambda: child.poll() is not None or pieces_in(journal.journal_path(out)) >= 8)
+            wait_until(lambda: child.poll() is not None or pieces_in(files.journal_path(out)) >= 8)
             assert "another run" in cli(*command, status=2).stderr
             child.send_signal(ending)
             assert child.wait(HANG_SECONDS) == status, "it waits for no job"
@@ -174,6 +210,6 @@ def test_what_is_not_ours_is_never_removed(cli, original, out, tmp_path, name):
 
 def test_an_input_in_the_unfinished_outputs_place_is_refused(cli, original, out):
     model = shutil.copytree(original, files.partial_of(out))
-    journal.journal_path(out).touch()
+    files.journal_path(out).touch()
     assert "holds the input" in cli("quantize", model, "--bits", 5, "-o", out, status=2).stderr
     assert (model / "model.safetensors").exists()

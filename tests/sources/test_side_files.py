@@ -67,8 +67,8 @@ def test_a_folder_gets_its_subfolders_and_keeps_them_checked(cli, model, templat
     assert cli.json("verify", made)["bytes"] == (made / "model.safetensors").stat().st_size
     (made / "additional_chat_templates/tool_use.jinja").write_text("edited")
     assert cli.json("verify", made, status=1)["problems"] == ["additional_chat_templates/tool_use.jinja has changed"]
-    (made / "additional_chat_templates/mine.jinja").touch()
-    assert "mine.jinja, which tensorroll did not write" in folder(model, status=2).stderr
+    (made / "additional_chat_templates/mine.jinja").write_text("mine")
+    assert "mine.jinja: tensorroll did not write it" in folder(model, status=2).stderr
 
 
 def test_the_code_that_auto_map_names_is_copied_and_not_run(model, folder, tmp_path):

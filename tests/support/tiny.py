@@ -104,7 +104,7 @@ def write_model(folder, model_type="llama", tokenizer="gpt-2", dtype=torch.float
         sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 256}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
     ids = {"bos_token_id": 1, "eos_token_id": 2} if "piece" in tokenizer else {"bos_token_id": 0, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, **sizes | ids | settings)
+    config = transformers.AutoConfig.for_model(model_type, **{"vocab_size": VOCABULARY} | sizes | ids | settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -2,7 +2,7 @@
 
 import time
 
-HANG_SECONDS = 900
+HANG_SECONDS = 180
 """Only ends a test that would hang. Nothing that works comes near it, however busy the host."""
 
 

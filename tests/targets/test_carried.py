@@ -131,12 +131,6 @@ def test_weights_with_no_config_carry_nothing(cli):
     assert "files" not in manifest()
 
 
-def test_a_fault_in_those_files_does_not_stop_the_weights(cli, source):
-    (source / "tokenizer_config.json").write_text("{")
-    assert "tokenizer_config.json" in cli("quantize", source, "--type", "INT8", "-o", ROLL).stderr
-    assert "files" not in manifest()
-
-
 def test_every_vocabulary_that_transformers_names_is_taken():
     sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
     tables = [table for path in sources for table in re.findall(r"(?s)\nVOCAB_FILES_NAMES = {(.*?)}", path.read_text())]

@@ -3,8 +3,9 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
+from ...runtime.claims import MARKUP_SEAL, Claim, check_file_output
 from ...runtime.errors import InputError
-from ...runtime.files import check_output, write_whole
+from ...runtime.files import write_whole
 from ...runtime.sizes import show_size
 from ..subjects import Subject
 from .curve import curve_section
@@ -25,13 +26,15 @@ _SECTIONS = (
 )
 
 
-def write_report(output: Path, path: Path, subject: Subject) -> str:
+def write_report(output: Path, path: Path, subject: Subject, force: bool) -> str:
     """Gives a line that says what was written."""
     if output.suffix.lower() in (".gguf", ".safetensors", ".json", ".stats"):
         raise InputError(f"{output}: --html writes a page, not a model or a document; end the name in .html")
-    check_output(output, inputs_of(path, subject))
+    check_file_output(output, inputs_of(path, subject))
+    Claim(MARKUP_SEAL.is_intact, force).check([output])
     facts = gather(path, subject)
-    write_whole(output, data := page(facts).encode())
+    data = MARKUP_SEAL.closed(page(facts).encode())
+    write_whole(output, data)
     return f"{output}: {show_size(len(data))}, a report on {path} ({facts.kind})"
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _SHRINKS = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """Steps of scale to try below the one that clips nothing."""
+_LEAST_DEVIATION = 1e-37
 
 
 def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
@@ -26,8 +27,12 @@ def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Fac
     values = values.reshape(layout.shape)
     if format.trellis:
         levels, growth = trellis_levels(format.level_count), factor.growth if factor else 0
-        top, steps = rounded_up(_deviations(values, layout, 1 + growth * gaussian_error(len(levels))))
+        deviations = _deviations(values, layout, 1 + growth * gaussian_error(len(levels)))
+        top, steps = rounded_up(np.maximum(deviations, _LEAST_DEVIATION).astype(np.float32))
+        # The trellis has no level at zero, so values far under its least scale would come back as noise of that size.
+        vanishes = float(np.square(deviations, dtype=np.float64).mean()) < _LEAST_DEVIATION**2
     else:
+        vanishes = False
         levels, top, steps = _search(values, format, layout, kernels)
     scales = layout.spread(scales_of(top, steps))
 
@@ -42,7 +47,7 @@ def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Fac
         scaled = (in_rows(values[rows] / spread[rows], RUN) for rows in windows)
         stored = np.concatenate([kernels.encode_runs(runs, levels, format) for runs in scaled])
     table = levels.astype("<f2" if format.trellis else "<f4").view(np.uint8)[: format.table_bytes]
-    head = np.concatenate([table, pack_scales(top, steps)])
+    head = np.concatenate([table, pack_scales(0 if vanishes else top, steps)])
     runs = e4m3()[1][stored] if format.family == "FP" else stored
     return np.concatenate([head, np.zeros(-len(head) % 4, np.uint8), runs.reshape(-1)])
 
@@ -76,12 +81,11 @@ def row_reader(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Sh
 
 
 def _deviations(values: Floats, layout: ScaleLayout, growth: float) -> Floats:
-    """Never zero, since the trellis has no such level."""
     unit, energies = 1.0, dense.row_squares(blocks := layout.blocks(values, 0))
     if energies.max() < 1e-24:  # The squares are running out of exponent.
         unit = 2.0**-70
         energies = dense.row_squares(blocks / np.float32(unit))
-    return np.maximum(np.sqrt(energies / layout.sizes() * growth) * (unit * HALF_STEP), 1e-37).astype(np.float32)
+    return np.asarray(np.sqrt(energies / layout.sizes() * growth) * (unit * HALF_STEP))
 
 
 def _turned(matrix: Floats, padding: float = 0) -> Floats:

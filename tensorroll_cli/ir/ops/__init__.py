@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from ...planning.document import TargetName
 from ...planning.importance import GuideFiles
 from ...runtime import limits
-from ...runtime.documents import Document, within
+from ...runtime.documents import OutputDocument, within
 from ...runtime.errors import nearest
 from ...sources.location import Source
 from ...sources.scan import Chunks
@@ -51,7 +51,7 @@ def _named(data: object) -> object:
 Op = Annotated[AnyOp, Field(discriminator="op"), BeforeValidator(_named)]
 
 
-class Ir(Document):
+class Ir(OutputDocument):
     ir_version: Literal[1] = 1
     target: TargetName | None = None
     """Left out, it goes by the name of the output."""

@@ -12,6 +12,7 @@ from ...formats.kernels import Kernels
 from ...runtime.errors import InputError, some
 from ...runtime.jobs import Jobs, Resources
 from ...runtime.memory import Footprint
+from ...runtime.needs import Needs
 from ...runtime.observer import note, warn
 from ...runtime.parallel import largest
 from ...runtime.sizes import show_size
@@ -19,11 +20,13 @@ from ...sources.scan import CHUNK_WEIGHTS, scan
 from ...sources.tensor import Tensor
 from ...sources.windows import Slices, bands, shape_of
 from ...targets.target import TreeTarget
+from ..budget import Budget
 from ..document import Plan, TensorPlan
-from ..footprints import Foresee, bookkeeping_bytes
-from ..importance import GuideRef, Importances
+from ..footprints import bookkeeping_bytes
+from ..importance import GuideFiles, GuideRef, Importances
 from ..menu import is_copy_of_twin
-from ..request import Budget, PlanOptions
+from ..protocol import Planner
+from ..request import PlanOptions
 from ..solver import Cost, curve_of, solve
 from .bands import Band, Measurer, Packed, band_footprint
 from .search import Search, settings_for
@@ -38,30 +41,44 @@ _MANY_BANDS = 16
 """With more, a few convex candidates for each fill any budget closely."""
 
 
-class RollPlanner:
+class RollPlanner(Planner):
     def __init__(
         self,
         target: TreeTarget,
         asked: PlanOptions,
         kernels: Callable[[], Kernels],
-        resources: Resources,
-        foresee: Foresee,
         without: frozenset[str] = frozenset(),
     ) -> None:
         """`without` switches decisions off, to measure what each is worth."""
         (checkpoint := target.model.checkpoint).refuse_quantized()
-        self._target, self._checkpoint, self._kernels, self._resources = target, checkpoint, kernels, resources
+        self._target, self._checkpoint, self._kernels, self._without = target, checkpoint, kernels, without
         self._search, tensors = Search.of(asked, without), list(checkpoint.tensors.values())
         if not any(tensor.numeric for tensor in tensors):
             raise InputError(f"{checkpoint.source.model}: it has no F32, F16 or BF16 values to quantize")
         if (axis := asked.axis) is not None and not any(-len(one.shape) <= axis < len(one.shape) for one in tensors):
             raise InputError(f"--axis {axis}: no tensor has that axis; they are numbered from 0, or from -1 backwards")
-        self._settings, self._importances = settings_for(asked, tensors), Importances(target.model, asked.guide_files)
-        count = sum(len(bands(one.shape, BAND_WEIGHTS)) if one.numeric else 1 for one in tensors)
-        chunks = sum(one.bytes // CHUNK_WEIGHTS // 2 + 1 for one in tensors)
-        foresee(self._largest_footprint, bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count)
+        self._settings = settings_for(asked, tensors)
+
+    @property
+    def least_weights(self) -> int:
+        """Any tensor may prove to be a copy of another of its shape, but as a rule only the largest does."""
+        shapes = sorted((tensor.shape for tensor in self._checkpoint.tensors.values() if tensor.numeric), key=math.prod)
+        return sum(map(math.prod, shapes[:-1] if shapes[-1] in shapes[:-1] else shapes))
+
+    def needs(self, importances: Importances, hessians: bool) -> Needs:
+        tensors = self._checkpoint.tensors.values()
+        count = sum(len(bands(tensor.shape, BAND_WEIGHTS)) if tensor.numeric else 1 for tensor in tensors)
+        chunks = sum(tensor.bytes // CHUNK_WEIGHTS // 2 + 1 for tensor in tensors)
+        return Needs(
+            shared_steps=(self._largest_footprint(guided=hessians or bool(importances.imatrix)),),
+            bookkeeping=bookkeeping_bytes(_OPS_A_BAND * count, chunks) + _PACKED_BYTES * count,
+        )
+
+    def _survey(self, importances: Importances, resources: Resources) -> None:
+        self._importances, self._resources = importances, resources
+        tensors, without = list(self._checkpoint.tensors.values()), self._without
         self._scans = scan(tensors, resources)
-        self._refs = self._importance_refs() if asked.guide_files.paths else {}
+        self._refs = self._importance_refs() if importances.files.paths else {}
 
         alike = defaultdict(list)
         for tensor in sorted(tensors, key=lambda tensor: tensor.name not in self._refs):
@@ -70,9 +87,9 @@ class RollPlanner:
         self._copies = {first: others for first, *others in alike.values()}
         self._weights = sum(math.prod(tensor.shape) for tensor in self._copies)
 
-    def _largest_footprint(self, hessians: bool) -> Footprint:
+    def _largest_footprint(self, guided: bool) -> Footprint:
         refs = {}
-        if hessians or self._importances.imatrix:
+        if guided:
             matrices = [one for one in self._target.model.parameters(_CALIBRATED) if one.role.matrix]
             refs = {one.source: GuideRef(gain="", transposed=one.transposed or None) for one in matrices}
         tensors = [(one, refs.get(one)) for one in self._checkpoint.tensors.values() if one.numeric]
@@ -98,14 +115,16 @@ class RollPlanner:
             )
         return refs
 
-    def check(self, budgets: Sequence[Budget]) -> None:
+    def check(self, budgets: Sequence[Budget], resources: Resources) -> None:
         """Its smallest size is known only once it has been measured."""
-        planned = self.measured(budgets)
+        planned = self.measured(budgets, Importances(self._target.model, GuideFiles()), resources)
         for budget in budgets:
             planned(budget)
 
-    def measured(self, budgets: Sequence[Budget]) -> Callable[[Budget], Plan]:
-        """What plans each of these, from one measurement. One that has no size stands for every size."""
+    def measured(
+        self, budgets: Sequence[Budget], importances: Importances, resources: Resources
+    ) -> Callable[[Budget], Plan]:
+        self._survey(importances, resources)
         rungs = {one.type: one for one in budgets}
         ladder = {
             kind: [band for tensor in self._copies for band in self._bands(tensor, one)] for kind, one in rungs.items()

@@ -9,6 +9,7 @@ from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.protocol import PlanarFormat
 from ...runtime.errors import InputError, some
 from ...sources.file_type import CONTAINER
+from ...sources.private import without_private
 from ...sources.tensor import ARRAY_TYPES, Tensor
 from ...sources.windows import Slices, check_tiling, shape_of
 from ..layout import Layout, Place, Stored
@@ -89,7 +90,7 @@ class RollTarget(TreeTarget):
         slots = blank_slots(CONTAINER, len(entries))[CONTAINER]
         slots += "".join(hashlib.sha256(stream).hexdigest() for stream in streams.values())
         ours = {CONTAINER: slots, MANIFEST: compact(manifest.as_json())}
-        metadata = ours | self.model.checkpoint.metadata | dict(self.options.metadata or ())
+        metadata = ours | without_private(self.model.checkpoint.metadata) | dict(self.options.metadata or ())
         first = [Entry(key, "U8", (len(stream),), len(stream)) for key, stream in streams.items()]
         layout = lay_out(metadata, [*entries, *first], [*first, *widest_first(entries)])
         return replace(
