@@ -13,7 +13,7 @@ WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter pycuda nvrtc simulators vllm-check gpu-kit gpu-check gpu-rehearsal
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter vllm-source pycuda nvrtc simulators vllm-check gpu-kit gpu-check gpu-rehearsal
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -21,7 +21,7 @@ demo: .venv/base llama-cpp
 	  llama-completion -m smol.gguf -no-cnv -p "The capital of France is" -n 16 2>/dev/null </dev/null; fi
 
 # Threads that spin while they wait make torch several times slower when another process wants the same core.
-test: .venv/dev llama-cpp converter pycuda nvrtc simulators
+test: .venv/dev llama-cpp converter vllm-source pycuda nvrtc simulators
 	env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
@@ -86,6 +86,11 @@ llama-cpp:
 converter: .venv/dev
 	@cd benchmarks && "$(BIN)/python" -c 'import peer; peer.converter()' || \
 	  echo "llama.cpp's converter could not be fetched: the comparison with it is skipped"
+
+# vLLM's Python code, in which the tests load our folders. Nothing is built.
+vllm-source: .venv/dev
+	@[ -d .tools/vllm-source/vllm ] || "$(BIN)/python" scripts/fetch_vllm_source.py .tools/vllm-source || \
+	  echo "vLLM has no wheel for this host: the tests that load folders in it are skipped"
 
 # For the tests' stand-in. It stays out of .venv, where `auto` would probe it on every run. It is built in an
 # environment of its own, so that .venv can be set up at the same time.

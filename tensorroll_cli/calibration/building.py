@@ -11,6 +11,7 @@ from transformers.initialization import no_init_weights
 
 from ..models import Model
 from ..models.families import model_type
+from ..models.mlx_layout import refuse_mlx_layout
 from ..runtime.errors import InputError
 
 _KINDS = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -26,6 +27,7 @@ def empty_model(model: Model, purpose: str) -> Any:
     checkpoint, path = model.checkpoint, model.checkpoint.folder / "config.json"
     # A family of ours names a fault in the checkpoint best, and lets the embedding decide the vocabulary's size.
     language = model.language(purpose) if model.family or not checkpoint.config else None
+    refuse_mlx_layout(checkpoint)
     settings = transformers.PreTrainedConfig._decode_special_floats(deepcopy(checkpoint.side_file("config.json")))
     name = settings.pop("model_type", None) or model_type(checkpoint.config)
     for own in (settings, *filter(None, [settings.get("text_config")])):

@@ -13,9 +13,13 @@ from ..sources.special_tokens import SpecialTokens, special_tokens
 from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
 from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
 from .families.base import Family, Settings
+from .mlx_layout import refuse_mlx_layout
 from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
 
-BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+BUFFERS = re.compile(
+    r".*\.(rotary_emb\.\w*(inv_freq|_cached)|attn\.(masked_)?bias|_extra_state"
+    r"|(input|activation|[qkv]|kv|prob)_scale)$"  # Of activations, which stay floats.
+)
 _CLASSIFIER = "score.weight"
 _DRAFT_INPUT = "eh_proj.weight"
 """Only a layer that guesses further tokens has it."""
@@ -29,6 +33,7 @@ class LanguageModel:
         views = {view.tensor.name: view for view in self._runs.pop("", ())}
         self.checkpoint, self.family, self._views = checkpoint, family, views
         self.purpose = purpose_of(checkpoint)
+        refuse_mlx_layout(checkpoint)
         if family.layers > len(checkpoint.tensors):
             model = checkpoint.source.model
             raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
@@ -80,10 +85,16 @@ class LanguageModel:
         ] or [one]
 
     @cached_property
+    def draft_layers(self) -> tuple[str, ...]:
+        """How the bare names begin in the layers that guess further tokens."""
+        names = list(map(Family.bare_name, self.unused))
+        layers = [name.removesuffix(_DRAFT_INPUT) for name in names if name.endswith(f".{_DRAFT_INPUT}")]
+        return (*layers, "mtp.") if any(name.startswith("mtp.") for name in names) else tuple(layers)
+
+    @cached_property
     def drafting(self) -> set[str]:
-        """The unused tensors of the layers that guess further tokens."""
-        layers = tuple(name.removesuffix(_DRAFT_INPUT) for name in self.unused if name.endswith(_DRAFT_INPUT))
-        return {name for name in self.unused if name.startswith((*layers, "mtp.", "model.mtp."))}
+        """The unused tensors of those layers."""
+        return {name for name in self.unused if Family.bare_name(name).startswith(self.draft_layers)}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from ..formats import F32, FORMATS
 from ..models.parameters import Parameter
 from ..runtime.errors import InputError, some
+from ..sources.tensor import ARRAY_TYPES
 from ..targets.target import Candidates, FlatTarget
 from .request import Budget, PlanOptions, settings_among
 
@@ -27,11 +28,30 @@ class Rules:
         placed = {one.source.name: [target.place(one).tensor] for one in target.parameters} if options.set else {}
         self._settings = settings_among(options.set, target.format_name, own, placed)
         matrices = [one.source.name for one in target.parameters if one.role.matrix]
+        floats = {one.source.name for one in target.parameters if target.unquantizable(one)}
         for pattern, format, matched in self._settings:
             if not matched:
                 raise InputError(f"--set '{pattern}' matches no tensor; their names are like {some(matrices)}")
-            if format != "F32" and not matched & set(matrices):
+            if format != "F32" and not matched & set(matrices) and not (format in ARRAY_TYPES and matched & floats):
                 raise InputError(f"--set '{pattern}' matches only tensors that stay exact: {some(sorted(matched))}")
+
+    @property
+    def names_formats(self) -> bool:
+        return bool(self._among)
+
+    def _exact(self, parameter: Parameter, wanted: str | None) -> Candidates:
+        target, name = self._target, parameter.source.name
+        kept = target.exact or target.kept_as(parameter) or FORMATS.get(parameter.source.dtype, F32)
+        cause = target.unquantizable(parameter)
+        asked = next((format for _, format, matched in self._settings if name in matched), wanted)
+        if not cause:
+            return Candidates([kept.name], target.why_exact)
+        if asked not in ARRAY_TYPES:
+            raise InputError(
+                f"{name}: {cause}; write a .gguf, a folder for MLX or a roll container, or keep them so with "
+                f"--set 'experts|moe={kept.name}'"
+            )
+        return Candidates([asked], cause)
 
     def candidates(
         self, together: Sequence[Parameter], names: Sequence[str], largest: float, budget: Budget
@@ -40,7 +60,7 @@ class Rules:
         target, lead = self._target, together[0]
         wanted = target.format_name(budget.type) if budget.type else None
         if not lead.role.matrix:
-            return Candidates([(target.exact or FORMATS.get(lead.source.dtype, F32)).name], target.why_exact)
+            return self._exact(lead, wanted)
         shapes = {one.stored_shape[-1]: target.formats(one) for one in together}
 
         def refusal(name: str) -> str | None:

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
 
 class Menu:
     def __init__(self, target: FlatTarget, rules: Rules, scans: Mapping[str, Scan], budget: Budget) -> None:
-        self.target, self.budget = target, budget
+        self.target, self.budget, self._named = target, budget, rules.names_formats
         self.merged = [one for one in target.parameters if is_copy_of_twin(one, scans)]
         self.kept, sets = [one for one in target.parameters if not is_copy_of_twin(one, scans)], defaultdict(list)
         for place, one in enumerate(self.kept):
@@ -80,7 +80,8 @@ class Menu:
         ]
         # Larger files have longer headers.
         least = sum(self._least_sizes) + self.target.fixed_bytes(self.kept, 2 * self.least_bytes)
-        raise self.budget.refusal(least, self.weights, "".join(unpacked))
+        narrower = f" ({self.target.narrower})" if self.target.narrower and not self._named else ""
+        raise self.budget.refusal(least, self.weights, "".join(unpacked) + narrower)
 
     def drop_slow_formats(self, reach: float) -> None:
         """Those that are more than `reach` bits narrower than the budget lets every tensor be."""

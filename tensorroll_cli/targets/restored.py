@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..models.language import LanguageModel
+from ..models.prefixes import Prefixes
+from ..runtime.documents import load_json
 from ..runtime.errors import InputError
 from ..sources.file_type import file_type
 from ..sources.safetensors.shards import SINGLE
@@ -56,4 +58,17 @@ class RestoredFolderTarget(RestoredTarget):
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         files = self.model.checkpoint.small_files()
         beside = [Shard(name, Layout(data, (), len(data))) for name, data in files.items()]
-        return joined([Shard(SINGLE, super().layout(tensors)), *beside])
+        return joined([Shard(SINGLE, super().layout(_loadable(tensors, files.get("config.json")))), *beside])
+
+
+def _loadable(tensors: Sequence[Stored], config: bytes | None) -> Sequence[Stored]:
+    """Under names that transformers finds. Where two would become one, the folder is left as its source was."""
+    try:
+        settings = load_json(config or "{}", "config.json")
+    except ValueError as error:
+        raise InputError(f"the config.json that it carries is not valid JSON: {error}") from error
+    prefixes = Prefixes(settings if isinstance(settings, dict) else {}, headless=True)
+    names = {tensor.name: prefixes.loadable(tensor.name) for tensor in tensors}
+    if len(set(names.values())) < len(names):
+        return tensors
+    return [replace(tensor, name=names[tensor.name]) for tensor in tensors]

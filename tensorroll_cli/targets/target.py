@@ -189,6 +189,8 @@ class FlatTarget(Target):
     exact: RowFormat | None = None
     """For the parameters that are not matrices; by default, their source's."""
     why_exact = "it is no Linear module's matrix"
+    narrower: ClassVar[str | None] = None
+    """How to ask for the narrow formats that the planner leaves out by default."""
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         super().__init__(model, source, options)
@@ -221,6 +223,10 @@ class FlatTarget(Target):
     def kept_as(self, parameter: Parameter) -> RowFormat | None:
         """What holds it when it is preserved, if not its source's own bytes."""
         return None if parameter.role.matrix or not parameter.source.numeric else self.exact
+
+    def unquantizable(self, parameter: Parameter) -> str | None:
+        """Why it must stay in floats, where that defeats quantizing the model."""
+        return None
 
     def together(self, parameter: Parameter) -> str | None:
         """Parameters with the same word here must have the same format."""

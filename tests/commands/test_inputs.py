@@ -198,7 +198,7 @@ def test_buffers_unknown_tensors_odd_shapes_and_names(cli, made, model, tmp_path
     tiny.edit_weights(model, lambda tensors: tensors.update(odd))
     back, said = staged(cli, made, model, target)
     plan, source = json.loads((tmp_path / "out-plan.json").read_text()), load_file(model / WEIGHTS)
-    dropped = {"gguf": odd.keys(), "roll": set(), "compressed-tensors": {"h.0.attn.bias"}, "mlx": odd.keys()}[target]
+    dropped = set() if target == "roll" else odd.keys()
     assert plan["dropped"].keys() == dropped and all(plan["dropped"].values())
     assert back.keys() == plan["tensors"].keys() == source.keys() - plan["dropped"].keys()
     assert all((back[name].shape, back[name].dtype) == (source[name].shape, source[name].dtype) for name in back)
@@ -207,6 +207,18 @@ def test_buffers_unknown_tensors_odd_shapes_and_names(cli, made, model, tmp_path
     cli(*commands(made, model, target)["calibrate"])
     scores = cli.json("eval", f"out{SUFFIXES[target]}", "--against", model, "--text", made / "text.txt")
     assert scores["artifacts"][0]["kl"] < 0.01
+
+
+@every_target
+@pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_norm.weight", "model.layers.0.mlp.scale"])
+def test_an_unknown_weight_in_a_layer_suits_only_the_container(cli, model, target, name):
+    tiny.edit_weights(model, lambda tensors: tensors.update({name: torch.ones(16)}))
+    asked = ("--target", target, "--type", TYPES[target], "-o", f"out{SUFFIXES[target]}")
+    if target == "roll":
+        cli("quantize", model, *asked)
+        assert name in cli("inspect", "out.safetensors", "--json").stdout
+    else:
+        assert name in cli("quantize", model, *asked, status=2).stderr
 
 
 @every_target

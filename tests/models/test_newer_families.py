@@ -41,6 +41,7 @@ MODELS = {
     "qwen3_vl": HALF | {"tie_word_embeddings": True},
     "gemma4": HALF,
     "gemma4_text mixture": GEMMA_MIXTURE,
+    "gemma4_unified": HALF,
     "mistral3": HALF,
     "mistral3-older": {},
     "ministral3 steep": {"rope_parameters": MSCALE | STEEP | {"mscale": 0.7, "mscale_all_dim": 1.3}},
@@ -62,11 +63,20 @@ MODELS = {
 LOOSER = {
     # llama.cpp takes GELU from a half-precision table. These measure 5.9e-4 and 6.8e-4.
     "gemma4": 1.1e-3,
+    "gemma4_unified": 1.1e-3,
     "gemma4_text mixture": 1.1e-3,
     "gpt_oss untruncated": 2.5e-3,  # It always rounds the ends of YaRN's ramp: 1.6e-3.
     "gpt_oss-mxfp4": 9e-3,  # It rounds the experts' inputs to 8 bits: 6.0e-3.
 }
 NOT_TEXT = re.compile(r"vis(ion|ual)|modal|^mtp\.|^model\.layers\.2\.")
+
+
+def float_experts(name):
+    """A compressed-tensors folder of these families is refused without this."""
+    dtype = "BF16" if name.startswith("granite") else "F32"
+    return (
+        ("--set", f"experts|moe={dtype}") if name in ("granitemoe", "granitemoehybrid", "gemma4_text mixture") else ()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +117,7 @@ def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, writte
         "qwen3_vl",
         "gemma4",
         "gemma4_text mixture",
+        "gemma4_unified",
         "mistral3",
         "glm4_moe-drafting",
         "deepseek_v3-drafting",
@@ -124,6 +135,7 @@ def test_transformers_runs_a_compressed_folder_as_its_restored_weights(name, wri
         "INT8",
         "--set",
         r"experts\.\d|v_proj|o_proj=INT4",
+        *float_experts(name),
         "-o",
         out,
     )
@@ -146,6 +158,7 @@ def test_transformers_runs_a_compressed_folder_as_its_restored_weights(name, wri
         "qwen3_vl",
         "gemma4",
         "gemma4_text mixture",
+        "gemma4_unified",
         "mistral3",
         "glm4_moe-drafting",
         "deepseek_v3-drafting",
@@ -159,7 +172,7 @@ def test_statistics_lower_the_divergence_in_each_target(name, written, cli, tmp_
     cli("calibrate", folder, *text, "-o", "m.stats")
     requests = {"exact.gguf": ("--type", "F32")}
     for suffix, asked in (".gguf", ("--type", "Q4_0")), ("", ("--target", "compressed-tensors", "--type", "INT4")):
-        if suffix or "gpt_oss" not in name:
+        if suffix or not ("gpt_oss" in name or float_experts(name)):
             requests |= {f"plain{suffix}": asked, f"guided{suffix}": (*asked, "--stats", "m.stats")}
     for path, asked in requests.items():
         cli("quantize", folder, *asked, "--set", "embed_tokens|lm_head=F32", "--threads", 1, "-o", path)

@@ -26,7 +26,7 @@ def to_fp8(folder, plain, config, block):
     products, suffix = {}, "_scale_inv" if "weight_block_size" in config else "_scale"
 
     def quantize(tensors):
-        for name in [name for name in tensors if "_proj" in name]:
+        for name in [name for name in tensors if "_proj" in name and tensors[name].dim() > 1]:
             *stack, rows, columns = (weight := tensors[name]).shape
             high, wide = block or (rows, columns)
             scales = (1 + 3 * torch.rand(*stack, -(-rows // high), -(-columns // wide))) / 400

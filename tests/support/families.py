@@ -26,6 +26,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_p
 MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 4, "num_hidden_layers": 4}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+UNIFIED = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": tiny.VOCABULARY}
 FAMILIES = {
     "granite": GRANITE,
@@ -40,6 +41,7 @@ FAMILIES = {
         "use_double_wide_mlp": True,
         **GEMMA4,
     },
+    "gemma4_unified_text": {"tokenizer": "sentencepiece-json", **UNIFIED},
     "mistral": {"tokenizer": "tekken", "sliding_window": None},
     "ministral3": {"tokenizer": "tekken", "head_dim": 32, "rope_parameters": MSCALE | {"llama_4_scaling_beta": 0.1}},
     "glm4_moe": {"tokenizer": "llama-bpe", "head_dim": 32, "attention_bias": True, "use_qk_norm": True, **ROUTED},
@@ -67,6 +69,10 @@ WRAPPERS = {
         "gemma4_text",
         _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 4, "patch_size": 2},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 4, "output_proj_dims": 32},
+    ),
     "mistral3": ("ministral3", _TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}),
     "mistral3-older": ("mistral", _TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}),
 }
@@ -86,7 +92,7 @@ def write(folder, kind, **settings):
         tiny.edit_weights(folder, _pack_experts)
         tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     if kind.endswith("-drafting"):
-        tiny.edit_weights(folder, _add_draft)
+        tiny.edit_weights(folder, add_draft)
     if model_type.startswith("gemma") and (folder / "tokenizer.json").exists():
         _as_gemma_tokenizes(folder, image_token=model_type == "gemma3_text")
     if kind == "gemma3":
@@ -124,12 +130,24 @@ def _pack_experts(tensors):
         tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
 
 
-def _add_draft(tensors):
+def add_draft(tensors):
     """Qwen has it under `mtp`, and the others after their last layer."""
     qwen = any("linear_attn" in name for name in tensors)
     for name in [name for name in tensors if ".layers.1." in name]:
         tensors[re.sub(r".*\.layers\.1", "mtp.layers.0" if qwen else "model.layers.2", name)] = tensors[name].clone()
     tensors["mtp.fc.weight" if qwen else "model.layers.2.eh_proj.weight"] = torch.zeros(64, 128)
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm") if qwen else ("enorm", "hnorm", "shared_head.norm")
+    tensors |= {f"{'mtp' if qwen else 'model.layers.2'}.{name}.weight": torch.ones(64) for name in norms}
+    if not qwen:
+        tensors["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["model.layers.2.shared_head.head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+
+def nest_names(tensors):
+    """As some trainers save a vision model."""
+    for name in list(tensors):
+        nested = name.replace("model.language_model.", "model." + "language_model." * 3)
+        tensors[nested.replace("model.visual.", "model.language_model.visual.")] = tensors.pop(name)
 
 
 def _as_gemma_tokenizes(folder, image_token):

@@ -47,6 +47,11 @@ def converter():
     return (next(scripts, None) or missing("llama.cpp's converter (run `make converter`)")).parent
 
 
+def vllm_source():
+    folder = ROOT / ".tools/vllm-source"
+    return folder if (folder / "vllm").is_dir() else missing("vLLM's Python code (run `make vllm-source`)")
+
+
 def real_model(name):
     try:
         return next(iter(open_checkpoint(name).tensors.values())).path.parent

@@ -1,6 +1,7 @@
 """transformers is the judge of a compressed-tensors folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 from outside import SMOL, real_model
 from rolls import relative_error, restored
 from safetensors.torch import load_file
+from sources.test_fp8 import BLOCKS, to_fp8
 
 import tensorroll_cli as tensorroll
 from tensorroll_cli.calibration import calibrate
@@ -89,9 +91,9 @@ def test_each_type(cli, folder, original, name, most):
 )
 def test_a_mix_fits_its_budget_and_fused_modules_share_a_scheme(cli, folder, tmp_path, settings):
     source = tiny.write_model(tmp_path / "model", **settings)
-    folder(source, "--bits", 9.5 if "intermediate_size" in settings else 7)
+    folder(source, "--bits", 10.5 if "intermediate_size" in settings else 7)
     weights = sum(tensor.numel() for tensor in assert_loads_as_restored(cli, source).values())
-    assert (OUT / "model.safetensors").stat().st_size * 8 / weights <= (9.5 if "intermediate_size" in settings else 7)
+    assert (OUT / "model.safetensors").stat().st_size * 8 / weights <= (10.5 if "intermediate_size" in settings else 7)
     assert len(set((found := schemes()).values())) > 1
     for layer in range(2):
         for fused in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
@@ -99,12 +101,13 @@ def test_a_mix_fits_its_budget_and_fused_modules_share_a_scheme(cli, folder, tmp
     assert all((OUT / path.name).read_bytes() == path.read_bytes() for path in source.glob("tokenizer*"))
 
 
-def test_other_widths_are_announced_and_can_be_ruled_out(folder, original):
+def test_other_widths_come_only_when_they_are_named(folder, original):
     def widths():
         return {json.loads(one)["num_bits"] for one in schemes().values()}
 
-    assert "need vLLM 0.36" in folder(original, "--bits", 6).stderr and widths() - {4, 8}
-    assert "vLLM" not in folder(original, "--bits", 6, "--formats", "INT4*,INT8*,FP8").stderr and widths() == {4, 8}
+    assert "vLLM" not in folder(original, "--bits", 6).stderr and widths() == {4, 8}
+    assert "--formats 'INT*'" in folder(original, "--bits", 4.5, status=2).stderr
+    assert "need vLLM 0.36" in folder(original, "--bits", 4.5, "--formats", "INT*").stderr and widths() - {4, 8}
     assert "matches no format" in folder(original, "--bits", 6, "--formats", "INT9*", status=2).stderr
 
 
@@ -143,12 +146,72 @@ def test_set_moves_a_whole_fused_set_and_a_plan_cannot_part_it(cli, folder, orig
     assert "vLLM fuses" in cli("run", "plan.json", "--model", original, "-o", "other", status=2).stderr
 
 
-def test_an_fp8_embedding_is_announced_and_can_be_ruled_out(folder, original):
-    assert "from 106.50 kB to 425.98 kB" in folder(original, "--bits", 5).stderr
-    assert load_file(OUT / "model.safetensors")["model.embed_tokens.weight"].dtype == torch.float8_e4m3fn
-    assert "widen" not in folder(original, "--bits", 6, "--set", "embed_tokens=BF16").stderr
+def test_the_embedding_is_fp8_only_when_that_is_named(folder, original):
+    def embedding():
+        return load_file(OUT / "model.safetensors")["model.embed_tokens.weight"].dtype
+
+    assert "widen" not in folder(original, "--bits", 5.2).stderr and embedding() == torch.bfloat16
+    assert "from 106.50 kB to 425.98 kB" in folder(original, "--bits", 5, "--formats", "INT4*,FP8").stderr
+    assert embedding() == torch.float8_e4m3fn
     assert "cannot be packed" in folder(original, "--bits", 2.5, status=2).stderr
     assert "it can be FP8, F16" in folder(original, "--bits", 6, "--set", "embed_tokens=INT4", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "gpus", "said"),
+    [
+        ("mistral", 768, 8, "1, 2, 4 or 8 GPUs"),
+        ("mistral", 64 * 9, 2, "has rows of 576"),
+        ("qwen3_moe", 384, 4, "1, 2 or 4 GPUs"),
+    ],
+)
+def test_groups_split_over_as_many_gpus_as_the_rows_allow(folder, tmp_path, kind, rows, gpus, said):
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "num_hidden_layers": 1, "intermediate_size": rows}
+    source = families.write(tmp_path / "model", kind, **sizes, moe_intermediate_size=rows)
+    assert said in folder(source, "--bits", 7.5, "--set", "lm_head=INT4").stderr
+    scales = load_file(OUT / "model.safetensors")
+    groups = {one.shape[1] for name, one in scales.items() if re.search(r"(o|down)_proj.weight_scale", name)}
+    assert groups - {1} and all(count == 1 or count % gpus == 0 for count in groups)
+    assert ("1 GPU only" in folder(source, "--type", "INT4:64").stderr) == (rows == 576)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("granitemoe", {}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}),
+        ("qwen3_moe", {"moe_intermediate_size": 24}),
+    ],
+)
+def test_experts_never_stay_floats_unasked(folder, tmp_path, kind, settings):
+    source = families.write(tmp_path / "model", kind, **settings)
+    for budget in ("--type", "INT4"), ("--bits", 30):
+        assert "floats" in folder(source, *budget, status=2).stderr
+    folder(source, "--type", "BF16")
+
+
+def test_what_is_copied_from_fp8_is_bf16(folder, tmp_path):
+    source = families.write(tmp_path / "model", "glm4_moe-drafting", dtype=torch.bfloat16)
+    _, plain = to_fp8(source, tmp_path / "plain", BLOCKS, (48, 40))
+    folder(source, "--type", "INT8")
+    name = "model.layers.2.mlp.experts.0.up_proj.weight"
+    torch.testing.assert_close(families.source(OUT)[name], families.source(plain)[name].bfloat16(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "gemma4"])
+def test_names_that_would_not_load_are_put_right(cli, folder, tmp_path, kind):
+    source = families.write(tmp_path / "model", kind, tie_word_embeddings=False)
+    wanted = families.logits(source, TOKENS[0].tolist())
+    tiny.edit_weights(source, families.nest_names)
+    folder(source, "--type", "INT8")
+    cli("quantize", source, "--type", "INT8", "-o", "roll.safetensors")
+    cli("restore", "roll.safetensors", "-o", "back/")
+    for path in OUT, Path("back"):
+        model, report = families.load(path, output_loading_info=True, dtype=torch.float32)
+        assert not any(report.values())
+        assert relative_error(model(TOKENS).logits[0].detach(), wanted) < 0.05
+    scores = cli.json("eval", OUT, "--against", source, "--text", families.write_text(tmp_path))
+    assert scores["artifacts"][0]["kl"] < 0.05
 
 
 @pytest.mark.parametrize(("tied", "equal"), [(True, True), (False, True), (True, False)])

@@ -1,6 +1,7 @@
 """mlx-lm is the judge of a folder for MLX."""
 
 import json
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 import tiny
 import torch
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_model, load_tokenizer
 from outside import SMOL, real_model
 from rolls import relative_error
 from safetensors.torch import load_file
@@ -89,6 +90,7 @@ def schemes():
 def test_each_family_runs_as_its_source_and_comes_back(cli, folder, written, name):
     folder(source := written(name), "--type", "F32")
     assert relative_error(mlx_logits(OUT, IDS), families.logits(source, IDS)) < 1e-7
+    assert load_tokenizer(OUT).eos_token_ids
     folder(source, "--bits", 7)
     assert len(schemes()) > 1 and tensorroll.verify(OUT).ok
     assert evaluated(cli, source, OUT) == pytest.approx([mlx_divergence(source, OUT)], rel=0.02)
@@ -214,22 +216,64 @@ def test_what_is_refused(cli, folder, written):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "status", "said"),
+    ("kind", "settings", "said"),
     [
-        ("qwen3_moe", {"rope_parameters": families.YARN}, 2, "no yarn RoPE"),
-        ("qwen3", {"rope_parameters": families.YARN | {"attention_factor": 1.5}}, 2, "attention_factor"),
-        ("qwen3", {"rope_parameters": families.YARN | {"mscale": 0.7}}, 2, "mscale"),
-        ("granitemoehybrid", {"mamba_n_groups": 2}, 2, "mamba_n_groups"),
-        ("glm4_moe", {"num_experts_per_tok": 1}, 2, "norm_topk_prob"),
-        ("gpt2", {"n_inner": 128}, 2, "n_inner"),
-        ("mistral", {"sliding_window": 4}, 0, "for 4 tokens"),
-        ("phi3", {"rope_parameters": LONG | {"long_factor": [2.0] * 8}}, 0, "long_factor"),
-        ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}, 0, "truncate"),
+        ("qwen3_moe", {"rope_parameters": families.YARN}, "no yarn RoPE"),
+        ("qwen3", {"rope_parameters": families.YARN | {"attention_factor": 1.5}}, "attention_factor"),
+        ("qwen3", {"rope_parameters": families.YARN | {"mscale": 0.7}}, "mscale"),
+        ("granitemoehybrid", {"mamba_n_groups": 2}, "mamba_n_groups"),
+        ("glm4_moe", {"num_experts_per_tok": 1}, "norm_topk_prob"),
+        ("gpt2", {"n_inner": 128}, "n_inner"),
+        ("phi3", {"rope_parameters": LONG | {"attention_factor": 0.8}}, "attention_factor"),
+        ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}, "truncate"),
     ],
 )
-def test_what_mlx_lm_computes_otherwise_is_said(folder, tmp_path, kind, settings, status, said):
+def test_what_mlx_lm_computes_otherwise_is_refused(folder, tmp_path, kind, settings, said):
     source = (tiny.write_model if kind in PLAIN else families.write)(tmp_path / "model", kind, **settings)
-    assert said in folder(source, "--type", "8bit:32", status=status).stderr
+    assert said in folder(source, "--type", "8bit:32", status=2).stderr
+
+
+STRETCHED = LONG | {"short_factor": [1.0 + pair / 8 for pair in range(8)], "long_factor": [4.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "context"),
+    [
+        ("mistral", {"sliding_window": 12}, 12),
+        ("ministral3", {"sliding_window": 12}, 12),
+        ("phi3", {"rope_parameters": STRETCHED}, 16),
+        ("phi3", {"rope_parameters": STRETCHED | {"attention_factor": 1.5**0.5}, "sliding_window": 10}, 8),
+        ("phi3", {"rope_parameters": LONG | {"factor": 2048.0, "attention_factor": 2.0}}, 256),
+    ],
+)
+def test_it_is_the_source_within_the_context_that_it_states(folder, tmp_path, kind, settings, context):
+    original = {"original_max_position_embeddings": 16} if kind == "phi3" else {}
+    source = families.write(tmp_path / "model", kind, **deepcopy(settings), **original)
+    assert (f"a context of {context} tokens" in folder(source, "--type", "F32").stderr) == (context < 256)
+    assert json.loads((OUT / "config.json").read_text())["max_position_embeddings"] == context
+    assert mlx_lm.load(str(OUT))[1].encode("the")
+    for ids in IDS[:4], list(range(5, 5 + context)):
+        assert relative_error(mlx_logits(OUT, ids), families.logits(source, ids)) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("name", "readable"),
+    [
+        ("llama tied", True),
+        ("gemma4_text", True),
+        ("gpt2", False),
+        ("mixtral", False),
+        ("qwen3_5_text", False),
+        ("granitemoehybrid dense", False),
+        ("gemma4_text experts", False),
+        ("gpt_oss", False),
+    ],
+)
+def test_floats_that_mlx_lm_saved_are_the_source_or_refused(cli, folder, written, name, readable):
+    folder(source := written(name), "--type", "F32", out="plain")
+    mlx_lm.convert("plain", "theirs")
+    said = cli("quantize", "theirs", "--type", "F32", "-o", "m.gguf", status=0 if readable else 2).stderr
+    assert evaluated(cli, source, "m.gguf")[0] < 1e-6 if readable else "MLX" in said
 
 
 def test_eval_reads_its_mixed_recipes(cli, written):

@@ -15,7 +15,7 @@ PINNED = {
     f"--bits 4 --formats {FIRST_FORMATS} --pad off -o m.gguf": "9f57ffea5fb1d669b37b05c00109b452",
     "--bits 6 --split-size 200kB -o m.gguf": "e5b3dcfd613d60b89ef6d5d9f54d548b",
     "--type Q4_K -o m.gguf": "d9c2edd1237470128ec23062b850a8d6",
-    "--bits 5 --target compressed-tensors -o m": "2af5b3bfa25f9dd78f961a323c11b4f0",
+    "--bits 5 --formats INT*,FP8 --target compressed-tensors -o m": "2af5b3bfa25f9dd78f961a323c11b4f0",
     "--bits 4 --target mlx -o m": "54af7cf98988d4a984cf0f43176eae74",
     "--bits 7 --formats INT4*,INT8*,FP8 --target compressed-tensors -o m": "99463b9c9e43c38e7a85ec90a92285cc",
     "--type FP8 --target compressed-tensors -o m": "4b465f8dabba2108624c74e6594fffcc",

@@ -6,7 +6,7 @@ from typing import Any
 from .base import Family
 from .deepseek import DeepseekV3
 from .gemma import Gemma3
-from .gemma4 import Gemma4
+from .gemma4 import Gemma4, Gemma4Unified
 from .glm import Glm4Moe
 from .gpt2 import Gpt2
 from .gpt_oss import GptOss
@@ -35,6 +35,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_vl_text": Qwen3Vl,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "ministral3": Ministral3,
     "glm4_moe": Glm4Moe,
     "deepseek_v3": DeepseekV3,

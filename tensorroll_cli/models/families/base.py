@@ -47,6 +47,8 @@ class Family(ExternalDocument):
     """What holds its matrices in torch, if that is nothing like a Linear module."""
     spare: ClassVar[Mapping[str, str]] = {}
     """Patterns for the tensors that its checkpoints have beside its parts, and what each is."""
+    implied: ClassVar[Mapping[str, str]] = {}
+    """Settings that transformers takes for granted and does not save, but vLLM must be told."""
     visible_tokens: ClassVar[tuple[str, ...]] = ()
     """Special tokens that are part of its answers."""
     width_keys: ClassVar[tuple[str, ...]] = ()
@@ -98,6 +100,10 @@ class Family(ExternalDocument):
     def refusal(self) -> str | None:
         """Why llama.cpp would run it differently, where other runtimes would not."""
         return None
+
+    def divides_among(self, devices: int) -> bool:
+        """Whether each of so many can have whole heads of attention."""
+        return True
 
     def norm_before(self, part: Part) -> str | None:
         """The standard name of the norm, in its layer, whose output it reads."""

@@ -24,6 +24,7 @@ _LAYERS_OF_LITE = 26, 27
 
 class DeepseekV3(Routed):
     name: ClassVar[str] = "deepseek2"
+    implied: ClassVar[Mapping[str, str]] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
     yarn_settings: ClassVar[tuple[str, ...]] = ("beta_fast", "beta_slow", "mscale_all_dim")
 

@@ -17,7 +17,7 @@ from .rope import Share
 from .views import unstacked
 
 _STACK = re.compile(r"(?P<experts>.*\.layers\.\d+\.experts)\.(?P<matrix>gate_up_proj|down_proj)")
-_KEYS = r"(model\.|language_model\.)*layers\.\d+\.self_attn\.[kv]_(proj|norm)\.weight$"
+_KEYS = r"layers\.\d+\.self_attn\.[kv]_(proj|norm)\.weight$"
 _LAYER_INPUT = Role("layer_input")
 _NEVER = 1e30
 """A frequency that is divided by this does not rotate."""
@@ -233,6 +233,23 @@ class Gemma4(Layered):
             yield from linear("per_layer_model_projection", "per_layer_model_proj", projection, _LAYER_INPUT, False)
             yield Part("per_layer_projection_norm.weight", "per_layer_proj_norm.weight", (size,))
         yield from super().outer_parts()
+
+
+class Gemma4Unified(Gemma4):
+    """The text model of the variant without encoders. It has neither experts nor an embedding for each layer."""
+
+    max_position_embeddings: PositiveInt = 262144
+    sliding_window: PositiveInt = 1024
+    hidden_size_per_layer_input: NonNegativeInt | None = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_keys(cls, config: dict[str, object]) -> dict[str, object]:
+        return {
+            key: value
+            for key, value in config.items()
+            if key not in ("hidden_size_per_layer_input", "enable_moe_block")
+        }
 
 
 def _one_or_each(values: list[int]) -> int | list[int]:

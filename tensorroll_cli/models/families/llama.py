@@ -62,12 +62,23 @@ class Llama(Family, RopeConfig):
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
+    def unwindowed_context(self) -> int:
+        """The longest text in llama.cpp and mlx-lm, which ignore a window that all layers have."""
+        return self.max_position_embeddings
+
+    @property
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
     @property
     def output_bias(self) -> bool:
         return self.attention_bias
+
+    def divides_among(self, devices: int) -> bool:
+        """Where there are fewer heads with keys than devices, each is copied."""
+        return (
+            self.num_attention_heads % devices == 0 and max(self.kv_heads, devices) % min(self.kv_heads, devices) == 0
+        )
 
     def rotary_order(self) -> tuple[int, ...]:
         """transformers rotates a head's row i with row i + half; llama.cpp's llama rotates neighbours."""
@@ -76,7 +87,7 @@ class Llama(Family, RopeConfig):
     def settings(self) -> Settings:
         return {
             "block_count": self.layers,
-            "context_length": self.max_position_embeddings,
+            "context_length": self.unwindowed_context,
             "embedding_length": self.hidden_size,
             "feed_forward_length": self.intermediate_size,
             "attention.head_count": self.num_attention_heads,
@@ -155,10 +166,9 @@ class Layered(Llama):
 class Windowed(Llama):
     sliding_window: PositiveInt | None = None
 
-    def settings(self) -> Settings:
-        # llama.cpp attends to everything in these, so it is this model only as far as the window reaches.
-        context = min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
-        return super().settings() | {"context_length": context}
+    @property
+    def unwindowed_context(self) -> int:
+        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
 
 
 class Mistral(Windowed):

@@ -40,9 +40,15 @@ class Phi3(Windowed):
             "rope.scaling.original_context_length": original,
         }
         if rope.rope_type != "default":
-            usual = math.sqrt(1 + math.log(max(rope.factor or context / original, 1), original))
-            keys["rope.scaling.attn_factor"] = rope.attention_factor or float(f"{usual:.9g}")
+            keys["rope.scaling.attn_factor"] = rope.attention_factor or float(f"{self.rope_gain:.9g}")
         return keys
+
+    @property
+    def rope_gain(self) -> float:
+        """What LongRoPE scales the rotated values of queries and keys by, at every length."""
+        original = self.original_max_position_embeddings
+        stretch = max(self.rope.factor or self.max_position_embeddings / original, 1)
+        return self.rope.attention_factor or math.sqrt(1 + math.log(stretch, original))
 
     def settings(self) -> Settings:
         return super().settings() | {"attention.sliding_window": self.sliding_window or 0}

@@ -1,7 +1,7 @@
 """A causal language model in compressed-tensors, the folder that vLLM and transformers load."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +10,21 @@ from ...formats.fp4 import FP4_FORMATS
 from ...formats.group import NAMES, group_format, group_format_name
 from ...formats.protocol import PlanarFormat, RowFormat
 from ...models import Model
-from ...models.language import BUFFERS
 from ...models.parameters import EMBEDDING, EXACT, HEAD, Parameter
-from ...runtime.errors import InputError, some
-from ...runtime.observer import warn
+from ...runtime.errors import InputError
+from ...runtime.observer import note, warn
 from ...runtime.sizes import show_size
 from ...sources.location import Source
+from ...sources.tensor import Decoded
 from ..folder import FLOATS, FolderTarget
 from ..folder.weights_file import Run
-from ..layout import Stored
+from ..layout import Place, Stored
 from ..safetensors_header import compact
 from ..target import Candidates, Customs, TargetOptions
 from . import modules, runtimes
 from .config import quantization_config
+from .names import Names, left_out
+from .parallel import Splits
 from .reader import SOURCE_DTYPES, CompressedFolder
 
 _BY_BITS = {bits: tuple(f"INT{bits}{group}" for group in (":128", ":64", "", ":channel")) for bits in range(2, 9)}
@@ -31,6 +33,7 @@ _BY_BITS |= {16: ("BF16",), 32: ("F32",)}
 
 class CompressedTensorsTarget(FolderTarget):
     name, noun, reader, framework = "compressed-tensors", "compressed-tensors folder", CompressedFolder, "pt"
+    narrower = "--formats 'INT*' allows 2 to 7 bits too, which fewer runtimes load"
     customs = Customs(
         (("type", "INT4"), ("type", "INT8")), name, ("compressed-tensors", "tensorroll"), ("vllm serve ./{path}",)
     )
@@ -45,12 +48,13 @@ class CompressedTensorsTarget(FolderTarget):
             )
         own = [one if one.role.packs else replace(one, role=EXACT) for one in language.modules]
         wholes = {one.within.whole for one in language.parameters if one.within}
-        if stacks := [one.source.name for one in own if one.source.name in wholes and len(one.shape) == 3]:
-            warn(f"transformers loads this family's experts only as floats, so these stay: {some(stacks)}")
-        buffers = filter(BUFFERS.match, language.unused)
-        self.dropped = dict.fromkeys(buffers, "a buffer that the model computes") | self.dropped
+        self._stacks = {one.source.name for one in own if one.source.name in wholes and len(one.shape) == 3}
+        """Experts that transformers loads only so, in floats."""
+        self._names = Names(language)
+        self.dropped = left_out(language) | self.dropped
         others = [one for name, one in language.unused.items() if name not in self.dropped]
         self.parameters = [*own, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
+        self._splits = Splits(language.family, self.parameters)
 
     @classmethod
     def format_name(cls, text: str) -> str:
@@ -71,6 +75,19 @@ class CompressedTensorsTarget(FolderTarget):
         fitting = (name for name in names if name in formats and not formats[name].refusal(parameter.shape[-1]))
         return next(fitting, names[0]) if parameter.shape else names[0]
 
+    def place(self, parameter: Parameter) -> Place:
+        return Place(tensor=self._names.stored(parameter.source.name))
+
+    def kept_as(self, parameter: Parameter) -> RowFormat | None:
+        """FP8 is read as F32, which would be twice what a runtime holds."""
+        source = parameter.source
+        return FORMATS["BF16"] if isinstance(source, Decoded) and source.widens and not parameter.role.matrix else None
+
+    def unquantizable(self, parameter: Parameter) -> str | None:
+        if parameter.source.name in self._stacks:
+            return "transformers loads this family's experts only as floats, and they are most of its weights"
+        return None
+
     def together(self, parameter: Parameter) -> str | None:
         """vLLM wants one scheme for the matrices that it fuses, and transformers one for the experts of all layers."""
         return "experts" if parameter.expert else parameter.role.fused and f"{parameter.layer}.{parameter.role.fused}"
@@ -88,44 +105,70 @@ class CompressedTensorsTarget(FolderTarget):
         self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
     ) -> Candidates:
         if parameter.role == EMBEDDING:
-            if (wanted not in FLOATS or refusal(wanted)) if wanted else (among and "FP8" not in among):
-                return Candidates([parameter.source.dtype], "it is no Linear module, so it stays as it is")
-            return super().candidates(parameter, refusal, wanted, ())
+            return self._of_embedding(parameter, refusal, wanted, among)
         formats, asked = self.formats(parameter), [wanted] if wanted else among
 
         def avoided(name: str) -> str | None:
             format = formats[name]
-            return refusal(name) or runtimes.failure(parameter, format) or runtimes.unasked(format, formats, asked)
+            cause = refusal(name) or runtimes.failure(parameter, format) or runtimes.unasked(format, formats, asked)
+            return cause or (None if name in asked else self._splits.objection(parameter, format))
 
         found = super().candidates(parameter, avoided, wanted, () if wanted else among)
         if found.instead_of:
-            return found._replace(formats=found.formats[:1])
-        packed = [name for name in found.formats if name not in FLOATS]
-        # transformers cannot load experts that are floats.
-        return found._replace(formats=packed) if parameter.expert and packed and not among else found
+            found = found._replace(formats=found.formats[:1])
+        if not parameter.expert or (asked and all(name in FLOATS for name in asked)):
+            return found
+        if not (packed := [name for name in found.formats if name not in FLOATS]):
+            raise InputError(
+                f"{parameter.source.name}: transformers loads no experts in floats beside quantized modules, and these "
+                f"cannot be packed: {avoided('INT8') or found.why}; write a .gguf or a roll container"
+            )
+        return found._replace(formats=packed)
+
+    def _of_embedding(
+        self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
+    ) -> Candidates:
+        """FP8 saves no memory here, so it is offered only where --formats names it."""
+        dtype = parameter.source.dtype
+        if wanted in FLOATS and not refusal(wanted):
+            return super().candidates(parameter, refusal, wanted, ())
+        if "FP8" in among and not wanted:
+            return super().candidates(parameter, refusal, None, ())
+        if wanted or dtype != "F32":
+            return Candidates([dtype], "it is no Linear module, so it stays as it is")
+        return Candidates(["BF16", dtype])
 
     def run_of(self, tensor: Stored) -> Run:
         return modules.run_of(tensor)
 
     def origins(self) -> dict[str, str]:
         others = {
-            one.source.name: one.source.dtype for one in self.parameters if one.source.dtype != self.dtype or one.twin
+            self.place(one).tensor: one.source.dtype
+            for one in self.parameters
+            if one.source.dtype != self.dtype or one.twin
         }
         return {SOURCE_DTYPES: compact({"": self.dtype} | others)}
+
+    def _state_splits(self, stored: Mapping[str, Stored]) -> None:
+        places = ((one, stored.get(self.place(one).tensor)) for one in self.parameters)
+        text, limited = self._splits.statement([(one, tensor.format) for one, tensor in places if tensor])
+        (warn if limited else note)(text)
 
     def config(self, tensors: Sequence[Stored]) -> dict[str, Any]:
         config, stored = self.model.checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
         sets = defaultdict(set)
         for one in self.parameters:
-            if (together := self.together(one)) and (name := one.source.name) in stored:
+            if (together := self.together(one)) and (name := self.place(one).tensor) in stored:
                 sets[together].add(stored[name].format.name)
                 if len(sets[together]) > 1:
                     rule = "transformers reads experts alike" if one.expert else "vLLM fuses it with its neighbours"
                     raise InputError(f"{name}: {rule}; give them all one format")
         # A head is left out only where it is the embedding, and a different one must not be tied over.
-        tied = not any(one.role == HEAD and one.source.name in stored for one in self.parameters)
-        schemes = quantization_config(tensors, self.parameters)
-        config = config | {"tie_word_embeddings": tied, "quantization_config": schemes}
+        tied = not any(one.role == HEAD and self.place(one).tensor in stored for one in self.parameters)
+        schemes = quantization_config(tensors, self.parameters, self._names)
+        self._state_splits(stored)
+        config = config | dict(self.language.family.implied)
+        config |= {"tie_word_embeddings": tied, "quantization_config": schemes}
         if not config["quantization_config"]["config_groups"] and any(one.expert for one in self.parameters):
             del config["quantization_config"]  # transformers would look for the experts' scheme in it.
         if isinstance(nested := config.get("text_config"), dict):

@@ -1,39 +1,18 @@
 """The `quantization_config` of config.json: which modules have which scheme."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...formats.fp4 import PlanarFp4
 from ...formats.group import GroupFormat
 from ...formats.protocol import PlanarFormat
-from ...models.families.base import Family
-from ...models.parameters import EMBEDDING, ROUTER, Parameter
+from ...models.parameters import EMBEDDING, Parameter
 from ...runtime.observer import warn
 from ..layout import Stored
+from .names import EXPERTS, Names
 
-_EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
-"""The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
 _STORAGE = {"FP8": "naive-quantized", "NVFP4": "nvfp4-pack-quantized", "MXFP4": "mxfp4-pack-quantized"}
 _SCALE_DTYPES = {"F8_E4M3": "torch.float8_e4m3fn", "U8": "torch.uint8"}
-
-
-def _target(name: str, parameter: Parameter | None) -> str:
-    """A module's name, or a pattern where that depends on the class that loads it."""
-    module, bare = name.removesuffix(".weight"), Family.bare_name(name).removesuffix(".weight")
-    if not (parameter and parameter.standard_name):
-        # vLLM's vision tower fuses modules, and transformers' leaves out a level of their names.
-        tower = bare.partition(".")[0]
-        return (
-            f"re:.*{tower}.*"
-            if tower in ("vision_tower", "audio_tower", "visual")
-            else rf"re:(.*\.)?{re.escape(bare)}$"
-        )
-    if parameter.expert or (parameter.role == ROUTER and module.endswith(".gate")):
-        return _EXPERTS if parameter.expert else _ROUTERS
-    if module in ("lm_head", f"model.{bare}"):
-        return module
-    return rf"re:^(model\.|language_model\.)*{re.escape(bare).replace('_experts', '_expert[s]')}$"
 
 
 def _unique(names: Iterable[str]) -> list[str]:
@@ -56,20 +35,21 @@ def _weights(format: PlanarFormat) -> dict[str, object]:
     return weights
 
 
-def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter]) -> dict[str, object]:
+def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter], names: Names) -> dict[str, object]:
     """vLLM wants every Linear module to be a target or ignored."""
     schemes, targets = dict[str, PlanarFormat](), defaultdict(list)
-    by_name = {one.source.name: one for one in parameters}
-    embeddings = {one.source.name for one in parameters if one.role == EMBEDDING}
+    by_name = {names.stored(one.source.name): one for one in parameters}
+    embeddings = {name for name, one in by_name.items() if one.role == EMBEDDING}
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         parameter = by_name.get(tensor.name)
         if isinstance(tensor.format, PlanarFormat) and not tensor.format.bare:
             schemes[tensor.format.name] = tensor.format
-            targets[tensor.format.name].append(_target(tensor.name, parameter))
+            targets[tensor.format.name].append(names.target(tensor.name, parameter))
         elif len(tensor.shape) == 2 and tensor.name.endswith(".weight") and tensor.name not in embeddings:
-            ignored.append(_target(tensor.name, parameter))
-    if schemes and _EXPERTS in ignored:
+            ignored.append(names.target(tensor.name, parameter))
+    ignored += names.drafts
+    if schemes and EXPERTS in ignored:
         warn("the experts stay floats, and transformers loads such a folder only if they are quantized; give them INT8")
     storage = {name: _STORAGE.get(name, "pack-quantized") for name in schemes}
     groups = {

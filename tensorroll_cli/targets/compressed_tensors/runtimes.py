@@ -30,7 +30,7 @@ def requirement(format: RowFormat, dtype: str) -> str | None:
     if isinstance(format, PlanarFormat) and format.code_bits not in _USUAL_WIDTHS:
         return (
             "widths other than 4 and 8 bits need vLLM 0.36 on an NVIDIA GPU, or transformers 5.27 with "
-            "compressed-tensors 0.21; for older ones, give --formats 'INT4*,INT8*,FP8'"
+            "compressed-tensors 0.21, and vLLM's Marlin and Machete kernels lack them"
         )
     return None
 
@@ -42,6 +42,6 @@ def unasked(format: RowFormat, formats: Mapping[str, RowFormat], asked: Sequence
     if not format.name.startswith("INT"):
         return f"integers lose less than {format.name} in its bytes"
     widths = {one.code_bits for name in asked if isinstance(one := formats[name], PlanarFormat)}
-    if asked and format.code_bits not in (*_USUAL_WIDTHS, *widths):
+    if format.code_bits not in (*_USUAL_WIDTHS, *widths):
         return "fewer runtimes load its width"
     return None

@@ -24,6 +24,7 @@ from ..stacks import place_in_stack
 from ..target import Candidates, Customs, TargetOptions
 from ..unused import dropped_for
 from . import config, modules
+from .context import shortened
 from .names import name_of, parameters_of
 from .reader import MlxFolder
 
@@ -44,8 +45,8 @@ class MlxTarget(FolderTarget):
         super().__init__(model, source, options)
         if cause := config.refusal(self.language):
             raise InputError(f"{self.source.model}: mlx-lm cannot run this model, as {cause}; choose another --target")
-        for caveat in config.caveats(self.language.family):
-            warn(caveat)
+        if note := shortened(self.language.family):
+            warn(note)
         own, self._named = parameters_of(self.language), partial(name_of, self.language.family)
         self.parameters = own if config.ties(self.language.family) else [replace(one, twin=None) for one in own]
         self.dropped = dropped_for("mlx-lm", self.language, "does not run") | self.dropped

@@ -4,7 +4,6 @@ So each setting is written out, as the family has resolved it. A vision model be
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from ...models.families import model_type
@@ -16,7 +15,7 @@ from ...models.families.glm import Glm4Moe
 from ...models.families.gpt2 import Gpt2
 from ...models.families.gpt_oss import GptOss
 from ...models.families.granite import Granite, GraniteHybrid
-from ...models.families.llama import Layered, Llama, Windowed
+from ...models.families.llama import Layered, Llama
 from ...models.families.ministral import Ministral3
 from ...models.families.mixtures import Mixtral, Mixture, Qwen3Moe
 from ...models.families.phi import Phi3
@@ -24,11 +23,20 @@ from ...models.families.qwen import Qwen2, Qwen3
 from ...models.families.qwen35 import Qwen35
 from ...models.families.routed import Routed
 from ...models.language import LanguageModel
+from .context import context_of, long_rope_of
 
 Config = dict[str, Any]
 _TYPES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe", "qwen3_vl_text": "qwen3"}
+_TYPES |= {"gemma4_unified_text": "gemma4_text"}
 _OF_WRAPPERS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
-_LEFT_OUT = ("rope_parameters", "rope_scaling", "quantization", "quantization_config", "per_layer_config")
+_LEFT_OUT = (
+    "rope_parameters",
+    "rope_scaling",
+    "quantization",
+    "quantization_config",
+    "per_layer_config",
+    "layer_types",
+)
 
 
 def ties(family: Family) -> bool:
@@ -52,6 +60,8 @@ def refusal(language: LanguageModel) -> str | None:
         return f"it has no {family.rope.rope_type} RoPE in this architecture"
     if isinstance(family, Llama) and (key := _misread_scaling(family)):
         return f"it does not scale RoPE by this {key}"
+    if isinstance(family, Llama) and family.rope.rope_type == "yarn" and not family.rope.truncate:
+        return "it ignores YaRN's `truncate: false`, and so rotates queries and keys at other frequencies"
     if isinstance(family, Gpt2) and family.inner != 4 * family.hidden_size:
         return "it needs n_inner to be 4 times n_embd"
     if isinstance(family, GraniteHybrid) and family.period != 1 and family.mamba_n_groups > 1:
@@ -73,8 +83,11 @@ def refusal(language: LanguageModel) -> str | None:
 
 def _misread_scaling(family: Llama) -> str | None:
     """The key by which transformers would scale queries and keys otherwise."""
-    if (rope := family.rope).rope_type != "yarn" or isinstance(family, Phi3):
-        return "attention_factor" if rope.attention_factor and rope.rope_type == "longrope" else None
+    rope = family.rope
+    if isinstance(family, Phi3):
+        return None if rope.rope_type == "default" or long_rope_of(family) else "attention_factor"
+    if rope.rope_type != "yarn":
+        return None
     ratio = rope.growth(1 if rope.mscale is None else rope.mscale) / rope.growth(rope.mscale_all_dim or 0)
     wanted = rope.attention_factor or (ratio if rope.mscale and rope.mscale_all_dim else rope.growth())
     return (
@@ -82,19 +95,9 @@ def _misread_scaling(family: Llama) -> str | None:
     )
 
 
-def caveats(family: Family) -> Iterator[str]:
-    """Where it differs from transformers for models as they are published, whoever converts them."""
-    if isinstance(family, Phi3) and family.rope.short_factor != family.rope.long_factor:
-        yield "mlx-lm applies long_factor at every length, where transformers has short_factor for short texts"
-    if isinstance(family, Llama) and family.rope.rope_type == "yarn" and not family.rope.truncate:
-        yield "mlx-lm ignores YaRN's `truncate: false`, so it drifts a little from transformers on long texts"
-    if isinstance(family, Windowed) and 0 < (family.sliding_window or 0) < family.max_position_embeddings:
-        yield f"mlx-lm ignores sliding_window here, so it runs the source's model for {family.sliding_window} tokens"
-
-
 def _rope(family: Llama) -> Config:
     rope = family.rope
-    kind = "longrope" if isinstance(family, Phi3) and rope.rope_type != "default" else rope.rope_type
+    kind = rope.rope_type
     stated = rope.model_dump(exclude_unset=True, exclude_none=True) | {"rope_type": kind, "type": kind}
     if kind in ("yarn", "llama3"):
         stated.setdefault(
@@ -104,6 +107,10 @@ def _rope(family: Llama) -> Config:
         return {"rope_parameters": stated | {"rope_theta": family.theta, "partial_rotary_factor": family.rotary_share}}
     stated.pop("rope_theta", None)
     share = {"partial_rotary_factor": family.rotary_share} if family.rotates_part else {}
+    if stretched := long_rope_of(family):  # mlx-lm reads only `long_factor`.
+        kind, original = "longrope", {"original_max_position_embeddings": stretched.original}
+        stated = {"rope_type": kind, "type": kind, "short_factor": rope.short_factor, "long_factor": rope.short_factor}
+        return {"rope_theta": family.theta, "rope_scaling": stated, **share, **original}
     return {"rope_theta": family.theta, "rope_scaling": None if kind == "default" else stated, **share}
 
 
@@ -126,7 +133,7 @@ def _settings(family: Family) -> Config:
     if isinstance(family, Gpt2):
         return {"n_embd": family.hidden_size, "n_layer": family.layers, "n_ctx": family.n_positions}
     assert isinstance(family, Llama)
-    keys = {"num_key_value_heads": family.kv_heads} | _layers(family)
+    keys = {"num_key_value_heads": family.kv_heads, "max_position_embeddings": context_of(family)} | _layers(family)
     keys |= {} if isinstance(family, DeepseekV3) else {"head_dim": family.head_size}
     if isinstance(family, Gemma4):
         size, heads = family.heads(family.layers - 1)
@@ -153,6 +160,8 @@ def model_config(language: LanguageModel, tied: bool) -> Config:
     if isinstance(text := saved.get("text_config"), dict):
         saved = text | {key: saved[key] for key in _OF_WRAPPERS if saved.get(key) is not None}
     resolved = {key: one for key, one in vars(family).items() if isinstance(one, int | float | str)}
+    if isinstance(family, Gemma3):  # mlx-lm has transformers read this file too, which takes no 256.0 for 256.
+        resolved["query_pre_attn_scalar"] = saved.get("query_pre_attn_scalar", family.query_pre_attn_scalar)
     nulls = {"final_logit_softcapping": None} if isinstance(family, Gemma4) else {}
     nulls |= {"q_lora_rank": None} if isinstance(family, DeepseekV3) else {}
     kind = model_type(language.checkpoint.config)
