@@ -212,16 +212,17 @@ def test_stop_tokens_take_every_spare_key_and_none_is_lost(model, built, refused
     assert loaded(out)[1] == {"<|end|>", *stops[:4]}
 
 
-def test_llama_cpp_never_guesses_the_end_of_a_text(model, built, refused, out):
+def test_llama_cpp_never_guesses_the_end_of_a_text(cli, model, built, out):
     (model / "generation_config.json").unlink()
     tiny.edit_json(model / "config.json", eos_token_id=None)
     tiny.edit_json(model / "tokenizer_config.json", eos_token=None)
-    assert "no file names a token that ends the text" in refused(model)
+    built(model)
+    assert loaded(out)[1] == {"<|end|>", f"[PAD{tiny.VOCABULARY - 1}]"}
+    spare = range(Tokenizer.from_file(str(model / "tokenizer.json")).get_vocab_size(), tiny.VOCABULARY)
+    append_tokens(model, *(f"<{id}>" for id in spare))
+    assert "no file names a token" in cli("quantize", model, "--type", "Q8_0", "-o", out, status=2).stderr
     built(model, "--type", "Q8_0", "--metadata", "tokenizer.ggml.eos_token_id=int:2")
     assert loaded(out)[1] == {"<|end|>", "<|user|>"}
-    append_tokens(model, "</s>")
-    built(model)
-    assert loaded(out)[1] == {"<|end|>", "</s>"}
 
 
 def test_two_tokens_before_a_text(model, built, refused, out):

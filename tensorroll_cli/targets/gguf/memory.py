@@ -24,8 +24,10 @@ def overhead(outline: Outline, context: int | None) -> Overhead:
     cells = rounded(context, _CELLS)
     near = min(cells, rounded(outline.number("attention.sliding_window") + _BATCH, _CELLS))
     sliding, recurring = _sliding(outline), len(_layers_with(outline, _RECURS))
-    cache = sum(2 * width * (near if sliding[layer] else cells) for layer, width in _cached_widths(outline).items())
-    masked = cells + near * any(sliding)
+    widths = _cached_widths(outline)
+    cache = sum(2 * width * (near if sliding[layer] else cells) for layer, width in widths.items())
+    only_slides = bool(widths) and all(sliding[layer] for layer in widths)
+    masked = near if only_slides else cells + near * any(sliding)
     cache += 4 * recurring * _state(outline)
     return Overhead(context=context, trained=trained, cache=cache, compute=_compute(outline, masked))
 

@@ -29,7 +29,7 @@ _EOS_KEY = "tokenizer.ggml.eos_token_id"
 
 def stop_ids(language: LanguageModel, tokens: Sequence[str], template: str, given: Mapping[str, str]) -> dict[str, int]:
     """By role. `given` are the keys of --metadata."""
-    stops = list(language.special_tokens.stops) or [tokens.index(text) for text in _ENDS_OF_TEXT if text in tokens][:1]
+    stops = list(language.special_tokens.stops) or _stand_ins(language, tokens)[:1]
     stops = list(dict.fromkeys([*stops, *_stop_strings(language)]))
     if not stops:
         if _EOS_KEY in given:
@@ -49,6 +49,12 @@ def stop_ids(language: LanguageModel, tokens: Sequence[str], template: str, give
             "generation_config.json, or write compressed-tensors or a roll container"
         )
     return roles | dict(zip(free, left, strict=False))
+
+
+def _stand_ins(language: LanguageModel, tokens: Sequence[str]) -> list[int]:
+    """For a model that names no stop token: those that are spelt as one, and then the rows that have no text."""
+    spelt = [tokens.index(text) for text in _ENDS_OF_TEXT if text in tokens]
+    return spelt + [id for id in reversed(range(len(tokens))) if id not in language.tokenizer.tokens]
 
 
 def _stop_strings(language: LanguageModel) -> list[int]:
