@@ -116,15 +116,9 @@ def test_names(title, weights, parts):
 def test_fit_counts_what_llama_cpp_allocates(cli, tmp_path, out, kind):
     model = families.write(tmp_path / "model", kind)
     (made,) = cli.json("quantize", model, "--fit", "40MB", "--context", 4000, "-o", out)["artifacts"]
-    said = said_by(
-        "llama-completion", "-m", out, "-c", 4000, "-p", "a", "-n", 1, "-no-cnv", "-fit", "off", "-v", "-t", 1
-    )
-
-    def reported(what):
-        return sum(float(size) * 2**20 for size in re.findall(rf"(?:{what}) buffer size = +(\S+) MiB", said))
-
-    assert made["overhead"]["cache"] == pytest.approx(reported("KV|RS"), abs=0.011 * 2**20)
-    assert reported("compute") <= made["overhead"]["compute"] <= 2 * reported("compute")
+    cache, compute = outside.llama_buffers(out, 4000)
+    assert made["overhead"]["cache"] == pytest.approx(cache, abs=0.011 * 2**20)
+    assert compute <= made["overhead"]["compute"] <= 2 * compute
 
 
 def test_fit_leaves_the_rest_to_the_weights(cli, refused, model, out):

@@ -1,15 +1,12 @@
 """GGUF sources of less usual kinds: with keys for each layer, with misleading names, in a folder, from the cache."""
 
-import re
-import subprocess
-
 import converted
 import families
 import gguf
 import numpy as np
 import pytest
 import tiny
-from outside import call, formats, metadata, tool
+from outside import call, formats, llama_buffers, metadata
 
 from tensorroll_cli import Budget, quantize
 from tensorroll_cli.api.inputs import open_model
@@ -104,14 +101,9 @@ def test_a_preset_encodes_what_llama_quantize_does_in_as_many_bytes(by_layer, bu
 def test_fit_counts_each_layers_own_heads(cli, by_layer, out, architecture):
     asked = ("--fit", "60MB", "--context", 4000, "-o", out)
     overhead = cli.json("quantize", by_layer / f"{architecture}.gguf", *asked)["artifacts"][0]["overhead"]
-    run = ["-m", out, "-c", "4000", "-p", "a", "-n", "1", "-no-cnv", "-fit", "off", "-v", "-t", "1"]
-    log = subprocess.run([tool("llama-completion"), *run], capture_output=True, check=True).stderr.decode("latin-1")
-
-    def reported(what):
-        return sum(float(size) * 2**20 for size in re.findall(rf"(?:{what}) buffer size = +(\S+) MiB", log))
-
-    assert overhead["cache"] == pytest.approx(reported("KV|RS"), abs=0.011 * 2**20)
-    assert reported("compute") <= overhead["compute"] <= 2 * reported("compute")
+    cache, compute = llama_buffers(out, 4000)
+    assert overhead["cache"] == pytest.approx(cache, abs=0.011 * 2**20)
+    assert compute <= overhead["compute"] <= 2 * compute
 
 
 def test_our_own_file_with_a_pattern_of_layers_is_counted_as_its_checkpoint_is(tmp_path, built, out):

@@ -85,6 +85,17 @@ def llama_logits(model, text):
     return np.fromfile(model.with_name(f"llamacpp-{model.stem}.bin"), np.float32)
 
 
+def llama_buffers(model, context):
+    """The bytes of cache and of compute buffers that it logs. On a busy host it may exit before the log is written."""
+    run = ["-m", model, "-c", str(context), "-p", "a", "-n", "1", "-no-cnv", "-fit", "off", "-v", "-t", "1"]
+    for _ in range(10):
+        log = subprocess.run([tool("llama-completion"), *run], capture_output=True, check=True).stderr.decode("latin-1")
+        if "compute buffer size =" in log:
+            break
+    sizes = (re.findall(rf"(?:{kind}) buffer size = +(\S+) MiB", log) for kind in ("KV|RS", "compute"))
+    return [sum(map(float, mebibytes)) * 2**20 for mebibytes in sizes]
+
+
 def metadata(path):
     fields = gguf.GGUFReader(path).fields
     return {
