@@ -15,7 +15,7 @@ ENVIRONMENTS = {
 }
 JOBS = {"gptq": "llmcompressor", "autoround": "auto-round", "autoround-gguf": "auto-round"}
 FOLDER = ("--target", "compressed-tensors")
-OURS = {"ours, BF16 embedding": (*FOLDER, "--set", "embed_tokens=BF16"), "ours": FOLDER}
+OURS = {"ours": FOLDER, "ours, every width and an FP8 embedding": (*FOLDER, "--formats", "INT*,FP8")}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -31,7 +31,7 @@ from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
-from tensorroll_cli.sources.adapter.config import AdapterConfig
+from tensorroll_cli.sources.adapter.config import read_config
 from tensorroll_cli.sources.file_type import CONTAINER
 from tensorroll_cli.sources.gguf.header import Header, encode_metadata, read_header
 from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
@@ -254,7 +254,7 @@ def card(data: bytes) -> None:
 
 @target({"peft_type": "LORA", "r": 4, "rank_pattern": {"q_proj": 2}, "trainable_token_indices": {"a": [1]}})
 def adapter_config(data: bytes) -> None:
-    AdapterConfig.read(written("adapter_config.json", data).parent, "adapter")
+    read_config(written("adapter_config.json", data).parent, "adapter")
 
 
 _CALL = {"id": "a", "function": {"name": "f", "arguments": '{"x": 1}'}}

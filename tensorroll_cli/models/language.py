@@ -18,7 +18,7 @@ from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
 
 BUFFERS = re.compile(
     r".*\.(rotary_emb\.\w*(inv_freq|_cached)|attn\.(masked_)?bias|_extra_state"
-    r"|(input|activation|[qkv]|kv|prob)_scale)$"  # Of activations, which stay floats.
+    r"|(input|activation|k|v|kv)_scale)$"  # Of activations, which stay floats.
 )
 _CLASSIFIER = "score.weight"
 _DRAFT_INPUT = "eh_proj.weight"

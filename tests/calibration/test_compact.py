@@ -116,7 +116,8 @@ def test_a_matrix_is_factored_once_for_a_ladder(cli, wide, tmp_path, monkeypatch
     monkeypatch.setattr(importance, "factorize", lambda *args, **more: calls.append(1) or factorize(*args, **more))
     command = "quantize", wide, "--target", target, "--stats", wide / "m.stats", "--bits", 6.5, "--bits", 7, "--bits", 8
     cli(*command, "-o", "kept-{budget}")
-    assert len(calls) == len(statistics.Statistics(wide / "m.stats").manifest.matrices)
+    in_floats = target == "compressed-tensors"  # Its embedding.
+    assert len(calls) == len(statistics.Statistics(wide / "m.stats").manifest.matrices) - in_floats
     assert not list(tmp_path.glob("*.journal*"))
     monkeypatch.setattr(Shelf, "put", lambda *_: None)
     cli(*command, "-o", "again-{budget}")

@@ -276,6 +276,12 @@ def test_floats_that_mlx_lm_saved_are_the_source_or_refused(cli, folder, written
     assert evaluated(cli, source, "m.gguf")[0] < 1e-6 if readable else "MLX" in said
 
 
+def test_a_vision_model_that_mlx_lm_saved_is_no_folder_for_vllm(cli, written):
+    mlx_lm.convert(str(written("mistral3")), "theirs")
+    asked = ("--target", "compressed-tensors", "--type", "INT8", "-o", "out")
+    assert "saved by MLX" in cli("quantize", "theirs", *asked, status=2).stderr
+
+
 def test_eval_reads_its_mixed_recipes(cli, written):
     mlx_lm.convert(str(source := written("llama tied")), "theirs", quantize=True, quant_predicate="mixed_3_6")
     assert evaluated(cli, source, "theirs") == pytest.approx([mlx_divergence(source, "theirs")], rel=0.02)

@@ -61,6 +61,10 @@ class PeftConfig(ExternalDocument):
         """Whether the adapter has a module of its own in that one's place."""
         return module.endswith(self.modules_to_save or ())
 
+    def named_copies(self, modules: Sequence[str]) -> set[str]:
+        """Those of the modules that it copies by whole parts of their names."""
+        return _named(self.modules_to_save, modules, "modules_to_save")
+
     @property
     def ties_copies(self) -> bool:
         """Whether the head follows a trained copy of the embedding."""

@@ -81,7 +81,7 @@ class PeftAdapter:
         adapted = {common_name(name if name in self._parameters else f"{name}.weight") for name in self._factors}
         lacking = [name for name in wanted if common_name(name) not in adapted]
         copied = set(map(common_name, self._copies))
-        copies = [f"{module}.weight" for module in (*modules, *ends) if config.copies(module)]
+        copies = [f"{module}.weight" for module in config.named_copies([*modules, *ends])]
         lacking += [name for name in copies if common_name(name) not in copied]
         if lacking:
             merge.refuse_incomplete(

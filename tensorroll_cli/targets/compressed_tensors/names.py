@@ -23,12 +23,13 @@ def left_out(language: LanguageModel) -> dict[str, str]:
     """vLLM refuses a folder with a tensor that its model lacks. A model's own code may want it."""
     checkpoint = language.checkpoint
     config, strangers, towers = checkpoint.side_file("config.json"), strangers_in(language), towers_of(language)
-    if config.get("vision_config") and own_metadata(language.embedding.source.path).get("format") == "mlx":
+    wrapped = Prefixes(config, headless=False).wrapped
+    if wrapped and own_metadata(language.embedding.source.path).get("format") == "mlx":
         raise InputError(
             f"{checkpoint.source.model}: it was saved by MLX, which drops or rearranges the vision tower that this "
             "folder needs; give the checkpoint that it was converted from"
         )
-    if not Prefixes(config, headless=False).wrapped:
+    if not wrapped:
         strangers += towers
     if strangers and not config.get("auto_map"):
         warn(f"dropped, because vLLM and transformers have no place for them: {some(strangers)}")
