@@ -58,7 +58,7 @@ def card_of(found: Mapping[str, object]) -> tuple[str | None, Card]:
 
     def texts(key: str, shape: re.Pattern[str] | None = None) -> tuple[str, ...]:
         listed = value if isinstance(value := found.get(key), list) else [value]
-        words = (" ".join(text.split()).encode(errors="replace").decode() for text in listed if isinstance(text, str))
+        words = (text.strip().encode(errors="replace").decode() for text in listed if isinstance(text, str))
         stated = (text for text in words if is_stated(text) and not is_commit(text))
         return tuple(dict.fromkeys(text for text in stated if not shape or shape.fullmatch(text)))
 
