@@ -13,7 +13,6 @@ from ..models import Model
 from ..models.parameters import Parameter, Widths
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
-from ..runtime.observer import warn
 from ..sources.location import Source
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
@@ -148,12 +147,11 @@ class TreeTarget(Target):
     holds_trees = True
 
     def carrying(self) -> Self:
-        """With all the checkpoint's small files. The weights do not depend on those, so a fault there is no refusal."""
+        """With all the checkpoint's small files."""
         try:
             names = tuple(self.model.checkpoint.small_files())
         except InputError as error:
-            warn(f"the container will carry no config or tokenizer: {error}")
-            return self
+            raise InputError(f"{error}. For a container of the weights alone, give --carry off") from error
         return self.with_options(self.options.model_copy(update={"carried": names or None}))
 
     @property

@@ -14,6 +14,7 @@ from ...models.parameters import Parameter
 from ...runtime.errors import InputError
 from ...sources import side_files
 from ...sources.location import Source
+from ...sources.private import without_private
 from ...sources.safetensors.shards import INDEX, SINGLE
 from ..layout import Layout, Stored
 from ..safetensors_header import seal
@@ -71,7 +72,8 @@ class FolderTarget(FlatTarget):
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        return side_files.companions(self.model.checkpoint.folder, self.model.checkpoint.side_paths())
+        checkpoint = self.model.checkpoint
+        return side_files.companions(checkpoint.folder, checkpoint.side_paths(), needs_tokenizer=True)
 
     @cached_property
     def _empty_bytes(self) -> int:
@@ -101,7 +103,7 @@ class FolderTarget(FlatTarget):
             [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))] if parts[1:] else [SINGLE]
         )
         named = {name: [runs[one.name] for one in own] for name, own in zip(names, parts, strict=True)}
-        config = {key: value for key, value in self.config(wholes).items() if key != "_name_or_path"}
+        config = without_private(self.config(wholes))
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self.dtype, "float32")
         companions = {"config.json": _json(config)} | self._companions
