@@ -13,7 +13,7 @@ WAYS ?= wheel sdist git
 REPORT ?= gpu-report.md
 export PATH := $(BIN):$(PATH):$(LLAMA_CPP)/bin
 
-.PHONY: demo test lint bench fuzz sanitize man schemas check-install llama-cpp converter vllm-source pycuda nvrtc simulators vllm-check gpu-kit gpu-check gpu-rehearsal
+.PHONY: demo test lint bench fuzz sanitize man schemas check-install check-kernels llama-cpp converter vllm-source pycuda nvrtc simulators vllm-check gpu-kit gpu-check gpu-rehearsal
 
 demo: .venv/base llama-cpp
 	"$(BIN)/tensorroll" quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf
@@ -66,6 +66,9 @@ gpu-check:
 gpu-rehearsal: .venv/dev pycuda
 	"$(BIN)/python" benchmarks/sample.py
 	"$(BIN)/python" scripts/gpu_rehearsal.py
+
+check-kernels: .venv/dev nvrtc
+	EVERY_KERNEL=1 "$(BIN)/pytest" tests/backends/test_cuda_compile.py
 
 man: .venv/base
 	"$(BIN)/python" man/generate.py

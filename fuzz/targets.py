@@ -25,8 +25,9 @@ from tensorroll_cli.formats.group import group_format
 from tensorroll_cli.ir import restoring
 from tensorroll_cli.ir.lowering import check_program, lower_ir, target_of_ir
 from tensorroll_cli.ir.program import Program
+from tensorroll_cli.planning.budget import Budget
 from tensorroll_cli.planning.imatrix import Imatrix
-from tensorroll_cli.planning.request import Budget, PlanOptions, parse_setting
+from tensorroll_cli.planning.request import PlanOptions, parse_setting
 from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse

@@ -9,7 +9,7 @@ from rolls import relative_error, restored
 from safetensors.torch import load_file
 
 SUFFIXES = {"gguf": ".gguf", "roll": ".safetensors", "forms": ".safetensors", "folder": "", "parts": ".gguf"}
-SUFFIXES |= {"matched": ".gguf", "padded": ".gguf", "stacks": "", "carrying": ".safetensors"}
+SUFFIXES |= {"matched": ".gguf", "padded": ".gguf", "stacks": "", "carrying": ".safetensors", "sealed": ".gguf"}
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_artifacts_and_their_records(cli, written, name):
 
 
 @pytest.mark.parametrize("stage", ["plan.json", "ir.json", "program"])
-@pytest.mark.parametrize("target", ["gguf", "roll", "folder", "parts", "matched", "padded", "stacks", "carrying"])
+@pytest.mark.parametrize("target", [name for name in SUFFIXES if name != "forms"])
 def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     """Error feedback may choose other codes on another machine, so they are held to the error that they had."""
     cli("inspect", f"{target}-{stage}")
@@ -47,6 +47,13 @@ def test_plans_ir_programs_and_statistics(cli, written, target, stage):
     found = restored(cli, out)
     for name, values in load_file(written / f"{target}-restored.safetensors").items():
         assert relative_error(found[name], source[name]) == pytest.approx(relative_error(values, source[name]), rel=0.3)
+
+
+def test_documents_with_a_checksum_are_still_known_as_unchanged(cli, written):
+    cli("build-ir", "sealed-plan.json", "--model", "model", "-o", "sealed-ir.json")
+    cli("lower", "sealed-ir.json", "--model", "model", "-o", "sealed-program")
+    cli("plan", "model", "--type", "Q8_0", "-o", "sealed-plan.json")
+    assert cli.json("inspect", "sealed-plan.json")["budget"] == "--type Q8_0"
 
 
 def test_the_files_that_a_container_carries(cli, written):

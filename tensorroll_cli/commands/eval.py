@@ -12,7 +12,7 @@ EXAMPLES = (
 )
 _ARTIFACTS = flags.argument("ARTIFACT", "Containers; GGUF, compressed-tensors or MLX, ours or anyone's.", list[Path])
 _AGAINST = flags.quality("--against MODEL", "The checkpoint that they were made from.", str, flags.REQUIRED)
-_TEXT = flags.quality("--text FILE", "Measure on the start of this text, .jsonl or .parquet file.", list[Path])
+_TEXT = flags.quality("--text FILE", "Measure on the start of this text, or of these training records.", list[Path])
 _MAX_KL = flags.quality("--max-kl X", "Exit with 1 if a mean KL divergence is above this.", float)
 FLAGS = (
     _ARTIFACTS,

@@ -51,9 +51,7 @@ LORA = other("--lora ADAPTER", "A LoRA adapter to merge into the model: a folder
 CONVERTER = other(
     "--converter PATH", "llama.cpp's convert_hf_to_gguf.py, for other families. Or set TENSORROLL_CONVERTER.", Path
 )
-TEXT = quality(
-    "--text FILE", "Calibrate on UTF-8 text, or .jsonl or .parquet with text or messages. It repeats.", list[Path]
-)
+TEXT = quality("--text FILE", "Calibrate on UTF-8 text, training records or a folder of them. It repeats.", list[Path])
 TOKENS = quality("--tokens N", "Calibrate on about this many tokens; by default 14336.", int)
 PLANNING = (
     budget("--size SIZE", "The most the file may take, as 90MB or 1.5GiB.", Many),

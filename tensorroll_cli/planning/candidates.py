@@ -8,7 +8,8 @@ from ..models.parameters import Parameter
 from ..runtime.errors import InputError, some
 from ..sources.tensor import ARRAY_TYPES
 from ..targets.target import Candidates, FlatTarget
-from .request import Budget, PlanOptions, settings_among
+from .budget import Budget
+from .request import PlanOptions, settings_among
 
 
 def _named(text: str, target: FlatTarget) -> list[str]:

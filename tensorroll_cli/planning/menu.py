@@ -11,9 +11,9 @@ from ..models.parameters import EMBEDDING, Parameter
 from ..runtime.sizes import rounded, show_size
 from ..sources.scan import Scan
 from ..targets.target import Candidates, FlatTarget
+from .budget import Budget
 from .candidates import Rules
 from .losses import Losses
-from .request import Budget
 from .solver import Cost, solve
 
 

@@ -126,9 +126,7 @@ class FlatPlanner(Planner):
         self._importances.match(self._scans, self._kept, matrices, self._resources)
         if imatrix := self._importances.imatrix:
             inner = list(dict.fromkeys(one.standard_name for one in matrices if one.layer is not None))
-            if (lacking := [name for name in inner if name not in imatrix]) == inner:
-                raise InputError(f"{imatrix.path}: it has none of this model's tensors; is it another model's?")
-            if lacking:
+            if lacking := [name for name in inner if name not in imatrix]:
                 warn(f"{imatrix.path} has nothing for {some(lacking)}, so they go by their weights alone")
 
     def _plan(self, choice: Choice, losses: dict[str, Losses]) -> Plan:

@@ -12,7 +12,7 @@ from ..runtime.patterns import check_pattern, matches
 from ..runtime.sizes import parse_size
 from ..targets import target_named
 from ..targets.target import TargetOptions
-from .budget import Budget as Budget
+from .budget import Budget
 from .importance import GuideFile, GuideFiles
 
 Named = TypeVar("Named")

@@ -72,8 +72,11 @@ class Recipe:
     def commands(self, release: Release) -> list[list[str]]:
         """One for each --context. Files go by their names alone."""
         source, asked = self.model.source, defaultdict[str, list[str]](list)
-        first = ["tensorroll", "release", _public(source), "-o", f"{release.repository}/"]
-        first += ["--revision", source.revision] if source.hub_id and source.revision else []
+        # A GGUF file may know the Hub id of the checkpoint that it was converted from, but is not to be had there.
+        from_hub = source.hub_revision or (source.hub_id and self.model.converted is None)
+        model = _public(source) if from_hub else as_argument(Path(source.model).name)
+        first = ["tensorroll", "release", model, "-o", f"{release.repository}/"]
+        first += ["--revision", source.revision] if from_hub and source.revision else []
         first += ["--lora", _public(source.adapter)] if source.adapter else []
         for row in release.rows:
             words = row.budget.split() if row.budget else ["--compare", row.name]

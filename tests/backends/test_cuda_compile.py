@@ -14,6 +14,7 @@ from tensorroll_cli.formats.group import AFFINE_NAMES, NAMES, group_format
 from tensorroll_cli.runtime.errors import UnavailableError
 
 FAMILIES = (75, 80, 90, 120)
+ONE_OF_EACH_KIND = {"Q4_0", "Q4_K", "IQ4_NL", "IQ2_XS", "MXFP4", "INT4", "AFFINE4"}
 GROUP_FORMATS = [group_format(name, 128, dtype) for name in (*NAMES, *AFFINE_NAMES) for dtype in ("F16", "BF16")]
 
 
@@ -31,8 +32,13 @@ def complaints(monkeypatch):
     return said
 
 
-def test_every_kernel_compiles_without_a_spill(complaints):
-    texts = sources.every_kernel([*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")])
+def test_the_kernels_compile_without_a_spill(complaints):
+    """A format of each kind, or under `make check-kernels` all of them."""
+    formats = [*FORMATS.values(), *GROUP_FORMATS, group_format("FP8", 128, "none")]
+    if not os.environ.get("EVERY_KERNEL"):
+        formats = [format for format in formats if format.name in ONE_OF_EACH_KIND]
+        assert {format.name for format in formats} == ONE_OF_EACH_KIND
+    texts = sources.every_kernel(formats)
     # The formats share nearly all their code, so all but a few take the generations in turn.
     everywhere = sources.every_kernel([FORMATS["Q4_K"], group_format("AFFINE4", 128, "BF16")])
     only = {name: [FAMILIES[turn % len(FAMILIES)]] for turn, name in enumerate(sorted(texts.keys() - everywhere))}

@@ -184,6 +184,14 @@ def test_the_search_comes_close_in_four_measurements(estimates, times, power, li
     assert len(sizes) <= 4
 
 
+def test_max_kl_with_calibration_gives_a_smaller_file_under_the_same_limit(cli, model, out):
+    (plain,) = cli.json("quantize", model, "--max-kl", 0.05, "-o", "plain.gguf")["artifacts"]
+    (made,) = cli.json("quantize", model, "--max-kl", 0.05, "--calibrate", "--tokens", 4000, "-o", out)["artifacts"]
+    (score,) = cli.json("eval", out, "--against", model, "--max-kl", 0.05)["artifacts"]
+    assert 0.03 < made["measured_kl"] == pytest.approx(score["kl"])
+    assert made["bytes"] < plain["bytes"]
+
+
 def test_max_kl_is_what_eval_then_measures(cli, model, out):
     (made,) = cli.json("quantize", model, "--max-kl", 0.05, "-o", out)["artifacts"]
     (score,) = cli.json("eval", out, "--against", model, "--max-kl", 0.05)["artifacts"]

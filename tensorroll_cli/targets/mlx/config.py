@@ -61,7 +61,9 @@ def refusal(language: LanguageModel) -> str | None:
     if isinstance(family, Llama) and (key := _misread_scaling(family)):
         return f"it does not scale RoPE by this {key}"
     if isinstance(family, Llama) and family.rope.rope_type == "yarn" and not family.rope.truncate:
-        return "it ignores YaRN's `truncate: false`, and so rotates queries and keys at other frequencies"
+        return (
+            "it ignores YaRN's `truncate: false`, and so rotates at other frequencies (to accept those, set it to true)"
+        )
     if isinstance(family, Gpt2) and family.inner != 4 * family.hidden_size:
         return "it needs n_inner to be 4 times n_embd"
     if isinstance(family, GraniteHybrid) and family.period != 1 and family.mamba_n_groups > 1:
