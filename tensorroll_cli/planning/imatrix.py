@@ -4,7 +4,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,12 +23,19 @@ _OTHER_SPELLINGS = {
     "attn_kv_b": "attn_k_b",
     "attn_k_b": "attn_kv_b",
     "attn_v_b": "attn_kv_b",
-    "ffn_gate_up_exps": "ffn_up_exps",
-    "ffn_gate_exps": "ffn_gate_up_exps",
-    "ffn_up_exps": "ffn_gate_up_exps",
     "output": "token_embd",
 }
 """What one conversion of a model has, and what another conversion of the same model has in its place."""
+_SAME_INPUT = {
+    "attn_qkv": "attn_q",
+    "attn_q": "attn_qkv",
+    "attn_k": "attn_qkv",
+    "attn_v": "attn_qkv",
+    "ffn_gate_up_exps": "ffn_up_exps",
+    "ffn_gate_exps": "ffn_gate_up_exps",
+    "ffn_up_exps": "ffn_gate_up_exps",
+}
+"""A converter may fuse matrices that read one input. The values of either form then serve the other."""
 _Places = dict[str, tuple[int, int]]
 """By name: the offset of its values, and their number."""
 
@@ -53,7 +60,11 @@ class Imatrix:
         self.digest = xxhash.xxh3_128_hexdigest(data)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sums
+        return name in self._sums or _respelt(name, _SAME_INPUT) in self._sums
+
+    def _sums_of(self, name: str) -> Floats:
+        stored = name if name in self._sums else _respelt(name, _SAME_INPUT)
+        return self._sums.get(stored, np.empty(0, np.float32))
 
     def check(self, parameters: Sequence[Parameter]) -> None:
         """Refuses another model's, as far as shapes tell."""
@@ -61,8 +72,11 @@ class Imatrix:
         for name in filter(self.__contains__, matrices):
             self._check_length(matrices[name])
         names = {parameter.standard_name for parameter in parameters}
-        if strangers := [name for name in self._sums if names.isdisjoint((name, _respelt(name)))]:
+        if strangers := [name for name in self._sums if names.isdisjoint(_spellings(name))]:
             raise self._of_another_model(f"it has values for {some(strangers)}, which this model lacks")
+        gates = [name for name in matrices if name.endswith(".ffn_gate.weight") and name not in self]
+        if ungated := [name for name in gates if name.replace("ffn_gate", "ffn_up") in self]:
+            raise self._of_another_model(f"its layers lack {some(ungated)}")
 
         # llama-imatrix does not run the layers that draft further tokens.
         drafting = {parameter.layer for parameter in parameters if ".nextn." in parameter.standard_name}
@@ -75,7 +89,7 @@ class Imatrix:
     def _check_length(self, matrix: Parameter) -> None:
         name, columns = matrix.standard_name, matrix.shape[-1]
         stacked = matrix.expert.of if matrix.expert else math.prod(matrix.shape[:-2])
-        length = len(self._sums[name])
+        length = len(self._sums_of(name))
         if length == stacked * columns or (length == columns and not matrix.expert):
             return
         if matrix.expert and length % columns == 0:
@@ -89,7 +103,7 @@ class Imatrix:
 
     def importance(self, name: str, columns: int, expert: int | None = None) -> Floats:
         """Up to a factor. `name` is the tensor's in GGUF, and a stack has each expert's values in turn."""
-        sums = self._sums.get(name, np.empty(0, np.float32))
+        sums = self._sums_of(name)
         if expert is not None and len(sums) % columns == 0:
             sums, name = sums[expert * columns : (expert + 1) * columns], f"expert {expert} of {name}"
         if len(sums) != columns:
@@ -99,8 +113,12 @@ class Imatrix:
         return sums
 
 
-def _respelt(name: str) -> str:
-    return re.sub(r"\w+(?=\.weight$)", lambda kind: _OTHER_SPELLINGS.get(kind[0], kind[0]), name)
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, _respelt(name, _SAME_INPUT), _respelt(name, _OTHER_SPELLINGS)
+
+
+def _respelt(name: str, kinds: Mapping[str, str]) -> str:
+    return re.sub(r"\w+(?=\.weight$)", lambda kind: kinds.get(kind[0], kind[0]), name)
 
 
 def _in_gguf(path: Path) -> _Places:

@@ -1,6 +1,7 @@
 """An importance matrix serves the model that llama-imatrix measured, and no other."""
 
 import families
+import gguf
 import pytest
 import tiny
 from outside import call
@@ -48,7 +49,7 @@ def measured(tmp_path_factory):
         ("three layers", "two layers", "values for blk.2"),
         ("two layers", "three layers", "2 of this model's 3 layers"),
         ("wider", "two layers", "512 values for blk.0.ffn_down.weight, not 256"),
-        ("fused", "two layers", "attn_qkv.weight"),
+        ("fused", "two layers", "lack blk.0.ffn_gate.weight"),
     ],
 )
 def test_another_models_is_refused(cli, measured, refused, theirs, ours, cause):
@@ -63,3 +64,21 @@ def test_another_models_is_refused(cli, measured, refused, theirs, ours, cause):
 def test_its_own_is_used(measured, built, name, source):
     model, imatrix = measured(name) / source, measured(name) / "imatrix.gguf"
     assert built(model, "--type", "Q4_0", "--imatrix", imatrix) != built(model, "--type", "Q4_0")
+
+
+def test_one_from_a_conversion_that_fused_the_attention_serves_each_part(measured, built, tmp_path):
+    folder, writer = measured("two layers"), gguf.GGUFWriter(tmp_path / "fused.gguf", "")
+    for tensor in gguf.GGUFReader(folder / "imatrix.gguf").tensors:
+        if "attn_k." not in tensor.name and "attn_v." not in tensor.name:
+            writer.add_tensor(tensor.name.replace("attn_q.", "attn_qkv."), tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    weights = []
+    for imatrix in folder / "imatrix.gguf", tmp_path / "fused.gguf":
+        (output := tmp_path / f"by-{imatrix.name}").write_bytes(
+            built(folder / "model", "--type", "Q4_0", "--imatrix", imatrix)
+        )
+        weights.append([tensor.data.tobytes() for tensor in gguf.GGUFReader(output).tensors])
+    assert weights[0] == weights[1]
