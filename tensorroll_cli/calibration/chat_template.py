@@ -20,6 +20,7 @@ _REMEDY = "correct the template, or give a --text without chats"
 SECONDS = Limit(5, "seconds of processor time", _REMEDY)
 MEMORY = Limit(64 * 10**6, "bytes of memory", _REMEDY)
 CHARACTERS = Limit(4 * 10**6, "characters for one chat", _REMEDY)
+_PLAIN_ROLES = ("system", "user", "assistant")
 _SECONDS_A_CHAT, _SECONDS_A_CHARACTER = 0.01, 1e-5
 """What each chat gives back of the time that earlier ones took. It is ten times what real templates need."""
 
@@ -59,7 +60,7 @@ class ChatTemplate:
                 'put a chat_template.jinja beside the weights, or give records with "text"'
             )
         errors = []
-        for spelling in (list, _with_arguments_as_text, _with_short_ids):
+        for spelling in (list, _with_arguments_as_text, _with_short_ids, _in_turns):
             messages = spelling(record.messages or [])
             answer = self._render(messages, record.tools)
             if "text" in answer:
@@ -143,6 +144,22 @@ def _with_arguments_as_text(messages: list[Message]) -> list[Message]:
         message | {"tool_calls": list(map(respelt, message["tool_calls"]))} if "tool_calls" in message else message
         for message in messages
     ]
+
+
+def _in_turns(messages: list[Message]) -> list[Message]:
+    """Gemma's and Mistral's templates demand that the user starts, and that the two sides alternate.
+
+    A chat that was cut from a longer one may start with a reply, which is then left out.
+    """
+    turns = list[Message]()
+    for message in messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], message["content"]]))
+        elif turns or role == "user":
+            turns.append({"role": role, "content": message["content"]})
+    is_plain = all(message["role"] in _PLAIN_ROLES and "tool_calls" not in message for message in messages)
+    return turns if turns and is_plain else messages
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:

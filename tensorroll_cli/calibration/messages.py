@@ -13,6 +13,15 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai")
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "function-response", "tool_response"), "tool")
 _CALLING_ROLES = ("function_call", "function-call", "tool_call")
 """ShareGPT's, for a turn whose text is a call."""
+_KNOWN_ROLES = {*_ROLES, *_ROLES.values(), *_CALLING_ROLES}
+_CALL_KEYS = ("tool_calls", "function_call")
+
+
+def is_turn(value: object) -> bool:
+    """An answer may be data that has a "role" or a "from" of its own, so the role must be a speaker's."""
+    if not isinstance(value, dict) or value.keys().isdisjoint((*CONTENT_KEYS, *_CALL_KEYS)):
+        return False
+    return str(first_of(value, ROLE_KEYS)).strip().lower() in _KNOWN_ROLES
 
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -22,7 +31,7 @@ def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def unquoted(value: Any) -> Any:
     """Tables and logs often keep a nested value as JSON text. Any other text stays as it is."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "null"))):
         return value
     try:
         return json.loads(value)
@@ -81,15 +90,16 @@ def messages_of(turn: dict[str, Any]) -> list[Message]:
     if not isinstance(role, str):
         raise InputError('each of its messages must have a "role" and a "content", or "from" and "value"')
     role = role.strip().lower()
-    calls = _listed(unquoted(first_of(turn, ("tool_calls", "function_call")))) + _parts(content, "tool_use")
+    calls = _listed(unquoted(first_of(turn, _CALL_KEYS))) + _parts(content, "tool_use")
     if role in _CALLING_ROLES:
         role = "assistant"
         if not isinstance(unquoted(content), str):
             calls, content = _listed(unquoted(content)), ""
-    if not calls and turn.keys().isdisjoint(CONTENT_KEYS):
+    # A table leaves out a null content, as of a reply that only reasons.
+    if not calls and turn.keys().isdisjoint(CONTENT_KEYS) and _ROLES.get(role, role) != "assistant":
         raise InputError(f'its {role} message has no "content"; each needs a "role" and a "content"')
 
-    spelt = (*ROLE_KEYS, *CONTENT_KEYS, "tool_calls", "function_call")
+    spelt = (*ROLE_KEYS, *CONTENT_KEYS, *_CALL_KEYS)
     message: Message = {"role": _ROLES.get(role, role), "content": text_of(content)}
     message |= {key: value for key, value in turn.items() if key not in spelt and value is not None}
     if calls:

@@ -1,10 +1,11 @@
 """What a row of training data says, in whichever of the usual shapes it is kept: a document, or a chat."""
 
+import re
 from typing import Any, NamedTuple
 
 from ..runtime import limits
 from ..runtime.errors import InputError, some
-from .messages import ROLE_KEYS, Message, first_of, messages_of, text_of, tools_of, unquoted
+from .messages import ROLE_KEYS, Message, first_of, is_turn, messages_of, text_of, tools_of, unquoted
 
 _CHATS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
 _DOCUMENTS = ("text", "content")
@@ -12,11 +13,12 @@ _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "human", "u
 _CONTEXTS = ("input", "context")
 _REPLIES = (
     "completion", "output", "response", "choices", "chosen", "solution", "answer", "assistant", "outputs", "target",
-    "targets", "reply",
+    "targets", "reply", "answers", "generated_solution", "preferred_output",
 )  # fmt: skip
 _SYSTEMS = ("system", "system_prompt", "instructions")
 _REQUESTS = ("request", "request_body", "body")
 _TOOLS = ("tools", "functions")
+_STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*[\[{"])')
 LEADING_KEYS = (*_CHATS, *_DOCUMENTS, *_PROMPTS, *_REQUESTS, "chosen")
 """Every row has one of these."""
 KEYS = {*LEADING_KEYS, *_CONTEXTS, *_REPLIES, *_SYSTEMS, *_TOOLS, "history", "response_body"}
@@ -71,13 +73,19 @@ def _record(place: str, fields: dict[str, Any]) -> Record:
             '"conversations", "instruction" or "prompt". To have a file taken as plain text, end its name in .txt'
         )
     chat, document = unquoted(first_of(fields, _CHATS)), first_of(fields, _DOCUMENTS)
-    prompt, reply = first_of(fields, _PROMPTS), _reply(first_of(fields, (*_REPLIES, "response_body")))
+    has_messages = first_of(fields, ("messages",)) is not None
+    if not (chat is None or has_messages or isinstance(chat, list)) and (document or _is_transcript(chat)):
+        chat, document = None, document or chat
     if chat is None and document is not None:
         if not isinstance(document, str):
             raise InputError('its "text" must be a string')
         return Record(place, document)
 
-    text = ""
+    if _is_options(fields.get("choices")):
+        lines = [text_of(fields.get("context")), *fields["choices"]]
+        fields = fields | {"context": "\n".join(filter(None, lines)), "choices": None}
+    prompt, reply = first_of(fields, _PROMPTS), _reply(first_of(fields, (*_REPLIES, "response_body")))
+    text = document if isinstance(document, str) and not has_messages else ""
     if chat is not None:
         messages = _chat(chat)
     elif _is_chat(unquoted(prompt)):
@@ -101,7 +109,22 @@ def _said(role: str, text: str) -> list[Message]:
 
 
 def _is_chat(value: object) -> bool:
-    return isinstance(value, list) and any(isinstance(turn, dict) and first_of(turn, ROLE_KEYS) for turn in value)
+    return isinstance(value, list) and any(map(is_turn, value))
+
+
+def _is_transcript(chat: object) -> bool:
+    """A chat that is written out as one text, and is not damaged JSON."""
+    return isinstance(chat, str) and not _STARTS_AS_JSON.match(chat)
+
+
+def _is_options(choices: object) -> bool:
+    """Those of a question, as against those of a server's response."""
+    return isinstance(choices, list) and bool(choices) and all(isinstance(choice, str) for choice in choices)
+
+
+def _is_completions(choices: object) -> bool:
+    first = choices[0] if isinstance(choices, list) and choices else None
+    return isinstance(first, dict) and (isinstance(first.get("message"), dict) or "finish_reason" in first)
 
 
 def _chat(turns: object) -> list[Message]:
@@ -139,18 +162,18 @@ def _reply(given: Any) -> list[Message]:
     value = unquoted(given)
     if _is_chat(value):
         return _chat(value)
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        if "message" in value[0] or "finish_reason" in value[0]:
-            return _reply(first_of(value[0], ("message", "text")))
-        if value[0].get("type") in ("function_call", "reasoning"):
-            return _chat(value)
-    if isinstance(value, dict):
-        if "role" in value and not value.keys().isdisjoint(("content", "tool_calls", "function_call")):
-            return messages_of(value)
-        if given is value or "choices" in value:  # An answer may itself be JSON text.
-            inner = first_of(value, ("body", "choices", "output", "message", "messages"))
-            if inner is not None or "error" in value:
-                return _reply(inner)
+    if is_turn(value):
+        return messages_of(value)
+    if _is_completions(value):
+        return _reply(first_of(value[0], ("message", "text")))
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, dict) and first.get("type") in ("function_call", "reasoning"):
+        return _chat(value)
+    # An answer may itself be JSON text.
+    if isinstance(value, dict) and (given is value or _is_completions(value.get("choices"))):
+        inner = first_of(value, ("body", "choices", "output", "message", "messages"))
+        if inner is not None or "error" in value:
+            return _reply(inner)
     return _said("assistant", text_of(given))
 
 

@@ -66,6 +66,11 @@ SHAPES = {
         {"body": {"messages": [USER]}, "response": {"status_code": 200, "body": COMPLETION}},
         {"messages": [USER], "response": REPLY},
         [USER, REPLY],
+        {"conversations": [shared("human", ASKED)], "chosen": shared("gpt", ANSWERED)},
+        {"input": {"messages": [USER]}, "preferred_output": [REPLY]},
+        {"problem": ASKED, "generated_solution": ANSWERED},
+        {"question": "the fox", "choices": ["Caf\u00e9"], "answer": ANSWERED},
+        {"messages": [USER, REPLY], "tools": "null"},
     ),
     "system": (
         {"messages": [SYSTEM, USER, REPLY]},
@@ -198,6 +203,44 @@ def test_a_prompt_stays_text_without_a_template_or_if_it_is_formatted(read, mode
     tiny.edit_json(model / "tokenizer_config.json", chat_template=None)
     assert read([{"prompt": "the", "completion": " fox"}], "") == [*tiny.token_ids(model, "the fox"), 1]
     assert read([{"instruction": "the", "output": "fox"}], "") == [*tiny.token_ids(model, "the\n\nfox"), 1]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"name": "Bob", "role": "admin"}],
+        [{"from": "Paris", "text": "a ticket"}],
+        [{"message": "no fox", "code": 1}],
+        {"question": "which", "choices": ["a", "b"]},
+        None,
+    ],
+)
+def test_json_that_is_asked_or_answered_stays_text(read, model, data):
+    text = json.dumps(data)
+    chat = {"messages": [said("user", text), said("assistant", text)]}
+    assert read([{"prompt": text, "completion": text}]) == judged(model, chat)
+
+
+def test_a_text_serves_where_the_chat_beside_it_cannot(read, model):
+    expected = [*tiny.token_ids(model, "A: the fox"), 1]
+    assert read([{"text": "A: the fox", "conversation": 7}]) == read([{"chat": "A: the fox"}]) == expected
+    tiny.edit_json(model / "tokenizer_config.json", chat_template=None)
+    assert read([{"text": "A: the fox", "conversations": [shared("human", "the fox")]}], "") == expected
+
+
+def test_a_reply_may_have_no_content(read, model):
+    chat = {"messages": [USER, said("assistant", "")]}
+    assert read([{"messages": [USER, {"role": "assistant", "reasoning_content": "hm"}]}]) == judged(model, chat)
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [([REPLY, USER], ASKED), ([USER, USER], f"{ASKED}\n\n{ASKED}"), ([SYSTEM, USER], f"Be quick\n\n{ASKED}")],
+)
+def test_a_template_that_demands_turns_gets_them(read, model, given, asked):
+    strict = "{% for m in messages %}{{ '' if m.role == loop.cycle('user', 'assistant') else raise_exception('no') }}"
+    tokens = read([{"messages": [*given, REPLY]}], strict + "{% endfor %}" + TEMPLATE)
+    assert tokens == judged(model, {"messages": [said("user", asked), REPLY]})
 
 
 def test_tools_that_the_template_ignores_are_reported_once(read, caplog):
