@@ -10,6 +10,8 @@ from ..ir.lowering import target_of_ir
 from ..ir.restoring import restoring_ir
 from ..runtime.errors import InputError
 from ..runtime.observer import warn
+from ..sources.private import without_private
+from ..sources.side_files import cleaned
 from ..targets import open_artifact
 from ..targets.restored import RestoredFolderTarget
 from .run import lowered
@@ -25,15 +27,15 @@ def restore(artifact: str | Path, output: str | Path, running: RunOptions | None
         raise InputError(
             f"{output}: this command writes safetensors; end the name in .safetensors, or in / for a folder"
         )
-    found, running = open_artifact(Path(artifact)), running or RunOptions()
-    place = Output(output, RestoredFolderTarget if to_folder else None, found.files, running.force)
-    with working(running, lambda: [path.absolute() for path in found.files], [place.path]) as (resources,):
-        refuse_damaged(found, resources, header_only=True)
-        files = {name: found.carried_file(name) for name in found.carried} if to_folder else None
-        ir, stored = restoring_ir(found.path, found.restorables(), found.restored_metadata(), files)
+    opened, running = open_artifact(Path(artifact)), running or RunOptions()
+    place = Output(output, RestoredFolderTarget if to_folder else None, opened.files, running.force)
+    with working(running, lambda: [path.absolute() for path in opened.files], [place.path]) as (resources,):
+        refuse_damaged(opened, resources, header_only=True)
+        files = {name: cleaned(name, opened.carried_file(name)) for name in opened.carried} if to_folder else None
+        ir, stored = restoring_ir(opened.path, opened.restorables(), without_private(opened.restored_metadata()), files)
         ready = lowered(ir, target_of_ir(ir, stored), place, running, resources)
-        refuse_damaged(found, resources)
+        refuse_damaged(opened, resources)
         record = ready.execute()
     if files is not None and "config.json" not in files:
-        warn(f"{found.path} carries no config or tokenizer; to load {output}, copy those from its source")
+        warn(f"{opened.path} carries no config or tokenizer; to load {output}, copy those from its source")
     return record

@@ -117,7 +117,6 @@ def _needs_vocabulary(paths: Mapping[str, Path], needs_tokenizer: bool) -> bool:
 
 
 def _carried(name: str, path: Path) -> bytes:
-    """The file's own bytes, unless it holds something private."""
     data = read_bytes(path)
     if not data and (_VOCABULARY.fullmatch(name) or name.endswith((".json", ".jinja"))):
         raise InputError(f"{path}: the file is empty; {AGAIN}")
@@ -128,11 +127,19 @@ def _carried(name: str, path: Path) -> bytes:
     elif name.endswith(".json"):
         data = data.removeprefix(BOM_UTF8)  # transformers refuses one.
         try:
-            content = load_json(data.decode(), path)
+            load_json(data.decode(), path)
         except ValueError as error:
             raise InputError(f"{path}: not valid JSON: {error}; {AGAIN}") from error
-        if _SETTINGS.fullmatch(name) and without_private(content) != content:
-            return json.dumps(without_private(content), indent=2).encode()
+    return cleaned(name, data)
+
+
+def cleaned(name: str, data: bytes) -> bytes:
+    """A side file without what is private. If it holds nothing of the kind, its bytes stay as they are."""
+    if _SETTINGS.fullmatch(name):
+        with suppress(ValueError):
+            settings = load_json(data, name)
+            if (public := without_private(settings)) != settings:
+                return json.dumps(public, indent=2).encode()
     return data
 
 

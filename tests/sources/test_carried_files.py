@@ -8,8 +8,10 @@ import tiny
 import transformers
 from safetensors.torch import load_file, save_file
 
+import tensorroll_cli
 from tensorroll_cli.execution.record import without_folders
 from tensorroll_cli.sources.private import without_private
+from tensorroll_cli.targets import open_artifact
 
 TOKEN = "hf_" + "aB3" * 11 + "x"
 PRIVATE = {"token": TOKEN, "use_auth_token": "hunter2", "cache_dir": "hunter2", "_name_or_path": "/home/hunter2/m"}
@@ -43,6 +45,12 @@ def test_no_secret_or_path_reaches_a_folder_a_container_or_a_record(cli, source,
         {"hf_token": "x"},
         {"hub_token": "x"},
         {"token": True},
+        {"write_token": TOKEN},
+        {"upload_tokens": [TOKEN]},
+        {"GITHUB_TOKEN": "0123456789abcdef0123"},
+        {"teacher": "sk-" + "a1" * 20},
+        {"data": "https://example.com/a?X-Amz-Signature=1f"},
+        {"command": "python train.py --out /home/me/run"},
         {"OPENAI_API_KEY": "x"},
         {"anything": f"Bearer {TOKEN}"},
         {"endpoint": "https://me:x@example.com/"},
@@ -63,12 +71,34 @@ def test_what_is_private(setting):
         {"eos_token": "</s>", "pad_token": {"content": "/pad/"}, "additional_special_tokens": ["/no_think/"]},
         {"id2label": {"0": "/m/09x0r"}, "label2id": {"/m/09x0r": 0, "token": 1}},
         {"chat_template": "/a/{{ messages }}", "add_bos_token": True, "image_token_id": 5},
+        {"prompts": {"query": "Files in /home/user/: "}, "image_token": "reserved_special_token_10"},
+        {"url": "https://example.com/home/a/b?page=1"},
         {"path": "1_Pooling", "repo_path": "shi-labs/oneformer_demo", "class_info_file": "ade20k.json"},
         {"url": "https://example.com/a/b", "pattern": "{not json", "separator": "/"},
     ],
 )
 def test_what_is_the_models(setting):
     assert without_private(setting) == setting
+
+
+def test_no_secret_or_path_comes_from_a_gguf_source(cli, source):
+    keys = ["general.name=/home/hunter2/tuned", "general.source.url=/home/hunter2/base", f"training.note={TOKEN}"]
+    cli("quantize", source, "--type", "F16", "-o", "f16.gguf", *(f"--metadata={key}" for key in keys))
+    cli("quantize", "f16.gguf", "--type", "Q8_0", "-o", "up/m.gguf")
+    cli("quantize", "f16.gguf", "--type", "INT8", "-o", "up/m.safetensors")
+    for path in Path("up").iterdir():
+        data = path.read_bytes()
+        assert b"tuned" in data and b"hunter2" not in data and TOKEN.encode() not in data, path
+
+
+def test_restore_leaves_out_what_an_older_container_carries(cli, source, monkeypatch):
+    tiny.edit_json(source / "generation_config.json", **PRIVATE)
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorroll_cli.sources.side_files.cleaned", lambda name, data: data)
+        tensorroll_cli.quantize(source, "m.safetensors", tensorroll_cli.Budget(type="INT8"))
+    assert TOKEN.encode() in open_artifact(Path("m.safetensors")).carried_file("generation_config.json")
+    cli("restore", "m.safetensors", "-o", "restored/")
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("restored").iterdir())
 
 
 def test_a_failure_is_recorded_without_folders():

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from .. import hub
 from ..card import HUB_ID, card_of, is_commit, is_stated
 from ..location import Source
+from ..private import is_private_text, without_private
 from .header import Value
 from .parts import whole_path
 
@@ -18,6 +19,7 @@ _NAMELESS = re.compile(r"(?i)(ggml-)?model([-._](b?f\d\d|q8_0))?|b?f\d\d|q8_0|.*
 def identified(source: Source, path: Path, metadata: Mapping[str, Value]) -> Source:
     """`source` is what the file's place says. A card beside it may be any model's, except in the Hub's cache."""
     general = {key.removeprefix("general."): value for key, value in metadata.items() if key.startswith("general.")}
+    general = without_private(general)
     bases = [str(url).removeprefix(_HUB) for key, url in general.items() if _BASE.fullmatch(key)]
     front_matter = {key.replace(".", "_"): value for key, value in general.items()}
     license, card = card_of(front_matter | {"language": general.get("languages"), "base_model": bases})
@@ -31,6 +33,8 @@ def _name_and_revision(path: Path, metadata: Mapping[str, Value]) -> tuple[str, 
     """There is a revision only where the name is a Hub id."""
     name = metadata.get("general.name")
     name = name.strip() if isinstance(name, str) else ""
+    if is_private_text(name):  # Some converters write the whole path of the checkpoint.
+        name = "" if is_private_text(last_name := PureWindowsPath(name).name) else last_name
     if is_commit(name) and (repository := hub.cached_repository(name.lower())):
         return repository, name.lower()
     revision = str(metadata.get("tensorroll.source_revision"))

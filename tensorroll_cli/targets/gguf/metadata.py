@@ -11,6 +11,7 @@ from ...sources.card import is_commit, is_stated
 from ...sources.gguf.checkpoint import GgufCheckpoint
 from ...sources.gguf.header import NUMBERS, Value, encode_metadata, encode_strings
 from ...sources.location import Source
+from ...sources.private import without_private
 from .. import origins
 from ..target import TargetOptions
 from .description import description
@@ -64,6 +65,11 @@ def carried_entries(checkpoint: GgufCheckpoint, source: Source, options: TargetO
     for key in _OF_THE_IDENTITY:
         text = kept.get(key)
         if isinstance(text, str) and (is_commit(text) or not is_stated(text)):
+            del kept[key]
+    architecture = kept.get("general.architecture")
+    remarks = {key: value for key, value in kept.items() if not key.startswith(("tokenizer.", f"{architecture}."))}
+    for key, value in remarks.items():
+        if isinstance(value, str | list) and without_private({key: value}) != {key: value}:
             del kept[key]
     restated = {"general.name": source.title} if "general.name" in header.metadata.keys() - kept.keys() else {}
     with checkpoint.files()[0].open("rb") as file:
