@@ -55,6 +55,7 @@ def release(
     kind = target_kind(model, options)
     options = replace(options, target=kind.name)
     recipe = Recipe(model, options, text_paths(text), tokens)
+    licences = recipe.licences()
     if kind.customs.splits and options.split_size is None:
         options = replace(options, split_size=_HUB_FILE_LIMIT)
     options.for_target(kind.name)
@@ -87,7 +88,7 @@ def release(
         needs.check_disk(output, folder.unfinished_work)
 
         stem, digests = stem_of(recipe.title, weights), recipe.digests(resources)
-        folder.begin(Release(model=recipe.title, stem=stem, target=kind.name, recipe=digests), ladder)
+        folder.begin(Release(model=recipe.title, stem=stem, target=kind.name, recipe=digests), ladder, licences)
         if left := folder.lacking(wanted):
             job = job if job and left == expected else quantization(left)
             staged = claimed_outputs(list(map(folder.staged, left)), model, options, calibrating, force=True)

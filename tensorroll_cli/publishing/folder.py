@@ -1,6 +1,6 @@
 """A release's folder: the sizes, the ledger that lists them, and the files that describe them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ from ..runtime.documents import is_present, read_bytes
 from ..runtime.errors import InputError, OccupiedError, some
 from ..runtime.files import remove, remove_abandoned_scratch, sha256_of, write_whole
 from ..runtime.observer import warn
-from ..sources.side_files import LEGAL
+from ..sources.side_files import is_loaded_with_weights, names_in
 from ..targets import open_artifact, target_named
 from . import card, ledger, plot
 from .ledger import File, Release, Row
@@ -84,7 +84,7 @@ class ReleaseFolder(ExitStack):
         present = [row for row in self._earlier_rows if all(map(is_present, self._files_of([row])))]
         return _lacking(ladder, present)
 
-    def begin(self, fresh: Release, ladder: Iterable[str]) -> None:
+    def begin(self, fresh: Release, ladder: Collection[str], licences: Mapping[str, bytes]) -> None:
         """`fresh` is the release that would begin here. Takes in those of the ladder that an earlier run finished."""
         self.release, self._suffix = self._earlier or fresh, target_named(fresh.target).suffix
         before, now = self.release.recipe, fresh.recipe
@@ -95,12 +95,23 @@ class ReleaseFolder(ExitStack):
                     "comparable; give what its card's command gives, another -o, or --force to replace it"
                 )
             self.release, self._superseded = fresh, self.release.own
+        # Those of a replaced release may be another model's.
+        self._licences = {name: text for name, text in licences.items() if changed or not is_present(self.path / name)}
         self.work = self._work.for_recipe(fresh.recipe)
         self.statistics = self._work.statistics(fresh.recipe)
         remove_abandoned_scratch(self.path)
         for ending in ladder:
             self.take_in(ending)
         self._drop_incomplete()
+        for ending in set(ladder) - {row.ending for row in self.release.own}:
+            self._claim.check(self._occupants(full_name(self.release.stem, ending, None) + self._suffix))
+
+    def _occupants(self, name: str) -> list[Path]:
+        """What lies at a size's name. In a folder, that is whatever a runtime would load with the new files."""
+        place = self.path / name
+        if not place.is_dir():
+            return [place]
+        return [place / inner for inner in names_in(place) if is_loaded_with_weights(inner)]
 
     def staged(self, ending: str) -> Path:
         """Where a size is made."""
@@ -112,6 +123,9 @@ class ReleaseFolder(ExitStack):
         for row in self._superseded:
             self._remove(row)
         self._superseded = []
+        for name, text in self._licences.items():
+            write_whole(self.path / name, text)
+        self._licences = {}
         (self.path / CHECKSUMS).unlink(missing_ok=True)
         release.write(self.path / ledger.NAME)
         write_whole(self.path / CHECKSUMS, release.checksums())
@@ -133,7 +147,10 @@ class ReleaseFolder(ExitStack):
         known = next((row for row in self.release.own if row.budget == budget), None)
         if all(path.exists() for path in made):
             row = self._row(record, ending, made[0] if self._suffix else staged)
-            self._claim.check(self._files_of([row]))
+            replaced = [*self._files_of([row]), *self._occupants(row.name)]
+            self._claim.check(dict.fromkeys(replaced))
+            for path in replaced:
+                path.unlink(missing_ok=True)
             self.save(self.release.with_rows(known := row))
         for path, file in zip(made, known.files if known else (), strict=False):
             if path.exists():
@@ -184,15 +201,12 @@ class ReleaseFolder(ExitStack):
         remove(self.work / "staged")
 
     def describe(self, recipe: Recipe) -> None:
-        """Writes the checksums, the plot, the licence and the card."""
-        release, kind, checkpoint = self.release, target_named(self.release.target), recipe.model.checkpoint
+        """Writes the checksums, the plot and the card."""
+        release, kind = self.release, target_named(self.release.target)
         self.save(release)
         if image := plot.plot(release.rows):
             self._claim.check([self.path / plot.NAME])
             write_whole(self.path / plot.NAME, MARKUP_SEAL.closed(image))
-        for name, path in checkpoint.side_paths().items():
-            if LEGAL.fullmatch(name) and not is_present(self.path / name):
-                write_whole(self.path / name, read_bytes(path))
         path = self.path / card.NAME
         try:
             Claim(card.SEAL.is_intact, force=False).check([path])

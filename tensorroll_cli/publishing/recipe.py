@@ -9,11 +9,12 @@ from pathlib import Path
 from ..calibration.text_files import text_files
 from ..models import Model
 from ..planning.request import PlanOptions
+from ..runtime.documents import read_bytes
 from ..runtime.files import sha256_of
 from ..runtime.jobs import Resources
 from ..sources.location import Source
 from ..sources.scan import scan
-from ..sources.side_files import is_side_file
+from ..sources.side_files import LEGAL, is_side_file
 from .ledger import Release
 from .naming import as_argument
 
@@ -51,6 +52,11 @@ class Recipe:
         for flag, values in self._flags():
             found[flag] = _digest(map(sha256_of, text_files(map(Path, values))) if flag in _FILES else values)
         return found
+
+    def licences(self) -> dict[str, bytes]:
+        """The source's LICENSE and the like, by name."""
+        paths = self.model.checkpoint.side_paths()
+        return {name: read_bytes(path) for name, path in paths.items() if LEGAL.fullmatch(name)}
 
     def _given(self, key: str) -> str | None:
         given = dict(self.options.for_target(str(self.options.target)).metadata or ())

@@ -244,3 +244,25 @@ def test_what_is_refused_before_any_work(cli, release, source, tmp_path):
     assert not Path("out").exists()
     assert "name a folder" in cli("release", source, "-o", "m.gguf", status=2).stderr
     assert "holds the input" in cli("release", source, "-o", source, status=2).stderr
+
+
+def test_what_would_stop_the_last_step_is_refused_before_calibrating(release, source, monkeypatch):
+    monkeypatch.setattr(Calibration, "write", lambda *arguments: pytest.fail("it calibrated"))
+    Path("out").mkdir()
+    Path(f"out/{NAME}-Q8_0.gguf").write_text("another tool's")
+    assert "did not write it" in release("--type", "Q8_0", status=2).stderr
+    (source / "LICENSE").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "LICENSE: it is a Git LFS pointer" in release("--type", "Q4_0", status=2).stderr
+
+
+def test_force_leaves_no_other_weights_in_a_size_and_no_earlier_licence(release, source):
+    flags = ["--target", "mlx", "--type", "8bit", "--tokens", "256"]
+    shard = Path(f"out/{NAME}-8BIT/model-00001-of-00002.safetensors")
+    shard.parent.mkdir(parents=True)
+    shard.write_text("another tool's")
+    assert str(shard) in release(*flags, status=2).stderr
+    release(*flags, "--force")
+    assert [path.name for path in shard.parent.glob("*.safetensors")] == ["model.safetensors"]
+    (source / "LICENSE").write_text("Other terms")
+    release(*flags, "--force")
+    assert Path("out/LICENSE").read_text() == "Other terms"
