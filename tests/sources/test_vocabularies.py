@@ -91,6 +91,18 @@ def test_pieces_that_llama_cpp_would_split_otherwise(cli, bare, refused, out, se
     assert len(llama_ids(out, TEXT)) > 20
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, UNIGRAM | NORMALIZING, {"user_defined_symbols": ["lazy", "[a|b]"], "add_dummy_prefix": False}]
+)
+def test_a_sentencepiece_model_that_transformers_saved_again(bare, built, out, settings):
+    pieces = with_pieces(bare, **settings)
+    transformers.TokenizersBackend.from_pretrained(bare, eos_token="</s>").save_pretrained(bare)
+    (bare / "tokenizer.model").unlink()
+    built(bare)
+    for text in TEXT, " a lazy [a|b] fox ":
+        assert [id for id in llama_ids(out, text) if id != pieces.bos_id()] == pieces.encode(text)
+
+
 def test_what_llama_cpp_lacks_is_named(bare, refused):
     with_pieces(bare, treat_whitespace_as_suffix=True)
     assert "does not mark a space at the start" in refused(bare)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,9 @@ from .added import Added, add
 from .vocabulary import BPE, GPT2_RULE, SPACE, UNIGRAM, Normalizer, Tokenizer, TokenType, one_line
 
 _RUNS_OF_SPACES = (" {2,}", " +")
+_OUTER_SPACES, _SECOND_PREFIX = (r"\A +| +\z", ""), (rf"\A{SPACE}", 2 * SPACE)
+"""Replacements by which transformers follows SentencePiece, as a pattern and its content."""
+_ALTERNATIVE = re.compile(r"(?:\\.|[^\\|])+", re.DOTALL)
 
 
 class _Added(Added):
@@ -58,6 +62,19 @@ class _Step(ExternalDocument):
         """Gemma's also splits at spaces, once none is left."""
         at_spaces = list(self.pattern.values()) == [" "] and (self.type == "Split" or self.content == SPACE)
         return at_spaces or self.type in ("Metaspace", "Prepend")
+
+    @property
+    def replacement(self) -> tuple[str | None, str] | None:
+        return (self.pattern.get("Regex"), self.content) if self.type == "Replace" else None
+
+    def isolated_pieces(self, pieces: Container[str]) -> list[str]:
+        """SentencePiece's user-defined pieces, if all that it does is to keep those whole."""
+        if (self.type, self.behavior, self.invert) != ("Split", "Isolated", False):
+            return []
+        pattern = self.pattern.get("Regex", "")
+        texts = [re.sub(r"(?s)\\(.)", r"\1", escaped) for escaped in _ALTERNATIVE.findall(pattern)]
+        is_literal = "|".join(map(re.escape, texts)) == pattern
+        return texts if is_literal and all(text in pieces for text in texts) else []
 
 
 class _Model(ExternalDocument):
@@ -105,7 +122,11 @@ def read(path: Path, checkpoint: Checkpoint) -> Tokenizer:
             found, algorithm=f"byte-level {found.algorithm}", split_rules=rules, ignore_merges=model.ignore_merges
         )
     else:
+        id_of = {text: id for id, text in found.tokens.items()}
+        whole = [piece for step in steps for piece in step.isolated_pieces(id_of)]
+        steps = [step for step in steps if not step.isolated_pieces(id_of)]
         found = replace(found, normalizer=_normalizer(path, steps), scores=_scores(found, model))
+        found.types.update((id_of[piece], TokenType.USER_DEFINED) for piece in whole)
         found.types.update(_types(found, model))
         found.ids.update(("unk", id) for id, kind in found.types.items() if kind == TokenType.UNKNOWN)
     for token in file.added_tokens:
@@ -165,14 +186,18 @@ def _normalizer(path: Path, steps: list[_Step]) -> Normalizer:
         raise InputError(f"{path}: precompiled_charsmap is not in Base64; {AGAIN}") from error
     joins = any(step.joins_spaces for step in steps)
     known = ("NFC", "Precompiled", *["Strip"] * joins)
+    space_prefix = any(
+        step.type == "Prepend"
+        or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
+        for step in steps
+    )
+    is_implied = {_OUTER_SPACES: joins, _SECOND_PREFIX: space_prefix}
+    implied = [replacement for replacement, holds in is_implied.items() if holds]
+    steps = [step for step in steps if step.replacement not in implied]
     return Normalizer(
         nfc=any(step.type == "NFC" for step in steps),
         table=table,
         joins_spaces=joins,
-        space_prefix=any(
-            step.type == "Prepend"
-            or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
-            for step in steps
-        ),
+        space_prefix=space_prefix,
         others=tuple(step.type for step in steps if not (step.type in known or step.joins_spaces or step.marks_spaces)),
     )
