@@ -36,6 +36,7 @@ _SETTINGS = re.compile(r"(.+[/_])?config(_\w+)?\.json|(modules|special_tokens_ma
 """The other JSON files are tables of words, where any key and any value may be a token."""
 _WITHOUT_VOCABULARY = ("ByT5", "Canine", "Dia", "Perceiver")
 """transformers' tokenizers that read bytes or characters."""
+_WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html[ >]\s*(<head|lang))")
 _CODE = re.compile(r"\w+\.py")
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 
@@ -120,6 +121,8 @@ def _carried(name: str, path: Path) -> bytes:
     data = read_bytes(path)
     if not data and (_VOCABULARY.fullmatch(name) or name.endswith((".json", ".jinja"))):
         raise InputError(f"{path}: the file is empty; {AGAIN}")
+    if _WEB_PAGE.match(data) and not LEGAL.fullmatch(name):
+        raise InputError(f"{path}: it is a web page, not the file itself; {AGAIN}")
     if name.endswith(".jinja"):
         read_text(path)
     elif name.endswith((".model", ".spm")) and data.startswith(b"\n"):  # Others of this name are tiktoken's text.
@@ -127,10 +130,21 @@ def _carried(name: str, path: Path) -> bytes:
     elif name.endswith(".json"):
         data = data.removeprefix(BOM_UTF8)  # transformers refuses one.
         try:
-            load_json(data.decode(), path)
+            content = load_json(data.decode(), path)
         except ValueError as error:
             raise InputError(f"{path}: not valid JSON: {error}; {AGAIN}") from error
+        _check_content(name, path, content)
     return cleaned(name, data)
+
+
+def _check_content(name: str, path: Path, content: object) -> None:
+    """A failed download may leave valid JSON, such as the server's answer."""
+    if isinstance(content, dict) and list(content) == ["error"] and isinstance(content["error"], str):
+        raise InputError(f"{path}: it is a server's error message, not the file itself; {AGAIN}")
+    if name.endswith("config.json") and not isinstance(content, dict):
+        raise InputError(f"{path}: must hold a JSON object, in braces; {AGAIN}")
+    if name == "tokenizer.json" and not (isinstance(content, dict) and content.get("model")):
+        raise InputError(f"{path}: it has no `model`, and so no vocabulary; {AGAIN}")
 
 
 def cleaned(name: str, data: bytes) -> bytes:

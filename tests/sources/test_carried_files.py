@@ -112,6 +112,10 @@ def test_a_failure_is_recorded_without_folders():
     [
         ("tokenizer.json", lambda data: data[: data.rindex(b"}", 0, -9) + 1]),
         ("tokenizer.json", None),
+        ("tokenizer.json", lambda data: b"{}"),
+        ("generation_config.json", lambda data: b"[]"),
+        ("special_tokens_map.json", lambda data: b'{"error": "Entry not found"}'),
+        ("tokenizer.model", lambda data: b"<!DOCTYPE html><html></html>"),
         ("generation_config.json", lambda data: b""),
         ("special_tokens_map.json", lambda data: b"{"),
         ("merges.txt", lambda data: b"version https://git-lfs.github.com/spec/v1\n"),
