@@ -58,10 +58,9 @@ def quantize(
     model = open_model(model, revision=options.revision, lora=options.lora)
     outputs = claimed_outputs(paths, model, options, calibrating, running.force)
     resources = running.resources()
-    with (
-        _recording_failure(paths, model, options, running),
-        Quantization(model, budgets, options, running, resources, calibrating) as job,
-    ):
+    with _recording_failure(paths, model, options, running):
+        job = Quantization(model, budgets, options, running, resources, calibrating)
+    with job:
         records = job.write(outputs)
     if not (calibrating or options.guide_files.paths):
         _suggest_calibration(model, records)
@@ -136,7 +135,8 @@ class Quantization(ExitStack):
         statistics = kept_statistics or scratch / "model.stats"
         has_statistics = bool(kept_statistics and kept_statistics.exists())
         begun = [*map(partial_of, [*paths[1:], statistics]), scratch]
-        with working(self._running, inputs, paths, asked, self._resources) as each:
+        recording_failure = _recording_failure(paths, self._model, options, self._running)
+        with working(self._running, inputs, paths, asked, self._resources) as each, recording_failure:
             self.needs(has_statistics).check(each[0], begun)
             if self._calibration and not has_statistics:
                 self._calibration.check_texts()

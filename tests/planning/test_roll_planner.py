@@ -205,7 +205,7 @@ def test_transformers_loads_what_is_restored(cli, tmp_path, name, settings):
     before, load = load_file(folder / "model.safetensors"), transformers.AutoModelForCausalLM.from_pretrained
     expected = load(folder, dtype=torch.float32)(tokens := torch.arange(30)[None]).logits
     cli("quantize", folder, "--type", "Q8_0", "-o", name)
-    cli("restore", name, "-o", folder / "model.safetensors")
+    cli("restore", name, "-o", folder / "model.safetensors", "--force")
     after = load_file(folder / "model.safetensors")
     assert {name: (t.shape, t.dtype) for name, t in after.items()} == {
         name: (t.shape, t.dtype) for name, t in before.items()

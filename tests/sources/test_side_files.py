@@ -43,7 +43,9 @@ def test_gguf_gets_the_templates_the_sampling_and_the_normalizer(model, template
     assert (keys["tokenizer.chat_template"], keys["tokenizer.chat_template.tool_use"]) == (tiny.TEMPLATE, TOOLS)
     assert (keys["tokenizer.ggml.normalizer.nfc"], keys["tokenizer.ggml.suppress_tokens"]) == (True, [7])
     command = [tool("llama-completion"), "-m", out, "-p", "a", "-n", "1", "-t", "1", "-no-cnv"]
-    log = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL).stderr
+    runs = (subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL) for _ in range(5))
+    # On a busy host, it may exit before its log is written out.
+    log = next(run.stderr.decode(errors="replace") for run in runs if b"sampler chain" in run.stderr)
     for setting in ("temp = 0.600", "top_k = 20", "top_p = 1.000", "min_p = 0.125", "repeat_penalty = 1.250"):
         assert setting in log
 

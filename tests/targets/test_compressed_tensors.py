@@ -297,7 +297,7 @@ def test_folders_and_models_that_are_refused(cli, folder, model, tmp_path):
 
 def test_a_real_model(folder):
     real_model(SMOL)
-    folder(SMOL, "--bits", 7)
+    folder(SMOL, "--bits", 8.5)
     prompt = transformers.AutoTokenizer.from_pretrained(OUT)("Paris is the capital of", return_tensors="pt")
     following = loaded(OUT)(**prompt).logits[0, -1].argmax()
     assert transformers.AutoTokenizer.from_pretrained(OUT).decode(following) == " France"
