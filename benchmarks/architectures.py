@@ -154,7 +154,11 @@ def outcome(model_type: str, work: Path) -> str:
         if not 0.8 < (after := run(small, text)) / before < 1.25:
             raise ValueError(f"perplexity went from {before} to {after}")
         step = "matching"
-        matrices = {one.source.name: math.prod(one.shape) for one in open_model(source).converted if one.role.matrix}
+        matrices = {
+            one.source.name: math.prod(one.shape)
+            for one in open_model(source).description("read").parameters
+            if one.role.matrix
+        }
         missed = [name for name in matrices if not ((entry := plan.tensors[name]).guide and entry.guide.matches)]
         if (share := 1 - sum(map(matrices.__getitem__, missed)) / sum(matrices.values())) < LEAST_MATCHED:
             kinds = dict.fromkeys(re.sub(r"blk\.\d+\.|#.*", "", name) for name in missed)

@@ -19,7 +19,7 @@ parser.add_argument("--chunks", type=int, default=64, help="of 512 tokens, for l
 arguments = parser.parse_args()
 WORK: Path = arguments.work
 WORK.mkdir(parents=True, exist_ok=True)
-KEPT, PRESETS = WORK / "seconds.json", [preset for _, preset in GgufTarget.customs.ladder]
+KEPT, PRESETS = WORK / "seconds.json", [preset for _, preset in GgufTarget.publishing.ladder]
 seconds = json.loads(KEPT.read_text()) if KEPT.exists() else {}
 
 

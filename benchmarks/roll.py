@@ -17,9 +17,9 @@ import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.api.planning import open_target
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.planning.importance import GuideFiles, Importances
 from tensorroll_cli.planning.roll.planner import RollPlanner
 from tensorroll_cli.runtime.jobs import Resources
+from tensorroll_cli.statistics import Statistics
 
 MODELS = ["openai/whisper-tiny", "distilbert/distilbert-base-uncased", "timm/resnet18.a1_in1k", "openai-community/gpt2"]
 RIVALS = [["Q3_K"], ["Q4_K", "IQ4_NL", "IQ4_XS", "Q4_0"], ["Q5_K", "Q5_0", "Q4_1"]]
@@ -77,7 +77,7 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
         target = open_target(open_model(folder), BARE)
         planner = RollPlanner(target, BARE, CpuBackend, frozenset(without.split()))
         budget = tensorroll.Budget(size=size)
-        planned = planner.measured([budget], Importances(target.model, GuideFiles()), Resources())
+        planned = planner.measured([budget], Statistics(target.model), Resources())
         tensorroll.run(planned(budget), ROLL)
         return weight_error(restored(ROLL), source)
 

@@ -26,9 +26,7 @@ from tensorroll_cli.ir import restoring
 from tensorroll_cli.ir.lowering import check_program, lower_ir, target_of_ir
 from tensorroll_cli.ir.program import Program
 from tensorroll_cli.planning.budget import Budget
-from tensorroll_cli.planning.imatrix import Imatrix
 from tensorroll_cli.planning.request import PlanOptions, parse_setting
-from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime import journal
 from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
@@ -38,6 +36,8 @@ from tensorroll_cli.sources.gguf.header import Header, encode_metadata, read_hea
 from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
 from tensorroll_cli.sources.tensor import ARRAY_TYPES
 from tensorroll_cli.sources.windows import shape_of
+from tensorroll_cli.statistics.file import StatisticsFile
+from tensorroll_cli.statistics.imatrix import Imatrix
 from tensorroll_cli.targets import open_artifact, target_named
 from tensorroll_cli.targets.compressed_tensors.modules import modules_of, run_of
 from tensorroll_cli.targets.compressed_tensors.reader import SOURCE_DTYPES, CompressedFolder
@@ -47,7 +47,7 @@ from tensorroll_cli.targets.gguf.overrides import overridden
 from tensorroll_cli.targets.layout import Stored
 from tensorroll_cli.targets.origins import KEY as ORIGINS
 from tensorroll_cli.targets.roll.container import MANIFEST
-from tensorroll_cli.targets.roll.manifest import Manifest
+from tensorroll_cli.targets.roll.manifest import ContainerManifest
 from tensorroll_cli.targets.safetensors_header import DIGITS, Entry, lay_out
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/0.1"
@@ -147,7 +147,7 @@ def statistics(data: bytes) -> None:
     name = "model.layers.0.self_attn.q_proj.weight"
     header = lay_out({STATISTICS: data.decode(errors="replace")}, [Entry(name, "F32", (5,), 20)]).header
     inspected(path := written("m.stats", header + bytes(20)))
-    Statistics(path).read(name, (2, 2))
+    StatisticsFile(path).read(name, (2, 2))
 
 
 @target(
@@ -161,7 +161,7 @@ def container(data: bytes) -> None:
     """A manifest, sealed over noise of the sizes that it asks for, so that the forms' decoders are reached."""
     sizes = {}
     try:
-        for one in parse(Manifest, load_json(data, "it"), "it").tensors.values():
+        for one in parse(ContainerManifest, load_json(data, "it"), "it").tensors.values():
             sizes |= {p.data: min(p.form.bytes_of(shape_of(p.slices, one.shape)), _SMALL) for p in one.parts}
     except (InputError, ValueError):
         sizes = {}

@@ -15,10 +15,10 @@ from tensorroll_cli.execution.record import Record
 from tensorroll_cli.execution.verification import Verification
 from tensorroll_cli.ir import program
 from tensorroll_cli.ir.ops import Ir
-from tensorroll_cli.planning import statistics
 from tensorroll_cli.planning.document import Plan, TensorPlan
 from tensorroll_cli.publishing.ledger import Release
 from tensorroll_cli.runtime.documents import SEAL_KEY, Document
+from tensorroll_cli.statistics import file as statistics
 from tensorroll_cli.targets.artifact import StoredTensor
 from tensorroll_cli.targets.roll import manifest as container
 
@@ -61,21 +61,21 @@ LISTINGS = (
     results.CheckpointListing
     | GgufListing
     | FolderListing
-    | listing("roll", container.Manifest, bytes=int, decisions=TOTALS)
-    | listing("statistics", statistics.Manifest)
+    | listing("roll", container.ContainerManifest, bytes=int, decisions=TOTALS)
+    | listing("statistics", statistics.StatisticsManifest)
     | listing("plan", Plan, edited=bool, decisions=TOTALS | None)
     | listing("ir", Ir)
-    | listing("program", program.Manifest)
+    | listing("program", program.ProgramManifest)
     | listing("record", Record)
     | listing("trace", GateTrace)
 )
 DOCUMENTS: dict[str, tuple[str, Any]] = {
     "plan": ("A plan, whole or in its short form", sealed(Plan) | dict[str, TensorPlan]),
     "ir": ("An IR, from build-ir or written by hand", sealed(Ir)),
-    "program": ("program.json", sealed(program.Manifest)),
+    "program": ("program.json", sealed(program.ProgramManifest)),
     "record": ("OUT.run.json and OUT.failed.json", Record),
-    "statistics": ("The manifest in a statistics file's header", statistics.Manifest),
-    "container": ("The manifest in a roll container's header", container.Manifest),
+    "statistics": ("The manifest in a statistics file's header", statistics.StatisticsManifest),
+    "container": ("The manifest in a roll container's header", container.ContainerManifest),
     "trace": ("trace.json, the gates of a simulator's program", GateTrace),
     "release": ("release.json, which release also prints with --json", Release),
     "doctor": ("What doctor writes with -o or --json", sealed(Report)),

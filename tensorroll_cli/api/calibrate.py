@@ -11,12 +11,12 @@ from ..calibration import require_extra
 from ..calibration.text_files import text_files
 from ..execution.options import RunOptions, working
 from ..models import Model
-from ..planning.statistics import Manifest, is_statistics
 from ..runtime.claims import Claim, check_file_output
 from ..runtime.errors import InputError, UnavailableError
 from ..runtime.files import file_named, scratch_of
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
+from ..statistics.file import StatisticsManifest, is_statistics
 from .inputs import AnyModel, files_of, open_model
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def calibrate(
     *,
     tokens: int | None = None,
     lora: str | Path | None = None,
-) -> Manifest:
+) -> StatisticsManifest:
     """Writes the statistics file that `PlanOptions.stats` takes. Without text files, the model writes its own."""
     require_extra()
     output, model = file_named(output), open_model(model, revision=revision, lora=lora)
@@ -80,7 +80,7 @@ def torch_device(running: RunOptions) -> str:
 
 
 def calibration_of(model: Model, asked: CalibrationOptions, running: RunOptions, resources: Resources) -> "Calibration":
-    if model.converted is not None:
+    if not model.runs_in_transformers:
         raise InputError(
             f"{model.source.model}: a GGUF file cannot be calibrated; run `tensorroll calibrate CHECKPOINT -o "
             "model.stats` on the checkpoint that it was converted from and give --stats model.stats, or give --imatrix"

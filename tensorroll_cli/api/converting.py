@@ -22,7 +22,7 @@ _LINES_SHOWN = 3
 
 def lacks_family(model: Model) -> bool:
     """Whether only the converter could make a GGUF file of it."""
-    return model.converted is None and not model.family and bool(model.checkpoint.config)
+    return not model.has_standard_names and bool(model.checkpoint.config)
 
 
 def _options(model: Model) -> list[str]:

@@ -42,7 +42,7 @@ def evaluate(
         raise InputError("give a list of one or more artifacts to evaluate")
     running, text = running or RunOptions(), Path(text) if text else None
     model, resources = open_model(against, revision=revision, lora=lora), running.resources()
-    if model.family:
+    if model.has_family:
         require_extra()
     opened = [open_artifact(Path(path)) for path in artifacts]
     # The system's temporary folder may be small, or in memory.
@@ -91,9 +91,9 @@ def scorer_for(
     converter: str | Path | None = None,
 ) -> Iterator[Scorer]:
     """For artifacts of this model, which are GGUF files or not. It reads no weight until the first is scored."""
-    if is_gguf and not model.family:
+    if is_gguf and not model.has_family:
         script = find_converter(model, converter) if lacks_family(model) else None
-        if not script and model.converted is None:
+        if not script and model.runs_in_transformers:
             model.language("evaluated")
         require_program()
         convert = (lambda path: converted(model, script, path)) if script else None

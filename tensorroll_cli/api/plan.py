@@ -27,7 +27,7 @@ def plan(
     model = open_model(model, revision=options.revision, lora=options.lora)
     if converter_for(model, options):
         raise InputError("the plan would need the converter's file; convert first, and give that as the model")
-    with working(running, files_of(model, *options.guide_files.paths)) as (resources,):
+    with working(running, files_of(model, *options.statistics_files.paths)) as (resources,):
         return _plans(model, [budget], options, running, resources)[0]
 
 
@@ -37,11 +37,11 @@ def write_plans(
     """Unlike `plan`, it can be resumed."""
     paths = output_paths(file_named(output), budgets)
     model = open_model(model, revision=options.revision, lora=options.lora)
-    inputs = [*model.checkpoint.files(), *options.guide_files.paths]
+    inputs = [*model.checkpoint.files(), *options.statistics_files.paths]
     for path in paths:
         check_document_output(path, inputs, running.force)
     asked = options.deciding_flags(budgets)
-    with working(running, files_of(model, *options.guide_files.paths), paths, asked) as (resources, *_):
+    with working(running, files_of(model, *options.statistics_files.paths), paths, asked) as (resources, *_):
         if converter := converter_for(model, options):
             model = _converted_beside(paths[0], model, converter, resources, running.force)
         plans = _plans(model, budgets, options, running, resources)
@@ -73,4 +73,4 @@ def _plans(
 ) -> list[Plan]:
     with Planning(model, budgets, options, running, resources) as planning:
         planning.needs.check(resources)
-        return planning.plans(resources)
+        return planning.plans(planning.statistics, resources)

@@ -12,9 +12,8 @@ from ..execution.options import RunOptions
 from ..execution.output import Output
 from ..formats import format_bits
 from ..models import Model
-from ..planning.budget import Allowance, Budget
+from ..planning.budget import Budget, SizedBudget
 from ..planning.document import Plan
-from ..planning.importance import GuideFiles, Importances
 from ..planning.measuring import sampled_weights
 from ..planning.planner import FlatPlanner
 from ..planning.protocol import Planner
@@ -24,8 +23,9 @@ from ..planning.smallest import smallest_plan
 from ..runtime.files import temporary_folder
 from ..runtime.jobs import Resources
 from ..runtime.needs import Needs
-from ..runtime.observer import note, unheard
+from ..runtime.observer import note, without_warnings
 from ..runtime.sizes import show_size
+from ..statistics import Statistics
 from ..targets import open_artifact, target_for, usual_target
 from ..targets.target import FlatTarget, Target, TreeTarget
 from .budgets import sized
@@ -47,7 +47,7 @@ def target_kind(model: Model, options: PlanOptions) -> type[Target]:
 def converter_for(model: Model, options: PlanOptions) -> Path | None:
     """None unless the target needs the standard spelling of a family that we lack."""
     kind = target_kind(model, options)
-    options.for_target(kind.name)
+    options.for_target(kind)
     if kind.standard_spelling and lacks_family(model):
         return find_converter(model, options.converter)
     if options.converter:
@@ -57,8 +57,8 @@ def converter_for(model: Model, options: PlanOptions) -> Path | None:
 
 def open_target(model: Model, options: PlanOptions) -> Target:
     kind = target_kind(model, options)
-    target = kind(model, model.source, options.for_target(kind.name))
-    return target.carrying() if isinstance(target, TreeTarget) and options.carry != "off" else target
+    target = kind(model, model.source, options.for_target(kind))
+    return target if options.carry == "off" else target.carrying()
 
 
 class Planning(ExitStack):
@@ -75,7 +75,9 @@ class Planning(ExitStack):
         super().__init__()
         self.target = open_target(model, options)
         self._budgets = [sized(budget, self.target) for budget in budgets]
-        self._running, self._given_files = running, options.guide_files
+        self._running = running
+        self.statistics = Statistics(model, options.statistics_files)
+        """Those that were given."""
         self._hessians = calibrating or bool(options.stats)
         self._planner = self._planner_for(options)
         self._scorer: Scorer | None = None
@@ -107,7 +109,7 @@ class Planning(ExitStack):
     @property
     def needs(self) -> Needs:
         """Of all but the artifacts' own room on the disk."""
-        needs = self._planner.needs(Importances(self.target.model, self._given_files), self._hessians)
+        needs = self._planner.needs(self.statistics, self._hessians)
         further_budgets = (len(self._budgets) - 1) * needs.bookkeeping // _RUNG_SHARE
         needs = needs.then(Needs(bookkeeping=further_budgets))
         if not self._scorer:
@@ -121,41 +123,38 @@ class Planning(ExitStack):
     def check_budgets(self, resources: Resources) -> None:
         self._planner.check(self._budgets, resources)
 
-    def plans(self, resources: Resources, guide_files: GuideFiles | None = None) -> list[Plan]:
-        """`guide_files` take the place of those in the options."""
-        importances = Importances(self.target.model, guide_files or self._given_files, resources.shelf)
-        planned = self._planner.measured(self._budgets, importances, resources)
+    def plans(self, statistics: Statistics, resources: Resources) -> list[Plan]:
+        planned = self._planner.measured(self._budgets, statistics, resources)
 
         def quietly(budget: Budget) -> Plan:
-            with unheard():
+            with without_warnings():
                 return planned(budget)
 
         def plan_for(budget: Budget) -> Plan:
             if not budget.kl:
                 return planned(budget)
-            smallest = smallest_plan(budget, quietly, lambda plan: self._measured_kl(plan, resources))
-            planned(Allowance.of(budget, smallest.budget_bytes or 0))  # For its warnings.
+            smallest = smallest_plan(budget, quietly, lambda plan: self._measured_kl(plan, statistics, resources))
+            planned(SizedBudget.of(budget, smallest.budget_bytes or 0))  # For its warnings.
             return smallest
 
         return list(map(plan_for, self._budgets))
 
-    def _measured_kl(self, plan: Plan, resources: Resources) -> float:
-        files = plan.guide_files.statistics, plan.guide_files.imatrix
-        kept = resources.section("Trying sizes", {file.path: str(file.digest) for file in files if file})
+    def _measured_kl(self, plan: Plan, statistics: Statistics, resources: Resources) -> float:
+        kept = resources.section("Trying sizes", statistics.files.digests)
         key = str(plan.signature)
         if key not in kept.done:
-            kept.add(key, self._tried(plan, resources))
+            kept.add(key, self._tried(plan, statistics, resources))
         kl = math.inf if kept.done[key] is None else float(kept.done[key])
         note(f"{plan.budget}: {show_size(plan.bytes or 0)} has a KL of {kl:.3g}")
         return kl
 
-    def _tried(self, plan: Plan, resources: Resources) -> float | None:
+    def _tried(self, plan: Plan, statistics: Statistics, resources: Resources) -> float | None:
         """Writes the plan's artifact, and scores it."""
         assert self._scorer
         target, scratch = self.target, resources.journal.folder if resources.journal else None
-        with temporary_folder(scratch) as folder, unheard():
+        with temporary_folder(scratch) as folder, without_warnings():
             trial = Output(folder / f"trial{target.suffix}", type(target), (), force=False)
             here = replace(resources, journal=None, cluster=None)
-            record = run_plan(plan, target, trial, replace(self._running, cluster=None), here)
+            record = run_plan(plan, target, trial, replace(self._running, cluster=None), here, statistics)
             first = folder / record.artifacts[0].path if target.suffix else trial.path
             return self._scorer.score(open_artifact(first), scratch).artifacts[0].kl

@@ -14,14 +14,15 @@ from ..execution.output import Output
 from ..execution.record import Record, failure_path, record_path
 from ..models import Model
 from ..planning.budget import Budget, output_paths
-from ..planning.importance import GuideFile, GuideFiles
 from ..planning.request import PlanOptions
 from ..runtime.errors import InputError, TensorRollError
 from ..runtime.files import file_named, partial_of, scratch_of, stamp
 from ..runtime.jobs import Resources
 from ..runtime.needs import Needs
 from ..runtime.observer import note
-from ..runtime.shelf import Shelf
+from ..statistics import Statistics
+from ..statistics.factor_cache import FactorCache
+from ..statistics.references import StatisticsFiles
 from ..targets import target_for
 from .calibrate import CalibrationOptions, Texts, calibration_of, text_paths
 from .converting import conversion_section, converted, converted_bytes
@@ -62,7 +63,7 @@ def quantize(
         job = Quantization(model, budgets, options, running, resources, calibrating)
     with job:
         records = job.write(outputs)
-    if not (calibrating or options.guide_files.paths):
+    if not (calibrating or options.statistics_files.paths):
         _suggest_calibration(model, records)
     return records
 
@@ -84,7 +85,7 @@ def claimed_outputs(
     paths: Sequence[Path], model: Model, options: PlanOptions, calibrating: CalibrationOptions | None, force: bool
 ) -> list[Output]:
     texts = text_files(calibrating.texts) if calibrating else []
-    inputs = [*model.checkpoint.files(), *options.guide_files.paths, *texts]
+    inputs = [*model.checkpoint.files(), *options.statistics_files.paths, *texts]
     outputs = [Output(path, target_kind(model, options), inputs, force) for path in paths]
     for output in outputs if options.split_size else ():
         output.check_split()
@@ -131,32 +132,34 @@ class Quantization(ExitStack):
         """`kept_statistics` is a lasting place for them. If they are there, they are not measured again."""
         paths, options = [output.path for output in outputs], self._options
         asked = options.deciding_flags(self._budgets) | (self._calibrating.flags if self._calibrating else {})
-        inputs, scratch = files_of(self._model, *options.guide_files.paths), scratch_of(paths[0])
-        statistics = kept_statistics or scratch / "model.stats"
+        inputs, scratch = files_of(self._model, *options.statistics_files.paths), scratch_of(paths[0])
+        measured_path = kept_statistics or scratch / "model.stats"
         has_statistics = bool(kept_statistics and kept_statistics.exists())
-        begun = [*map(partial_of, [*paths[1:], statistics]), scratch]
+        begun = [*map(partial_of, [*paths[1:], measured_path]), scratch]
         recording_failure = _recording_failure(paths, self._model, options, self._running)
         with working(self._running, inputs, paths, asked, self._resources) as each, recording_failure:
-            self.needs(has_statistics).check(each[0], begun)
-            if self._calibration and not has_statistics:
-                self._calibration.check_texts()
+            first = each[0]
+            self.needs(has_statistics).check(first, begun)
+            calibration = None if has_statistics else self._calibration
+            if calibration:
+                calibration.check_texts()
             if not self._planning:
-                self._planning = self._planning_for(self._converted(scratch / "converted.gguf", each[0]))
-                self.needs(has_statistics).check(each[0], begun)
+                self._planning = self._planning_for(self._converted(scratch / "converted.gguf", first))
+                self.needs(has_statistics).check(first, begun)
             planning = self._planning
-            if self._calibration or options.stats:
-                # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
-                shelf = Shelf(scratch.absolute(), 2 * planning.output_bytes)
-                each = [replace(resources, shelf=shelf) for resources in each]
-                scratch.mkdir(exist_ok=True)
-            if self._calibration and not has_statistics:
-                planning.check_budgets(each[0])
-                self._calibration.write(statistics, each[0])
-            measured = GuideFiles(statistics=GuideFile(path=str(statistics))) if self._calibration else None
-            plans = planning.plans(each[0], measured)
+            scratch.mkdir(exist_ok=True)
+            if calibration:
+                planning.check_budgets(first)
+                calibration.write(measured_path, first)
+
+            # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
+            cache = FactorCache(scratch.absolute(), spare_bytes=2 * planning.output_bytes)
+            files = StatisticsFiles.at(measured_path) if self._calibration else options.statistics_files
+            statistics = Statistics(planning.target.model, files, cache)
+            plans = planning.plans(statistics, first)
             self.close()
             return [
-                run_plan(plans.pop(0), planning.target, output, self._running, resources)
+                run_plan(plans.pop(0), planning.target, output, self._running, resources, statistics)
                 for output, resources in zip(outputs, each, strict=True)
             ]
 
@@ -189,6 +192,6 @@ def _recording_failure(
 def _suggest_calibration(model: Model, records: Sequence[Record]) -> None:
     """At 8 bits and more, too little is lost for calibration to be worth its time."""
     lossy = any(share.bytes < share.weights for record in records for share in record.formats.values())
-    if lossy and (model.is_language_model or model.converted):
-        how = "`calibrate` on the checkpoint, and --stats," if model.converted is not None else "--calibrate"
+    if lossy and model.is_language_model:
+        how = "`calibrate` on the checkpoint, and --stats," if not model.runs_in_transformers else "--calibrate"
         note(f"{how} would add error feedback and a measured mix, which often halve the loss at the same size")

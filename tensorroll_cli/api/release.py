@@ -56,20 +56,22 @@ def release(
     options = replace(options, target=kind.name)
     recipe = Recipe(model, options, text_paths(text), tokens)
     licences = recipe.licences()
-    if kind.customs.splits and options.split_size is None:
+    if kind.publishing.splits and options.split_size is None:
         options = replace(options, split_size=_HUB_FILE_LIMIT)
-    options.for_target(kind.name)
-    usual: list[dict[str, Any]] = [{name: value} for name, value in kind.customs.ladder]
+    options.for_target(kind)
+    usual: list[dict[str, Any]] = [{name: value} for name, value in kind.publishing.ladder]
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
     ladder = ladder_of(budgets or [Budget(**one) for one in usual])
     if len(ladder) > 1 and any(one.startswith("general.file_type") for one in map(str.strip, options.metadata)):
         raise InputError("--metadata general.file_type would give every size one label; leave it out")
-    calibrated = model.converted is None and not options.guide_files.paths
-    if model.converted is not None and not options.guide_files.paths:
+    calibrated = model.runs_in_transformers and not options.statistics_files.paths
+    if not model.runs_in_transformers and not options.statistics_files.paths:
         warn("a GGUF file cannot be calibrated; release its checkpoint, or give --stats or --imatrix, for better files")
 
     calibrating = calibration_asked(options, calibrated, text, tokens)
-    weights = sum(math.prod(parameter.shape) for parameter in model.parameters("released") if not parameter.twin)
+    weights = sum(
+        math.prod(parameter.shape) for parameter in model.description("released").parameters if not parameter.twin
+    )
     resources, is_gguf = running.resources(), kind.reader.runs_in_llama_cpp
     with ReleaseFolder(output, running.force) as folder, ExitStack() as stack:
         scorer = stack.enter_context(scorer_for(model, is_gguf, None, running, resources, options.converter))
@@ -110,12 +112,12 @@ def _check(model: Model, output: Path) -> None:
     if output.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{output}: a release is a folder of files; name a folder, or use `quantize` for one file")
     check_place(output.resolve(), model.checkpoint.files())
-    if not (model.is_language_model or model.converted):
+    if not model.is_language_model:
         _ = model.checkpoint.config, model.tensors  # A fault in the checkpoint is the more useful thing to hear.
         raise InputError(
             f"{model.source.model}: a release measures a causal language model, and this is none; use `quantize`"
         )
-    require_extra() if model.converted is None else require_program()
+    require_extra() if model.runs_in_transformers else require_program()
 
 
 def _others(paths: Sequence[str | Path], scorer: Scorer) -> dict[Path, Row]:

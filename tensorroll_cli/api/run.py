@@ -16,6 +16,7 @@ from ..models import Model
 from ..planning.document import Plan
 from ..runtime.errors import InputError
 from ..runtime.jobs import Resources
+from ..statistics import Statistics
 from ..targets import implied_target, target_for, target_named
 from ..targets.target import Target
 from .inputs import AnyModel, files_of, open_model, read_stage
@@ -32,10 +33,10 @@ def run(
     if isinstance(work, str | Path):
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
     document, named = (work.manifest.ir, work.manifest.target) if isinstance(work, Program) else (work, work.target)
-    model, importances = open_model(model, document.source), document.guide_files.paths
-    inputs = [*read, *model.checkpoint.files(), *importances]
+    model, statistics_paths = open_model(model, document.source), document.guide_files.paths
+    inputs = [*read, *model.checkpoint.files(), *statistics_paths]
     place = Output(output, target_named(named) if named else None, inputs, running.force)
-    with working(running, files_of(model, *importances), [place.path], resources=resources) as (resources,):
+    with working(running, files_of(model, *statistics_paths), [place.path], resources=resources) as (resources,):
         if isinstance(work, Program):
             return Run(_suited(work, model, place.path, running), model, place, running.settings, resources).execute()
         implied = target_for(place.path, named) if named else implied_target(place.path)
@@ -44,18 +45,32 @@ def run(
         return lowered(work, target_of_ir(work, model, implied), place, running, resources).execute()
 
 
-def run_plan(plan: Plan, target: Target, output: Output, running: RunOptions, resources: Resources) -> Record:
-    ir = compile_plan(plan, target := target.with_options(plan.target_options), resources)
-    return lowered(ir, target, output, running, resources).execute(Planned.of(plan, ir))
+def run_plan(
+    plan: Plan,
+    target: Target,
+    output: Output,
+    running: RunOptions,
+    resources: Resources,
+    statistics: Statistics | None = None,
+) -> Record:
+    """`statistics` are those that the plan was made with, if they are still open."""
+    target = target.with_options(plan.target_options)
+    ir = compile_plan(plan, target, resources)
+    return lowered(ir, target, output, running, resources, statistics).execute(Planned.of(plan, ir))
 
 
-def lowered(ir: Ir, target: Target, output: Output, running: RunOptions, resources: Resources) -> Run:
-    """On a cluster, `auto` is for each worker to settle."""
-    roaming = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
-    program = lower_ir(
-        ir, target, "cpu" if roaming else backend_for(ir, target.model, running.backend, running.settings)
-    )
-    return Run(program, target.model, output, running.settings, resources, roaming)
+def lowered(
+    ir: Ir,
+    target: Target,
+    output: Output,
+    running: RunOptions,
+    resources: Resources,
+    statistics: Statistics | None = None,
+) -> Run:
+    workers_choose = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
+    backend = "cpu" if workers_choose else backend_for(ir, target.model, running.backend, running.settings)
+    program = lower_ir(ir, target, backend)
+    return Run(program, target.model, output, running.settings, resources, workers_choose, statistics)
 
 
 def _suited(program: Program, model: Model, output: Path, running: RunOptions) -> Program:

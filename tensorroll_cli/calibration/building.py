@@ -26,7 +26,7 @@ def empty_model(model: Model, purpose: str) -> Any:
     """In F32, with its parameters on the meta device. `purpose` ends the refusal "it cannot be ..."."""
     checkpoint, path = model.checkpoint, model.checkpoint.folder / "config.json"
     # A family of ours names a fault in the checkpoint best, and lets the embedding decide the vocabulary's size.
-    language = model.language(purpose) if model.family or not checkpoint.config else None
+    language = model.language(purpose) if model.has_family or not checkpoint.config else None
     refuse_mlx_layout(checkpoint)
     settings = transformers.PreTrainedConfig._decode_special_floats(deepcopy(checkpoint.side_file("config.json")))
     name = settings.pop("model_type", None) or model_type(checkpoint.config)

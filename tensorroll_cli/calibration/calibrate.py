@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 
 from ..models import Model
-from ..planning.fingerprints import fingerprints
-from ..planning.statistics import Manifest, MatrixEntry, Statistics, weights_digest, writing
 from ..runtime.claims import Claim
 from ..runtime.errors import InputError, some
 from ..runtime.files import check_space, partial_of, stamp
@@ -18,6 +16,8 @@ from ..runtime.memory import Footprint
 from ..runtime.needs import Needs
 from ..runtime.observer import warn
 from ..sources.scan import digest, refuse_non_finite, scan, window_rows
+from ..statistics.file import MatrixEntry, StatisticsFile, StatisticsManifest, weights_digest, writing
+from ..statistics.fingerprints import fingerprints
 from . import TORCH_BYTES
 from .corpus import reading_footprint
 from .devices import torch_session
@@ -97,7 +97,7 @@ class Calibration:
         steps = [sizes.tracing(), sizes.sweeping()]
         return max(steps if self._texts else [*steps, sizes.writing(self._sequences)])
 
-    def write(self, output: Path, resources: Resources, place: Claim | None = None) -> Manifest:
+    def write(self, output: Path, resources: Resources, place: Claim | None = None) -> StatisticsManifest:
         """`place` is checked once more before the file takes it."""
         journal, network, memory = resources.journal, self._network, resources.memory
         assert journal, "its place in the work is kept there"
@@ -106,7 +106,7 @@ class Calibration:
         facts = {"the text": digest(self._tokens.cpu().numpy()), "the precision": str(network.dtype)}
         kept = journal.section("Calibrating", facts, as_asked=False)
         if kept.done.get("finished") == stamp(output):
-            return Statistics(output).manifest
+            return StatisticsFile(output).manifest
         with torch_session(self._resources.threads):
             network.trace()
             network.narrow()
@@ -142,14 +142,14 @@ class Calibration:
         stack, source = self._network.stacks.get(parameter), self._network.weights.sole_source(parameter)
         return source.name if source and not (stack and stack.length > 1) else f"{parameter}#{number}"
 
-    def _manifest(self, digests: dict[str, str], tied: bool) -> Manifest:
+    def _manifest(self, digests: dict[str, str], tied: bool) -> StatisticsManifest:
         network, source = self._network, self._model.source
         rows, width = network.shapes[network.embedding]
         stacks = (
             dict.fromkeys([network.embedding, *[network.head] * (not tied)], Stack(1, (rows, width))) | network.stacks
         )
         each = {self._name(name, at): one for name, one in stacks.items() for at in range(one.length)}
-        return Manifest(
+        return StatisticsManifest(
             model=source.name,
             revision=source.revision,
             text=", ".join(path.absolute().name for path in self._texts) or "written by the model",
@@ -159,7 +159,7 @@ class Calibration:
                 for name, one in each.items()
             },
             others={name: digest for name, digest in digests.items() if name not in each},
-            settings=self._model.settings,
+            settings=self._model.description("calibrated").settings,
         )
 
     def _sweep(self, progress: Progress, room: int) -> Sweep:

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from .network import Network
 from .products import Product
-from .sizes import BORROWED
+from .sizes import SHARED_TOKENS
 from .sums import Sums
 
 _PRIOR = 16
 """In its loss, an expert counts as if so many more tokens had chosen it."""
 
 
-class Lender:
+class SharedTokens:
     def __init__(self, network: Network, sums: Mapping[tuple[str, int], Sums], tokens: int) -> None:
-        self._network, self._sums, self._step = network, sums, max(tokens // BORROWED, 1)
+        self._network, self._sums, self._step = network, sums, max(tokens // SHARED_TOKENS, 1)
         self._stacks = {name: network.stacks[name].length for name, number in sums if number == 1}
         self._inputs: dict[nn.Module, list[Tensor]] = {}
 
@@ -38,7 +38,7 @@ class Lender:
                 hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             yield
 
-    def lend(self) -> None:
+    def show_to_every_expert(self) -> None:
         """A borrowed token has no gradient, so it weighs as much as the expert's own do on average."""
         for module, runs in self._inputs.items():
             names, states = [name for name in self._stacks if self._module(name) is module], torch.cat(runs)
@@ -50,7 +50,7 @@ class Lender:
                     module(states, choices, states.new_ones(choices.shape))
                 for product in seen:
                     if product.name in means and product.number == number:
-                        _borrow(self._sums[product.name, number], product.inputs, means[product.name])
+                        _add_shared(self._sums[product.name, number], product.inputs, means[product.name])
 
 
 def _mean(experts: list[Sums]) -> float:
@@ -58,7 +58,7 @@ def _mean(experts: list[Sums]) -> float:
     return sum(float(one.rows.sum()) for one in experts) / max(sum(one.count for one in experts), 1)
 
 
-def _borrow(sums: Sums, inputs: Tensor, usual: float) -> None:
+def _add_shared(sums: Sums, inputs: Tensor, usual: float) -> None:
     own, square = sums.count, (float(sums.rows.sum()) + _PRIOR * usual) / (sums.count + _PRIOR)
     sums.rows += _PRIOR * usual / len(sums.rows)
     sums.add(inputs.flatten(0, -2).float() * square**0.5)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..planning.footprints import DECODING_BYTES
 from ..planning.roll.survey import BAND_WEIGHTS
-from ..planning.statistics import rank_for, stored_bytes
 from ..runtime.memory import Footprint, Memory
 from ..sources.scan import CHUNK_WEIGHTS
+from ..statistics.file import rank_for, stored_bytes
 from . import TORCH_BYTES
 from .network import Network
 from .products import Stack
@@ -19,7 +19,7 @@ HEAD_ROWS = 512
 """Of a window of the vocabulary, in scoring."""
 _PROBED_TOKENS = 24
 _USUAL_EXPERTS = 8
-BORROWED = 256
+SHARED_TOKENS = 256
 """Tokens of its layer that each expert is shown, beside its own."""
 
 
@@ -42,7 +42,9 @@ def _used(stack: Stack, config: Any) -> int:
 
 def tokens_through(stack: Stack, config: Any, tokens: int) -> int:
     """For one of its matrices, on average."""
-    return tokens if stack.length == 1 else tokens * _used(stack, config) // stack.length + min(tokens, 2 * BORROWED)
+    return (
+        tokens if stack.length == 1 else tokens * _used(stack, config) // stack.length + min(tokens, 2 * SHARED_TOKENS)
+    )
 
 
 def _finishing_bytes(columns: int, rank: int | None, dense: bool) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..formats.low_rank import AnyHessian
-from ..planning.statistics import MatrixStatistics
+from ..statistics.file import MeasuredMatrix
 from .sketch import strongest
 
 _STRIP, _RUN = 256, 2048
@@ -77,10 +77,10 @@ class Sums:
         most = times * self._masses.sort().values[int(share * len(self._masses))]
         return torch.where((own > most) & (most > 0), most / own, 1).repeat_interleave(len(masses) // len(own))
 
-    def statistics(self, tokens: int) -> MatrixStatistics:
+    def statistics(self, tokens: int) -> MeasuredMatrix:
         shares, scale = self.rows / self.rows.sum().clamp(min=1e-30), self.weight / (2 * tokens)
         samples = float(self._mass[0] ** 2 / self._mass[1].clamp(min=1e-300))
-        return MatrixStatistics(self._hessian(scale), shares.cpu().numpy(), samples)
+        return MeasuredMatrix(self._hessian(scale), shares.cpu().numpy(), samples)
 
     def _hessian(self, scale: float) -> AnyHessian:
         if self._rank is None:

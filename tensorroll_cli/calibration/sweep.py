@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..planning.statistics import MatrixStatistics, rank_for
-from .experts import Lender
+from ..statistics.file import MeasuredMatrix, rank_for
+from .experts import SharedTokens
 from .network import Network
 from .products import Product
 from .progress import Progress
@@ -26,7 +26,7 @@ class Measured(NamedTuple):
     number: int
     """Within its stack."""
     values: Tensor
-    statistics: MatrixStatistics
+    statistics: MeasuredMatrix
     reached: bool = True
     """By a token of its own."""
 
@@ -142,14 +142,14 @@ class Sweep:
                 leaves.extend([product.result] * product.result.is_leaf)
 
         with network.holding(stage.held):
-            with (lender := Lender(network, sums, self._count)).collecting():
+            with (shared_tokens := SharedTokens(network, sums, self._count)).collecting():
                 for batch, (tokens, gradient) in enumerate(zip(self._batches, self._flow, strict=True)):
                     leaves = [states := self._inputs(at, batch)]
                     with torch.enable_grad(), network.computing(), network.watching(watch):
                         output = stage.run(tokens, states.requires_grad_())
                     gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])
             idle = {key for key, one in sums.items() if not one.count}
-            lender.lend()
+            shared_tokens.show_to_every_expert()
             for name, stack in stacks.items():
                 values = network.exact(name, network.values(name))
                 for number in range(stack.length):

@@ -41,7 +41,7 @@ class Text:
         self._rows, self._checkpoint = rows, (checkpoint := model.checkpoint)
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.path_of("tokenizer.json")
-        self.vocabulary = model.language("read").tokenizer if model.family else read_tokenizer(checkpoint)
+        self.vocabulary = model.language("read").tokenizer if model.has_family else read_tokenizer(checkpoint)
         self._special = special_tokens(checkpoint, self.vocabulary)
         self.start = [self._special.ids["bos"]] if self._special.add_bos and "bos" in self._special.ids else []
         self._tokenizer = (

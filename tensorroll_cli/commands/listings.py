@@ -9,9 +9,9 @@ from ..execution.record import Record, format_shares
 from ..ir.ops import Ir
 from ..ir.program import Program
 from ..planning.document import Plan
-from ..planning.statistics import Statistics
 from ..runtime.sizes import show_size
 from ..sources.checkpoint import Checkpoint
+from ..statistics.file import StatisticsFile
 from ..targets import holds_trees
 from ..targets.artifact import Artifact
 from .results import CheckpointListing, SourceTensor
@@ -27,7 +27,7 @@ def listing_of(path: Path, subject: Subject) -> Listing:
     match subject:
         case Artifact():
             return _artifact(path, subject)
-        case Statistics():
+        case StatisticsFile():
             return _statistics(subject)
         case Checkpoint():
             return _checkpoint(subject)
@@ -95,7 +95,7 @@ def _checkpoint(checkpoint: Checkpoint) -> Listing:
     return listing.as_json() | {"model_type": model_type}, lines
 
 
-def _statistics(found: Statistics) -> Listing:
+def _statistics(found: StatisticsFile) -> Listing:
     manifest = found.manifest
     rows = [(name, f"{entry.samples:.0f}") for name, entry in manifest.matrices.items()]
     summary = f"{found.path}: statistics of {manifest.model}, from {manifest.tokens:,} tokens ({manifest.text})"

@@ -7,7 +7,7 @@ from .terminal import Terminal
 EXAMPLES = (
     "tensorroll quantize HuggingFaceTB/SmolLM2-135M-Instruct --size 90MB -o smol.gguf",
     "tensorroll quantize MODEL --stats model.stats --bits 4 --bits 5 -o 'model-{budget}.gguf'",
-    "tensorroll quantize MODEL --target compressed-tensors --bits 5 --calibrate -o out/",
+    "tensorroll quantize MODEL --target compressed-tensors --type W4A16 --calibrate -o out/",
     "tensorroll quantize MODEL --target mlx --bits 4.5 --calibrate -o model-mlx/",
     "tensorroll quantize MODEL --lora my-adapter --text chats.jsonl --fit 8GB --context 16384 -o mine.gguf",
     "tensorroll quantize MODEL --max-kl 0.02 --calibrate -o smallest.gguf",

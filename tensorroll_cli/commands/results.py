@@ -3,9 +3,9 @@
 from typing import Literal
 
 from ..execution.record import Artifact, FormatShare
-from ..planning import statistics
 from ..runtime.documents import Document
 from ..sources.location import Source
+from ..statistics.file import StatisticsManifest
 from ..targets.target import Overhead
 
 
@@ -59,7 +59,7 @@ class LowerResult(Document):
     sources: tuple[str, ...]
 
 
-class CalibrateResult(statistics.Manifest):
+class CalibrateResult(StatisticsManifest):
     matrices: int  # type: ignore[assignment]
     """How many; `inspect` lists them."""
     path: str

@@ -8,17 +8,17 @@ from ..execution.record import Record
 from ..ir.ops import Ir
 from ..ir.program import MANIFEST, Program
 from ..planning.document import Plan
-from ..planning.statistics import Statistics, is_statistics
 from ..runtime.documents import read_json
 from ..runtime.errors import InputError
 from ..sources import open_as_saved
 from ..sources.adapter.config import CONFIG
 from ..sources.checkpoint import Checkpoint
 from ..sources.safetensors.shards import INDEX
+from ..statistics.file import StatisticsFile, is_statistics
 from ..targets import find_artifact, open_artifact
 from ..targets.artifact import Artifact
 
-Subject = Artifact | Statistics | Checkpoint | Record | GateTrace | Plan | Ir | Program
+Subject = Artifact | StatisticsFile | Checkpoint | Record | GateTrace | Plan | Ir | Program
 
 
 def open_subject(text: str) -> Subject:
@@ -26,7 +26,7 @@ def open_subject(text: str) -> Subject:
     if (artifact := find_artifact(path := Path(text))) and artifact.recognised:
         return open_artifact(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
-        return Statistics(path) if is_statistics(path) else open_as_saved(text)
+        return StatisticsFile(path) if is_statistics(path) else open_as_saved(text)
     keys = read_json(path) if path.is_file() else {}
     if "record_version" in keys:
         return Record.read(path)

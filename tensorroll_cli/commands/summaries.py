@@ -8,7 +8,7 @@ from typing import Any
 
 from ..execution.record import FormatShare, Planned, Record, format_shares, record_path
 from ..ir.ops import Ir
-from ..ir.program import Manifest
+from ..ir.program import ProgramManifest
 from ..planning.document import Plan
 from ..runtime.sizes import show_size
 from ..targets import TARGETS, holds_trees, target_named
@@ -133,7 +133,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def program_line(path: Path, manifest: Manifest) -> str:
+def program_line(path: Path, manifest: ProgramManifest) -> str:
     pieces = sum(-(-output.rows // output.piece_rows) for output in manifest.outputs)
     return (
         f"{path}: {len(manifest.ir.ops)} ops for {manifest.backend}; {counted(len(manifest.outputs), 'output')} in "

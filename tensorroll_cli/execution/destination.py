@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..ir.program import Manifest
+from ..ir.program import ProgramManifest
 from ..runtime.errors import InputError
 from ..runtime.files import is_fixed_folder, partial_of, remove, scratch_of, sync
 from ..sources.gguf.parts import part_path
@@ -16,7 +16,7 @@ from .record import record_path
 class Destination:
     """The files of an artifact that has several are made in the folder OUT.partial."""
 
-    def __init__(self, manifest: Manifest, output: Output) -> None:
+    def __init__(self, manifest: ProgramManifest, output: Output) -> None:
         self._output, self._path, self.files = output, output.path, manifest.files
         self.root = partial_of(output.path).absolute()
         names = [file.name for file in self.files or ()]

@@ -42,7 +42,7 @@ class Encoding:
         ops = writer.families[pieces[0].seq]
         share = max(len(piece.rows) / writer.types[ops[piece.seq].outputs[0]].rows for piece in pieces)
         name = emit.tensor if isinstance(emit := ops[pieces[0].seq], Emit) else emit.outputs[0]
-        return footprint_of(ops, writer.types, writer.schedule, writer.importances, share, f"writing {name}")
+        return footprint_of(ops, writer.types, writer.schedule, writer.statistics, share, f"writing {name}")
 
     def check_memory(self) -> None:
         footprint = largest(list(self._footprints.values()))

@@ -6,15 +6,17 @@ from ..ir.ops import AnyOp, Gather, Gemm, Measure, Quantize, Reconstruct
 from ..ir.ops.data import Add, Load, NegExp
 from ..ir.ops.roll import Balance, Route
 from ..ir.windowing import Types
-from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, FEEDBACK_BYTES, SAMPLING_BYTES, metric_bytes
-from ..planning.importance import Importances
+from ..planning.footprints import DECODING_BYTES, ENCODING_BYTES, FEEDBACK_BYTES, SAMPLING_BYTES
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS
+from ..statistics import Statistics
+from ..statistics.footprints import metric_bytes
+from ..statistics.references import MeasuredRef
 from .pieces import Ops, Schedule
 
 
 def footprint_of(
-    family: Ops, types: Types, schedule: Schedule, importances: Importances, share: float, label: str
+    family: Ops, types: Types, schedule: Schedule, statistics: Statistics, share: float, label: str
 ) -> Footprint:
     """`share` is the largest part of an output that one piece of this family of ops is."""
     windowed, whole, making, alive = 0, 0, 0, dict[str, int]()
@@ -30,10 +32,10 @@ def footprint_of(
                 alive[name] = types[name].bytes
         else:
             windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
-        if isinstance(op, Quantize) and not types[name].form and op.params.guide and op.params.guide.statistics:
+        if isinstance(op, Quantize) and not types[name].form and isinstance(op.params.guide, MeasuredRef):
             windowed += FEEDBACK_BYTES * types[name].columns
             shape = padding.stripped(types[name].shape) if (padding := op.params.guide.padding) else types[name].shape
-            whole, label = whole + importances.factor_bytes(shape), f"{label}, with its Hessian,"
+            whole, label = whole + statistics.factor_bytes(shape), f"{label}, with its Hessian,"
     return Footprint(windowed + making, label, whole, min(family))
 
 

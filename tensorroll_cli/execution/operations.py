@@ -22,19 +22,19 @@ from ..ir.ops.layout import Gather, LayoutStep, Pad, Reshape, Slice, Transpose, 
 from ..ir.ops.roll import Balance, Reconstruct, ReconstructParams, Residual, Route
 from ..ir.values import ValueType
 from ..models import Model
-from ..planning.importance import Importances
 from ..runtime.errors import InputError
 from ..sources.scan import extent, read_columns, read_run, refuse_non_finite
 from ..sources.tensor import ARRAY_TYPES, Values, as_matrix, widened
 from ..sources.windows import extent_in_file, spans_of
+from ..statistics import Statistics
 from .pieces import BYTE, Schedule
 
 
 class Operations:
     def __init__(
-        self, types: Mapping[str, ValueType], model: Model, importances: Importances, schedule: Schedule
+        self, types: Mapping[str, ValueType], model: Model, statistics: Statistics, schedule: Schedule
     ) -> None:
-        self._types, self._model, self._importances, self._across = types, model, importances, schedule.across
+        self._types, self._model, self._statistics, self._across = types, model, statistics, schedule.across
         self._left = dict(schedule.evaluations)
         self._locks = {name: Lock() for name in schedule.evaluations}
         self._prepared: dict[str, Importance] = {}
@@ -123,7 +123,7 @@ class Operations:
         if not result.form or result.form == kind.form:
             return values
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
-        metric = self._importances.metric(guide, kind.shape) or SQUARED_ERROR
+        metric = self._statistics.metric(guide, kind.shape) or SQUARED_ERROR
         if kind.form:
             return FormEncoder(backend).refine(kind.form, result.form, kind.shape, values[0], metric)[None]
         floats = _checked(op.inputs[0], values, kind, backend).reshape(kind.shape)
@@ -148,7 +148,7 @@ class Operations:
         name = op.outputs[0]
         with self._locks[name]:
             if name not in self._prepared:
-                prepared = self._importances.prepare(op.params.guide, result.shape, result.format.ordered_in)
+                prepared = self._statistics.importance(op.params.guide, result.shape, result.format.ordered_in)
                 self._prepared[name] = prepared.importance
             self._left[name] -= pieces
             return self._prepared[name] if self._left[name] else self._prepared.pop(name)

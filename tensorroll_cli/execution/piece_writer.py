@@ -15,11 +15,11 @@ from ..ir.lowering import backend_of
 from ..ir.ops import Gemm, Quantize
 from ..ir.windowing import Types
 from ..models import Model
-from ..planning.importance import Importances
 from ..runtime.files import sync, write_at
 from ..runtime.parallel import check_wanted
 from ..sources.scan import digest
 from ..sources.tensor import Values
+from ..statistics import Statistics
 from .evaluator import Evaluator
 from .operations import Operations
 from .pieces import Ops, Piece, Schedule, Trace, make_schedule
@@ -37,7 +37,7 @@ class PieceWriter:
     types: Types
     schedule: Schedule
     model: Model
-    importances: Importances
+    statistics: Statistics
     files: Sequence[Path]
 
     def _backend(self, seq: int) -> Backend:
@@ -62,7 +62,7 @@ class PieceWriter:
         ops = self.families[pieces[0].seq]
         names = {op.outputs[0] for op in ops.values()}
         schedule = make_schedule(ops, self.types, pieces, names & self.schedule.across, names & self.schedule.held)
-        operations = Operations(self.types, self.model, self.importances, schedule)
+        operations = Operations(self.types, self.model, self.statistics, schedule)
         evaluator = Evaluator(ops, self._backend, self.types, schedule, operations)
 
         def make(batch: Sequence[tuple[Piece, Trace]]) -> None:

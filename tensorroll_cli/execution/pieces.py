@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, Emit, Gemm, Transpose
 from ..ir.ops.data import Load
-from ..ir.program import Manifest
+from ..ir.program import ProgramManifest
 from ..ir.values import ValueType
 from ..ir.windowing import Types, by_rows
 from ..sources.scan import CHUNK_WEIGHTS, windows
@@ -91,7 +91,7 @@ def families(ops: Sequence[AnyOp]) -> list[dict[int, AnyOp]]:
     return [found[root(seq)] for seq in range(len(ops))]
 
 
-def list_pieces(manifest: Manifest, types: Types) -> list[Piece]:
+def list_pieces(manifest: ProgramManifest, types: Types) -> list[Piece]:
     pieces = []
     for output in manifest.outputs:
         value = types[manifest.ir.ops[output.seq].outputs[0]]

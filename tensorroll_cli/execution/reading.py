@@ -14,11 +14,11 @@ from ..ir.verifier import value_types
 from ..models import Model
 from ..models.families.base import Family
 from ..models.parameters import HEAD, Parameter, View
-from ..planning.importance import GuideFiles, Importances
 from ..runtime.errors import InputError
 from ..sources.scan import window_rows, windows
 from ..sources.tensor import ARRAY_TYPES, Tensor, as_matrix, widened
 from ..sources.windows import spans_of
+from ..statistics import Statistics
 from ..targets.artifact import AGAINST, Artifact, Restorable
 from .evaluator import Evaluator
 from .operations import Operations
@@ -28,19 +28,13 @@ from .pieces import Piece, Trace, make_schedule
 class RestoredWeights:
     def __init__(self, artifact: Artifact, model: Model, backend: Backend) -> None:
         """Fails at once unless the artifact holds this model, whole. Without a family, it must keep the names."""
-        self.artifact, self._language = artifact, model.language("evaluated") if model.family else None
+        self.artifact, self._language = artifact, model.language("evaluated") if model.has_family else None
         self._values = partial(restored_values, artifact.path, backend=backend)
-        self._bare_name = (model.family or Family).bare_name
+        self._bare_name = (self._language.family if self._language else Family).bare_name
         self._found = {self._bare_name(one.name): one for one in artifact.restorables(self._language)}
         self._stack, self._tensors = lru_cache(maxsize=1)(self._values), model.tensors
         self._parts = defaultdict[str, list[Parameter]](list)
-        if self._language:
-            parameters = self._language.parameters
-        else:
-            parameters = [
-                Parameter(name, "", one.shape, source=one) for name, one in model.tensors.items() if one.numeric
-            ]
-        for parameter in parameters:
+        for parameter in model.description("evaluated").parameters:
             self._holder(parameter)
             self._parts[parameter.source_names[-1]].append(parameter)
 
@@ -100,7 +94,7 @@ def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:
     bands = {seq: windows(one.rows, window_rows(one.shape)) for seq, one in emitted.items()}
     pieces = [Piece(seq, rows, 0, ()) for seq, own in bands.items() for rows in own]
     schedule = make_schedule(ops, types, pieces)
-    operations = Operations(types, stored, Importances(stored, GuideFiles()), schedule)
+    operations = Operations(types, stored, Statistics(stored), schedule)
     evaluator = Evaluator(ops, lambda seq: backend, types, schedule, operations)
     values = np.empty(tensor.restored_shape, np.float32)
     rest = values.reshape(-1)

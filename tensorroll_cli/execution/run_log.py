@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from ..backends.circuits.trace import GateTrace
 from ..ir.ops import Emit, Gemm, Quantize
-from ..ir.program import Manifest
+from ..ir.program import ProgramManifest
 from ..ir.values import ValueType
 from .pieces import Piece, Schedule, Step, Trace
 from .record import OpRecord, Worker, without_folders
@@ -26,7 +26,7 @@ def cause(error: BaseException) -> str:
 class RunLog:
     def __init__(
         self,
-        manifest: Manifest,
+        manifest: ProgramManifest,
         types: Mapping[str, ValueType],
         pieces: list[Piece],
         schedule: Schedule,

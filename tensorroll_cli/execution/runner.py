@@ -24,7 +24,6 @@ from ..ir.program import Program
 from ..ir.windowing import read_across
 from ..ir.work import work_of
 from ..models import Model
-from ..planning.importance import Importances
 from ..runtime.errors import InputError, TensorRollError, UnavailableError, some
 from ..runtime.files import check_space, explained, replacing, stamp, sync, write_at
 from ..runtime.jobs import Jobs, Resources
@@ -33,17 +32,18 @@ from ..runtime.observer import note
 from ..runtime.sizes import rounded
 from ..sources.scan import Chunks, check_unchanged
 from ..sources.tensor import Tensor
+from ..statistics import Statistics
 from ..targets import target_named
 from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
 from .encoding import Encoding
-from .following import Follower
 from .output import Output
 from .piece_writer import PieceWriter
 from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
 from .record import Artifact, Planned, Record, failure_path, format_shares, record_path, without_paths
 from .run_log import RunLog, cause
+from .trailing_hasher import TrailingHasher
 
 
 class Run:
@@ -54,14 +54,18 @@ class Run:
         output: Output,
         settings: Settings,
         resources: Resources,
-        roaming: bool = False,
+        workers_choose_backend: bool = False,
+        statistics: Statistics | None = None,
     ) -> None:
-        """With `roaming`, a cluster's workers may use better back ends than the program's."""
+        """With `workers_choose_backend`, a cluster's workers may use better back ends than the program's.
+
+        `statistics` are those that the program names, if they are open already.
+        """
         self._program, self._manifest, self._model, self._output = program, program.manifest, model, output.path
         self._resources, self._target = resources, target_named(program.manifest.target)
         manifest, ops = self._manifest, self._manifest.ir.ops
         self._types = check_program(program, model)
-        importances = Importances(model, manifest.ir.guide_files, resources.shelf)
+        statistics = statistics or Statistics(model, manifest.ir.guide_files)
         types = with_long_rows_cut(ops, self._types)
         pieces = list_pieces(manifest, types)
         schedule = make_schedule(dict(enumerate(ops)), types, pieces, read_across(ops, types))
@@ -69,13 +73,13 @@ class Run:
         if self._gates and resources.cluster:
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
         self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
-        names = {manifest.backend, *manifest.placement, *["auto"] * roaming}
-        work = work_of(ops, self._types) if roaming else None
+        names = {manifest.backend, *manifest.placement, *["auto"] * workers_choose_backend}
+        work = work_of(ops, self._types) if workers_choose_backend else None
         self._backends = {name: LazyBackend(name, settings, work) for name in names}
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
         writer = PieceWriter(
-            families(ops), manifest.placement, self._backends, types, schedule, model, importances, self._files
+            families(ops), manifest.placement, self._backends, types, schedule, model, statistics, self._files
         )
         self._encoding = Encoding(writer, pieces, self._log, resources)
         self._encoding.check_memory()
@@ -173,7 +177,7 @@ class Run:
             digests = checksums([(path, range(size)) for path, size in files], self._resources)
         else:
             self._write_headers({})
-            with Follower(files, self._encoding.left) as follower:
+            with TrailingHasher(files, self._encoding.left) as follower:
                 self._encoding.finish(self._target.activity, kept, follower.written)
                 digests = follower.digests()
         return tuple(

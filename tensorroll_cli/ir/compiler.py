@@ -1,24 +1,23 @@
 """From a plan's decisions to ops."""
 
-from collections.abc import Iterator
-
 from ..formats.protocol import PlanarFormat, RowFormat
 from ..models import Model
 from ..models.parameters import Parameter
 from ..planning.document import Plan, TensorPlan
-from ..planning.importance import GuideRef
-from ..planning.menu import is_copy_of_twin
+from ..planning.offer import is_copy_of_twin
 from ..runtime.errors import InputError
 from ..runtime.jobs import Resources
 from ..runtime.observer import warn
 from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
 from ..sources.tensor import as_matrix
+from ..statistics.references import StatisticsRef
 from ..targets import target_named, usual_target
 from ..targets.target import FlatTarget, Target
 from .ops import AnyOp, Ir
-from .ops.data import Add, AddParams, Emit, EmitParams, Load, LoadParams, NegExp, Quantize, QuantizeParams
-from .ops.layout import Gather, GatherParams, Reshape, ReshapeParams, Transpose, padding_op
+from .ops.data import Emit, EmitParams, Load, LoadParams, Quantize, QuantizeParams
+from .ops.layout import padding_op
 from .roll_compiler import roll_ops
+from .steps import step_ops
 from .verifier import value_types
 
 _WHOLE_DECISIONS = ("PRESERVE", "QUANTIZE", "MERGED")
@@ -62,15 +61,18 @@ def _flat_ops(plan: Plan, target: FlatTarget, resources: Resources) -> tuple[lis
 
     # A hand-written plan comes without a scan.
     scans = {name: entry.scan for name, entry in plan.tensors.items() if entry.scan}
-    scans |= scan([one.source for one in target.parameters if one.source.name not in scans], resources)
+    scans |= scan(
+        [parameter.source for parameter in target.parameters if parameter.source.name not in scans], resources
+    )
 
     ops: list[AnyOp] = []
-    for one in target.parameters:
-        name = one.source.name
-        entry = plan.tensors.get(name) or plan.tensors.get(one.within.whole if one.within else name, _LEFT_OUT)
+    for parameter in target.parameters:
+        name = parameter.source.name
+        entry = plan.tensors.get(name) or plan.tensors.get(parameter.source_names[-1], _LEFT_OUT)
         if entry.decision != "MERGED":
-            ops += _parameter_ops(target, one, _format(target, one, entry, scans[name]), entry.guide, scans[name])
-        elif not is_copy_of_twin(one, scans):
+            format = _format(target, parameter, entry, scans[name])
+            ops += _parameter_ops(target, parameter, format, entry.guide, scans[name])
+        elif not is_copy_of_twin(parameter, scans):
             raise InputError(f"{name}: {target.name} can merge only an output head that is identical to the embedding")
     for name, values in target.constants.items():
         ops.append(Load(outputs=(f"{name}:data",), params=LoadParams(data=list(values))))
@@ -79,66 +81,43 @@ def _flat_ops(plan: Plan, target: FlatTarget, resources: Resources) -> tuple[lis
     return ops, {name: scans[name].chunks for name in merged}
 
 
-def _format(target: FlatTarget, parameter: Parameter, entry: TensorPlan, found: Scan) -> RowFormat | None:
+def _format(target: FlatTarget, parameter: Parameter, entry: TensorPlan, scanned: Scan) -> RowFormat | None:
     """None for its source's."""
     name, bits = parameter.source.name, entry.cost_params.bits if entry.cost_params else None
     if entry.decision == "PRESERVE":
         if entry.format not in (None, parameter.source.dtype):
             warn(f"{name} is preserved, so its format {entry.format} is ignored; to use that, say QUANTIZE")
-        if found.non_finite:
-            warn(f"{name} is preserved with {found.non_finite:,} values that are NaN or infinite")
+        if scanned.non_finite:
+            warn(f"{name} is preserved with {scanned.non_finite:,} values that are NaN or infinite")
         return target.kept_as(parameter)
     if entry.format and bits is not None:
         raise InputError(f"{name}: it has both a format and cost_params.bits; keep one")
     try:
-        wanted = entry.format or target.for_bits(parameter, 8 if bits is None else bits, found.largest)
+        wanted = entry.format or target.for_bits(parameter, 8 if bits is None else bits, scanned.largest)
         if not (format := target.formats(parameter).get(wanted)):
             raise InputError(target.why_not(parameter, target.format_name(wanted)))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    refuse_non_finite(name, found.non_finite)
-    format.check(name, as_matrix(parameter.stored_shape)[1], found.largest)
+    refuse_non_finite(name, scanned.non_finite)
+    format.check(name, as_matrix(parameter.stored_shape)[1], scanned.largest)
     return format
 
 
 def _parameter_ops(
-    target: FlatTarget, parameter: Parameter, format: RowFormat | None, guide: GuideRef | None, found: Scan
-) -> Iterator[AnyOp]:
-    name = value = parameter.source.name
-    loading = LoadParams(tensor=name, chunks=found.chunks)
-    if packed := format and not parameter.source.numeric:
-        loading = loading.model_copy(update={"format": parameter.source.dtype, "shape": parameter.source.shape})
-    yield Load(outputs=(value,), params=loading)
-    if parameter.transposed:
-        yield Transpose(inputs=(value,), outputs=(value := f"{name}:transposed",))
-    for op in _respelling_ops(parameter, value) if target.standard_spelling else ():
-        value = op.outputs[0]
-        yield op
+    target: FlatTarget, parameter: Parameter, format: RowFormat | None, guide: StatisticsRef | None, scanned: Scan
+) -> list[AnyOp]:
+    source, name = parameter.source, parameter.source.name
+    loading = LoadParams(tensor=name, chunks=scanned.chunks)
+    is_decoded = format and not source.numeric
+    if is_decoded:
+        loading = loading.model_copy(update={"format": source.dtype, "shape": source.shape})
+    ops: list[AnyOp] = [Load(outputs=(name,), params=loading), *step_ops(parameter.steps, name, name, name)]
     if parameter.padding:
-        yield padding_op(value, value := f"{name}:padded", parameter.padding)
-        guide = guide and guide.model_copy(update={"padding": parameter.padding})
-    widened = target.standard_spelling and (parameter.added or parameter.logarithm)
-    if guide and guide.column_order and not target.standard_spelling:
-        guide = guide.model_copy(update={"column_order": None})
-    if format and (packed or format.name != ("F32" if widened else parameter.source.dtype)):
+        ops.append(padding_op(ops[-1].outputs[0], f"{name}:padded", parameter.padding))
+    dtype = "F32" if any(step.changes_values for step in parameter.steps) else source.dtype
+    if format and (is_decoded or format.name != dtype):
         scale_dtype = format.scale_dtype if isinstance(format, PlanarFormat) else None
-        params = QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide)
-        yield Quantize(inputs=(value,), outputs=(value := f"{name}:encoded",), params=params)
-    yield Emit(inputs=(value,), outputs=(f"{name}:stored",), params=EmitParams(**dict(target.place(parameter))))
-
-
-def _respelling_ops(parameter: Parameter, value: str) -> Iterator[AnyOp]:
-    name = parameter.source.name
-    if parameter.source_shape:
-        shape = ReshapeParams(shape=parameter.shape)
-        yield Reshape(inputs=(value,), outputs=(value := f"{name}:reshaped",), params=shape)
-    if parameter.order:
-        rows = GatherParams(order=parameter.order)
-        yield Gather(inputs=(value,), outputs=(value := f"{name}:reordered",), params=rows)
-    if parameter.column_order:
-        columns = GatherParams(order=parameter.column_order, columns=True)
-        yield Gather(inputs=(value,), outputs=(value := f"{name}:columns",), params=columns)
-    if parameter.added:
-        yield Add(inputs=(value,), outputs=(value := f"{name}:raised",), params=AddParams(value=parameter.added))
-    if parameter.logarithm:
-        yield NegExp(inputs=(value,), outputs=(f"{name}:exponential",))
+        params = QuantizeParams(format=format.name, scale_dtype=scale_dtype, guide=guide and guide.following(parameter))
+        ops.append(Quantize(inputs=ops[-1].outputs, outputs=(f"{name}:encoded",), params=params))
+    stored = EmitParams(**dict(target.place(parameter)))
+    return [*ops, Emit(inputs=ops[-1].outputs, outputs=(f"{name}:stored",), params=stored)]

@@ -14,6 +14,7 @@ from ..formats.protocol import RowFormat
 from ..models import Model
 from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
+from ..statistics.references import MeasuredRef
 from ..targets import TARGETS, target_named
 from ..targets.layout import Stored
 from ..targets.target import Target
@@ -21,7 +22,7 @@ from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
 from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate
 from .padding import pad_gemm_operands
-from .program import Manifest, Output, Program
+from .program import Output, Program, ProgramManifest
 from .verifier import value_types
 from .windowing import Types, piece_rows
 
@@ -88,7 +89,7 @@ def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
     texts, uses = _sources(ops, placement, types, backend)
     if spec.simulators and backend not in placement:
         warn(f"no op runs the circuit, so {backend} has nothing to do; plan a container with --quantum-policy force")
-    manifest = Manifest(
+    manifest = ProgramManifest(
         target=target.name,
         backend=backend,
         bytes=layout.bytes,
@@ -130,7 +131,7 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
         kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format))
     if isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
-    fed = isinstance(op, Quantize) and op.params.guide and (op.params.guide.statistics or forms)
+    fed = isinstance(op, Quantize) and op.params.guide and (isinstance(op.params.guide, MeasuredRef) or forms)
     names = ("encode", "feedback") if fed else ("encode",)
     kernels += [(name, one) for one in made if isinstance(one, RowFormat) for name in names]
     kernels += [("decode", value.format) for value in inputs if value.packed]
@@ -155,7 +156,7 @@ def _sources(
     return texts, {name: tuple(sorted(uses[name])) for name in sorted(uses)}
 
 
-def expected_sources(manifest: Manifest, types: Types) -> dict[str, str]:
+def expected_sources(manifest: ProgramManifest, types: Types) -> dict[str, str]:
     return _sources(manifest.ir.ops, manifest.placement, types, manifest.backend)[0]
 
 

@@ -49,7 +49,7 @@ class Output(Document):
         return tuple(range(at + own.start - first.start, at + own.stop - first.start) for at, first, own in planes)
 
 
-class Manifest(OutputDocument):
+class ProgramManifest(OutputDocument):
     program_version: Literal[1] = 1
     target: str = "gguf"
     backend: str
@@ -71,7 +71,7 @@ class Manifest(OutputDocument):
 
 @dataclass(frozen=True)
 class Program:
-    manifest: Manifest
+    manifest: ProgramManifest
     header: bytes
     sources: dict[str, str]
     """The text of those that are there."""
@@ -82,7 +82,7 @@ class Program:
 
     @classmethod
     def read(cls, folder: str | Path) -> Self:
-        manifest, path = Manifest.read(Path(folder, MANIFEST)), Path(folder, HEADER)
+        manifest, path = ProgramManifest.read(Path(folder, MANIFEST)), Path(folder, HEADER)
         limits.HEADER_BYTES.check(path, path.stat().st_size if path.is_file() else 0)
         header = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(header).hexdigest() != manifest.header_sha256:
@@ -116,7 +116,7 @@ class Program:
 def _earlier_digests(folder: Path) -> dict[str, str | None]:
     """The files of the program that is there, beside its manifest."""
     with suppress(InputError):
-        manifest = Manifest.read(folder / MANIFEST)
+        manifest = ProgramManifest.read(folder / MANIFEST)
         known = manifest.source_sha256 or {}
         return {HEADER: manifest.header_sha256} | {name: known.get(name) for name in manifest.sources}
     return {}

@@ -12,7 +12,6 @@ from ..formats.forms import Balanced, usual_haar_size, usual_qubits
 from ..formats.protocol import RowFormat
 from ..models import Model
 from ..planning.document import CostParams, Plan, TensorPlan
-from ..planning.importance import GuideRef
 from ..planning.roll.survey import BAND_WEIGHTS, identity
 from ..runtime.documents import parse
 from ..runtime.errors import InputError
@@ -21,6 +20,7 @@ from ..runtime.observer import warn
 from ..sources.scan import Chunks, Scan, refuse_non_finite, scan
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices, bands, enclosing_run, halves, read_window, shape_of, slices_of, spans_of
+from ..statistics.references import StatisticsRef
 from .ops import AnyOp, Ir
 
 _LEFT_OUT = TensorPlan(decision="PRESERVE")
@@ -109,7 +109,7 @@ def _leaves(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> Iterato
 class _Writer:
     """One tensor's ops, as a user would write them."""
 
-    def __init__(self, tensor: Tensor, found: Scan, guide: GuideRef | None) -> None:
+    def __init__(self, tensor: Tensor, found: Scan, guide: StatisticsRef | None) -> None:
         self._tensor, self._found, self._guide = tensor, found, guide
         self._ops: list[dict[str, object]] = []
 
@@ -137,7 +137,7 @@ class _Writer:
             self._add("EMIT", value, tensor=name, slices=slices, also=also or None)
         return self._ops
 
-    def _decided(self, value: str, entry: TensorPlan, shape: tuple[int, ...], guide: GuideRef | None) -> str:
+    def _decided(self, value: str, entry: TensorPlan, shape: tuple[int, ...], guide: StatisticsRef | None) -> str:
         decision, params, source = entry.decision, entry.cost_params or CostParams(), value
         if decision == "RECONSTRUCTED":
             first = entry.first or TensorPlan(decision="FACTORIZE", cost_params=CostParams(rank=params.rank))
@@ -174,7 +174,7 @@ class _Writer:
         return self._add("QUANTIZE", value, format=formats[0], guide=guide)
 
     def _rotated(
-        self, value: str, entry: TensorPlan, params: CostParams, shape: tuple[int, ...], guide: GuideRef | None
+        self, value: str, entry: TensorPlan, params: CostParams, shape: tuple[int, ...], guide: StatisticsRef | None
     ) -> str:
         rotation = "circuit" if entry.decision == "QUANTUM-ENCODED" else entry.rotation
         shape = Balanced(transposed=entry.balance == "rows" or None, seed=0).part_shapes(shape)[0]

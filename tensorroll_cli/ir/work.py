@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..backends import backend_spec, settled, weighs_work
 from ..backends.protocol import Kind, Settings, Work
 from ..models import Model
+from ..statistics.references import MeasuredRef
 from .lowering import backend_of
 from .ops import AnyOp, Gemm, Ir, Quantize, Reconstruct
 from .verifier import value_types
@@ -27,9 +28,7 @@ def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
         elif isinstance(op, Reconstruct):
             work["decoding"] += math.prod(result.shape)
         elif isinstance(op, Quantize):
-            work["feedback" if op.params.guide and op.params.guide.statistics else "rounding"] += math.prod(
-                result.shape
-            )
+            work["feedback" if isinstance(op.params.guide, MeasuredRef) else "rounding"] += math.prod(result.shape)
     return +work
 
 

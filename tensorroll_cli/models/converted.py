@@ -1,10 +1,13 @@
-"""The parameters of a model that comes as GGUF. One rule serves every architecture."""
+"""A model that comes as GGUF, and so in the standard spelling already. One rule serves every architecture."""
 
 import re
 from dataclasses import replace
+from typing import Self
 
+from ..sources.checkpoint import Checkpoint
 from ..sources.gguf.checkpoint import NEARLY_EXACT, GgufCheckpoint
 from ..sources.tensor import DTYPE_BITS, Tensor
+from .description import Description
 from .gguf_floats import READ_AS_FLOATS
 from .parameters import (
     ATTENTION_OUT,
@@ -30,6 +33,27 @@ _NAME = re.compile(r"(?P<stack>.*?blk\.(?P<layer>\d+)\.)?(?P<kind>.*?)(_exps|_sh
 _SMALLEST_BLOCK = 32
 
 
+class ConvertedModel(Description):
+    has_standard_names, runs_in_transformers = True, False
+
+    def __init__(self, checkpoint: GgufCheckpoint) -> None:
+        self.checkpoint, self.parameters = checkpoint, _parameters_of(checkpoint)
+
+    @classmethod
+    def applies_to(cls, checkpoint: Checkpoint) -> bool:
+        return isinstance(checkpoint, GgufCheckpoint)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, purpose: str) -> Self:
+        assert isinstance(checkpoint, GgufCheckpoint)
+        return cls(checkpoint)
+
+    @classmethod
+    def views_in(cls, checkpoint: Checkpoint) -> dict[str, View]:
+        parameters = cls.of(checkpoint, "read").parameters
+        return {parameter.source.name: parameter.within for parameter in parameters if parameter.within}
+
+
 def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
     """Whether the runtime only multiplies by it, or looks its rows up, so that it may have any format.
 
@@ -42,9 +66,9 @@ def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
     return tensor.numeric and shaped and named and not (has_narrower and tensor.dtype == "F32")
 
 
-def parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
+def _parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
     """In the order of the file. Each matrix of a stack is a parameter of its own, as it has its own inputs."""
-    tensors, found = checkpoint.tensors, []
+    tensors, parameters = checkpoint.tensors, []
     has_narrower = any(
         tensor.dtype not in DTYPE_BITS or (tensor.dtype != "F32" and _is_matrix(tensor, False))
         for tensor in checkpoint.stored.values()
@@ -58,14 +82,14 @@ def parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
             fits = norm is not None and norm.numeric and norm.shape == tensor.shape[-1:]
             gain = Parameter(norm.name, norm.name, norm.shape, source=norm) if norm and fits else None
             whole = replace(whole, role=role, layer=layer, gain=gain)
-        found += _unstacked(whole) if whole.role.matrix and len(whole.shape) == 3 else [whole]
-    return found
+        parameters += _unstacked(whole) if whole.role.matrix and len(whole.shape) == 3 else [whole]
+    return parameters
 
 
 def _unstacked(stack: Parameter) -> list[Parameter]:
-    (count, rows, columns), found = stack.shape, []
+    (count, rows, columns), parameters = stack.shape, []
     for number in range(count):
         part = stack.source.part(f"{stack.name}#{number}", range(number * rows, (number + 1) * rows))
         view = View(part, stack.name, ((number, number + 1), (0, rows), (0, columns)))
-        found.append(replace(stack, shape=part.shape, source=part, within=view, expert=Expert(number, count)))
-    return found
+        parameters.append(replace(stack, shape=part.shape, source=part, within=view, expert=Expert(number, count)))
+    return parameters

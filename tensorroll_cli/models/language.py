@@ -3,18 +3,26 @@
 import math
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
+from ..runtime.documents import parse
 from ..runtime.errors import InputError, some
 from ..sources.checkpoint import Checkpoint
+from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.purpose import CLASSIFICATION, purpose_of
 from ..sources.special_tokens import SpecialTokens, special_tokens
 from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
 from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
+from .bare import refuse_missing_config
+from .description import Description
+from .families import FAMILIES, model_type
 from .families.base import Family, Settings
 from .mlx_layout import refuse_mlx_layout
 from .parameters import EMBEDDING, EXACT, HEAD, Parameter, Part, View
+from .steps import shape_before
 
 BUFFERS = re.compile(
     r".*\.(rotary_emb\.\w*(inv_freq|_cached)|attn\.(masked_)?bias|_extra_state"
@@ -25,7 +33,47 @@ _DRAFT_INPUT = "eh_proj.weight"
 """Only a layer that guesses further tokens has it."""
 
 
-class LanguageModel:
+def family_of(checkpoint: Checkpoint) -> type[Family] | None:
+    """For a vision model, that of its text."""
+    config = checkpoint.side_file("config.json")
+    text_config = config.get("text_config")
+    return FAMILIES.get(model_type(config | text_config if isinstance(text_config, dict) else config))
+
+
+def _configured_family(checkpoint: Checkpoint, purpose: str) -> Family:
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise InputError(f"{checkpoint.path}: a GGUF file cannot be {purpose}; give its safetensors checkpoint")
+    if not checkpoint.config:
+        refuse_missing_config(checkpoint)
+    name = model_type(checkpoint.config)
+    if name not in FAMILIES:
+        raise InputError(
+            f"{checkpoint.source.model}: the architecture {name!r} cannot be {purpose}, which needs a causal "
+            f"language model of these families: {', '.join(FAMILIES)}"
+        )
+    return parse(FAMILIES[name], checkpoint.config, checkpoint.folder / "config.json")
+
+
+class LanguageModel(Description):
+    """A checkpoint of a known family."""
+
+    has_standard_names = runs_in_transformers = True
+
+    @classmethod
+    def applies_to(cls, checkpoint: Checkpoint) -> bool:
+        return family_of(checkpoint) is not None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, purpose: str) -> Self:
+        family = _configured_family(checkpoint, purpose)
+        return cls(checkpoint, family, family.views(checkpoint.tensors))
+
+    @classmethod
+    def views_in(cls, checkpoint: Checkpoint) -> dict[str, View]:
+        with suppress(InputError):  # A config that its family does not take has no views; `of` says why.
+            return _configured_family(checkpoint, "read").views(checkpoint.tensors)
+        return {}
+
     def __init__(self, checkpoint: Checkpoint, family: Family, views: dict[str, View]) -> None:
         self._runs = defaultdict[str, list[View]](list)
         for view in views.values():
@@ -71,7 +119,7 @@ class LanguageModel:
                 role, name = one.role if len(whole.shape) == 2 else EXACT, self.family.bare_name(whole.name)
                 standard, gain = (name, None) if one.expert else (one.standard_name, one.gain)
                 one = Parameter(name, standard, whole.shape, role, layer=one.layer, source=whole, gain=gain)
-            found.setdefault(one.source.name, replace(one, shape=one.source_shape or one.shape, column_order=()))
+            found.setdefault(one.source.name, one.as_saved())
         return list(found.values())
 
     def apart(self, one: Parameter) -> list[Parameter]:
@@ -170,12 +218,13 @@ class LanguageModel:
     def _parameter(self, part: Part, tensor: Tensor, embedding: Tensor) -> Parameter:
         within = self._views.get(tensor.name)
         if within and tensor.dtype not in DTYPE_BITS:  # Its blocks are in the standard spelling, and are only copied.
-            part = replace(part, role=EXACT, transposed=False)
+            part = replace(part, role=EXACT, steps=())
         elif tensor.dtype not in ARRAY_TYPES:
             remedy = f"give a checkpoint in {', '.join(ARRAY_TYPES)}, or in F8_E4M3 with {tensor.name}_scale_inv"
             raise InputError(f"{tensor.name}: its dtype is {tensor.dtype}; {remedy}")
         shape = (*embedding.shape[:1], *part.shape) if part.role in (EMBEDDING, HEAD) else part.shape
-        if tensor.shape != (expected := part.source_shape or (shape[::-1] if part.transposed else shape)):
+        expected = shape_before(part.steps, shape)
+        if tensor.shape != expected:
             raise InputError(
                 f"{tensor.name}: its shape is {list(tensor.shape)}, but config.json implies {list(expected)}; "
                 "use the config that belongs to these weights"

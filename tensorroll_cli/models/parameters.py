@@ -1,13 +1,14 @@
 """A tensor of a language model, and what it does there."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt
 
 from ..runtime.documents import Document
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
+from .steps import Step, Steps, Transposed, shape_before
 
 
 @dataclass(frozen=True)
@@ -99,22 +100,25 @@ class Part:
     shape: tuple[int, ...]
     """In the standard spelling."""
     role: Role = EXACT
-    transposed: bool = False
-    order: tuple[int, ...] = ()
-    """A permutation of each run of that many rows; of values, in a vector."""
-    column_order: tuple[int, ...] = ()
-    """A permutation of each run of that many columns."""
-    added: float = 0
-    """To each of its values."""
+    steps: Steps = ()
+    """From the checkpoint's layout to the standard one."""
     layer: int | None = None
     expert: Expert | None = None
     """Its place, where the standard spelling stacks matrices: a layer's experts, or its heads."""
-    source_shape: tuple[int, ...] | None = None
-    """Where the checkpoint has the same values along other axes."""
-    logarithm: bool = False
-    """The checkpoint has log(-x) for each value x."""
     runs: int = 1
     """Its rows are so many matrices, one above the other, that have the same units."""
+
+    @property
+    def transposed(self) -> bool:
+        return Transposed() in self.steps
+
+    def then(self, step: Step) -> Self:
+        return replace(self, steps=(*self.steps, step))
+
+    def as_saved(self) -> Self:
+        """For a runtime that takes the checkpoint's layout, but for wanting matrices as [outputs, inputs]."""
+        kept = self.steps[:1] if self.transposed else ()
+        return replace(self, shape=shape_before(self.steps[len(kept) :], self.shape), steps=kept)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -100,14 +100,14 @@ class TooSmallError(InputError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allowance(Budget):
+class SizedBudget(Budget):
     """A budget, with the bytes that it comes to for one model."""
 
     bytes: int
     overhead: Overhead | None = None
 
     @classmethod
-    def of(cls, budget: Budget, size: int, overhead: Overhead | None = None) -> "Allowance":
+    def of(cls, budget: Budget, size: int, overhead: Overhead | None = None) -> "SizedBudget":
         return cls(**vars(budget), bytes=size, overhead=overhead)
 
     def limit(self, weights: int) -> int:

@@ -9,27 +9,29 @@ from ..runtime.errors import InputError, some
 from ..sources.tensor import ARRAY_TYPES
 from ..targets.target import Candidates, FlatTarget
 from .budget import Budget
-from .request import PlanOptions, settings_among
+from .request import FormatOptions, settings_among
 
 
 def _named(text: str, target: FlatTarget) -> list[str]:
     """A `*` stands for any characters."""
     if "*" not in text:
         return [target.format_name(text)]
-    known = list(dict.fromkeys(name for one in target.parameters for name in target.formats(one)))
-    if not (names := [name for name in known if fnmatchcase(name, text.strip().upper())]):
+    known = list(dict.fromkeys(name for parameter in target.parameters for name in target.formats(parameter)))
+    names = [name for name in known if fnmatchcase(name, text.strip().upper())]
+    if not names:
         raise InputError(f"--formats '{text}' matches no format of a {target.noun}; their names are like {some(known)}")
     return names
 
 
 class Rules:
-    def __init__(self, options: PlanOptions, target: FlatTarget) -> None:
+    def __init__(self, options: FormatOptions, target: FlatTarget) -> None:
         self._target, self._among = target, [name for text in options.format_names for name in _named(text, target)]
-        own = {one.source.name: one.source_names for one in target.parameters}
-        placed = {one.source.name: [target.place(one).tensor] for one in target.parameters} if options.set else {}
-        self._settings = settings_among(options.set, target.format_name, own, placed)
-        matrices = [one.source.name for one in target.parameters if one.role.matrix]
-        floats = {one.source.name for one in target.parameters if target.unquantizable(one)}
+        by_name = {parameter.source.name: parameter for parameter in target.parameters} if options.set else {}
+        source_names = {name: parameter.source_names for name, parameter in by_name.items()}
+        target_names = {name: [target.place(parameter).tensor] for name, parameter in by_name.items()}
+        self._settings = settings_among(options.set, target.format_name, source_names, target_names)
+        matrices = [name for name, parameter in by_name.items() if parameter.role.matrix]
+        floats = {name for name, parameter in by_name.items() if target.unquantizable(parameter)}
         for pattern, format, matched in self._settings:
             if not matched:
                 raise InputError(f"--set '{pattern}' matches no tensor; their names are like {some(matrices)}")
@@ -62,13 +64,14 @@ class Rules:
         wanted = target.format_name(budget.type) if budget.type else None
         if not lead.role.matrix:
             return self._exact(lead, wanted)
-        shapes = {one.stored_shape[-1]: target.formats(one) for one in together}
+        by_columns = {parameter.stored_shape[-1]: target.formats(parameter) for parameter in together}
+        lead_formats = by_columns[lead.stored_shape[-1]]
 
         def refusal(name: str) -> str | None:
-            if name not in shapes[lead.stored_shape[-1]]:
+            if name not in lead_formats:
                 return target.why_not(lead, name)
-            causes = (own[name].refusal(columns, largest) for columns, own in shapes.items())
-            return next(filter(None, causes), None) or target.objection(lead, shapes[lead.stored_shape[-1]][name])
+            causes = (formats[name].refusal(columns, largest) for columns, formats in by_columns.items())
+            return next(filter(None, causes), None) or target.objection(lead, lead_formats[name])
 
         for pattern, format, matched in self._settings:
             if not matched.isdisjoint(names):

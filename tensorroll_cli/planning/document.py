@@ -21,8 +21,8 @@ from ..runtime.documents import Document, OutputDocument, StatedShape, StatedSiz
 from ..runtime.errors import InputError, nearest
 from ..sources.location import Source
 from ..sources.scan import Scan
+from ..statistics.references import StatisticsFiles, StatisticsRef
 from ..targets.target import Overhead, TargetOptions
-from .importance import GuideFiles, GuideRef
 
 Decision = Literal[
     "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED", "SPLIT"
@@ -73,7 +73,7 @@ class TensorPlan(Document):
     decision: Annotated[Decision, BeforeValidator(_decision_named)]
     format: FormatName | None = None
     cost_params: CostParams | None = None
-    guide: GuideRef | None = None
+    guide: StatisticsRef | None = None
     # These are for the roll container.
     axis: NonNegativeInt | None = None
     halves: tuple["TensorPlan", "TensorPlan"] | None = None
@@ -117,7 +117,7 @@ class Plan(OutputDocument):
     target: TargetName | None = None
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
-    guide_files: GuideFiles = GuideFiles()
+    guide_files: StatisticsFiles = StatisticsFiles()
     budget: str | None = None
     budget_bytes: int | None = None
     bytes: StatedSize | None = None

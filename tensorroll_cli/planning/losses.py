@@ -1,80 +1,101 @@
 """Puts every tensor's measured errors on one scale, so that the solver can trade them."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
+from typing import NamedTuple
 
 from ..formats.protocol import RowFormat
 from ..models.parameters import HEAD, Parameter
 from ..runtime.errors import some
 from ..runtime.jobs import Jobs, Resources
+from ..runtime.memory import Footprint
 from ..runtime.observer import warn
-from .importance import GuideRef, Importances
+from ..statistics import Statistics
+from ..statistics.references import MeasuredRef, StatisticsRef
 from .measuring import Measure, Measurement, measure_parameter, measuring_footprint
+from .protocol import measuring_section
 from .sensitivity import sensitivity
-
-_Job = tuple[Parameter, list[RowFormat], GuideRef | None]
 
 
 @dataclass(frozen=True)
 class Losses:
     by_format: dict[RowFormat, float]
-    guide: GuideRef | None
+    reference: StatisticsRef | None
     note: str | None
 
 
-def _measure(importances: Importances, measure: Measure, job: _Job) -> Measurement:
-    parameter, formats, ref = job
-    found = Measurement({})
-    for group in sorted({format.ordered_in for format in formats}, key=lambda group: group or 0):
-        alike = [format for format in formats if format.ordered_in == group]
-        more = measure_parameter(parameter, alike, importances.prepare(ref, parameter.shape, group), measure)
-        found = more._replace(relative=found.relative | more.relative)
-    return found
+class _Job(NamedTuple):
+    parameter: Parameter
+    formats: list[RowFormat]
+    """Those that lose something."""
+    reference: StatisticsRef | None
 
 
-def weigh(
+def _job(parameter: Parameter, formats: set[RowFormat], statistics: Statistics) -> _Job:
+    if not parameter.role.matrix:
+        return _Job(parameter, [], None)
+    lossy = [format for format in formats if format.name not in ("F32", parameter.source.dtype)]
+    return _Job(parameter, lossy, statistics.reference_for(parameter))
+
+
+def _measure(statistics: Statistics, measure: Measure, job: _Job) -> Measurement:
+    """Formats that round their columns in one order share a factor."""
+    measurement = Measurement({})
+    for group in sorted({format.ordered_in for format in job.formats}, key=lambda group: group or 0):
+        formats = [format for format in job.formats if format.ordered_in == group]
+        importance = statistics.importance(job.reference, job.parameter.shape, group)
+        more = measure_parameter(job.parameter, formats, importance, measure)
+        measurement = more._replace(relative=measurement.relative | more.relative)
+    return measurement
+
+
+def measure_losses(
     parameters: Sequence[Parameter],
     formats: Sequence[set[RowFormat]],
-    layers: int,
-    importances: Importances,
+    statistics: Statistics,
     measure: Measure,
     resources: Resources,
-) -> list[Losses]:
-    """With statistics a loss estimates KL divergence; without, it is relative error times a prior."""
-    tied = all(one.role != HEAD for one in parameters)
-    refs = [importances.best_for(one) if one.role.matrix else None for one in parameters]
+) -> dict[str, Losses]:
+    """By source tensor. With Hessians a loss estimates KL divergence; without, it is relative error times a prior."""
+
+    def footprint(job: _Job) -> Footprint:
+        has_factor = isinstance(job.reference, MeasuredRef)
+        return measuring_footprint(job.parameter, statistics.factor_bytes(job.parameter.shape) if has_factor else 0)
 
     measuring = Jobs[_Job](
         "Measuring",
-        partial(_measure, importances, measure),
-        key=lambda job: job[0].source.name,
-        size=lambda job: job[0].source.bytes,
-        footprint=lambda job: measuring_footprint(
-            job[0], importances.factor_bytes(job[0].shape) if job[2] and job[2].statistics else 0
-        ),
+        partial(_measure, statistics, measure),
+        key=lambda job: job.parameter.source.name,
+        size=lambda job: job.parameter.source.bytes,
+        footprint=footprint,
         result_bytes=2048,
     )
-    lossy = [
-        [format for format in own if format.name not in ("F32", one.source.dtype) and one.role.matrix]
-        for one, own in zip(parameters, formats, strict=True)
-    ]
-    jobs, kept = list(zip(parameters, lossy, refs, strict=True)), importances.measuring_section(resources)
-    found = [Measurement(*one) for one in measuring.run(jobs, kept, resources)]
-    priors = [sensitivity(one, layers, tied) for one in parameters]
-    # A tensor whose statistics are too thin is taken to be like the typical one.
-    typical = statistics.median(
-        [one.whole / prior for one, prior in zip(found, priors, strict=True) if one.whole] or [1]
-    )
+    jobs = [_job(parameter, offered, statistics) for parameter, offered in zip(parameters, formats, strict=True)]
+    results = measuring.run(jobs, measuring_section(statistics, resources), resources)
+    measurements = [Measurement(*result) for result in results]
 
-    losses, thin = [], defaultdict(list)
-    for parameter, own, ref, one, prior in zip(parameters, formats, refs, found, priors, strict=True):
-        weight = typical * prior if one.whole is None else one.whole
-        losses.append(Losses({f: float(f"{weight * one.relative.get(f.name, 0):.5g}") for f in own}, ref, one.note))
-        if one.note:
-            thin[one.note].append(parameter.source.name)
+    losses, thin = {}, defaultdict(list)
+    for job, offered, measurement, whole in zip(
+        jobs, formats, measurements, _whole_losses(parameters, measurements), strict=True
+    ):
+        name = job.parameter.source.name
+        by_format = {format: float(f"{whole * measurement.relative.get(format.name, 0):.5g}") for format in offered}
+        losses[name] = Losses(by_format, job.reference, measurement.note)
+        if measurement.note:
+            thin[measurement.note].append(name)
     for note, names in thin.items():
         warn(f"{some(names)}: {note}")
     return losses
+
+
+def _whole_losses(parameters: Sequence[Parameter], measurements: Sequence[Measurement]) -> list[float]:
+    """Of leaving each tensor out. One whose statistics are too thin is taken to be like the typical one."""
+    layers = max(parameter.layer or 0 for parameter in parameters) + 1
+    tied = all(parameter.role != HEAD for parameter in parameters)
+    priors = [sensitivity(parameter, layers, tied) for parameter in parameters]
+    pairs = list(zip((measurement.whole for measurement in measurements), priors, strict=True))
+    typical = median([whole / prior for whole, prior in pairs if whole] or [1])
+    return [typical * prior if whole is None else whole for whole, prior in pairs]

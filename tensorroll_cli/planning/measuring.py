@@ -13,8 +13,7 @@ from ..models.parameters import Parameter
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Values, as_matrix, widened
-from ..sources.windows import in_runs
-from .importance import MatrixImportance
+from ..statistics.matrix import MatrixImportance
 
 Measure = Callable[[Values, Sequence[RowFormat], Importance], Sequence[NDArray[np.float64]]]
 """For each format, the loss of each row once it is encoded."""
@@ -51,7 +50,9 @@ def read_rows(parameter: Parameter, rows: Sequence[int]) -> Values:
         values = np.concatenate([parameter.source.read(band).take(rows, axis=1) for band in bands]).T
     else:
         values = parameter.source.read(*(range(row, row + 1) for row in rows))
-    return values[:, in_runs(order, values.shape[1])] if (order := parameter.column_order) else values
+    for step in parameter.steps:
+        values = step.on_sample(values)
+    return values
 
 
 def measure_parameter(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..runtime.errors import TensorRollError
 from ..runtime.sizes import show_size
-from .budget import Allowance, Budget, TooSmallError
+from .budget import Budget, SizedBudget, TooSmallError
 from .document import Plan
 
 _TRIALS = 4
@@ -42,7 +42,7 @@ def smallest_plan(budget: Budget, planned: Callable[[Budget], Plan], measure: Ca
     @cache
     def loss_at(size: int) -> float:
         try:
-            return _loss(planned(Allowance.of(budget, size)))
+            return _loss(planned(SizedBudget.of(budget, size)))
         except TooSmallError:
             return math.inf
 
@@ -51,7 +51,7 @@ def smallest_plan(budget: Budget, planned: Callable[[Budget], Plan], measure: Ca
         while high > low * _RESOLUTION + 1:
             middle = round(math.sqrt(low * high + 1))
             low, high = (low, middle) if loss_at(middle) <= loss < math.inf else (middle, high)
-        return planned(Allowance.of(budget, high))
+        return planned(SizedBudget.of(budget, high))
 
     usual = loss_at((largest.weights or 0) * _FIRST_BITS // 8)
     plan = first_with(_AIM * limit if largest.estimated_kl is not None else min(usual, 1e30))

@@ -11,7 +11,7 @@ from ..runtime.claims import Seal
 from ..runtime.sizes import show_size
 from ..sources.card import Card
 from ..sources.location import Source
-from ..targets.target import Customs
+from ..targets.target import Publishing
 from . import plot
 from .ledger import Release, Row
 
@@ -43,7 +43,7 @@ def _named(source: Source) -> str:
     return f"[{_text(source.name)}](https://huggingface.co/{source.hub_id})" if source.hub_id else _text(source.name)
 
 
-def _front_matter(source: Source, customs: Customs) -> str:
+def _front_matter(source: Source, publishing: Publishing) -> str:
     """A local model has no place in the Hub's tree, but the base that its own card names has."""
     card, own = source.card or Card(), source.adapter or source
     bases = [own.hub_id or source.hub_id] if own.hub_id or source.hub_id else list(card.base_models or ())
@@ -56,7 +56,7 @@ def _front_matter(source: Source, customs: Customs) -> str:
         "license_link": card.license_link,
         "language": source.languages,
         "pipeline_tag": card.task,
-        "tags": list(customs.tags),
+        "tags": list(publishing.tags),
     }
     return f"---\n{yaml.safe_dump({key: one for key, one in keys.items() if one}, sort_keys=False, width=1 << 20)}---"
 
@@ -95,16 +95,16 @@ def _method(release: Release) -> str:
     return said
 
 
-def card(release: Release, source: Source, customs: Customs, commands: Sequence[Sequence[str]]) -> bytes:
+def card(release: Release, source: Source, publishing: Publishing, commands: Sequence[Sequence[str]]) -> bytes:
     own, repository = release.own, release.repository
-    usual = next((row for row in own if row.label and row.label == customs.usual), own[len(own) // 2])
+    usual = next((row for row in own if row.label and row.label == publishing.usual), own[len(own) // 2])
     context = usual.overhead.context if usual.overhead else 0
-    running = [line.format(path=usual.name, context=context) for line in customs.commands]
+    running = [line.format(path=usual.name, context=context) for line in publishing.commands]
     fetched = re.sub(r"-00001-of-", "-*-of-", usual.name) + "/*" * any("/" in one.path for one in usual.files)
     merged = f", with the LoRA adapter {_named(source.adapter)} merged in" if source.adapter else ""
     padded = [_text(str(row.ending)) for row in own if row.padded]
     blocks = [
-        _front_matter(source, customs),
+        _front_matter(source, publishing),
         f"# {_text(repository)}",
         f"Quantized versions of {_named(source)}{merged}, made with tensorroll.",
         *[_LABELS] * any(row.label for row in own),

@@ -97,8 +97,8 @@ class ReleaseFolder(ExitStack):
             self.release, self._superseded = fresh, self.release.own
         # Those of a replaced release may be another model's.
         self._licences = {name: text for name, text in licences.items() if changed or not is_present(self.path / name)}
-        self.work = self._work.for_recipe(fresh.recipe)
-        self.statistics = self._work.statistics(fresh.recipe)
+        self.work = self._work.for_recipe(self.release.recipe)
+        self.statistics = self._work.statistics(self.release.recipe)
         remove_abandoned_scratch(self.path)
         for ending in ladder:
             self.take_in(ending)
@@ -213,7 +213,7 @@ class ReleaseFolder(ExitStack):
         except OccupiedError:
             warn(f"{path} has been edited, and stays as it is; the new card is {self._work.lasting / card.NAME}")
             path = self._work.path / card.NAME
-        write_whole(path, card.card(release, recipe.source, kind.customs, recipe.commands(release)))
+        write_whole(path, card.card(release, recipe.source, kind.publishing, recipe.commands(release)))
         self._work.finish()
 
 

@@ -60,7 +60,7 @@ class Release(Document):
     @property
     def repository(self) -> str:
         """The name that is suggested for it."""
-        return f"{self.stem}-{target_named(self.target).customs.ending}"
+        return f"{self.stem}-{target_named(self.target).publishing.ending}"
 
     def with_rows(self, *rows: Row) -> Self:
         """Each takes the place of one of its name and origin, and of one that has the same files."""

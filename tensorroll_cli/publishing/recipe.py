@@ -59,7 +59,7 @@ class Recipe:
         return {name: read_bytes(path) for name, path in paths.items() if LEGAL.fullmatch(name)}
 
     def _given(self, key: str) -> str | None:
-        given = dict(self.options.for_target(str(self.options.target)).metadata or ())
+        given = dict(self.options.target_options.metadata or ())
         return given[key].removeprefix("str:") if key in given else None
 
     @property
@@ -79,7 +79,7 @@ class Recipe:
         """One for each --context. Files go by their names alone."""
         source, asked = self.model.source, defaultdict[str, list[str]](list)
         # A GGUF file may know the Hub id of the checkpoint that it was converted from, but is not to be had there.
-        from_hub = source.hub_revision or (source.hub_id and self.model.converted is None)
+        from_hub = source.hub_revision or (source.hub_id and self.model.runs_in_transformers)
         model = _public(source) if from_hub else as_argument(Path(source.model).name)
         first = ["tensorroll", "release", model, "-o", f"{release.repository}/"]
         first += ["--revision", source.revision] if from_hub and source.revision else []

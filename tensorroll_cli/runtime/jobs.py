@@ -9,7 +9,6 @@ from .journal import Facts, Journal, Section
 from .memory import Footprint, Memory
 from .observer import stage
 from .parallel import Job, Result, largest, light, run_jobs, usable_cores
-from .shelf import Shelf
 
 _TASK_BYTES = 16 << 20
 
@@ -39,7 +38,6 @@ class Resources:
     memory: Memory = field(default_factory=Memory)
     cluster: Cluster | None = None
     journal: Journal | None = None
-    shelf: Shelf | None = None
 
     def run_here(self, label: str, work: Callable[[Job], Result], jobs: Sequence[Job], *sizes: Any) -> list[Result]:
         return run_jobs(self.threads, self.memory, label, work, jobs, *sizes)

@@ -22,7 +22,7 @@ class Observer:
         logging.getLogger("tensorroll").info(message)
 
 
-class _Unheard(Observer):
+class _WithoutWarnings(Observer):
     def __init__(self, outer: Observer) -> None:
         self._outer = outer
 
@@ -48,9 +48,9 @@ def stage(label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """For work that only tries something out: its progress shows, and its warnings do not."""
-    token = current.set(_Unheard(current.get()))
+    token = current.set(_WithoutWarnings(current.get()))
     try:
         yield
     finally:

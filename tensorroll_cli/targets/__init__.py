@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..models import Model
 from ..runtime.errors import InputError, nearest
-from ..runtime.observer import unheard
+from ..runtime.observer import without_warnings
 from .artifact import Artifact, Files
 from .compressed_tensors import CompressedTensorsTarget
 from .gguf import GgufTarget
@@ -32,12 +32,12 @@ def holds_trees(name: str | None) -> bool:
 
 
 def usual_target(model: Model, trees: bool = False) -> type[Target]:
-    return GgufTarget if (model.is_language_model or model.converted) and not trees else RollTarget
+    return GgufTarget if model.is_language_model and not trees else RollTarget
 
 
 def preset_bytes(target: Target, preset: str) -> int:
     """A preset is the size of a GGUF file, whatever is to be written."""
-    with unheard():
+    with without_warnings():
         return (target if isinstance(target, GgufTarget) else GgufTarget(target.model)).preset_bytes(preset)
 
 

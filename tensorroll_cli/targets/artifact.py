@@ -11,6 +11,7 @@ from ..formats.forms import StorageForm
 from ..formats.protocol import RowFormat
 from ..models.language import LanguageModel
 from ..models.parameters import Padding
+from ..models.steps import Steps, shape_before
 from ..runtime.documents import Document
 from ..runtime.errors import DamagedError, some
 from ..sources.file_type import file_type
@@ -42,18 +43,13 @@ class Restorable:
     shape: tuple[int, ...]
     """As stored, but for any padding."""
     parts: tuple[Encoding, ...]
-    transposed: bool = False
-    order: tuple[int, ...] = ()
-    added: float = 0
+    steps: Steps = ()
     slices: Slices | None = None
     """Its place, naming every axis, where it is only one band of the tensor of that name."""
-    column_order: tuple[int, ...] = ()
-    source_shape: tuple[int, ...] | None = None
-    logarithm: bool = False
 
     @property
     def restored_shape(self) -> tuple[int, ...]:
-        return self.source_shape or self.shape[:: -1 if self.transposed else 1]
+        return shape_before(self.steps, self.shape)
 
 
 class StoredTensor(Document):

@@ -11,6 +11,18 @@ from typing import Literal, NamedTuple
 from pydantic import PositiveInt
 
 from ..models.parameters import Padding, Parameter, Widths
+from ..models.steps import (
+    ColumnsReordered,
+    NegativeExponential,
+    Raised,
+    Reshaped,
+    RowsReordered,
+    Step,
+    Steps,
+    Transposed,
+    reordering_columns,
+    reordering_rows,
+)
 from ..runtime.documents import Document, StatedShape, load_json, parse
 from ..runtime.errors import InputError
 from ..sources.windows import Slices
@@ -44,6 +56,32 @@ class Origin(Document):
     """The source has log(-x) for each value x."""
     padding: Padding | None = None
 
+    def steps(self, shape: tuple[int, ...]) -> Steps:
+        """For a tensor that the file has in that shape. The stored keys leave only this order of steps."""
+        steps: list[Step] = [Transposed()] if self.transposed else []
+        steps += [Reshaped(self.shape, shape)] if self.shape else []
+        steps += [*reordering_rows(self.order or ()), *reordering_columns(self.column_order or ())]
+        steps += [Raised(self.added)] if self.added else []
+        steps += [NegativeExponential()] if self.logarithm else []
+        return tuple(steps)
+
+
+def _stored_keys(step: Step) -> dict[str, object]:
+    match step:
+        case Transposed():
+            return {"transposed": True}
+        case Reshaped():
+            return {"shape": step.before}
+        case RowsReordered():
+            return {"order": step.order}
+        case ColumnsReordered():
+            return {"column_order": step.order}
+        case Raised():
+            return {"added": step.by}
+        case NegativeExponential():
+            return {"logarithm": True}
+    raise NotImplementedError(f"{KEY} has no key for {step}")
+
 
 class Origins(Document):
     origins_version: Literal[1] = 1
@@ -54,42 +92,42 @@ class Origins(Document):
     def of(self, name: str) -> Origin | None:
         if name in self.tensors or not (layer := re.search(r"\.(\d+)\.", name)):
             return self.tensors.get(name)
-        found = self.tensors.get(name.replace(layer[0], ".*.", 1))
-        return found and found.model_copy(update={"source": found.source.replace("*", layer[1], 1)})
+        general = self.tensors.get(name.replace(layer[0], ".*.", 1))
+        return general and general.model_copy(update={"source": general.source.replace("*", layer[1], 1)})
 
 
-def _source(one: Parameter, heights: Mapping[str, int]) -> dict[str, object]:
-    if view := one.within:
+def _place_in_source(parameter: Parameter, heights: Mapping[str, int]) -> dict[str, object]:
+    view, expert = parameter.within, parameter.expert
+    if view:
         rows, in_matrix = view.slices and view.slices[-2], len(view.slices or ()) == 2
-        step = heights[view.whole] // one.expert.of if one.expert and in_matrix else None
-        return {"source": view.whole, "rows": rows, "step": step, "parity": view.parity}
-    if one.expert:
-        return {"source": one.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
-    return {"source": one.source.name}
+        step = heights[view.whole] // expert.of if expert and in_matrix else None
+        turned = {"transposed": True} if view.transposed else {}
+        return {"source": view.whole, "rows": rows, "step": step, "parity": view.parity, **turned}
+    if expert:
+        return {"source": parameter.source.name.replace(".experts.0.", ".experts.#.", 1), "experts": True}
+    return {"source": parameter.source.name}
 
 
 def describe(parameters: Sequence[Parameter], named: Callable[[Parameter], str], padded: Widths | None = None) -> str:
     """`named` gives a parameter's name in the file."""
-    names, tensors = {one.source.name: named(one) for one in parameters}, dict[str, Origin]()
+    names = {parameter.source.name: named(parameter) for parameter in parameters}
     dtypes, heights = defaultdict(set), Counter[str]()
-    for one in parameters:
-        dtypes[named(one)].add(one.source.dtype if one.source.numeric else "F32")
-        heights[one.source_names[-1]] += one.source.shape[0]
-    for one in (one for one in parameters if not (one.expert and one.expert.number)):
-        changes: dict[str, object] = {
-            "transposed": one.transposed or (one.within and one.within.transposed),
-            "order": one.order,
-            "column_order": one.column_order,
-            "padding": one.padding,
-        }
-        changes |= {"added": one.added, "shape": one.source_shape, "logarithm": one.logarithm}
-        facts = {key: value for key, value in changes.items() if value} | {"twin": names.get(one.twin or "")}
-        dtype = "F32" if len(own := dtypes[named(one)]) > 1 else min(own)
-        origin = Origin.model_validate({"dtype": dtype, **facts, **_source(one, heights)})
-        name, source = (text.replace(f".{one.layer}.", ".*.", 1) for text in (named(one), origin.source))
-        general = origin.model_copy(update={"source": source})
-        if tensors.setdefault(name, general) != general:
-            tensors[named(one)] = origin
+    for parameter in parameters:
+        dtypes[named(parameter)].add(parameter.source.dtype if parameter.source.numeric else "F32")
+        heights[parameter.source_names[-1]] += parameter.source.shape[0]
+    tensors = dict[str, Origin]()
+    for parameter in parameters:
+        if parameter.expert and parameter.expert.number:  # The first stands for its stack.
+            continue
+        name = named(parameter)
+        keys = {key: value for step in parameter.steps for key, value in _stored_keys(step).items()}
+        keys |= _place_in_source(parameter, heights)
+        keys |= {"padding": parameter.padding, "twin": names.get(parameter.twin or "")}
+        origin = Origin.model_validate(keys | {"dtype": "F32" if len(dtypes[name]) > 1 else min(dtypes[name])})
+        any_layer = f".{parameter.layer}.", ".*.", 1
+        general = origin.model_copy(update={"source": origin.source.replace(*any_layer)})
+        if tensors.setdefault(name.replace(*any_layer), general) != general:
+            tensors[name] = origin
     return compact(Origins(tensors=tensors, padded=padded).as_json())
 
 
@@ -111,30 +149,23 @@ class Held(NamedTuple):
 
 def restorables_of(path: Path, origins: Origins, held: Mapping[str, Held]) -> list[Restorable]:
     """A file that does not say where its tensors came from gives them in F32, under its own names."""
-    twins = {name: held[one.twin] for name, one in origins.tensors.items() if one.twin and one.twin in held}
+    tensors = dict(held)
+    for name, twin in ((name, origin.twin) for name, origin in origins.tensors.items()):
+        if twin and twin in held:
+            tensors.setdefault(name, held[twin])
     bands = defaultdict[str, list[Restorable]](list)
-    for name, tensor in (*held.items(), *(one for one in twins.items() if one[0] not in held)):
+    for name, tensor in tensors.items():
         if origin := origins.of(name) if origins.tensors else Origin(source=name, dtype="F32"):
             if (origin.experts or origin.rows) and len(tensor.shape) not in ((3,) if origin.experts else (2, 3)):
                 raise InputError(f"{path}: {name} is said to be a stack of experts, but is not; build it again")
             for band in _of_origin(tensor, origin):
                 bands[band.name].append(band)
-    return [band for own in bands.values() for band in _in_order(own)]
+    return [band for of_one_source in bands.values() for band in _in_order(of_one_source)]
 
 
 def _of_origin(tensor: Held, origin: Origin) -> Iterator[Restorable]:
-    whole = Restorable(
-        origin.source,
-        origin.dtype,
-        shape := tensor.shape,
-        (tensor.encoding(None),),
-        bool(origin.transposed),
-        origin.order or (),
-        origin.added or 0,
-        column_order=origin.column_order or (),
-        source_shape=origin.shape,
-        logarithm=bool(origin.logarithm),
-    )
+    shape = tensor.shape
+    whole = Restorable(origin.source, origin.dtype, shape, (tensor.encoding(None),), origin.steps(shape))
     if not (origin.experts or origin.rows):
         yield _as_half(whole, origin.parity, -1)
         return
@@ -159,7 +190,7 @@ def _as_half(tensor: Restorable, parity: int | None, axis: int) -> Restorable:
     shape[axis], slices[axis] = 2 * length, (parity * length, (parity + 1) * length)
     order = (*range(0, 2 * length, 2), *range(1, 2 * length, 2))
     half = replace(tensor, shape=tuple(shape), parts=(tensor.parts[0]._replace(slices=tuple(slices)),))
-    return replace(half, column_order=order) if axis else replace(half, order=order)
+    return replace(half, steps=(*tensor.steps, ColumnsReordered(order) if axis else RowsReordered(order)))
 
 
 def _in_order(bands: list[Restorable]) -> Iterator[Restorable]:

@@ -47,7 +47,7 @@ class Overhead(Document):
         return self.cache + self.compute
 
 
-class Customs(NamedTuple):
+class Publishing(NamedTuple):
     """How such artifacts are published."""
 
     ladder: tuple[tuple[str, str], ...]
@@ -81,7 +81,7 @@ class Target(ABC):
     checksummed: ClassVar[bool] = True
     pads: ClassVar[bool] = False
     activity: ClassVar[str] = "Encoding"
-    customs: ClassVar[Customs] = Customs(
+    publishing: ClassVar[Publishing] = Publishing(
         tuple(("bits", bits) for bits in "34568"),
         "tensorroll",
         ("tensorroll",),
@@ -92,12 +92,18 @@ class Target(ABC):
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         """`source` is the identity that a document gives the model."""
         self.model, self.source, self.options = model, source or model.source, options or TargetOptions()
+        self.dropped = dict(model.checkpoint.dropped) if model.source.model else {}
+        """Source tensor to reason."""
         if self.options.padded and not self.pads:
             raise InputError(f"a {self.noun} cannot be padded; remove `padded` from `target_options`")
         if self.options.carried and not self.holds_trees:
             raise InputError(
                 f"only a roll container takes `carried`; for a {self.noun}, remove it from `target_options`"
             )
+
+    def carrying(self) -> Self:
+        """With the checkpoint's small files inside the artifact, if that is where it keeps them."""
+        return self
 
     def with_options(self, options: TargetOptions) -> Self:
         """Those that the planner has made of its own, by padding and labelling."""
@@ -107,9 +113,21 @@ class Target(ABC):
         """Its options, with the label of a file of that preset or format or, failing that, of that size."""
         return self.options
 
+    @property
+    def padding_note(self) -> str | None:
+        return None
+
     def overhead(self, context: int | None) -> Overhead | None:
         """None where its runtime's is not known."""
         return None
+
+    @classmethod
+    def check_container_flags(cls, flags: Sequence[str]) -> None:
+        """Those that were given, of the flags that only a roll container can obey."""
+        if flags and not cls.holds_trees:
+            raise InputError(
+                f"a {cls.noun} is no roll container, so it has no use for {', '.join(flags)}; give --target roll"
+            )
 
     @classmethod
     def accepted(cls, options: TargetOptions) -> TargetOptions:
@@ -147,7 +165,6 @@ class TreeTarget(Target):
     holds_trees = True
 
     def carrying(self) -> Self:
-        """With all the checkpoint's small files."""
         try:
             names = tuple(self.model.checkpoint.small_files())
         except InputError as error:
@@ -195,8 +212,6 @@ class FlatTarget(Target):
         self.parameters: Sequence[Parameter] = ()
         self.constants: dict[str, tuple[float, ...]] = {}
         """F32 tensors that come from the config."""
-        self.dropped = dict(model.checkpoint.dropped) if model.source.model else {}
-        """Source tensor to reason."""
 
     @classmethod
     @abstractmethod
@@ -233,10 +248,6 @@ class FlatTarget(Target):
     def padded_variants(self) -> Sequence[Self]:
         """The ways to pad the model that would allow more formats, the least padded first."""
         return ()
-
-    @property
-    def padding_note(self) -> str | None:
-        return None
 
     def objection(self, parameter: Parameter, format: RowFormat) -> str | None:
         """Why the planner must not give it one of its `formats` that could hold its rows."""

@@ -16,8 +16,8 @@ from tensorroll_cli.calibration.devices import torch_session
 from tensorroll_cli.calibration.network import Network
 from tensorroll_cli.calibration.progress import Progress
 from tensorroll_cli.calibration.text import Text
-from tensorroll_cli.planning.statistics import Statistics
 from tensorroll_cli.runtime.journal import Section
+from tensorroll_cli.statistics.file import StatisticsFile
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
 KINDS = {
@@ -96,7 +96,7 @@ def test_the_sweep_finds_what_one_whole_backward_pass_finds(kind, tmp_path, monk
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_each_fused_expert_is_measured_on_its_own_tokens(kind, tmp_path, monkeypatch):
     """Two tokens reach at most four of eight experts. An expert's gradient lies in the span of its own inputs."""
-    monkeypatch.setattr(experts.Lender, "lend", lambda self: None)
+    monkeypatch.setattr(experts.SharedTokens, "show_to_every_expert", lambda self: None)
     folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind] | {"num_local_experts": 8})
     found = swept(folder, tokens := torch.tensor([[7, 300]]), monkeypatch, False)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
@@ -194,7 +194,7 @@ def test_the_text_part_of_a_vision_model(cli, tmp_path, monkeypatch):
     config = transformers.LlavaConfig(text_config=text, vision_config=vision, image_token_index=415)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     cli("calibrate", folder, "-o", "m.stats")
-    matrices = Statistics(tmp_path / "m.stats").manifest.matrices
+    matrices = StatisticsFile(tmp_path / "m.stats").manifest.matrices
     assert len(matrices) == 2 + 2 * 7
     assert all("language_model" in name and one.samples for name, one in matrices.items())
 

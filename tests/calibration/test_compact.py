@@ -15,9 +15,10 @@ from tensorroll_cli.calibration.progress import Progress
 from tensorroll_cli.calibration.sizes import Sizes
 from tensorroll_cli.calibration.sums import Sums
 from tensorroll_cli.formats.low_rank import LowRank, weighted_sum, whole
-from tensorroll_cli.planning import importance, statistics
 from tensorroll_cli.runtime.journal import Section
-from tensorroll_cli.runtime.shelf import Shelf
+from tensorroll_cli.statistics import file as statistics
+from tensorroll_cli.statistics import matrix
+from tensorroll_cli.statistics.factor_cache import FactorCache
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
@@ -81,7 +82,9 @@ def test_joined_matrices_keep_their_rank():
 def test_a_real_layers_statistics_take_under_a_tenth_of_it(matrices, experts):
     shapes = [*((shape, False) for shape in matrices), *((shape, True) for shape in experts)]
     entries = [statistics.MatrixEntry(weights="", shape=one[0], rank=statistics.rank_for(*one)) for one in shapes]
-    manifest = statistics.Manifest(model="", text="", tokens=1, matrices={str(n): e for n, e in enumerate(entries)})
+    manifest = statistics.StatisticsManifest(
+        model="", text="", tokens=1, matrices={str(n): e for n, e in enumerate(entries)}
+    )
     assert statistics.Writer(-1, manifest).bytes < 0.1 * sum(2 * rows * columns for (rows, columns), _ in shapes)
 
 
@@ -96,7 +99,7 @@ def wide(tmp_path_factory):
 def test_low_rank_does_nearly_as_well_as_whole_in_each_target(cli, wide, monkeypatch):
     monkeypatch.setattr(statistics, "WHOLE_COLUMNS", 4096)
     tensorroll.calibrate(wide, "whole.stats", tokens=2000)
-    low, full = (statistics.Statistics(path) for path in (wide / "m.stats", wide.cwd() / "whole.stats"))
+    low, full = (statistics.StatisticsFile(path) for path in (wide / "m.stats", wide.cwd() / "whole.stats"))
     assert low.read(DOWN, low.shape(DOWN)).hessian.rank == 512 and full.manifest.matrices[DOWN].rank is None
     for output, asked in (
         ("{}.gguf", ("--type", "Q3_K")),
@@ -112,14 +115,14 @@ def test_low_rank_does_nearly_as_well_as_whole_in_each_target(cli, wide, monkeyp
 
 @pytest.mark.parametrize("target", ["gguf", "compressed-tensors"])
 def test_a_matrix_is_factored_once_for_a_ladder(cli, wide, tmp_path, monkeypatch, target):
-    calls, factorize = [], importance.factorize
-    monkeypatch.setattr(importance, "factorize", lambda *args, **more: calls.append(1) or factorize(*args, **more))
+    calls, factorize = [], matrix.factorize
+    monkeypatch.setattr(matrix, "factorize", lambda *args, **more: calls.append(1) or factorize(*args, **more))
     command = "quantize", wide, "--target", target, "--stats", wide / "m.stats", "--bits", 6.5, "--bits", 7, "--bits", 8
     cli(*command, "-o", "kept-{budget}")
     in_floats = target == "compressed-tensors"  # Its embedding.
-    assert len(calls) == len(statistics.Statistics(wide / "m.stats").manifest.matrices) - in_floats
+    assert len(calls) == len(statistics.StatisticsFile(wide / "m.stats").manifest.matrices) - in_floats
     assert not list(tmp_path.glob("*.journal*"))
-    monkeypatch.setattr(Shelf, "put", lambda *_: None)
+    monkeypatch.setattr(FactorCache, "put", lambda *_: None)
     cli(*command, "-o", "again-{budget}")
     kept, again = (
         [json.loads(path.read_text())["artifacts"][0]["sha256"] for path in sorted(tmp_path.glob(f"{name}*.run.json"))]
@@ -128,14 +131,15 @@ def test_a_matrix_is_factored_once_for_a_ladder(cli, wide, tmp_path, monkeypatch
     assert len(kept) == 3 and kept == again
 
 
-def test_the_shelf_gives_nothing_that_is_damaged_and_leaves_room(tmp_path):
-    (shelf := Shelf(tmp_path, 0)).put("a", {"values": np.arange(999)})
-    assert shelf.get("a")["values"][-1] == 998 and shelf.get("b") is None
+def test_the_cache_gives_nothing_that_is_damaged_and_leaves_room(tmp_path):
+    made = matrix.MatrixStatistics(np.eye(32, dtype=np.float32), np.arange(999), 0.1).importance(None)
+    (cache := FactorCache(tmp_path, 0)).put("a", made)
+    assert cache.get("a").shares[-1] == 998 and cache.get("b") is None
     (path,) = tmp_path.iterdir()
     for damaged in (path.read_bytes().replace(b"\xe6\x03", b"\xe7\x03"), path.read_bytes()[:500], b""):
         path.write_bytes(damaged)
-        assert shelf.get("a") is None
-    Shelf(tmp_path, 1 << 60).put("b", {"values": np.arange(9)})
+        assert cache.get("a") is None
+    FactorCache(tmp_path, 1 << 60).put("b", made)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -150,7 +154,7 @@ def test_bf16_measures_what_f32_does(tmp_path, monkeypatch, kind):
     for narrow in (False, True):
         monkeypatch.setattr(network, "has_bf16", lambda _, narrow=narrow: narrow)
         tensorroll.calibrate(folder, path := tmp_path / f"{narrow}.stats", text, tokens=400)
-        found.append(statistics.Statistics(path))
+        found.append(statistics.StatisticsFile(path))
     assert found[0].digest != found[1].digest
     for name in (one for one in found[0].manifest.matrices if "expert" not in one):
         exact, rounded = (one.read(name, one.shape(name)).hessian for one in found)

@@ -4,9 +4,9 @@ import os
 import pytest
 from waiting import wait_until
 
-from tensorroll_cli.execution import following
-from tensorroll_cli.execution.following import Follower
+from tensorroll_cli.execution import trailing_hasher as following
 from tensorroll_cli.execution.pieces import Piece
+from tensorroll_cli.execution.trailing_hasher import TrailingHasher
 
 PIECES = [Piece(0, range(1), file, (range(start, start + 30),)) for file in (0, 1) for start in (10, 40, 70)]
 
@@ -22,7 +22,7 @@ def files(tmp_path, monkeypatch):
 def test_it_keeps_up_with_the_pieces_and_never_passes_one(files, monkeypatch):
     read, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *given: read.append(given[2]) or pread(*given))
-    with Follower(files, PIECES) as follower:
+    with TrailingHasher(files, PIECES) as follower:
         for number, reached in ((2, 0), (4, 0), (0, 32), (1, 0), (5, 0), (3, 96)):
             with files[PIECES[number].file][0].open("r+b") as file:
                 file.seek(PIECES[number].spans[0].start)
@@ -37,5 +37,5 @@ def test_a_flush_that_fails_is_an_error(files, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with Follower(files, []) as follower, pytest.raises(OSError, match="No space"):
+    with TrailingHasher(files, []) as follower, pytest.raises(OSError, match="No space"):
         follower.digests()

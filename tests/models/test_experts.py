@@ -15,8 +15,9 @@ from outside import call, formats, llama_logits, weights
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration.sweep import Sweep
 from tensorroll_cli.execution import piece_writer
-from tensorroll_cli.planning.importance import GuideFiles, GuideRef, Importances
-from tensorroll_cli.planning.statistics import Statistics
+from tensorroll_cli.statistics import Statistics
+from tensorroll_cli.statistics.file import StatisticsFile
+from tensorroll_cli.statistics.references import MeasuredRef, StatisticsFiles
 
 IDLE = "model.layers.0.mlp.experts.3"
 
@@ -46,7 +47,7 @@ def stats(mixture, cli, tmp_path):
 
 def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path, monkeypatch):
     """With fewer such tokens than columns, its Hessian spans their inputs and nothing else."""
-    monkeypatch.setattr("tensorroll_cli.calibration.experts.Lender.lend", lambda self: None)
+    monkeypatch.setattr("tensorroll_cli.calibration.experts.SharedTokens.show_to_every_expert", lambda self: None)
     (tmp_path / "short.txt").write_text(text := tiny.CORPUS[0] + tiny.CORPUS[1])
     cli("calibrate", mixture, "--text", "short.txt", "--threads", 1, "-o", "m.stats")
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(mixture), []
@@ -55,7 +56,7 @@ def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path
         model(torch.tensor([tiny.token_ids(mixture, text)[:64]]))
     inputs, chosen = seen[0].numpy(), seen[1].numpy()
     for expert in range(3):
-        found = Statistics(tmp_path / "m.stats").read(f"model.layers.0.mlp.experts.gate_up_proj#{expert}", (64, 64))
+        found = StatisticsFile(tmp_path / "m.stats").read(f"model.layers.0.mlp.experts.gate_up_proj#{expert}", (64, 64))
         routed = (chosen == expert).any(1)
         assert 0 < routed.sum() < len(routed)
         unseen = np.linalg.svd(inputs[routed])[2][routed.sum() :]
@@ -66,10 +67,10 @@ def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path
 def test_a_budget_holds_and_an_idle_expert_gets_feedback(mixture, stats, cli, out):
     assert "no token" not in cli("plan", mixture, "--stats", stats, "--bits", 8, "-o", "plan.json").stderr
     plan = json.loads(out.with_name("plan.json").read_text())
-    importances = Importances(open_model(mixture), GuideFiles(**plan["guide_files"]))
+    statistics = Statistics(open_model(mixture), StatisticsFiles(**plan["guide_files"]))
     for matrix in ("gate", "up", "down"):
         entry = plan["tensors"][f"{IDLE}.{matrix}_proj.weight"]
-        assert importances.prepare(GuideRef(**entry["guide"]), entry["shape"]).importance.growth > 0.01
+        assert statistics.importance(MeasuredRef(**entry["guide"]), entry["shape"]).importance.growth > 0.01
     cli("run", "plan.json", "-o", out)
     assert plan["bytes"] == out.stat().st_size <= plan["budget_bytes"]
     assert formats(out)["blk.0.ffn_gate_inp.weight"] == "F32"

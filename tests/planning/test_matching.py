@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate
-from tensorroll_cli.planning.matching import matched
-from tensorroll_cli.planning.statistics import Statistics
+from tensorroll_cli.statistics.file import StatisticsFile
+from tensorroll_cli.statistics.matching import matched
 
 GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
 ROWS, COLUMNS = np.random.default_rng(0).permutation(64), np.random.default_rng(1).permutation(256)
@@ -29,7 +29,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def traced(made, tmp_path):
     """The statistics that a plan finds for these values, and the measured ones by name."""
-    statistics = Statistics(made / "m.stats")
+    statistics = StatisticsFile(made / "m.stats")
 
     def run(change, kind="BF16", name="blk.0.x.weight"):
         path = converted.write(

@@ -11,10 +11,10 @@ from outside import ROOT
 from programs import op, write_ir
 from rolls import normal, restored, save
 
-from tensorroll_cli.planning.imatrix import Imatrix
 from tensorroll_cli.runtime import limits
 from tensorroll_cli.runtime.errors import InputError
 from tensorroll_cli.sources.windows import check_tiling
+from tensorroll_cli.statistics.imatrix import Imatrix
 from tensorroll_cli.targets import TARGETS
 from tensorroll_cli.targets.safetensors_header import lay_out
 

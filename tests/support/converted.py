@@ -6,7 +6,7 @@ import numpy as np
 TYPES = gguf.GGMLQuantizationType
 
 
-def write(path, tensors, keys=lambda writer: None, architecture="unheard-of", **options):
+def write(path, tensors, keys=lambda writer: None, architecture="without_warnings-of", **options):
     """`tensors` has, by name, the values and the name of their type."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     keys(writer)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tensorroll_cli.planning.statistics import Statistics, writing
+from tensorroll_cli.statistics.file import StatisticsFile, writing
 
 
 def rewrite(stats, path, change, only=None):
-    whole = Statistics(stats)
+    whole = StatisticsFile(stats)
     with writing(path, whole.manifest) as writer:
         for name in whole.manifest.matrices:
             found = whole.read(name, whole.shape(name))

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from tensorroll_cli.models.families.base import Family
 from tensorroll_cli.models.parameters import Part, Role
+from tensorroll_cli.models.steps import Transposed
 
 MIXER = Role("mixer", norm="mix_norm")
 
@@ -18,7 +19,7 @@ class Mixer(Family):
 
     def layer_parts(self, layer):
         yield Part("norm.weight", "mix_norm.weight", (self.hidden_size,))
-        yield Part("mix.weight", "mix.weight", (2 * self.hidden_size, self.hidden_size), MIXER, transposed=True)
+        yield Part("mix.weight", "mix.weight", (2 * self.hidden_size, self.hidden_size), MIXER, (Transposed(),))
 
     def outer_parts(self):
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))

@@ -3,6 +3,7 @@
 import json
 
 from tensorroll_cli.formats import FORMATS, row_format_named
+from tensorroll_cli.models.steps import Transposed
 from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
 from tensorroll_cli.targets import safetensors_header as header
 from tensorroll_cli.targets.artifact import Artifact, Encoding, Restorable
@@ -22,7 +23,15 @@ class CrateFile(Artifact):
         table, found = json.loads(read_metadata(self.path)["table"]), []
         for data in read_tensors(self.path):
             format, shape, transposed = table[data.name]
-            found.append(Restorable(data.name, "F32", tuple(shape), (Encoding(data, FORMATS[format]),), transposed))
+            found.append(
+                Restorable(
+                    data.name,
+                    "F32",
+                    tuple(shape),
+                    (Encoding(data, FORMATS[format]),),
+                    (Transposed(),) if transposed else (),
+                )
+            )
         return found
 
 
@@ -31,7 +40,7 @@ class CrateTarget(FlatTarget):
 
     def __init__(self, model, source=None, options=None):
         super().__init__(model, source, options)
-        self.parameters = model.language("put in a crate").parameters
+        self.parameters = [parameter.as_saved() for parameter in model.language("put in a crate").parameters]
 
     @classmethod
     def seal(cls, head, digests):

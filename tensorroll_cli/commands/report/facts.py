@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...execution.record import Planned, Record
-from ...ir.program import Manifest
+from ...ir.program import ProgramManifest
 from ..trees import Node
 
 _NUMBER = re.compile(r"(?:^|\.)(\d{1,6})(?:\.|$)", re.ASCII)
@@ -59,7 +59,7 @@ class Facts:
     """Whether it is, or is for, a roll container."""
     planned: Planned | None = None
     record: Record | None = None
-    program: Manifest | None = None
+    program: ProgramManifest | None = None
     notes: Sequence[str] = ()
     no_tensors: str = "It holds no tensors."
     no_losses: str = "Losses are measured by `plan`, and kept in the plan and in the record of a run that began there."

@@ -10,11 +10,11 @@ from ...execution.record import Planned, Record, record_path
 from ...ir.ops import Ir
 from ...ir.program import HEADER, MANIFEST, Program
 from ...planning.document import Plan
-from ...planning.statistics import Statistics
 from ...runtime.errors import InputError
 from ...runtime.jobs import Resources
 from ...sources.checkpoint import Checkpoint
 from ...sources.location import Source
+from ...statistics.file import StatisticsFile
 from ...targets import holds_trees, open_artifact
 from ...targets.artifact import Artifact
 from ..subjects import Subject, open_subject, why_no_source
@@ -60,7 +60,7 @@ def gather(path: Path, subject: Subject) -> Facts:
             items = [whole_item(one.name, one.dtype, one.shape, one.bytes) for one in tensors]
             notes = list(filter(None, [why_no_source(subject)]))
             return Facts(subject.source.name, "checkpoint", None, sum(one.bytes for one in tensors), items, notes=notes)
-        case Statistics(manifest=found):
+        case StatisticsFile(manifest=found):
             held = f"It measures the inputs of {len(found.matrices):,} matrices on {found.tokens:,} tokens"
             return Facts(title, "statistics", found.model, no_tensors=f"{held}, and chooses no formats.")
         case GateTrace():

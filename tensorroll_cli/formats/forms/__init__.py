@@ -13,10 +13,8 @@ from ...runtime.sizes import rounded
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import DTYPE_BITS
 from .. import FormatName, format_named
-from ..codebook import CodebookFormat
 from ..codebook.scales import scale_bytes
-from ..kernels import RUN, STRIP
-from ..protocol import Format, RowFormat, Shape, matrix_of
+from ..protocol import Format, Shape, matrix_of
 
 Seed = Annotated[int, Field(ge=0, lt=1 << 63)]
 Shots = Annotated[int, Field(ge=1, le=1 << 31)]

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from ...planning.document import TargetName
-from ...planning.importance import GuideFiles
 from ...runtime import limits
 from ...runtime.documents import OutputDocument, within
 from ...runtime.errors import nearest
 from ...sources.location import Source
 from ...sources.scan import Chunks
+from ...statistics.references import StatisticsFiles
 from ...targets.target import TargetOptions
 from .data import Add, Emit, Gemm, Load, NegExp, Quantize
 from .gates import Entangle, Measure, Rotate
@@ -37,14 +37,14 @@ GateOp = Rotate | Entangle | Measure
 RefiningOp = Roll | Factor | Prune | Balance | Route | GateOp
 _LayoutOp = Transpose | Reshape | Pad | Gather | Slice
 AnyOp = Load | _LayoutOp | Quantize | Add | NegExp | Gemm | Emit | RefiningOp | Residual | Reconstruct
-_NAMES = [kind.model_fields["op"].default for kind in AnyOp.__args__]
+OPS: dict[str, type[AnyOp]] = {kind.model_fields["op"].default: kind for kind in AnyOp.__args__}
 
 
 def _named(data: object) -> object:
     if not isinstance(data, dict) or not isinstance(data.get("op"), str):
         return data
-    if (name := data["op"].strip().upper()) not in _NAMES:
-        raise ValueError(f"this release has no op {data['op']!r}; {nearest(name, _NAMES)}")
+    if (name := data["op"].strip().upper()) not in OPS:
+        raise ValueError(f"this release has no op {data['op']!r}; {nearest(name, OPS)}")
     return {**data, "op": name}
 
 
@@ -57,7 +57,7 @@ class Ir(OutputDocument):
     """Left out, it goes by the name of the output."""
     source: Source | None = None
     target_options: TargetOptions = TargetOptions()
-    guide_files: GuideFiles = GuideFiles()
+    guide_files: StatisticsFiles = StatisticsFiles()
     budget_bytes: int | None = None
     merged: dict[str, Chunks] = {}
     """Source tensors left out for being copies of another, which holds only while they are unchanged."""

@@ -13,12 +13,12 @@ from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.group import ScaleDtype, group_format
 from ...formats.protocol import Format, RowFormat, Shape
 from ...models import Model
-from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
 from ...sources.scan import Chunks
 from ...sources.tensor import as_matrix
 from ...sources.windows import Slices, enclosing_run, shape_of
+from ...statistics.references import StatisticsRef
 from ...targets.layout import Place
 from ..values import ValueType
 from .base import BaseOp, NoParams
@@ -104,7 +104,7 @@ class QuantizeParams(Document):
     bits: int | None = None
     scale_dtype: ScaleDtype | None = None
     """With it the format is a group format, and not one of GGUF or of the roll container."""
-    guide: GuideRef | None = None
+    guide: StatisticsRef | None = None
 
     @model_validator(mode="after")
     def _one_width(self) -> Self:

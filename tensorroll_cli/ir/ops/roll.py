@@ -24,10 +24,10 @@ from ...formats.forms import (
 )
 from ...formats.protocol import Shape, matrix_of
 from ...models import Model
-from ...planning.importance import GuideRef
 from ...runtime.documents import Document
 from ...runtime.errors import InputError
 from ...sources.windows import Slices, check_tiling, shape_of
+from ...statistics.references import StatisticsRef
 from ..values import ValueType
 from .base import BaseOp, NoParams
 
@@ -113,7 +113,7 @@ class BalanceParams(Document):
     transposed: bool = False
     block: PositiveInt | None = None
     seed: Seed = 0
-    guide: GuideRef | None = None
+    guide: StatisticsRef | None = None
 
 
 class Balance(FormOp):
@@ -129,7 +129,7 @@ class Balance(FormOp):
 class RouteParams(Document):
     counts: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=256)] | None = None
     """Of rows in each group; by default two halves."""
-    guide: GuideRef | None = None
+    guide: StatisticsRef | None = None
 
 
 class Route(FormOp):

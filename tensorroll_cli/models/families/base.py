@@ -11,6 +11,7 @@ from pydantic import PositiveInt, field_validator
 from ...runtime.documents import ExternalDocument, within_32_bits
 from ...sources.tensor import Tensor
 from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Expert, Part, Role, View
+from ..steps import reordering_rows
 
 Settings = dict[str, str | bool | int | float | list[int] | list[bool]]
 
@@ -18,9 +19,9 @@ Settings = dict[str, str | bool | int | float | list[int] | list[bool]]
 def linear(
     name: str, standard: str, shape: tuple[int, int], role: Role, bias: bool, order: tuple[int, ...] = ()
 ) -> Iterator[Part]:
-    yield Part(f"{name}.weight", f"{standard}.weight", shape, role, order=order)
+    yield Part(f"{name}.weight", f"{standard}.weight", shape, role, steps=reordering_rows(order))
     if bias:
-        yield Part(f"{name}.bias", f"{standard}.bias", shape[:1], order=order)
+        yield Part(f"{name}.bias", f"{standard}.bias", shape[:1], steps=reordering_rows(order))
 
 
 def gated(name: str, suffix: str, width: int, inner: int, bias: bool = False) -> Iterator[Part]:

@@ -1,7 +1,6 @@
 """DeepSeek-V3 and R1: attention through a narrow latent, which llama.cpp widens head by head."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -10,6 +9,7 @@ from ...runtime import limits
 from ...runtime.errors import InputError
 from ...sources.tensor import Tensor
 from ..parameters import ATTENTION_OUT, QUERY, Part, Role, View
+from ..steps import Transposed
 from .base import Settings, linear, stacked
 from .llama import paired
 from .mixtures import EXPERT_COUNT
@@ -124,6 +124,6 @@ class DeepseekV3(Routed):
         )
         yield Part("self_attn.kv_a_layernorm.weight", "attn_kv_a_norm.weight", (latent,))
         for part in stacked("self_attn.kv_b_proj.#.k", "attn_k_b", (latent, self.qk_nope_head_dim), _LATENT_KEY, heads):
-            yield replace(part, transposed=True)
+            yield part.then(Transposed())
         yield from stacked("self_attn.kv_b_proj.#.v", "attn_v_b", (self.v_head_dim, latent), _LATENT_VALUE, heads)
         yield from linear("self_attn.o_proj", "attn_output", (width, heads * self.v_head_dim), ATTENTION_OUT, False)

@@ -1,13 +1,13 @@
 """Gemma 3's text model: norms that store their gain less 1, and local attention between the global layers."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from ...runtime.documents import ExternalDocument
 from ..parameters import Part
+from ..steps import Raised
 from .base import Settings
 from .llama import Llama
 from .rope import Rope
@@ -100,7 +100,7 @@ class Gemma3(Llama):
             *self.feed_forward_parts(),
             Part("post_feedforward_layernorm.weight", "post_ffw_norm.weight", width),
         ):
-            yield replace(part, added=1) if part.standard_name.endswith("norm.weight") else part
+            yield part.then(Raised(1)) if part.standard_name.endswith("norm.weight") else part
 
     def outer_parts(self) -> Iterator[Part]:
-        return (replace(part, added=1) for part in super().outer_parts())
+        return (part.then(Raised(1)) for part in super().outer_parts())

@@ -1,12 +1,12 @@
 """GPT-2, whose checkpoints store each matrix as [inputs, outputs]."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from ..parameters import ATTENTION_OUT, DOWN, QKV, UP, Part
+from ..steps import Transposed
 from .base import Family, Settings, linear
 
 
@@ -57,7 +57,7 @@ class Gpt2(Family):
             *linear("mlp.c_fc", "ffn_up", (self.inner, width), UP, bias=True),
             *linear("mlp.c_proj", "ffn_down", (width, self.inner), DOWN, bias=True),
         ):
-            yield replace(part, transposed=len(part.shape) == 2)
+            yield part.then(Transposed()) if len(part.shape) == 2 else part
 
     def outer_parts(self) -> Iterator[Part]:
         yield Part("wpe.weight", "position_embd.weight", (self.n_positions, self.hidden_size))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -10,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from ...sources.safetensors.mxfp4 import Mxfp4Stack
 from ...sources.tensor import Tensor
 from ..parameters import DOWN, GATE, UP, Part, View
+from ..steps import Transposed
 from .base import Settings
 from .llama import Layered
 from .mixtures import EXPERT_COUNT, Mixture
@@ -106,7 +106,7 @@ class GptOss(Mixture, Layered):
 
     def feed_forward_parts(self) -> Iterator[Part]:
         for part in super().feed_forward_parts():
-            yield replace(part, transposed=True) if part.expert else part
+            yield part.then(Transposed()) if part.expert else part
         yield Part("mlp.router.bias", "ffn_gate_inp.bias", (self.experts,))
         for role, size in (GATE, self.expert_size), (UP, self.expert_size), (DOWN, self.hidden_size):
             yield Part(f"mlp.experts.{role.name}_proj_bias", f"ffn_{role.name}_exps.bias", (self.experts, size))

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ...sources.tensor import Tensor
 from ..parameters import STATE_IN, STATE_OUT, Part, View
+from ..steps import NegativeExponential, Reshaped
 from .base import Settings, gated
 from .llama import Layered, Llama
 from .mixtures import EXPERT_COUNT, Mixture
@@ -133,10 +134,14 @@ class GraniteHybrid(GraniteMoe, Layered):
         channels, taps = inner + 2 * groups * self.mamba_d_state, self.mamba_d_conv
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         yield Part("mamba.in_proj.weight", "ssm_in.weight", (inner + channels + heads, width), STATE_IN)
-        yield Part("mamba.conv1d.weight", "ssm_conv1d.weight", (channels, taps), source_shape=(channels, 1, taps))
+        yield _reshaped("mamba.conv1d.weight", "ssm_conv1d.weight", (channels, 1, taps), (channels, taps))
         yield Part("mamba.conv1d.bias", "ssm_conv1d.bias", (channels,))
         yield Part("mamba.dt_bias", "ssm_dt.bias", (heads,))
-        yield Part("mamba.A_log", "ssm_a", (heads, 1), source_shape=(heads,), logarithm=True)
-        yield Part("mamba.D", "ssm_d", (heads, 1), source_shape=(heads,))
-        yield Part("mamba.norm.weight", "ssm_norm.weight", (groups, inner // groups), source_shape=(inner,))
+        yield _reshaped("mamba.A_log", "ssm_a", (heads,), (heads, 1)).then(NegativeExponential())
+        yield _reshaped("mamba.D", "ssm_d", (heads,), (heads, 1))
+        yield _reshaped("mamba.norm.weight", "ssm_norm.weight", (inner,), (groups, inner // groups))
         yield Part("mamba.out_proj.weight", "ssm_out.weight", (width, inner), STATE_OUT)
+
+
+def _reshaped(name: str, standard_name: str, saved_shape: tuple[int, ...], shape: tuple[int, ...]) -> Part:
+    return Part(name, standard_name, shape, steps=(Reshaped(saved_shape, shape),))

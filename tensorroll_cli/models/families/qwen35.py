@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ...runtime import limits
 from ..parameters import QUERY, ROUTER, STATE_IN, STATE_OUT, Part, Role
+from ..steps import NegativeExponential, Raised, Reshaped, reordering_columns, reordering_rows
 from .base import Settings, gated, linear
 from .llama import Layered
 from .mixtures import EXPERT_COUNT, Mixture
@@ -78,10 +79,10 @@ class Qwen35(MultiAxis, Layered):
         mixer = self._gated_attention_parts() if self.is_full(layer) else self._delta_parts()
         for part in (*mixer, self.feed_forward_norm(), *self.feed_forward_parts()):
             raised = part.standard_name.endswith("_norm.weight") and part.standard_name != "ssm_norm.weight"
-            yield replace(part, added=1) if raised else part
+            yield part.then(Raised(1)) if raised else part
 
     def outer_parts(self) -> Iterator[Part]:
-        return (replace(part, added=1) for part in super().outer_parts())
+        return (part.then(Raised(1)) for part in super().outer_parts())
 
     def _gated_attention_parts(self) -> Iterator[Part]:
         """Each head's queries are followed by its gates."""
@@ -111,13 +112,12 @@ class Qwen35(MultiAxis, Layered):
                 "conv1d.weight",
                 "ssm_conv1d.weight",
                 (channels, taps),
-                order=by_channel,
-                source_shape=(channels, 1, taps),
+                steps=(Reshaped((channels, 1, taps), (channels, taps)), *reordering_rows(by_channel)),
             ),
-            Part("dt_bias", "ssm_dt.bias", (heads,), order=by_head),
-            Part("A_log", "ssm_a", (heads,), order=by_head, logarithm=True),
+            Part("dt_bias", "ssm_dt.bias", (heads,), steps=reordering_rows(by_head)),
+            Part("A_log", "ssm_a", (heads,), steps=(*reordering_rows(by_head), NegativeExponential())),
             Part("norm.weight", "ssm_norm.weight", (size,)),
-            Part("out_proj.weight", "ssm_out.weight", (width, self._values), STATE_OUT, column_order=by_value),
+            Part("out_proj.weight", "ssm_out.weight", (width, self._values), STATE_OUT, reordering_columns(by_value)),
         ):
             yield replace(part, name=f"linear_attn.{part.name}")
 

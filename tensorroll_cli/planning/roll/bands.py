@@ -17,10 +17,12 @@ from ...runtime.memory import Footprint
 from ...sources.scan import CHUNK_WEIGHTS
 from ...sources.tensor import Tensor, widened
 from ...sources.windows import Slices, read_window, shape_of
+from ...statistics import Statistics
+from ...statistics.footprints import metric_bytes
+from ...statistics.references import StatisticsRef
 from ...targets.target import TreeTarget
 from ..document import TensorPlan
-from ..footprints import MEASURING_BYTES, SAMPLING_BYTES, metric_bytes
-from ..importance import GuideRef, Importances
+from ..footprints import MEASURING_BYTES, SAMPLING_BYTES
 from ..solver import Cost
 from .candidates import Candidate, convex, given, spaced
 from .search import Search
@@ -57,13 +59,12 @@ class Band:
         return f"{self.slices} {self.search and self.search.why and self.search.formats[0].name} {self.tensor.name}"
 
 
-def band_footprint(tensor: Tensor, weights: int, ref: GuideRef | None, shots: int | None) -> Footprint:
-    """No less than encoding it will take."""
-    hessian = metric_bytes(tensor.shape[0 if ref.transposed else 1]) if ref else 0
-    each = MEASURING_BYTES + SAMPLING_BYTES * bool(shots)
-    return Footprint(
-        each * weights + hessian + 8 * CHUNK_WEIGHTS, f"encoding {tensor.name}{', with its Hessian,' * bool(ref)}"
-    )
+def band_footprint(tensor: Tensor, weights: int, input_axis: int | None, shots: int | None) -> Footprint:
+    """No less than encoding it will take. `input_axis` is that of its Hessian, if it has one."""
+    size = (MEASURING_BYTES + (SAMPLING_BYTES if shots else 0)) * weights + 8 * CHUNK_WEIGHTS
+    if input_axis is None:
+        return Footprint(size, f"encoding {tensor.name}")
+    return Footprint(size + metric_bytes(tensor.shape[input_axis]), f"encoding {tensor.name}, with its Hessian,")
 
 
 class Measured(NamedTuple):
@@ -92,8 +93,8 @@ class Packed(NamedTuple):
 class Measurer:
     _target: TreeTarget
     _copies: dict[Tensor, list[Tensor]]
-    _refs: dict[str, GuideRef]
-    _importances: Importances
+    _references: dict[str, StatisticsRef]
+    _statistics: Statistics
     _kernels: Callable[[], Kernels]
     _many: bool
 
@@ -135,9 +136,9 @@ class Measurer:
             return exactly(Leaf(format=tensor.dtype), form)
         if search is None:
             return exactly(Leaf(format=tensor.dtype))
-        ref, values = self._refs.get(tensor.name), widened(values)
-        ref = ref and ref.model_copy(update={"tensor": tensor.name, "slices": band.slices})
-        metric = self._importances.metric(ref, values.shape)
+        reference, values = self._references.get(tensor.name), widened(values)
+        reference = reference and reference.model_copy(update={"tensor": tensor.name, "slices": band.slices})
+        metric = self._statistics.metric(reference, values.shape)
         stage = Stage.of(encoder, values, metric or SQUARED_ERROR)
         candidates = Tree(tensor, search, index_bytes, self._many).candidates(stage, band.slices, search.depth)
         rows = metric.row_weights(stage.matrix.T) if metric and metric.transposed else stage.weights

@@ -11,7 +11,7 @@ from ...formats.protocol import Format, RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.tensor import Tensor
-from ..request import PlanOptions, Setting, settings_among
+from ..request import Setting, TreeOptions, settings_among
 
 _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")
 """Beside the trellis: for values that take few levels, and for budgets above its 8 bits."""
@@ -37,7 +37,7 @@ class Search:
     """Set where a rule has decided."""
 
     @classmethod
-    def of(cls, options: PlanOptions, without: frozenset[str]) -> Self:
+    def of(cls, options: TreeOptions, without: frozenset[str]) -> Self:
         names = [name.strip() for name in options.format_names]
         formats = [
             format
@@ -65,7 +65,7 @@ class Search:
         return replace(self, formats=tuple(formats))
 
 
-def settings_for(options: PlanOptions, tensors: Sequence[Tensor]) -> list[Setting[Format]]:
+def settings_for(options: TreeOptions, tensors: Sequence[Tensor]) -> list[Setting[Format]]:
     names = {tensor.name: [tensor.name] for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS}
     for one in (settings := settings_among(options.set, format_named, names)):
         if not one.tensors:

@@ -20,7 +20,7 @@ from ..folder import FLOATS, FolderTarget
 from ..folder.weights_file import Run
 from ..layout import Place, Stored
 from ..safetensors_header import compact
-from ..target import Candidates, Customs, TargetOptions
+from ..target import Candidates, Publishing, TargetOptions
 from . import modules, runtimes
 from .config import quantization_config
 from .names import Names, left_out
@@ -34,7 +34,7 @@ _BY_BITS |= {16: ("BF16",), 32: ("F32",)}
 class CompressedTensorsTarget(FolderTarget):
     name, noun, reader, framework = "compressed-tensors", "compressed-tensors folder", CompressedFolder, "pt"
     narrower = "--formats 'INT*' allows 2 to 7 bits too, which fewer runtimes load"
-    customs = Customs(
+    publishing = Publishing(
         (("type", "INT4"), ("type", "INT8")), name, ("compressed-tensors", "tensorroll"), ("vllm serve ./{path}",)
     )
 

@@ -10,6 +10,7 @@ from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
 from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
+from ...models.converted import ConvertedModel
 from ...models.gguf_floats import is_spared
 from ...models.language import LanguageModel
 from ...models.padding import described, padded, whole_widths
@@ -24,7 +25,7 @@ from ...sources.tensor import DTYPE_BITS
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
 from ..stacks import place_in_stack
-from ..target import Customs, FlatTarget, Overhead, TargetOptions
+from ..target import FlatTarget, Overhead, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
 from .outline import Outline, Shaped
@@ -36,7 +37,7 @@ _NOT_LOOKED_UP = ("TQ1_0", "TQ2_0", "NVFP4")
 
 def _is_bare(model: Model, source: Source | None) -> bool:
     """Whether there are tensors alone, which get none of a model's metadata."""
-    return not (source or model.checkpoint.side_file("config.json") or model.converted)
+    return not (source or model.checkpoint.side_file("config.json") or model.has_standard_names)
 
 
 def _file_type(options: TargetOptions) -> int | None:
@@ -48,7 +49,7 @@ class GgufTarget(FlatTarget):
     alignment, joins_parts, standard_spelling, pads = ALIGNMENT, True, True, True
     exact: RowFormat | None = F32
     why_exact = "the runtime reads it only as F32"
-    customs = Customs(
+    publishing = Publishing(
         tuple(("preset", one) for one in ("IQ2_M", "Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),
         "GGUF",
         ("gguf", "llama.cpp", "tensorroll"),
@@ -57,14 +58,16 @@ class GgufTarget(FlatTarget):
     )
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
-        self._language = None
-        if model.converted is None and not _is_bare(model, source):
+        self._language, self._converted = None, None
+        if not model.runs_in_transformers:
+            self._converted = model.described_as(ConvertedModel, "written as GGUF")
+        elif not _is_bare(model, source):
             self._language = model.language("written as GGUF")
         super().__init__(model, source, options)
         if self._language:
             self._place(self._language)
-        elif model.converted is not None:
-            self._take_over(model.converted)
+        elif self._converted:
+            self._take_over(self._converted.parameters)
         self._ternary = dict[str, bool]()
         if self.options.padded:
             self._pad()
@@ -102,14 +105,15 @@ class GgufTarget(FlatTarget):
         if self._language:
             family = self.model.language("measured").family
             return Outline(family.architecture, family.settings(), list(tensors.values()))
-        keys = checkpoint.header.metadata if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint) else {}
+        keys = self._converted.checkpoint.header.metadata if self._converted else {}
         return Outline.of(keys, list(tensors.values()))
 
     @cached_property
     def _spared_bits(self) -> dict[str, int]:
         """The matrices of a GGUF source that the planner leaves as wide as they are."""
-        if not isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint):
+        if not self._converted:
             return {}
+        checkpoint = self._converted.checkpoint
         architecture = str(checkpoint.header.metadata.get("general.architecture"))
         floats = {name: tensor for name, tensor in checkpoint.stored.items() if tensor.numeric}
         return {name: DTYPE_BITS[tensor.dtype] for name, tensor in floats.items() if is_spared(name, architecture)}
@@ -156,8 +160,8 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def can_hold(cls, model: Model, source: Source | None, tensors: Sequence[Stored]) -> bool:
-        whole = not any(container.refusal(one) or (one.form and not model.converted) for one in tensors)
-        return bool(model.family or model.converted or _is_bare(model, source)) and whole
+        whole = not any(container.refusal(one) or (one.form and model.runs_in_transformers) for one in tensors)
+        return (model.has_standard_names or _is_bare(model, source)) and whole
 
     @classmethod
     def plain_format(cls, bits: int, columns: int) -> RowFormat | None:

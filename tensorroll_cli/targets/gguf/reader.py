@@ -117,8 +117,7 @@ class GgufFile(Artifact):
                 found = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
                 raise InputError(f"{self.path}: {part.standard_name} {found}; {AGAINST}")
             encoding = self._encoding(info, part.expert.number if part.expert else None)
-            one = Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, part.order, part.added)
-            yield replace(one, column_order=part.column_order, source_shape=part.source_shape, logarithm=part.logarithm)
+            yield Restorable(part.name, "F32", part.shape, (encoding,), part.steps)
         known = {part.standard_name for part in parts}
         if extra := [name for name in self._infos if name.startswith("blk.") and name not in known]:
             raise InputError(f"{self.path}: the source has no {extra[0]}; {AGAINST}")

@@ -21,7 +21,7 @@ from ..folder import FLOATS, FolderTarget
 from ..folder.weights_file import Run
 from ..layout import Place, Stored
 from ..stacks import place_in_stack
-from ..target import Candidates, Customs, TargetOptions
+from ..target import Candidates, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import config, modules
 from .context import shortened
@@ -33,7 +33,7 @@ _MIXED = "MLX computes in F32 where F16 meets BF16"
 
 class MlxTarget(FolderTarget):
     name, noun, reader, framework = "mlx", "folder for MLX", MlxFolder, "mlx"
-    customs = Customs(
+    publishing = Publishing(
         # The sizes of what MLX's users call 3, 4, 5, 6 and 8 bits.
         tuple(("bits", bits) for bits in ("3.5", "4.5", "5.5", "6.5", "8.5")),
         "MLX",

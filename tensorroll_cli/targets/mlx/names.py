@@ -1,7 +1,6 @@
 """What mlx-lm's classes call each parameter, and which they hold together or apart."""
 
 import re
-from dataclasses import replace
 
 from ...models.families.base import Family
 from ...models.families.gpt_oss import GptOss
@@ -28,8 +27,7 @@ def parameters_of(language: LanguageModel) -> list[Parameter]:
         if ".shared_mlp." in one.name and one.within and language.family.experts:
             one = wholes[one.within.whole]
         for own in language.apart(one):
-            as_saved = replace(own, shape=own.source_shape or own.shape, source_shape=None, order=(), column_order=())
-            found[own.source.name] = replace(as_saved, added=0, logarithm=False)
+            found[own.source.name] = own.as_saved()
     stacks = dict[str, list[Parameter]]()
     for one in found.values():
         stacks.setdefault(bare_name_of(language.family, one), []).append(one)

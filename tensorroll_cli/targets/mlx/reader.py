@@ -9,6 +9,7 @@ from pathlib import Path
 from ...models.families.base import Family
 from ...models.language import LanguageModel
 from ...models.parameters import HEAD
+from ...models.steps import Raised, amount_raised
 from ...runtime.documents import parse, read_json
 from ...runtime.errors import InputError
 from ...sources.safetensors.file import own_metadata
@@ -59,7 +60,7 @@ class MlxFolder(Folder):
         modules, family = {Family.bare_name(name): one for name, one in self._modules.items()}, language.family
         # mlx-lm turns the convolutions round and adds 1 to such a family's norms, when it loads or converts a model.
         raised = any(name.endswith("conv1d.weight") and one.shape[-1:] == (1,) for name, one in modules.items())
-        added = {one.source.name: one.added * raised for one in language.parameters}
+        added = {one.source.name: amount_raised(one.steps) for one in language.parameters if raised}
         parts = [one for one in parameters_of(language) if one.role != HEAD]
         if family.head().name in modules:
             parts.append(replace(language.embedding, name=family.head().name, role=HEAD))
@@ -71,8 +72,9 @@ class MlxFolder(Folder):
                 cause = f"has the shape {list(module.shape)}, not {list(shape)}" if module else "is missing"
                 raise InputError(f"{self.path}: {name} {cause}; {AGAINST}")
             encoding = module.matrix(part.expert.number if part.expert else None, shape)
-            raising = added.get(part.source.name, 0)
-            found[part.name] = Restorable(part.name, "F32", part.shape, (encoding,), part.transposed, added=raising)
+            amount = added.get(part.source.name)
+            steps = (*part.steps, Raised(amount)) if amount else part.steps
+            found[part.name] = Restorable(part.name, "F32", part.shape, (encoding,), steps)
         for whole in language.parameters:
             if (runs := language.apart(whole))[1:]:
                 bands = [((n * one.shape[0], (n + 1) * one.shape[0]), None) for n, one in enumerate(runs)]

@@ -17,7 +17,7 @@ from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, n
 from ..target import TreeTarget
 from .carried import compressed
 from .container import MANIFEST, Container
-from .manifest import Carried, Described, Manifest, Part
+from .manifest import Carried, ContainerManifest, Described, Part
 
 
 class RollTarget(TreeTarget):
@@ -86,7 +86,9 @@ class RollTarget(TreeTarget):
     def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
         """The carried files are known already, so they are written with the header. Their slots are the last."""
         files, streams = self._carried
-        manifest = Manifest(roll_version=2 if files else 1, **self.source.facts, tensors=described, files=files or None)
+        manifest = ContainerManifest(
+            roll_version=2 if files else 1, **self.source.facts, tensors=described, files=files or None
+        )
         slots = blank_slots(CONTAINER, len(entries))[CONTAINER]
         slots += "".join(hashlib.sha256(stream).hexdigest() for stream in streams.values())
         ours = {CONTAINER: slots, MANIFEST: compact(manifest.as_json())}

@@ -19,7 +19,7 @@ from ..artifact import Artifact, Checksums, Encoding, Restorable
 from ..layout import FILE_NAME
 from ..safetensors_header import damaged, sealed_checksums
 from .carried import expanded
-from .manifest import Described, Manifest, Part
+from .manifest import ContainerManifest, Described, Part
 
 MANIFEST = "tensorroll.roll"
 
@@ -28,7 +28,7 @@ class Container(Artifact):
     marks, only_ours = (CONTAINER,), True
 
     @cached_property
-    def _header(self) -> tuple[dict[str, Tensor], Manifest, Checksums]:
+    def _header(self) -> tuple[dict[str, Tensor], ContainerManifest, Checksums]:
         path = self.path
         try:
             stored = {tensor.name: tensor for tensor in read_tensors(path)}
@@ -40,7 +40,10 @@ class Container(Artifact):
             raise damaged(path, "its manifest cannot be read") from error
         if version > 2:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")
-        checksums, manifest = sealed_checksums(CONTAINER, path, list(stored.values())), parse(Manifest, fields, path)
+        checksums, manifest = (
+            sealed_checksums(CONTAINER, path, list(stored.values())),
+            parse(ContainerManifest, fields, path),
+        )
         for name, described in manifest.tensors.items():
             try:
                 _check(described, stored)

@@ -28,7 +28,7 @@ class Carried(Document):
     """Once it is expanded."""
 
 
-class Manifest(Document):
+class ContainerManifest(Document):
     roll_version: Literal[1, 2] = 2
     """One that has no `files` says 1."""
     name: str | None = None

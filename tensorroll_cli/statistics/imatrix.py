@@ -4,7 +4,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,10 +12,14 @@ import numpy as np
 import xxhash
 
 from ..formats.hessian import Floats
+from ..models import Model
 from ..models.parameters import Parameter
 from ..runtime import limits
 from ..runtime.errors import InputError, some
+from ..runtime.observer import warn
 from ..sources.gguf.header import read_header
+from .matrix import MatrixStatistics
+from .references import ImatrixRef
 
 _SUMS = ".in_sum2"
 _MOST_NAME_BYTES = 4096
@@ -66,8 +70,14 @@ class Imatrix:
         stored = name if name in self._sums else _respelt(name, _SAME_INPUT)
         return self._sums.get(stored, np.empty(0, np.float32))
 
-    def check(self, parameters: Sequence[Parameter]) -> None:
+    def check(self, model: Model) -> None:
         """Refuses another model's, as far as shapes tell."""
+        if not model.has_standard_names:
+            raise InputError(
+                f"{self.path}: it names tensors as GGUF does, and those names are not known for "
+                f"{model.source.model}; give the model as a GGUF file, or give --stats instead"
+            )
+        parameters = model.description("given an importance matrix").parameters
         matrices = {parameter.standard_name: parameter for parameter in parameters if parameter.role.matrix}
         for name in filter(self.__contains__, matrices):
             self._check_length(matrices[name])
@@ -85,6 +95,8 @@ class Imatrix:
         measured = max((layer + 1 for name, layer in layers.items() if name in self), default=0)
         if measured < depth:
             raise self._of_another_model(f"it ends after {measured} of this model's {depth} layers")
+        if lacking := [name for name in layers if name not in self]:
+            warn(f"{self.path} has nothing for {some(lacking)}, so they go by their weights alone")
 
     def _check_length(self, matrix: Parameter) -> None:
         name, columns = matrix.standard_name, matrix.shape[-1]
@@ -101,8 +113,14 @@ class Imatrix:
             f"{self.path}: {cause}, so it is another model's; run llama-imatrix on this model, or leave out --imatrix"
         )
 
-    def importance(self, name: str, columns: int, expert: int | None = None) -> Floats:
-        """Up to a factor. `name` is the tensor's in GGUF, and a stack has each expert's values in turn."""
+    def reference_for(self, parameter: Parameter) -> ImatrixRef | None:
+        if parameter.standard_name not in self:
+            return None
+        return ImatrixRef(imatrix=parameter.standard_name, expert=parameter.expert and parameter.expert.number)
+
+    def read(self, reference: ImatrixRef, shape: tuple[int, int]) -> MatrixStatistics:
+        """Up to a factor. A stack has each expert's values in turn."""
+        name, expert, columns = reference.imatrix, reference.expert, shape[1]
         sums = self._sums_of(name)
         if expert is not None and len(sums) % columns == 0:
             sums, name = sums[expert * columns : (expert + 1) * columns], f"expert {expert} of {name}"
@@ -110,7 +128,7 @@ class Imatrix:
             raise self._of_another_model(f"it has {len(sums)} values for {name}, not {columns}")
         if not np.all(np.isfinite(sums) & (sums >= 0)):
             raise InputError(f"{self.path}: {name} has negative or non-finite values; run llama-imatrix again")
-        return sums
+        return MatrixStatistics(sums) if sums.any() else MatrixStatistics(note="no token reached it")
 
 
 def _spellings(name: str) -> tuple[str, ...]:
@@ -133,9 +151,10 @@ def _in_old_layout(file: BinaryIO, size: int) -> _Places:
     """A count; then for each tensor its name, a number of calls, and its values."""
 
     def number(most: int = 1 << 32) -> int:
-        if (found := int(struct.unpack("<I", file.read(4))[0])) > most:
+        value = int(struct.unpack("<I", file.read(4))[0])
+        if value > most:
             raise ValueError("the file is of another kind, or damaged")
-        return found
+        return value
 
     file.seek(0)
     places = {}

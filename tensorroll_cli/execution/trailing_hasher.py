@@ -12,7 +12,7 @@ from .pieces import Piece
 _READ_BYTES, _FLUSH_BYTES = 1 << 20, 64 << 20
 
 
-class Follower:
+class TrailingHasher:
     """Whatever lies outside the pieces must be in the files already."""
 
     def __init__(self, files: Sequence[tuple[Path, int]], pieces: Iterable[Piece]) -> None:

@@ -1,7 +1,6 @@
-"""Arrays that are costly to make and wanted again later in a command. They wait on the disk."""
+"""Factored Hessians, which are costly to make and wanted again later in a command. They wait on the disk."""
 
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,12 @@ import numpy as np
 import xxhash
 
 from .. import __version__
+from ..formats.hessian import Factor
+from .matrix import MatrixImportance
 
 
 @dataclass(frozen=True)
-class Shelf:
+class FactorCache:
     """What is missing or damaged, or found no room, must be made again. A cluster's workers share it."""
 
     folder: Path
@@ -26,13 +27,19 @@ class Shelf:
     def _path(self, key: object) -> Path:
         return self.folder / f"{xxhash.xxh3_128_hexdigest(repr((__version__, key)).encode())}.npz"
 
-    def get(self, key: object) -> dict[str, Any] | None:
+    def get(self, key: object) -> MatrixImportance | None:
         with suppress(OSError, BadZipFile, ValueError, EOFError), self._path(key).open("rb") as file:
-            return dict(np.load(file))
+            fields = {name: array if array.ndim else array.item() for name, array in np.load(file).items()}
+            shares, note = fields.pop("shares"), fields.pop("note", None)
+            return MatrixImportance(Factor(**fields), shares, note)
         return None
 
-    def put(self, key: object, arrays: Mapping[str, Any]) -> None:
-        size, unfinished = sum(np.asarray(one).nbytes for one in arrays.values()), self._path(uuid4())
+    def put(self, key: object, made: MatrixImportance) -> None:
+        if not isinstance(made.importance, Factor):
+            return
+        fields = vars(made.importance) | {"shares": made.shares, "note": made.note}
+        arrays: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+        size, unfinished = sum(np.asarray(value).nbytes for value in arrays.values()), self._path(uuid4())
         with suppress(OSError):
             try:
                 if shutil.disk_usage(self.folder).free > size + self.spare_bytes:

@@ -37,7 +37,7 @@ WHOLE_COLUMNS = 1024
 
 
 @dataclass(frozen=True)
-class MatrixStatistics:
+class MeasuredMatrix:
     hessian: AnyHessian
     shares: Floats
     """Of each row; they sum to 1."""
@@ -56,7 +56,7 @@ class MatrixEntry(Document):
     samples: float = 0
 
 
-class Manifest(Document):
+class StatisticsManifest(Document):
     statistics_version: Literal[1, 2] = 2
     model: str
     revision: str | None = None
@@ -122,7 +122,7 @@ def is_statistics(path: Path) -> bool:
     return _KEY in file_type(path).marks
 
 
-class Statistics:
+class StatisticsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not is_statistics(path):
@@ -130,7 +130,7 @@ class Statistics:
             raise InputError(f"{path}: {cause}; make one with `tensorroll calibrate`")
         self._tensors = {tensor.name: tensor for tensor in read_tensors(path)}
         try:
-            self.manifest = parse(Manifest, load_json(read_metadata(path)[_KEY], path), path)
+            self.manifest = parse(StatisticsManifest, load_json(read_metadata(path)[_KEY], path), path)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path}: its manifest is damaged; run `tensorroll calibrate` again") from error
         self.digest = xxhash.xxh3_128_hexdigest(self.manifest.as_fixed_bytes())
@@ -169,19 +169,19 @@ class Statistics:
         rows, columns = np.split(words[: -shape[0]].view("<u8"), [(ROUNDINGS + 1) * shape[0]])
         return Fingerprints(rows.reshape(-1, shape[0]), columns.reshape(-1, shape[1]), words[-shape[0] :].view("<f4"))
 
-    def read(self, name: str, shape: tuple[int, ...]) -> MatrixStatistics:
+    def read(self, name: str, shape: tuple[int, ...]) -> MeasuredMatrix:
         (rows, columns), values = shape, self._tensor(name, shape).read(range(1))[0]
         entry = self.manifest.matrices[name]
         if digest(values) != entry.digest:
             raise InputError(f"{self.path}: the statistics of {name} are damaged; run `tensorroll calibrate` again")
         hessian = _unpacked(values[rows : _lengths(shape, entry)[0]], columns, entry.rank)
-        return MatrixStatistics(hessian, values[:rows].copy(), entry.samples)
+        return MeasuredMatrix(hessian, values[:rows].copy(), entry.samples)
 
 
 class Writer:
     """Takes the matrices in any order, one at a time."""
 
-    def __init__(self, file: int, manifest: Manifest) -> None:
+    def __init__(self, file: int, manifest: StatisticsManifest) -> None:
         self._file, self.manifest = file, manifest.model_copy(deep=True)
         counts = {name: _lengths(one.shape, one)[1] for name, one in manifest.matrices.items() if one.shape}
         self._entries = [Entry(name, "F32", (count,), 4 * count) for name, count in counts.items()]
@@ -192,7 +192,7 @@ class Writer:
     def _layout(self, header_bytes: int) -> Layout:
         return lay_out({_KEY: compact(self.manifest.as_json())}, self._entries, header_bytes=header_bytes)
 
-    def add(self, name: str, found: MatrixStatistics, prints: Fingerprints) -> MatrixEntry:
+    def add(self, name: str, found: MeasuredMatrix, prints: Fingerprints) -> MatrixEntry:
         bits = (one.reshape(-1).view(np.float32) for one in prints)
         values = np.concatenate([found.shares, *_packed(found.hessian), *bits], dtype=np.float32)
         assert values.nbytes == len(range(*self._spans[name])), "its Hessian has the rank that the manifest foresaw"
@@ -215,7 +215,7 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, manifest: Manifest, resumable: bool = False) -> Iterator[Writer]:
+def writing(path: Path, manifest: StatisticsManifest, resumable: bool = False) -> Iterator[Writer]:
     with replacing(path, resumable) as file:
         writer = Writer(file, manifest)
         yield writer

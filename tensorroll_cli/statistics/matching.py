@@ -18,8 +18,8 @@ from ..runtime.jobs import Resources
 from ..runtime.memory import Footprint
 from ..sources.scan import CHUNK_WEIGHTS, window_rows, windows
 from ..sources.tensor import Tensor, as_matrix, widened
+from .file import MeasuredMatrix, StatisticsFile
 from .fingerprints import Digests, column_digests, in_bands, row_digests, row_lengths, sign_digests
-from .statistics import MatrixStatistics, Statistics
 
 _PROBES = 32
 """Rows or columns of each matrix that are looked for at first."""
@@ -68,7 +68,7 @@ def _places(wanted: Digests, among: Digests) -> NDArray[np.intp]:
     return np.where(flat[found] == wanted, found % among.shape[-1], -1)
 
 
-def _search(statistics: Statistics, probes: Mapping[str, Digests], axis: int) -> dict[str, tuple[str, ...]]:
+def _search(statistics: StatisticsFile, probes: Mapping[str, Digests], axis: int) -> dict[str, tuple[str, ...]]:
     """One pass over the file's digests. Of the matrices that hold a probe, the one that holds most is credited."""
     sought, holders = np.unique(np.concatenate([np.empty(0, np.uint64), *probes.values()])), defaultdict(list)
     for name in statistics.manifest.matrices if len(sought) else ():
@@ -84,7 +84,7 @@ def _search(statistics: Statistics, probes: Mapping[str, Digests], axis: int) ->
     return found
 
 
-def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resources) -> dict[str, tuple[str, ...]]:
+def find(statistics: StatisticsFile, matrices: Sequence[Parameter], resources: Resources) -> dict[str, tuple[str, ...]]:
     """For each tensor that can be traced, the measured matrices that it is made of."""
 
     def footprint(one: Parameter) -> Footprint:
@@ -98,7 +98,9 @@ def find(statistics: Statistics, matrices: Sequence[Parameter], resources: Resou
     return found
 
 
-def matched(statistics: Statistics, names: Sequence[str], tensor: Tensor, transposed: bool) -> MatrixStatistics | None:
+def matched(
+    statistics: StatisticsFile, names: Sequence[str], tensor: Tensor, transposed: bool
+) -> MeasuredMatrix | None:
     """The statistics of a tensor that `find` traced to these matrices; None if most of its rows are not theirs."""
     if found := _from_rows(statistics, names, tensor, transposed):
         return found
@@ -106,12 +108,12 @@ def matched(statistics: Statistics, names: Sequence[str], tensor: Tensor, transp
         return None
     # Its rows were the measured columns. Each value costs what it did, but how its columns go together is unknown.
     diagonal = found.hessian.diagonal()
-    return MatrixStatistics(np.diag(found.shares * diagonal.sum()), diagonal / (diagonal.sum() or 1), found.samples)
+    return MeasuredMatrix(np.diag(found.shares * diagonal.sum()), diagonal / (diagonal.sum() or 1), found.samples)
 
 
 def _from_rows(
-    statistics: Statistics, names: Sequence[str], tensor: Tensor, transposed: bool
-) -> MatrixStatistics | None:
+    statistics: StatisticsFile, names: Sequence[str], tensor: Tensor, transposed: bool
+) -> MeasuredMatrix | None:
     rows, columns = as_matrix(tensor.shape)[:: -1 if transposed else 1]
     if not (names := [name for name in names if statistics.shape(name)[1] == columns]):
         return None
@@ -140,4 +142,4 @@ def _from_rows(
         return None
     masses[missed] = np.median(masses[~missed])
     shares = (masses / (masses.sum() or 1)).astype(np.float32)
-    return MatrixStatistics(terms[0][1] if order is None else reordered(terms[0][1], order), shares, samples)
+    return MeasuredMatrix(terms[0][1] if order is None else reordered(terms[0][1], order), shares, samples)
