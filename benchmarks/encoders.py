@@ -36,7 +36,7 @@ def matrices(model: str) -> list[Floats]:
 
 def peer_encode(values: Floats, format: RowFormat, importance: Floats | None) -> NDArray[np.uint8]:
     blocks = np.empty((len(values), format.bytes_of(values.shape[1:])), np.uint8)
-    if importance is None and format.slow:  # It will not encode most of these without one.
+    if importance is None and format.coding == "codewords":  # It will not encode most of these without one.
         importance = np.ones(values.shape[1], np.float32)
     source, target, weights = (
         ctypes.c_void_p(None if a is None else a.ctypes.data) for a in (values, blocks, importance)

@@ -10,7 +10,7 @@ from .block import BLOCK_FORMATS
 from .codebook import codebook_format
 from .group import affine_name, group_format
 from .presets import PRESETS
-from .protocol import Format, RowFormat, legal, no_narrower
+from .protocol import Format, RowFormat
 
 FORMATS: dict[str, RowFormat] = {**BLOCK_FORMATS}
 """Those with a fixed name. The names of codebook and group formats hold their parameters."""
@@ -45,19 +45,6 @@ def format_name(text: str) -> str:
 
 def format_bits(text: str) -> float:
     return (group_format(text, 0, "BF16") if affine_name(text) else format_named(text)).bits
-
-
-def nearest_block_format(wanted: RowFormat, columns: int, largest: float) -> RowFormat:
-    """The wanted one if it can hold such rows, else the smallest that can and is no narrower."""
-    fitting = legal(BLOCK_FORMATS.values(), columns, largest)
-    return no_narrower(wanted, fitting)[0] if wanted.refusal(columns, largest) else wanted
-
-
-def for_bits(bits: int, columns: int, largest: float = 0) -> RowFormat:
-    """What a short plan or IR means by `bits`."""
-    if bits not in BY_BITS:
-        raise InputError(f"no format has {bits} bits; choose from {', '.join(map(str, BY_BITS))}")
-    return nearest_block_format(FORMATS[BY_BITS[bits]], columns, largest)
 
 
 def format_for_bits(bits: int) -> Format:

@@ -50,9 +50,7 @@ class OctetFormat(BlockFormat):
 class LatticeFormat(OctetFormat):
     """Runs of 4 or 8 values are codewords."""
 
-    @property
-    def slow(self) -> bool:
-        return True
+    coding = "codewords"
 
     @property
     def lattice(self) -> NDArray[np.uint32]:
@@ -62,15 +60,11 @@ class LatticeFormat(OctetFormat):
 class Fp4Format(OctetFormat):
     """For GPUs that multiply it natively. It loses more than others of about its width."""
 
-    @property
-    def stands_in(self) -> bool:
-        return False
+    coding = "fp4"
 
 
 class TernaryFormat(OctetFormat):
-    @property
-    def stands_in(self) -> bool:
-        return False
+    coding = "ternary"
 
 
 def is_ternary(values: Values) -> bool:

@@ -14,6 +14,8 @@ from .protocol import PlanarFormat, RowFormat
 
 @dataclass(frozen=True)
 class PlanarFp4(PlanarFormat):
+    coding = "fp4"
+
     group: int
     divisor: float
     """Of every value. It is one number for all tensors, since runtimes fuse some and then keep only one."""
@@ -24,10 +26,6 @@ class PlanarFp4(PlanarFormat):
 
     @property
     def direct(self) -> bool:
-        return False
-
-    @property
-    def stands_in(self) -> bool:
         return False
 
     def has_blocks_of(self, other: RowFormat) -> bool:

@@ -49,11 +49,6 @@ class GroupFormat(PlanarFormat):
         return f"{self.family}_{self.scale_dtype}"
 
     @property
-    def needs_guide(self) -> bool:
-        """Seen on SmolLM2-135M at 3.5 bits. Four levels fit a group only by clipping its largest weights."""
-        return self.code_bits == 2
-
-    @property
     def team(self) -> int:
         return 1 if self.bare else 4 if self.floating else 32
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from .kernels import Blocks, Encoded, Kernels
 Shape = tuple[int, ...]
 RowReader = Callable[[slice], Floats]
 """Gives rows of an array's matrix, each only once: the caller may overwrite them."""
+Coding = Literal["levels", "codewords", "fp4", "ternary"]
+"""What a code stands for: one level of a table, several values at once, a 4-bit float, or one of -1, 0 and 1."""
 ScaleDtype = Literal["F16", "BF16", "F8_E4M3", "U8", "none"]
 """As safetensors names them. Only FP8 can do without scales."""
 
@@ -85,6 +87,8 @@ class RowFormat(Format):
     One without native kernels gives its own `encode` and `decode`.
     """
 
+    coding: ClassVar[Coding] = "levels"
+
     name: str
     block_size: int
     block_bytes: int
@@ -118,21 +122,6 @@ class RowFormat(Format):
     def lattice(self) -> NDArray[np.uint32]:
         """The codewords that its kernels take, if any."""
         return np.empty(0, np.uint32)
-
-    @property
-    def slow(self) -> bool:
-        """Whether it takes many times as long to encode as the usual ones."""
-        return False
-
-    @property
-    def needs_guide(self) -> bool:
-        """Whether, by its weights alone, it harms a model far more than its squared error says."""
-        return False
-
-    @property
-    def stands_in(self) -> bool:
-        """Whether it may take the place of a narrower one that was asked for."""
-        return True
 
     @property
     def by_rows(self) -> bool:
@@ -222,10 +211,3 @@ Row = TypeVar("Row", bound=RowFormat)
 
 def legal(formats: Iterable[Row], columns: int, largest: float) -> list[Row]:
     return [format for format in formats if not format.refusal(columns, largest)]
-
-
-def no_narrower(wanted: RowFormat, fitting: Iterable[Row], preferred: Sequence[str] = ()) -> list[Row]:
-    """The smallest of these that are at least as wide as the wanted one; from the preferred, if there are any."""
-    wide = [format for format in fitting if format.bits >= wanted.bits]
-    wide = [format for format in wide if format.name in preferred] or [one for one in wide if one.stands_in]
-    return [format for format in wide if format.bits == wide[0].bits]

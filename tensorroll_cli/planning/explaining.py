@@ -11,10 +11,9 @@ from ..statistics import Statistics
 from .document import Candidate, Plan, TensorPlan
 from .losses import Losses
 from .offer import Offer
+from .policy import FEW_BITS, is_very_narrow
 from .protocol import Solution
 from .solver import marginal_value
-
-_FEW_BITS = 2.5
 
 
 def explained_plan(
@@ -87,9 +86,9 @@ def _warn_of_choices(offer: Offer, picks: Mapping[str, int], has_statistics: boo
     caveats = [*map(offer.target.caveat, offer.kept, formats), offer.target.padding_note]
     for caveat in filter(None, dict.fromkeys(caveats)):
         warn(caveat)
-    very_narrow = sum(format.slow and format.bits < _FEW_BITS for format in formats)
+    very_narrow = sum(map(is_very_narrow, formats))
     if very_narrow and not has_statistics:
         warn(
-            f"{offer.budget} leaves {very_narrow} of the tensors under {_FEW_BITS} bits a weight, where a model is "
+            f"{offer.budget} leaves {very_narrow} of the tensors under {FEW_BITS} bits a weight, where a model is "
             "seldom usable without statistics; add --calibrate or --stats"
         )

@@ -14,6 +14,7 @@ from ..targets.target import Candidates, FlatTarget
 from .budget import Budget
 from .candidates import Rules
 from .losses import Losses
+from .policy import is_slow, needs_statistics
 from .protocol import Solution
 from .solver import Cost
 
@@ -92,12 +93,12 @@ class Offer:
 
     def drop_slow_formats(self, reach: float) -> None:
         """Those that are more than `reach` bits narrower than the budget lets every tensor be."""
-        slow_widths = {format.bits for group in self.groups for format in self.formats(group[0]) if format.slow}
+        slow_widths = {format.bits for group in self.groups for format in self.formats(group[0]) if is_slow(format)}
         far_widths = [bits for bits in slow_widths if self._holds(bits + reach)]
         if not far_widths:
             return
         for group in self.groups:
-            left = [format for format in self.formats(group[0]) if not (format.slow and format.bits in far_widths)]
+            left = [format for format in self.formats(group[0]) if not (is_slow(format) and format.bits in far_widths)]
             if left and left[0].bits < max(far_widths) + reach:
                 for parameter in group:
                     self._narrow_to(parameter, left)
@@ -107,7 +108,7 @@ class Offer:
         left = []
         for parameter in self.kept:
             formats = self.formats(parameter)
-            left.append((parameter, [format for format in formats if not format.needs_guide] or formats))
+            left.append((parameter, [format for format in formats if not needs_statistics(format)] or formats))
         least = self.fixed_bytes + sum(self.bytes_of(parameter, formats[0]) for parameter, formats in left)
         if self.limit is not None and least <= self.limit:
             for parameter, formats in left:

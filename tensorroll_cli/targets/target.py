@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ..formats import FORMATS
 from ..formats.forms import StorageForm
-from ..formats.protocol import RowFormat, no_narrower
+from ..formats.protocol import RowFormat
 from ..models import Model
 from ..models.parameters import Parameter, Widths
 from ..runtime.documents import Document
@@ -17,6 +17,7 @@ from ..sources.location import Source
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
 from .layout import Layout, Place, Stored
+from .substitutes import no_narrower
 
 if TYPE_CHECKING:
     from .artifact import Artifact

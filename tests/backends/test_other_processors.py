@@ -31,7 +31,7 @@ def assert_same_bytes_as_here(*command):
     seen = set()
     while name := output.readline().decode().strip():
         seen.add(name)
-        for way, values in enumerate(ways[: 2 if FORMATS[name].slow else 4]):
+        for way, values in enumerate(ways[: 2 if FORMATS[name].coding == "codewords" else 4]):
             encoded = CpuBackend().encode(values, FORMATS[name], importance if way % 2 else None)
             expected = encoded.blocks.tobytes() + encoded.losses.astype(np.float32).tobytes()
             assert output.read(len(expected)) == expected, (name, way)

@@ -18,7 +18,7 @@ WEIGHTS = (RANDOM.standard_t(6, (37, 768)) * 0.05).astype(np.float32)
 IMPORTANCE = RANDOM.lognormal(0, 1.5, 768).astype(np.float32)
 EVEN = np.ones(768, np.float32)  # ggml will not encode most IQ formats without an importance.
 TERNARY = ["TQ1_0", "TQ2_0"]
-LATTICES = [name for name, format in FORMATS.items() if format.slow]
+LATTICES = [name for name, format in FORMATS.items() if format.coding == "codewords"]
 BLOCK_FORMATS = [name for name, format in FORMATS.items() if format.block_size > 1 and name not in TERNARY]
 PLAIN = CpuBackend("plain")
 
@@ -137,7 +137,7 @@ def test_the_error_is_below_ggmls(name, importance):
         weighted_squares(judged(blocks, format) - WEIGHTS, importance).sum()
         for blocks in (
             CpuBackend().encode(WEIGHTS, format, importance).blocks,
-            ggml_blocks(WEIGHTS, format, EVEN if importance is None and format.slow else importance),
+            ggml_blocks(WEIGHTS, format, EVEN if importance is None and format.coding == "codewords" else importance),
         )
     )
     assert ours / theirs < MARGIN * SHARES_OF_GGMLS_ERROR[name][importance is not None] < 1

@@ -7,9 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_encoders import IMPORTANCE, LATTICES, TERNARY, WEIGHTS, judged
 
 from tensorroll_cli.backends.cpu import CpuBackend
-from tensorroll_cli.formats import FORMATS, nearest_block_format
+from tensorroll_cli.formats import FORMATS
 from tensorroll_cli.formats.block import is_ternary
 from tensorroll_cli.formats.hessian import factorize
+from tensorroll_cli.targets.substitutes import nearest_block_format
 
 CPU = CpuBackend()
 TRITS = np.random.default_rng(2).integers(-1, 2, (19, 512)).astype(np.float32)

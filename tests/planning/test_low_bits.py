@@ -26,8 +26,8 @@ def test_budgets_below_q2_k_are_filled(cli, model, out, bits):
 
 def test_slow_formats_are_tried_only_near_the_budget_or_on_request(model):
     assert {"IQ1_S", "IQ2_XS", "IQ3_S"} <= offered(model, 2.2)
-    assert {name for name in offered(model, 3.9) if FORMATS[name].slow} == {"IQ3_XXS", "IQ3_S"}
-    assert not any(FORMATS[name].slow for name in offered(model, 5))
+    assert {name for name in offered(model, 3.9) if FORMATS[name].coding == "codewords"} == {"IQ3_XXS", "IQ3_S"}
+    assert not any(FORMATS[name].coding == "codewords" for name in offered(model, 5))
     assert "IQ1_S" in offered(model, 5, formats=["IQ1_S,Q8_0"])
 
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...formats import FORMATS, format_named, nearest_block_format
+from ...formats import FORMATS, format_named
 from ...formats.codebook import CodebookFormat, trellis_formats
 from ...formats.kernels import RUN
 from ...formats.protocol import Format, RowFormat
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.tensor import Tensor
+from ...targets.substitutes import nearest_block_format
 from ..request import Setting, TreeOptions, settings_among
 
 _USUAL = ("CB2:tensor", "CB4:tensor", "Q8_0", "F16", "BF16")

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Self
 
-from ...formats import BY_BITS, F32, FORMATS, for_bits, row_format_named
+from ...formats import BY_BITS, F32, FORMATS, row_format_named
 from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
@@ -25,6 +25,7 @@ from ...sources.tensor import DTYPE_BITS
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
 from ..stacks import place_in_stack
+from ..substitutes import block_format_for_bits
 from ..target import FlatTarget, Overhead, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
@@ -165,7 +166,7 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def plain_format(cls, bits: int, columns: int) -> RowFormat | None:
-        return for_bits(bits, columns) if bits in BY_BITS else None
+        return block_format_for_bits(bits, columns) if bits in BY_BITS else None
 
     @classmethod
     def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
@@ -188,7 +189,7 @@ class GgufTarget(FlatTarget):
         return {one.name: one for one in blocks}
 
     def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
-        format = for_bits(bits, columns := parameter.stored_shape[-1], largest)
+        format = block_format_for_bits(bits, columns := parameter.stored_shape[-1], largest)
         if parameter.role.matrix and (refusal := FORMATS[BY_BITS[bits]].refusal(columns, largest)):
             warn(f"{parameter.source.name}: {format.name} instead of {bits} bits: {refusal}")
         return format.name
