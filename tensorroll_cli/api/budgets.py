@@ -13,7 +13,8 @@ def sized(budget: Budget, target: Target) -> Budget:
     if budget.preset:
         return SizedBudget.of(budget, preset_bytes(target, budget.preset))
     if budget.memory is not None:
-        if not (beside := target.overhead(budget.context)):
+        beside = target.overhead(budget.context)
+        if not beside:
             raise InputError(f"--fit counts llama.cpp's memory, which does not run a {target.noun}; give --size")
         if beside.trained and beside.context > beside.trained:
             warn(f"--context {beside.context} is more than the {beside.trained} tokens that the model was trained on")

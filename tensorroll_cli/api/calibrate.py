@@ -68,7 +68,8 @@ def text_paths(text: Texts) -> list[Path]:
 def torch_device(running: RunOptions) -> str:
     from ..calibration.devices import device_for
 
-    device = device_for(name := backend_name(running.backend), running.device)
+    name = backend_name(running.backend)
+    device = device_for(name, running.device)
     if not device.startswith("cuda") and (name == "cuda" or running.device is not None):
         try:
             _ = LazyBackend("cuda", running.settings).opened

@@ -27,7 +27,7 @@ def lacks_family(model: Model) -> bool:
 
 def _options(model: Model) -> list[str]:
     """The type that changes no value."""
-    dtypes = {one.dtype for one in model.tensors.values() if one.numeric and len(one.shape) > 1}
+    dtypes = {tensor.dtype for tensor in model.tensors.values() if tensor.numeric and len(tensor.shape) > 1}
     return ["--outtype", "bf16" if "BF16" in dtypes else "f16" if "F16" in dtypes else "f32"]
 
 
@@ -35,8 +35,10 @@ def find_converter(model: Model, given: str | Path | None) -> Path:
     """The script, or the folder of llama.cpp's source that holds it."""
     if adapter := model.source.adapter:
         raise InputError(f"{adapter.model}: this family needs the converter, which reads no adapter; {MERGE_IT}")
-    if not (given := given or os.environ.get(VARIABLE)):
-        name, remote = shlex.quote(model.source.model), " --remote" * bool(model.source.hub_revision)
+    given = given or os.environ.get(VARIABLE)
+    if not given:
+        name = shlex.quote(model.source.model)
+        remote = " --remote" if model.source.hub_revision else ""
         raise InputError(
             f"{model.source.model}: the architecture {model_type(model.checkpoint.config)!r} is none of those that "
             "tensorroll writes as GGUF by itself. If llama.cpp runs it, run "
@@ -45,7 +47,8 @@ def find_converter(model: Model, given: str | Path | None) -> Path:
             "--outfile model.gguf`, and give model.gguf in its place"
         )
     path = Path(given).expanduser()
-    if not (path := path / _SCRIPT if path.is_dir() else path).is_file():
+    path = path / _SCRIPT if path.is_dir() else path
+    if not path.is_file():
         raise InputError(f"{path}: no such converter; give the path of llama.cpp's {_SCRIPT}")
     return path.absolute()
 
@@ -66,7 +69,8 @@ def converted(model: Model, converter: Path, output: Path, kept: Section | None 
         note(f"converting {model.source.name} with {converter}")
         unfinished, folder = partial_of(output), model.checkpoint.folder
         # A script runs in our Python, which has torch for calibration. Anything else is a program of its own.
-        command = [*[sys.executable] * (converter.suffix == ".py"), str(converter), str(folder), *_options(model)]
+        command = [sys.executable, str(converter)] if converter.suffix == ".py" else [str(converter)]
+        command += [str(folder), *_options(model)]
         command += ["--outfile", str(unfinished), f"--model-name={model.source.name}"]
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

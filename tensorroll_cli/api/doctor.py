@@ -33,8 +33,9 @@ class Report(OutputDocument):
 
 
 def _probe(name: str, settings: Settings, required: bool) -> Probe:
-    harmless = name == "cpu" or (BACKENDS[name].simulators and not toolchain_of(name).installed())
-    if not (harmless or required) and (own := BACKENDS[name].simulators) and settings.simulator not in own:
+    simulators = BACKENDS[name].simulators
+    harmless = name == "cpu" or (simulators and not toolchain_of(name).installed())
+    if simulators and not (harmless or required or settings.simulator in simulators):
         return Probe(name=name, ok=True, tried=False, detail=f"--require {name} runs a circuit on it")
     return probe_here(name, settings) if harmless else probe_apart(name, settings)
 
@@ -49,9 +50,9 @@ def _calibration() -> Probe:
 
 
 def _llama_cpp() -> Probe:
-    found = shutil.which("llama-completion") or shutil.which("llama-cli")
+    program = shutil.which("llama-completion") or shutil.which("llama-cli")
     missing = "not on PATH; it is needed only to run the files: conda install -c conda-forge llama.cpp"
-    return Probe(name="llama.cpp", ok=bool(found), detail=f"found at {found}" if found else missing)
+    return Probe(name="llama.cpp", ok=bool(program), detail=f"found at {program}" if program else missing)
 
 
 def examine(required: Sequence[str], settings: Settings) -> Report:

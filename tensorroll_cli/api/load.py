@@ -29,8 +29,8 @@ class LazyTensors(Mapping[str, Values]):
         self._artifact, self._backend = artifact, CpuBackend()
         self._checksums = {file: artifact.checksums(file) for file in artifact.files}
         self._spans = {
-            file: sorted((span.start, span.stop, name) for name, span in own.spans.items() if span)
-            for file, own in self._checksums.items()
+            file: sorted((span.start, span.stop, name) for name, span in checksums.spans.items() if span)
+            for file, checksums in self._checksums.items()
         }
         self._bands = defaultdict[str, list[Restorable]](list)
         for band in artifact.restorables():
@@ -50,7 +50,8 @@ class LazyTensors(Mapping[str, Values]):
             raise KeyError(name)
         bands = self._bands[name]
         self._check([part.data for band in bands for part in band.parts])
-        if (last := bands[-1]).dtype not in ARRAY_TYPES:
+        last = bands[-1]
+        if last.dtype not in ARRAY_TYPES:
             if last.dtype not in _COPIED:
                 raise InputError(f"{name}: NumPy has no dtype for {last.dtype}; `restore` the artifact instead")
             return last.parts[0].data.raw().read(range(1)).view(_COPIED[last.dtype]).reshape(last.shape)
@@ -63,14 +64,17 @@ class LazyTensors(Mapping[str, Values]):
 
     def file(self, name: str) -> bytes:
         """One that a container carries, such as config.json."""
-        if name not in (carried := self._artifact.carried):
+        carried = self._artifact.carried
+        if name not in carried:
             raise InputError(f"{self._artifact.path}: it does not carry {name}; take that from its source")
         self._check([carried[name]])
         return self._artifact.carried_file(name)
 
     def _check(self, stored: list[Tensor]) -> None:
         for file, at in {
-            (one.path, bisect_right(self._spans[one.path], (one.offset + 1,))) for one in stored if one.bytes
+            (tensor.path, bisect_right(self._spans[tensor.path], (tensor.offset + 1,)))
+            for tensor in stored
+            if tensor.bytes
         }:
             start, stop, name = self._spans[file][at - 1]
             if digest_of(file, range(start, stop)).encode() != self._checksums[file].wanted[name]:
@@ -79,6 +83,6 @@ class LazyTensors(Mapping[str, Values]):
 
 def load(artifact: str | Path) -> LazyTensors:
     """The tensors that `restore` would write, as NumPy arrays by name. NumPy has no BF16, so those come as float32."""
-    found = open_artifact(Path(artifact).absolute())
-    refuse_damaged(found, Resources(), header_only=True)
-    return LazyTensors(found)
+    opened = open_artifact(Path(artifact).absolute())
+    refuse_damaged(opened, Resources(), header_only=True)
+    return LazyTensors(opened)

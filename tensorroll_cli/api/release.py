@@ -61,8 +61,8 @@ def release(
     options.for_target(kind)
     usual: list[dict[str, Any]] = [{name: value} for name, value in kind.publishing.ladder]
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
-    ladder = ladder_of(budgets or [Budget(**one) for one in usual])
-    if len(ladder) > 1 and any(one.startswith("general.file_type") for one in map(str.strip, options.metadata)):
+    ladder = ladder_of(budgets or [Budget(**usual_budget) for usual_budget in usual])
+    if len(ladder) > 1 and any(setting.startswith("general.file_type") for setting in map(str.strip, options.metadata)):
         raise InputError("--metadata general.file_type would give every size one label; leave it out")
     calibrated = model.runs_in_transformers and not options.statistics_files.paths
     if not model.runs_in_transformers and not options.statistics_files.paths:
@@ -130,8 +130,8 @@ def _others(paths: Sequence[str | Path], scorer: Scorer) -> dict[Path, Row]:
             raise InputError(str(error).replace(AGAINST, "give --compare a file of this model")) from error
         name = artifact.path.absolute().name
         files = (
-            File(path=f"part{at}", bytes=one.stat().st_size, sha256=sha256_of(one))
-            for at, one in enumerate(artifact.files)
+            File(path=f"part{at}", bytes=file.stat().st_size, sha256=sha256_of(file))
+            for at, file in enumerate(artifact.files)
         )
         known = {"name": name.encode(errors="replace").decode(), "label": artifact.label, "bytes": artifact.bytes}
         rows[artifact.path] = Row.model_validate(known | {"files": tuple(files), "overhead": artifact.overhead(None)})

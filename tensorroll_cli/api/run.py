@@ -29,7 +29,8 @@ def run(
     running: RunOptions | None = None,
 ) -> Record:
     """Takes a plan, an IR or a program the rest of the way. Writes the artifact and, beside it, the record."""
-    resources, read = (running := running or RunOptions()).resources(), []
+    running = running or RunOptions()
+    resources, read = running.resources(), []
     if isinstance(work, str | Path):
         read, work = [Path(work), Path(work, MANIFEST), Path(work, HEADER)], read_stage(work)
     document, named = (work.manifest.ir, work.manifest.target) if isinstance(work, Program) else (work, work.target)
@@ -77,9 +78,11 @@ def _suited(program: Program, model: Model, output: Path, running: RunOptions) -
     """One whose IR named no target is lowered again for an output of another kind."""
     manifest, implied = program.manifest, implied_target(output)
     asked = backend_name(running.backend) != "auto" or running.device is not None or running.simulator is not None
-    if asked and (backend := settled(running.backend, running.settings)) != manifest.backend:
+    backend = settled(running.backend, running.settings) if asked else manifest.backend
+    if backend != manifest.backend:
         raise InputError(f"the program was lowered for {manifest.backend}, not {backend}; run `lower` again")
-    if (ir := manifest.open_ir) and implied and implied.name != manifest.target:
+    ir = manifest.open_ir
+    if ir and implied and implied.name != manifest.target:
         return lower_ir(ir, target_of_ir(ir, model, implied), manifest.backend)
     target_for(output, manifest.target)
     return program

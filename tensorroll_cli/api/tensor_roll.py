@@ -42,7 +42,8 @@ class TensorRoll:
     def _saved(self) -> Iterator[Path]:
         with TemporaryDirectory() as folder:
             header = lay_out({}, [Entry(_NAME, "F32", self._values.shape, self._values.nbytes)]).header
-            (path := Path(folder, "tensor.safetensors")).write_bytes(header + self._values.tobytes())
+            path = Path(folder, "tensor.safetensors")
+            path.write_bytes(header + self._values.tobytes())
             yield path
 
     def plan(self, budget: Budget) -> TensorPlan:

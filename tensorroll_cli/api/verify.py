@@ -19,9 +19,11 @@ def verify(artifact: str | Path, running: RunOptions | None = None, *, blocks: i
     if blocks is not None and blocks < 1:
         raise InputError(f"--blocks {blocks}: give 1 or more")
     with working(running, lambda: opened.files) as (resources,):
-        found, name = verify_artifact(opened, resources), backend_name(running.backend)
-        if not found.ok or not (blocks or running.simulator or (name != "auto" and backend_spec(name).simulators)):
-            return found
+        verification, name = verify_artifact(opened, resources), backend_name(running.backend)
+        if not verification.ok or not (
+            blocks or running.simulator or (name != "auto" and backend_spec(name).simulators)
+        ):
+            return verification
         backend = open_backend(settled(running.backend, running.settings), running.settings)
         done, problems = replay(opened, backend, blocks or USUAL_BLOCKS)
-    return found.model_copy(update={"ok": not problems, "problems": tuple(problems), "replay": done})
+    return verification.model_copy(update={"ok": not problems, "problems": tuple(problems), "replay": done})

@@ -30,9 +30,9 @@ def empty_model(model: Model, purpose: str) -> Any:
     refuse_mlx_layout(checkpoint)
     settings = transformers.PreTrainedConfig._decode_special_floats(deepcopy(checkpoint.side_file("config.json")))
     name = settings.pop("model_type", None) or model_type(checkpoint.config)
-    for own in (settings, *filter(None, [settings.get("text_config")])):
-        own.pop("quantization_config", None)
-        own |= {"vocab_size": language.embedding.shape[0], "pad_token_id": 0} if language else {}
+    for level in (settings, *filter(None, [settings.get("text_config")])):
+        level.pop("quantization_config", None)
+        level |= {"vocab_size": language.embedding.shape[0], "pad_token_id": 0} if language else {}
     refused = f"{model.source.model}: the architecture {name!r} cannot be {purpose}"
     if name not in transformers.CONFIG_MAPPING:
         remedy = "upgrade it, or give llama-imatrix's file with --imatrix"

@@ -23,7 +23,7 @@ from .corpus import reading_footprint
 from .devices import torch_session
 from .network import Network
 from .products import Stack
-from .progress import Progress
+from .progress import SavedSteps
 from .sampling import opened_with, write_text
 from .sizes import Sizes, claim
 from .sweep import Sweep
@@ -37,11 +37,12 @@ _FEWEST_CHARACTERS_A_TOKEN = 2
 def checked_digests(network: Network, resources: Resources) -> dict[str, str]:
     """Of the checkpoint's tensors that it uses, which must be finite."""
     scans = scan(
-        list({one.name: one for name in network.shapes for one in network.weights.sources(name)}.values()), resources
+        list({tensor.name: tensor for name in network.shapes for tensor in network.weights.sources(name)}.values()),
+        resources,
     )
-    for name, found in scans.items():
-        refuse_non_finite(name, found.non_finite)
-    return {name: weights_digest(found.chunks) for name, found in scans.items()}
+    for name, scanned in scans.items():
+        refuse_non_finite(name, scanned.non_finite)
+    return {name: weights_digest(scanned.chunks) for name, scanned in scans.items()}
 
 
 class Calibration:
@@ -113,21 +114,23 @@ class Calibration:
         traced = self._largest_step(self._sizes)
         room = claim(memory, traced) if traced > foreseen else room
         ends = (network.weights.sources(name) for name in (network.embedding, network.head))
-        manifest = self._manifest(digests, tied := len({digests[one.name] for own in ends for one in own}) == 1)
+        tied = len({digests[tensor.name] for sources in ends for tensor in sources}) == 1
+        manifest = self._manifest(digests, tied)
         idle = list[str]()
         folder, kept.data = journal.folder / "activations", partial_of(output)
         with torch_session(self._resources.threads), writing(output, manifest, resumable=True) as writer:
-            progress = Progress(folder, kept, journal.commit)
+            progress = SavedSteps(folder, kept, journal.commit)
             check_space(output, writer.bytes + self._sizes.on_disk(not self._texts), folder.iterdir())
             earlier = [name for name in manifest.matrices if name in kept.done]
             if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
                 warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
-            for found in self._sweep(progress, room).statistics(tied):
-                name, each = self._name(found.name, found.number), window_rows(found.values.shape)
-                prints = fingerprints(band.float().cpu().numpy() for band in torch.split(found.values, each))
-                kept.add(name, writer.add(name, found.statistics, prints).as_json())
-                idle += [name] * (not found.reached and "expert" in name)
-                del found
+            for matrix in self._sweep(progress, room).statistics(tied):
+                name, each = self._name(matrix.name, matrix.number), window_rows(matrix.values.shape)
+                prints = fingerprints(band.float().cpu().numpy() for band in torch.split(matrix.values, each))
+                kept.add(name, writer.add(name, matrix.statistics, prints).as_json())
+                if not matrix.reached and "expert" in name:
+                    idle.append(name)
+                del matrix
             if place:
                 place.check([output])
         kept.add("finished", stamp(output))
@@ -145,24 +148,23 @@ class Calibration:
     def _manifest(self, digests: dict[str, str], tied: bool) -> StatisticsManifest:
         network, source = self._network, self._model.source
         rows, width = network.shapes[network.embedding]
-        stacks = (
-            dict.fromkeys([network.embedding, *[network.head] * (not tied)], Stack(1, (rows, width))) | network.stacks
-        )
-        each = {self._name(name, at): one for name, one in stacks.items() for at in range(one.length)}
+        tables = [network.embedding] if tied else [network.embedding, network.head]
+        stacks = dict.fromkeys(tables, Stack(1, (rows, width))) | network.stacks
+        each = {self._name(name, at): stack for name, stack in stacks.items() for at in range(stack.length)}
         return StatisticsManifest(
             model=source.name,
             revision=source.revision,
             text=", ".join(path.absolute().name for path in self._texts) or "written by the model",
             tokens=self._tokens.numel(),
             matrices={
-                name: MatrixEntry(weights=digests.get(name, ""), shape=one.shape, rank=one.rank)
-                for name, one in each.items()
+                name: MatrixEntry(weights=digests.get(name, ""), shape=stack.shape, rank=stack.rank)
+                for name, stack in each.items()
             },
             others={name: digest for name, digest in digests.items() if name not in each},
             settings=self._model.description("calibrated").settings,
         )
 
-    def _sweep(self, progress: Progress, room: int) -> Sweep:
+    def _sweep(self, progress: SavedSteps, room: int) -> Sweep:
         """All chance is drawn at the start, so that a resumed run meets the same."""
         network, tokens, generator = self._network, self._tokens, torch.Generator().manual_seed(0)
         recorded = False

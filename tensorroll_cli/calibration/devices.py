@@ -13,7 +13,8 @@ from ..runtime.errors import InputError, TensorRollError
 def device_for(backend: str, number: int | None) -> str:
     """A GPU if torch has one, unless the back end is the processor or a simulator."""
     if backend in ("auto", "cuda") and torch.cuda.is_available():
-        if (number or 0) >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if (number or 0) >= count:
             raise InputError(f"--device {number}: torch sees {count} GPUs, numbered from 0")
         return f"cuda:{number or 0}"
     return "mps" if backend == "auto" and number is None and torch.backends.mps.is_available() else "cpu"

@@ -30,7 +30,7 @@ class SharedTokens:
         def note(module: nn.Module, args: Any, kwargs: Any) -> None:
             """transformers gives nearly all experts their tokens, each token's choices, and the weights of those."""
             given = [*args, *kwargs.values()]
-            if [getattr(one, "ndim", 0) for one in given] == [2, 2, 2] and not given[1].is_floating_point():
+            if [getattr(argument, "ndim", 0) for argument in given] == [2, 2, 2] and not given[1].is_floating_point():
                 self._inputs.setdefault(module, []).append(given[0].detach()[self._step // 2 :: self._step].clone())
 
         with ExitStack() as hooks:
@@ -55,11 +55,11 @@ class SharedTokens:
 
 def _mean(experts: list[Sums]) -> float:
     """Of a token's squared gradient."""
-    return sum(float(one.rows.sum()) for one in experts) / max(sum(one.count for one in experts), 1)
+    return sum(float(expert.rows.sum()) for expert in experts) / max(sum(expert.count for expert in experts), 1)
 
 
 def _add_shared(sums: Sums, inputs: Tensor, usual: float) -> None:
-    own, square = sums.count, (float(sums.rows.sum()) + _PRIOR * usual) / (sums.count + _PRIOR)
+    own_tokens, square = sums.count, (float(sums.rows.sum()) + _PRIOR * usual) / (sums.count + _PRIOR)
     sums.rows += _PRIOR * usual / len(sums.rows)
     sums.add(inputs.flatten(0, -2).float() * square**0.5)
-    sums.weight = (own + _PRIOR) / max(sums.count, 1)
+    sums.weight = (own_tokens + _PRIOR) / max(sums.count, 1)

@@ -40,15 +40,16 @@ def run_program(model: Path, *arguments: object) -> str:
         if not done.returncode and re.search(r"(Final estimate|Same top p):.*\n", done.stdout):
             return done.stdout
         lines = done.stdout.strip().splitlines() or ["it said nothing"]
-        if (cause := next(filter(_COMPLAINT.search, lines), None)) or done.returncode:
+        cause = next(filter(_COMPLAINT.search, lines), None)
+        if cause or done.returncode:
             break
     cause = (cause or lines[-1]).strip()
     raise (InputError if "you need" in cause else TensorRollError)(f"{model}: {PROGRAM} failed: {cause}")
 
 
 def _figure(report: str, label: str) -> float | None:
-    found = re.search(rf"{label}\s*(-?\d[\d.]*(e[+-]\d+)?)", report)
-    return max(float(found[1]), 0) if found else None
+    match = re.search(rf"{label}\s*(-?\d[\d.]*(e[+-]\d+)?)", report)
+    return max(float(match[1]), 0) if match else None
 
 
 def _template_of(source: GgufCheckpoint) -> ChatTemplate:

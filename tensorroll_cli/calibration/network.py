@@ -90,18 +90,18 @@ class Network:
         self._lookup, self._head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         paths = {module: f"{path}." if path else "" for path, module in self.model.named_modules()}
         decoder = self.model.get_decoder() if self.model.config is not self.config else self.model
-        lists = [one for one in decoder.modules() if isinstance(one, nn.ModuleList)]
+        lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         if not (lists and isinstance(self._lookup, nn.Embedding) and isinstance(self._head, nn.Linear)):
             raise InputError(f"{self._name}: it cannot be {purpose}, as it is not an embedding, blocks and a head")
-        self.blocks = list(max(lists, key=lambda one: sum(map(Tensor.numel, one.parameters()))))
+        self.blocks = list(max(lists, key=lambda module: sum(map(Tensor.numel, module.parameters()))))
         self.embedding, self.head = f"{paths[self._lookup]}weight", f"{paths[self._head]}weight"
 
         state = self.model.state_dict()
-        own = [name for name in state if name.startswith((paths[decoder], paths[self._head], paths[self._lookup]))]
+        names = [name for name in state if name.startswith((paths[decoder], paths[self._head], paths[self._lookup]))]
         self.shapes: dict[str, tuple[int, ...]] = {
-            name: tuple(state[name].shape) for name in own if name in self.weights.shapes
+            name: tuple(state[name].shape) for name in names if name in self.weights.shapes
         }
-        self._check([name for name in own if state[name].is_meta and name not in self.shapes])
+        self._check([name for name in names if state[name].is_meta and name not in self.shapes])
         self.layers = [[name for name in self.shapes if name.startswith(paths[block])] for block in self.blocks]
         inner = {self.embedding, self.head}.union(*self.layers)
         self.resident = [name for name in self.shapes if name not in inner]
@@ -119,9 +119,9 @@ class Network:
         self.logits, self.embedding_scale = Logits(), 1.0
         # Nothing shows that a model which was published in F32 or F16 bears BF16. GPT-2 and Pythia do not.
         stored_wide = all(
-            one.dtype != "BF16" and not (isinstance(one, Decoded) and one.widens)
+            tensor.dtype != "BF16" and not (isinstance(tensor, Decoded) and tensor.widens)
             for name in (self.embedding, *self.stacks)
-            for one in self.weights.sources(name)
+            for tensor in self.weights.sources(name)
         )
         self.dtype = torch.bfloat16 if has_bf16(device) and not stored_wide else torch.float32
         """Of its matrices and their products, once narrowed."""
@@ -134,9 +134,10 @@ class Network:
         if missing:
             raise InputError(f"{self._name}: its config calls for {some(missing)}, which it lacks; is a shard missing?")
         for name, shape in self.shapes.items():
-            if math.prod(found := self.weights.shapes[name]) != math.prod(shape) or (shape[1:] and found != shape):
+            stored_shape = self.weights.shapes[name]
+            if math.prod(stored_shape) != math.prod(shape) or (shape[1:] and stored_shape != shape):
                 raise InputError(
-                    f"{self.weights.sources(name)[0].name}: its shape is {list(found)}, but config.json implies "
+                    f"{self.weights.sources(name)[0].name}: its shape is {list(stored_shape)}, but config.json implies "
                     f"{list(shape)}; use the config that belongs to these weights"
                 )
 
@@ -160,20 +161,21 @@ class Network:
 
     def exact(self, name: str, held: Tensor) -> Tensor:
         """Its values as they are in the checkpoint, which are the held ones unless narrowing has rounded those."""
-        if name in self._narrow and any(one.dtype != "BF16" for one in self.weights.sources(name)):
+        if name in self._narrow and any(tensor.dtype != "BF16" for tensor in self.weights.sources(name)):
             return self.weights.read([name], self._read)[name]
         return held
 
     def values(self, name: str) -> Tensor:
         """Of one that is held."""
-        path, _, own = name.rpartition(".")
-        return getattr(self.model.get_submodule(path), own)  # type: ignore[no-any-return]
+        path, _, attribute = name.rpartition(".")
+        return getattr(self.model.get_submodule(path), attribute)  # type: ignore[no-any-return]
 
     def _put(self, name: str, values: Tensor) -> Tensor:
-        path, _, own = name.rpartition(".")
-        self._names.pop(id(before := self.values(name)), None)
+        path, _, attribute = name.rpartition(".")
+        before = self.values(name)
+        self._names.pop(id(before), None)
         values = nn.Parameter(values, requires_grad=False) if isinstance(before, nn.Parameter) else values
-        setattr(self.model.get_submodule(path), own, values)
+        setattr(self.model.get_submodule(path), attribute, values)
         return values
 
     def load(self, names: Sequence[str]) -> None:
@@ -200,11 +202,15 @@ class Network:
         """The blocks from `first` on are brought as they are reached: so many from host memory, the rest from disk."""
         with ExitStack() as hooks:
             hooks.callback(self._staged.clear)
-            for own in self.layers[first : first + staged]:
-                self._staged |= self.weights.read(own, self._read, self._narrow)
-            for block, own in list(zip(self.blocks, self.layers, strict=True))[first:]:
-                hooks.enter_context(block.register_forward_pre_hook(lambda *_, own=own: self.load(own)))
-                hooks.enter_context(block.register_forward_hook(lambda *_, own=own: self.unload(own)))
+            for layer_names in self.layers[first : first + staged]:
+                self._staged |= self.weights.read(layer_names, self._read, self._narrow)
+            for block, layer_names in list(zip(self.blocks, self.layers, strict=True))[first:]:
+                hooks.enter_context(
+                    block.register_forward_pre_hook(lambda *_, layer_names=layer_names: self.load(layer_names))
+                )
+                hooks.enter_context(
+                    block.register_forward_hook(lambda *_, layer_names=layer_names: self.unload(layer_names))
+                )
             yield
 
     @contextmanager
@@ -243,7 +249,8 @@ class Network:
         count, hidden = 2 * min(_PROBE_LENGTH, self.context), list[Tensor]()
         tokens = torch.linspace(vocabulary // 4, vocabulary // 2, count, device=self.device).long().view(2, -1)
         self.embedding_scale = float(self._lookup(tokens).mean())
-        self.embed([tokens], [states := torch.empty(*tokens.shape, width, device=self.device)])
+        states = torch.empty(*tokens.shape, width, device=self.device)
+        self.embed([tokens], [states])
 
         def head(inputs: Tensor) -> Tensor:
             hidden.append(inputs)
@@ -268,7 +275,7 @@ class Network:
         scale = slight / _SLIGHT
         self.logits = Logits(self._head.bias, scale, vast if vast < scale * _VAST / 2 else None)
         if not self._runs_apart(tokens, states, hidden[0]):
-            self.stages = [Stage([name for own in self.layers for name in own], self._to_head)]
+            self.stages = [Stage([name for layer_names in self.layers for name in layer_names], self._to_head)]
 
     def _runs_apart(self, tokens: Tensor, states: Tensor, expected: Tensor) -> bool:
         """Its sequences take turns at each stage, so that anything which one leaves behind shows in the other."""
@@ -295,7 +302,7 @@ class Network:
             states, count = block and block(layer, *args, **kwargs), self._results[self.blocks[layer]]
             return (states, *[None] * (count - 1)) if count else states
 
-        others = [(one, partial(shaped, layer)) for layer, one in enumerate(self.blocks) if block]
+        others = [(other, partial(shaped, layer)) for layer, other in enumerate(self.blocks) if block]
         try:
             self._forward(tokens, embedded, [*others, (module, _reach)])
         except _ReachedError as reached:

@@ -25,8 +25,8 @@ class Stack(NamedTuple):
         return rank_for(self.shape, expert=self.length > 1)
 
     def matrix(self, values: Tensor, number: int) -> Tensor:
-        own = values.reshape(self.length, -1)[number]
-        return own.view(self.shape[::-1]).T if self.transposed else own.view(self.shape)
+        flat = values.reshape(self.length, -1)[number]
+        return flat.view(self.shape[::-1]).T if self.transposed else flat.view(self.shape)
 
 
 class Product(NamedTuple):
@@ -62,13 +62,15 @@ class Products(TorchFunctionMode):
     def _note(self, weights: Tensor, inputs: Tensor, result: Tensor, outputs: Callable[[Tensor], Tensor]) -> None:
         """`weights` is [..., outputs, inputs], and may be any view of a parameter."""
         whole = weights if weights._base is None else weights._base
-        if (name := self._parameters.get(id(whole))) is None:
+        name = self._parameters.get(id(whole))
+        if name is None:
             return
         if weights.dim() == 3 == inputs.dim() and len(weights) == len(inputs):
-            for at, own in enumerate(weights):
-                self._note(own, inputs[at], result, lambda all, at=at: outputs(all)[at])  # type: ignore[misc]
+            for at, matrix in enumerate(weights):
+                self._note(matrix, inputs[at], result, lambda all, at=at: outputs(all)[at])  # type: ignore[misc]
         elif weights.dim() == 2 and (weights.is_contiguous() or weights.T.is_contiguous()):
-            number, within = divmod(int(weights.storage_offset() - whole.storage_offset()), size := weights.numel())
+            size = weights.numel()
+            number, within = divmod(int(weights.storage_offset() - whole.storage_offset()), size)
             if not (within or whole.numel() % size):
                 stack = Stack(whole.numel() // size, (len(weights), weights.shape[1]), not weights.is_contiguous())
                 self._seen(Product(name, stack, number, inputs, result, outputs))

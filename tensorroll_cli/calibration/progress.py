@@ -21,7 +21,7 @@ def _bytes_of(values: Tensor) -> memoryview:
     return values.view(-1).view(torch.uint8).numpy().data
 
 
-class Progress:
+class SavedSteps:
     """The work is a row of phases, each a row of steps. Files only grow, so an earlier length is an earlier state."""
 
     def __init__(self, folder: Path, kept: Section, commit: Callable[[], None]) -> None:
@@ -94,7 +94,9 @@ class Progress:
         for name in self._unflushed & self._digests.keys():
             sync(self._folder / name)
         self._unflushed.clear()
-        files = {name: ((self._folder / name).stat().st_size, one.hexdigest()) for name, one in self._digests.items()}
+        files = {
+            name: ((self._folder / name).stat().st_size, digest.hexdigest()) for name, digest in self._digests.items()
+        }
         self._kept.add(_KEY, (self._phase, step, self._state, files))
         self._commit()
         for path in self._folder.iterdir():

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from ..runtime.observer import warn
 from .devices import own_memory
 from .network import Network
-from .progress import Progress
+from .progress import SavedSteps
 from .sizes import Sizes
 
 _KINDS, _POSITIONS = ("keys", "values"), 16
@@ -30,7 +30,7 @@ class _StoredLayer(DynamicLayer):  # type: ignore[misc]
     which costs more than the model does.
     """
 
-    def __init__(self, name: str, progress: Progress, like: Tensor, room: _Room, shared: bool) -> None:
+    def __init__(self, name: str, progress: SavedSteps, like: Tensor, room: _Room, shared: bool) -> None:
         """`like` has the dtype to keep them in, and an item for each position."""
         super().__init__()
         self._name, self._progress, self._like, self._room, self._shared = name, progress, like, room, shared
@@ -40,15 +40,16 @@ class _StoredLayer(DynamicLayer):  # type: ignore[misc]
         return self.used
 
     def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
-        if (shapes := (keys.shape, values.shape)) not in self._room:
-            self._room[shapes] = [self._like.new_empty(*one[:2], len(self._like), one[3]) for one in shapes]
+        shapes = (keys.shape, values.shape)
+        if shapes not in self._room:
+            self._room[shapes] = [self._like.new_empty(*shape[:2], len(self._like), shape[3]) for shape in shapes]
         for kind, room, new in zip(_KINDS, self._room[shapes], (keys, values), strict=True):
             if self._stale and self.used:
                 stored = room.new_empty(min(self.used, _POSITIONS), *room[:, :, 0].shape)
                 for first in range(0, self.used, _POSITIONS):
-                    own = stored[: self.used - first]
-                    self._progress.read(f"{self._name}-{kind}", own, offset=first * own[0].nbytes)
-                    room[:, :, first : first + len(own)] = own.permute(1, 2, 0, 3)
+                    window = stored[: self.used - first]
+                    self._progress.read(f"{self._name}-{kind}", window, offset=first * window[0].nbytes)
+                    room[:, :, first : first + len(window)] = window.permute(1, 2, 0, 3)
             room[:, :, self.used] = new[:, :, 0]
             self._progress.append(f"{self._name}-{kind}", room[:, :, self.used])
         self._stale = self._shared
@@ -64,8 +65,8 @@ class _SharedKeys(TorchFunctionMode):
         plain = given.get("enable_gqa") and given.get("attn_mask") is None and not given.get("is_causal")
         if function is scaled_dot_product_attention and plain and len(args) == 3 and args[0].shape[2] == 1:
             (sequences, heads, _, size), groups = args[0].shape, args[1].shape[1]
-            found = function(args[0].reshape(sequences, groups, -1, size), *args[1:], **given)
-            return found.reshape(sequences, heads, 1, -1)
+            attended = function(args[0].reshape(sequences, groups, -1, size), *args[1:], **given)
+            return attended.reshape(sequences, heads, 1, -1)
         return function(*args, **given)
 
 
@@ -86,7 +87,7 @@ def opened_with(openings: Sequence[Sequence[int]], length: int) -> Tensor:
     return torch.tensor([[*opening[: length // 2], *[-1] * length][:length] for opening in openings])
 
 
-def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progress, room: int) -> bool:
+def write_text(network: Network, tokens: Tensor, points: Tensor, progress: SavedSteps, room: int) -> bool:
     """Fills in the tokens that are to come, at temperature 1. `room` is what the host's memory has left.
 
     Tells whether it has also kept the stages' inputs, which saves a pass through the model.
@@ -100,10 +101,11 @@ def write_text(network: Network, tokens: Tensor, points: Tensor, progress: Progr
         drawn = draw(logits.float().softmax(-1), points[at])
         tokens[:, at + 1] = torch.where(tokens[:, at + 1] < 0, drawn, tokens[:, at + 1])
 
-    if (first := next(steps, None)) is not None:
+    first = next(steps, None)
+    if first is not None:
         if streamed := len(network.blocks) - staying - staged:
             warn(f"{streamed} blocks do not fit in memory, and are read again for each token; --text avoids that")
-        held = [network.embedding, network.head, *(name for own in network.layers[:staying] for name in own)]
+        held = [network.embedding, network.head, *(name for layer in network.layers[:staying] for name in layer)]
         with network.holding(held), network.streaming(staying, staged), network.computing(), _SharedKeys():
             if stored:
                 with network.recording(lambda at, states: progress.append(f"inputs-{at}", states.float())):
@@ -126,7 +128,7 @@ def _keeps_only_keys_and_values(network: Network) -> bool:
 
 
 def _write_with_stored_cache(
-    network: Network, tokens: Tensor, steps: Iterator[int], choose: _Choose, progress: Progress, staying: int
+    network: Network, tokens: Tensor, steps: Iterator[int], choose: _Choose, progress: SavedSteps, staying: int
 ) -> None:
     shared, like = _Room(), tokens.new_empty(tokens.shape[1], dtype=network.dtype)
     layers = [
@@ -146,7 +148,8 @@ def _write_with_own_cache(network: Network, tokens: Tensor, first: int, steps: I
     """`generate` knows each model's kind of state. A resumed run rebuilds that from the text so far."""
 
     def forced(written: Tensor, logits: Tensor) -> Tensor:
-        choose(at := written.shape[1] - 1, logits)
+        at = written.shape[1] - 1
+        choose(at, logits)
         next(steps, None)
         return torch.zeros_like(logits).scatter_(1, tokens[:, at + 1 : at + 2], 1)
 

@@ -31,7 +31,9 @@ def claim(memory: Memory, footprint: Footprint) -> int:
 
 def _most(config: Any, name: str) -> int:
     """Some configs have a value for each layer."""
-    values = [getattr(own, name, 0) or 0 for own in (config.per_layer_config if config.is_heterogeneous else [config])]
+    values = [
+        getattr(layer, name, 0) or 0 for layer in (config.per_layer_config if config.is_heterogeneous else [config])
+    ]
     return int(max(max(value) if isinstance(value, list) else value for value in values))
 
 
@@ -69,7 +71,7 @@ class Sizes:
 
         def stacks(names: Iterable[str]) -> list[Stack]:
             """Before `trace`, a parameter with several axes is taken to be matrices of its last two."""
-            wide = [(name, shape) for name in names if len(shape := shapes[name]) > 1]
+            wide = [(name, shapes[name]) for name in names if len(shapes[name]) > 1]
             return [network.stacks.get(name) or Stack(math.prod(s[:-2]), (s[-2], s[-1])) for name, s in wide]
 
         table = Stack(1, (self._vocabulary, self._width))
@@ -78,12 +80,12 @@ class Sizes:
         self._block, self._resident = max(map(size, network.layers)), 4 * size(network.resident)
         largest = max((stage.held for stage in network.stages), key=size)
         self._stage, self._sums, self._finishing, self._widths = size(largest), 0, 0, 0
-        for one in stacks(largest):
-            columns, through = one.shape[1], tokens_through(one, config, tokens)
-            dense = not keeps_vectors(columns, one.rank, through)
-            self._sums += one.length * columns * (4 * columns if dense else 2 * through)
-            self._finishing = max(self._finishing, _finishing_bytes(columns, one.rank, dense))
-            self._widths += sum(one.shape) * _used(one, config)
+        for stack in stacks(largest):
+            columns, through = stack.shape[1], tokens_through(stack, config, tokens)
+            dense = not keeps_vectors(columns, stack.rank, through)
+            self._sums += stack.length * columns * (4 * columns if dense else 2 * through)
+            self._finishing = max(self._finishing, _finishing_bytes(columns, stack.rank, dense))
+            self._widths += sum(stack.shape) * _used(stack, config)
         self._largest = max((size([name]) for name in largest), default=0)
         # Joining several tensors into one, such as experts, holds both for a moment.
         self._joining = max((size([name]) for name in largest if not network.weights.sole_source(name)), default=0)

@@ -30,7 +30,7 @@ def strongest(times: Callable[[Tensor], Tensor], diagonal: Tensor, rank: int, sc
         values, turn = _eigen(basis.T @ image)
         root = image @ (turn * torch.where(values > _SHIFT / 4, values.rsqrt(), 0))
         del basis, image
-        values, turn = (one[..., -rank:] for one in _eigen(root.T @ root))
+        values, turn = (part[..., -rank:] for part in _eigen(root.T @ root))
         rest = max(live - float((values - _SHIFT).clamp(min=0).sum()), 0) / max(live - rank, 1)
         kept = ((values - _SHIFT - rest) / values.clamp(min=_SHIFT)).clamp(min=0).sqrt()
         vectors = (root @ (turn * kept)).mul_((diagonal * scale).sqrt()[:, None])

@@ -42,11 +42,11 @@ class Sums:
 
     def add(self, vectors: Tensor) -> None:
         """Adds v v' for each row v, which it overwrites."""
-        own = vectors.to(self._dtype if len(self._lower) else torch.bfloat16, copy=True)
+        copied = vectors.to(self._dtype if len(self._lower) else torch.bfloat16, copy=True)
         for first in range(0, len(self._lower), _STRIP):
             end = first + _STRIP
-            self._lower[first:end, :end] += own[:, first:end].T @ own[:, :end]
-        self._vectors += [] if len(self._lower) else [own]
+            self._lower[first:end, :end] += copied[:, first:end].T @ copied[:, :end]
+        self._vectors += [] if len(self._lower) else [copied]
         self._diagonal += vectors.square_().sum(0)
         mass = vectors.sum(1).cpu().double()
         self._mass += torch.stack([mass.sum(), mass.square().sum()])
@@ -63,7 +63,8 @@ class Sums:
     def add_lookup(self, tokens: Tensor, gradient: Tensor, sequences: int | None) -> None:
         """Its error is in the row of its token, and meets the gradient where a matrix's meets the input."""
         gradient = gradient.reshape(tokens.numel(), -1).float()
-        limits = self._limits(masses := gradient.square().sum(1), sequences)
+        masses = gradient.square().sum(1)
+        limits = self._limits(masses, sequences)
         # On the host, since a GPU adds to the same row in no fixed order.
         self.rows.copy_(self.rows.cpu().index_add_(0, tokens.flatten().cpu(), (masses * limits).cpu()))
         self.add(gradient * limits.sqrt()[:, None])
@@ -72,10 +73,13 @@ class Sums:
         """A factor for each token's mass, by the sequences so far or, without those, by the tokens."""
         if sequences and len(masses) % sequences:
             return torch.ones_like(masses)
-        self._masses = torch.cat([self._masses, own := masses.view(sequences or len(masses), -1).sum(1)])
+        by_sequence = masses.view(sequences or len(masses), -1).sum(1)
+        self._masses = torch.cat([self._masses, by_sequence])
         share, times = (0.5, _MOST_MEDIANS) if sequences else (_TOP_SHARE, 1)
         most = times * self._masses.sort().values[int(share * len(self._masses))]
-        return torch.where((own > most) & (most > 0), most / own, 1).repeat_interleave(len(masses) // len(own))
+        return torch.where((by_sequence > most) & (most > 0), most / by_sequence, 1).repeat_interleave(
+            len(masses) // len(by_sequence)
+        )
 
     def statistics(self, tokens: int) -> MeasuredMatrix:
         shares, scale = self.rows / self.rows.sum().clamp(min=1e-30), self.weight / (2 * tokens)
@@ -95,7 +99,8 @@ class Sums:
         def times(basis: Tensor) -> Tensor:
             narrow, total = basis.T.to(self._dtype), basis.new_zeros(basis.shape[::-1])
             for run in self._vectors:
-                total += (narrow @ (run := run.to(self._dtype)).T) @ run
+                run = run.to(self._dtype)
+                total += (narrow @ run.T) @ run
             return total.T
 
         return strongest(times, self._diagonal, self._rank, scale)

@@ -14,7 +14,7 @@ from ..statistics.file import MeasuredMatrix, rank_for
 from .experts import SharedTokens
 from .network import Network
 from .products import Product
-from .progress import Progress
+from .progress import SavedSteps
 from .sampling import draw
 from .sizes import BATCH_TOKENS, LOGIT_ROWS, tokens_through
 from .sums import Sums
@@ -35,7 +35,7 @@ class Sweep:
     """Holds one stage with its Hessians, and one layer of states or gradients. Each stage's inputs wait on the disk."""
 
     def __init__(
-        self, network: Network, tokens: Tensor, points: Tensor, progress: Progress, recorded: bool = False
+        self, network: Network, tokens: Tensor, points: Tensor, progress: SavedSteps, recorded: bool = False
     ) -> None:
         """`points` has a uniform number for each token, from which its label is drawn. The inputs of the stages after
         the first may have been `recorded` already. On the disk, they are [positions, sequences, width]."""
@@ -43,9 +43,10 @@ class Sweep:
         self._network, self._progress, self._count = network, progress, tokens.numel()
         flow = torch.empty(*tokens.shape, network.shapes[network.embedding][1], device=network.device)
         each = max(BATCH_TOKENS // tokens.shape[1], 1)
-        self._batches, self._flow, self._points = (torch.split(one, each) for one in (tokens, flow, points))
+        self._batches, self._flow, self._points = (torch.split(tensor, each) for tensor in (tokens, flow, points))
         self._like = torch.empty(0, dtype=network.dtype, device=network.device)
-        self._outer = Sums(shape := network.shapes[network.embedding], rank_for(shape, expert=False), self._like)
+        shape = network.shapes[network.embedding]
+        self._outer = Sums(shape, rank_for(shape, expert=False), self._like)
         self._uses = torch.zeros_like(self._outer.rows)
         self._whole_flow, self._state = flow, [tokens, flow, self._uses, *self._outer.tensors]
 
@@ -59,8 +60,8 @@ class Sweep:
 
         for batch, gradient in zip(self._batches, self._flow, strict=True):
             outer.add_lookup(batch, gradient * network.embedding_scale, len(batch))
-        found, name = outer.statistics(self._count), network.embedding
-        yield Measured(name, 0, network.exact(name, network.read(name)), found)
+        statistics, name = outer.statistics(self._count), network.embedding
+        yield Measured(name, 0, network.exact(name, network.read(name)), statistics)
 
     def _forward(self) -> None:
         network = self._network
@@ -70,7 +71,8 @@ class Sweep:
                 network.embed(self._batches, self._flow)
             for position in self._whole_flow.unbind(1):
                 self._progress.append(f"inputs-{step}", position)
-            with network.holding((stage := network.stages[first + step]).held), network.computing():
+            stage = network.stages[first + step]
+            with network.holding(stage.held), network.computing():
                 for batch, (tokens, states) in enumerate(zip(self._batches, self._flow, strict=True)):
                     states.copy_(stage.run(tokens, self._inputs(first, batch) if first else states))
 
@@ -88,7 +90,7 @@ class Sweep:
                 weights = network.read(network.head)
                 # Many rows at once suit the matrix product, and a few at a time keep the softmax in the cache.
                 logits = torch.empty(LOGIT_ROWS, len(weights), device=network.device)
-            runs = (torch.split(one[batch].flatten(0, 1), LOGIT_ROWS) for one in (self._flow, self._points))
+            runs = (torch.split(tensor[batch].flatten(0, 1), LOGIT_ROWS) for tensor in (self._flow, self._points))
             for hidden, points in zip(*runs, strict=True):
                 hidden.copy_(self._through_head(hidden, points, weights, logits[: len(hidden)]))
             if batch + 1 == len(self._flow):
@@ -103,11 +105,12 @@ class Sweep:
         """At the head itself the expected squared gradient is known, p (1 - p), and needs no label."""
         logits, variances = self._network.logits, []
         logits.of(hidden, weights, out=gradients)
-        for rows, own in zip(torch.split(gradients, 16), torch.split(points, 16), strict=True):
+        for rows, row_points in zip(torch.split(gradients, 16), torch.split(points, 16), strict=True):
             slope = 1 - (rows / logits.cap).square() if logits.cap else None
-            rows.copy_(fresh := rows.softmax(-1))
+            fresh = rows.softmax(-1)
+            rows.copy_(fresh)
             variance = torch.addcmul(fresh, fresh, fresh, value=-1).clamp_(min=0)
-            rows[torch.arange(len(rows)), draw(fresh, own)] -= 1
+            rows[torch.arange(len(rows)), draw(fresh, row_points)] -= 1
             if slope is not None:
                 rows *= slope
                 variance *= slope.square()
@@ -128,13 +131,17 @@ class Sweep:
         }
 
         def watch(product: Product) -> None:
-            found, inputs, outputs = sums.get((product.name, product.number)), product.inputs.detach(), product.outputs
+            gathered, inputs, outputs = (
+                sums.get((product.name, product.number)),
+                product.inputs.detach(),
+                product.outputs,
+            )
             sequences = len(tokens) if product.stack.length == 1 else None
 
             def on_gradient(gradient: Tensor | None) -> None:
                 """It must not refer to the result that holds it, or neither would ever be freed."""
-                if found and gradient is not None and gradient.numel():
-                    add = found.add_product if inputs.is_floating_point() else found.add_lookup
+                if gathered and gradient is not None and gradient.numel():
+                    add = gathered.add_product if inputs.is_floating_point() else gathered.add_lookup
                     add(inputs, outputs(gradient), sequences)
 
             if product.result.requires_grad and product.stack == stacks.get(product.name):
@@ -142,19 +149,21 @@ class Sweep:
                 leaves.extend([product.result] * product.result.is_leaf)
 
         with network.holding(stage.held):
-            with (shared_tokens := SharedTokens(network, sums, self._count)).collecting():
+            shared_tokens = SharedTokens(network, sums, self._count)
+            with shared_tokens.collecting():
                 for batch, (tokens, gradient) in enumerate(zip(self._batches, self._flow, strict=True)):
-                    leaves = [states := self._inputs(at, batch)]
+                    states = self._inputs(at, batch)
+                    leaves = [states]
                     with torch.enable_grad(), network.computing(), network.watching(watch):
                         output = stage.run(tokens, states.requires_grad_())
                     gradient.copy_(torch.autograd.grad(output, leaves, gradient, allow_unused=True)[0])
-            idle = {key for key, one in sums.items() if not one.count}
+            idle = {key for key, gathered in sums.items() if not gathered.count}
             shared_tokens.show_to_every_expert()
             for name, stack in stacks.items():
                 values = network.exact(name, network.values(name))
                 for number in range(stack.length):
-                    found = sums.pop((name, number)).statistics(self._count)
-                    yield Measured(name, number, stack.matrix(values, number), found, (name, number) not in idle)
+                    statistics = sums.pop((name, number)).statistics(self._count)
+                    yield Measured(name, number, stack.matrix(values, number), statistics, (name, number) not in idle)
         self._progress.forget(f"inputs-{at}")
 
 

@@ -38,7 +38,8 @@ class Text:
     def __init__(self, model: Model, rows: int, memory: Memory | None = None) -> None:
         """`rows` are the embedding's. The cap of `memory` says how long a record may be."""
         self._memory = memory
-        self._rows, self._checkpoint = rows, (checkpoint := model.checkpoint)
+        checkpoint = model.checkpoint
+        self._rows, self._checkpoint = rows, checkpoint
         # tokenizer.json is read as it stands: transformers rebuilds some tokenizers with other split rules.
         path = checkpoint.path_of("tokenizer.json")
         self.vocabulary = model.language("read").tokenizer if model.has_family else read_tokenizer(checkpoint)
@@ -64,7 +65,8 @@ class Text:
 
     def windows(self, ids: list[int], origin: object, length: int, most: int, spread: bool) -> Tensor:
         """Up to `most` sequences: the first ones or, with `spread`, ones from all over. A short text gives one."""
-        if len(ids := self.start + ids) < FEWEST_TOKENS:
+        ids = self.start + ids
+        if len(ids) < FEWEST_TOKENS:
             raise InputError(f"{origin}: it has only {len(ids)} tokens; give a longer text")
         length = min(length, len(ids))
         whole = len(ids) // length
@@ -100,7 +102,8 @@ class Text:
             return self.windows(self.of_file(paths[0], length, most, True), paths[0], length, most, True)
         texts, joined = list[Tensor](), list[int]()
         for path in paths:
-            if not (ids := self.of_file(path, length, most if len(paths) <= most else 1, True)):
+            ids = self.of_file(path, length, most if len(paths) <= most else 1, True)
+            if not ids:
                 raise InputError(f"{path}: it has no text; leave it out")
             if len(ids) >= length and len(paths) <= most:
                 texts.append(self.windows(ids, path, length, most, True))
@@ -109,7 +112,7 @@ class Text:
         if joined:
             filled = (joined * length)[: rounded(len(joined), length)] if texts or len(joined) > length else joined
             texts.append(self.windows(filled, paths[0], length, most, True))
-        turns = sorted((at, number) for number, own in enumerate(texts) for at in range(len(own)))[:most]
+        turns = sorted((at, number) for number, windows in enumerate(texts) for at in range(len(windows)))[:most]
         counts = Counter(number for _, number in turns)
         return torch.cat([texts[at][torch.arange(count) * len(texts[at]) // count] for at, count in counts.items()])
 
@@ -117,10 +120,12 @@ class Text:
         """A quarter open a chat, where there is a template; the rest start with a few fixed tokens or a random one."""
         chat, chance = self._chat_opening(), random.Random(0)
         plain = sorted(id for id in self.vocabulary.tokens.keys() - self.vocabulary.types.keys() if id < self._rows)
-        found = [chat] * (count // 4) if chat else []
-        found += [self.start + self.encode(text.rstrip(" ")) for text in islice(cycle(_OPENINGS), count * 3 // 8)]
+        openings = [chat] * (count // 4) if chat else []
+        openings += [self.start + self.encode(text.rstrip(" ")) for text in islice(cycle(_OPENINGS), count * 3 // 8)]
         # Squaring favours early tokens, which are the common ones in a BPE vocabulary.
-        return found + [[*self.start, plain[int(len(plain) * chance.random() ** 2)]] for _ in range(count - len(found))]
+        return openings + [
+            [*self.start, plain[int(len(plain) * chance.random() ** 2)]] for _ in range(count - len(openings))
+        ]
 
     def _template(self) -> ChatTemplate:
         tokens = {role: self.vocabulary.tokens[id] for role, id in self._special.ids.items()}

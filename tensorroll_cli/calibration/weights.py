@@ -35,8 +35,8 @@ def _narrow_values(tensor: stored.Tensor) -> Tensor:
     if tensor.dtype == "BF16":
         return torch.from_numpy(tensor.read(range(rows)).view(np.int16)).view(torch.bfloat16)
     values = torch.empty(rows, columns, dtype=torch.bfloat16)
-    for own in windows(rows, window_rows(tensor.shape)):
-        values[own.start : own.stop] = torch.from_numpy(tensor.read(own))
+    for window in windows(rows, window_rows(tensor.shape)):
+        values[window.start : window.stop] = torch.from_numpy(tensor.read(window))
     return values
 
 
@@ -53,15 +53,15 @@ class Weights:
     def __init__(self, model: Any, tensors: Mapping[str, stored.Tensor]) -> None:
         """Reads no values: the conversions are rehearsed on shapes alone."""
         self._model, state, transforms = model, model.state_dict(), get_model_conversion_mapping(model)
-        renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-        converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-        by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+        renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         by_bare_name, recipes = {_WRAPPERS.sub("", name): name for name in state}, dict[str, _Recipe]()
         for key in sorted(tensors, key=loading.dot_natural_key):
             renamed = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             for name, pattern in (renamed, (key, None)):
-                if found := name if name in state else by_bare_name.get(_WRAPPERS.sub("", name)):
-                    recipe = recipes.setdefault(found, _Recipe(found, by_pattern.get(pattern)))
+                if parameter := name if name in state else by_bare_name.get(_WRAPPERS.sub("", name)):
+                    recipe = recipes.setdefault(parameter, _Recipe(parameter, by_pattern.get(pattern)))
                     recipe.sources.append((tensors[key], pattern))
                     break
 
@@ -105,4 +105,4 @@ class Weights:
         for tensor, pattern in recipe.sources:
             converter.add_tensor(recipe.first, tensor.name, pattern, partial(of, tensor))
         made = converter.convert(recipe.first, model=self._model, config=self._model.config)
-        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+        return {name: values[0] if isinstance(values, list) else values for name, values in made.items()}

@@ -38,7 +38,8 @@ class Budget:
     def __post_init__(self) -> None:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise InputError("a budget is exactly one of a size, bits a weight, a type, a preset, a fit and a KL")
-        if self.type is not None and (name := self.type.strip().upper()) in PRESETS and name not in FORMATS:
+        name = (self.type or "").strip().upper()
+        if name in PRESETS and name not in FORMATS:
             vars(self).update(type=None, preset=name)
         if self.preset is not None:
             vars(self).update(preset=preset_named(self.preset))
@@ -56,7 +57,8 @@ class Budget:
         return "".join(str(getattr(self, self.kind)).split())
 
     def __str__(self) -> str:
-        return f"--{self.kind.replace('_', '-')} {self.label}" + f" --context {self.context}" * bool(self.context)
+        flag = f"--{self.kind.replace('_', '-')} {self.label}"
+        return f"{flag} --context {self.context}" if self.context else flag
 
     @property
     def format(self) -> RowFormat | None:
@@ -84,7 +86,8 @@ class Budget:
         return math.floor(Fraction(str(self.bits).strip()) * weights / 8)
 
     def check_room(self, least: int, weights: int) -> None:
-        if (limit := self.limit(weights)) is not None and limit < least:
+        limit = self.limit(weights)
+        if limit is not None and limit < least:
             raise self.refusal(least, weights)
 
     def refusal(self, least: int, weights: int, cause: str = "") -> "TooSmallError":
@@ -114,7 +117,8 @@ class SizedBudget(Budget):
         return self.bytes
 
     def refusal(self, least: int, weights: int, cause: str = "") -> TooSmallError:
-        if not (beside := self.overhead):
+        beside = self.overhead
+        if not beside:
             return super().refusal(least, weights, cause)
         return TooSmallError(
             f"{self}: at {beside.context:,} tokens the cache takes {show_size(beside.cache)} and the compute buffers "

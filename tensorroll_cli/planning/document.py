@@ -30,7 +30,10 @@ Decision = Literal[
 
 
 def _decision_named(name: object) -> object:
-    if isinstance(name, str) and (name := name.strip().upper()) not in get_args(Decision):
+    if not isinstance(name, str):
+        return name
+    name = name.strip().upper()
+    if name not in get_args(Decision):
         raise ValueError(f"unknown decision {name!r}; {nearest(name, get_args(Decision))}")
     return name
 
@@ -108,7 +111,11 @@ class TensorPlan(Document):
         """Whether the decision is no longer the one that `bytes` and `loss` describe."""
         if self.signature:
             return self.signature != self.signed().signature
-        planned = [one.format for one in self.candidates if (one.bytes, one.loss) == (self.bytes, self.loss)]
+        planned = [
+            candidate.format
+            for candidate in self.candidates
+            if (candidate.bytes, candidate.loss) == (self.bytes, self.loss)
+        ]
         return bool(planned) and {"QUANTIZE": self.format, "PRESERVE": self.dtype}.get(self.decision) not in planned
 
 

@@ -78,6 +78,6 @@ def measuring_footprint(parameter: Parameter, factor_bytes: int) -> Footprint:
     """No less than encoding a piece of it will take."""
     rows, columns = as_matrix(parameter.shape)
     window = min(rows * columns, max(CHUNK_WEIGHTS, 16 * columns))
-    name = f"{parameter.source.name}{', with its Hessian,' * bool(factor_bytes)}"
+    name = f"{parameter.source.name}, with its Hessian," if factor_bytes else parameter.source.name
     whole = parameter.source.bytes * 3 if parameter.transposed and rows * columns <= 4 * CHUNK_WEIGHTS else 0
     return Footprint(24 * window + 32 * rows + whole + factor_bytes, f"encoding {name}")

@@ -57,8 +57,8 @@ def smallest_plan(budget: Budget, planned: Callable[[Budget], Plan], measure: Ca
     plan = first_with(_AIM * limit if largest.estimated_kl is not None else min(usual, 1e30))
     while True:
         trials.append(_Trial(plan, measure(plan)))
-        best = min((one for one in trials if one.kl <= limit), key=lambda one: _size(one.plan), default=None)
-        over = max((one for one in trials if one.kl > limit), key=lambda one: _size(one.plan), default=None)
+        best = min((trial for trial in trials if trial.kl <= limit), key=lambda trial: _size(trial.plan), default=None)
+        over = max((trial for trial in trials if trial.kl > limit), key=lambda trial: _size(trial.plan), default=None)
         if best:
             edge = max(_size(first_with(_loss_for(limit, trials))), _size(over.plan) if over else 0)
             plan = first_with(_loss_for(_AIM * limit, trials))
@@ -80,7 +80,9 @@ def smallest_plan(budget: Budget, planned: Callable[[Budget], Plan], measure: Ca
 def _loss_for(kl: float, trials: list[_Trial]) -> float:
     """Along the line, in logarithms, through the two measurements that are nearest to it."""
     points = [
-        (math.log(one.kl), math.log(loss)) for one in trials if 0 < one.kl < math.inf and (loss := _loss(one.plan))
+        (math.log(trial.kl), math.log(loss))
+        for trial in trials
+        if 0 < trial.kl < math.inf and (loss := _loss(trial.plan))
     ]
     if not points:
         return _loss(trials[-1].plan) / 16

@@ -40,11 +40,13 @@ class Priced(Protocol):
 Candidates = Sequence[Priced]
 
 
-def frontier_of(own: Candidates) -> list[int]:
+def frontier_of(candidates: Candidates) -> list[int]:
     """The candidates that no other beats, smallest first."""
     kept: list[int] = []
-    for index in sorted(range(len(own)), key=[(one.bytes, one.loss) for one in own].__getitem__):
-        if not kept or own[index].loss < own[kept[-1]].loss:
+    for index in sorted(
+        range(len(candidates)), key=[(candidate.bytes, candidate.loss) for candidate in candidates].__getitem__
+    ):
+        if not kept or candidates[index].loss < candidates[kept[-1]].loss:
             kept.append(index)
     return kept
 
@@ -53,13 +55,18 @@ def _value(small: Priced, large: Priced) -> float:
     return (small.loss - large.loss) / (large.bytes - small.bytes)
 
 
-def hull_steps(item: int, own: Candidates, frontier: list[int]) -> list[_Step]:
+def hull_steps(item: int, candidates: Candidates, frontier: list[int]) -> list[_Step]:
     hull: list[int] = []
     for index in frontier:
-        while len(hull) > 1 and _value(own[hull[-2]], own[hull[-1]]) <= _value(own[hull[-1]], own[index]):
+        while len(hull) > 1 and _value(candidates[hull[-2]], candidates[hull[-1]]) <= _value(
+            candidates[hull[-1]], candidates[index]
+        ):
             hull.pop()
         hull.append(index)
-    return [_Step(_value(own[a], own[b]), item, b, own[b].bytes - own[a].bytes) for a, b in pairwise(hull)]
+    return [
+        _Step(_value(candidates[a], candidates[b]), item, b, candidates[b].bytes - candidates[a].bytes)
+        for a, b in pairwise(hull)
+    ]
 
 
 def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) -> list[int]:
@@ -68,10 +75,13 @@ def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) ->
     Of choices whose losses are too close for their measurement to tell apart, one that leaves at most `slack`
     bytes unused is preferred.
     """
-    frontiers = [frontier_of(own) for own in items]
+    frontiers = [frontier_of(candidates) for candidates in items]
     chosen = [frontier[0] for frontier in frontiers]
-    floors = [own[index] for own, index in zip(items, chosen, strict=True)]
-    spans = [own[frontier[-1]].bytes - own[frontier[0]].bytes for own, frontier in zip(items, frontiers, strict=True)]
+    floors = [candidates[index] for candidates, index in zip(items, chosen, strict=True)]
+    spans = [
+        candidates[frontier[-1]].bytes - candidates[frontier[0]].bytes
+        for candidates, frontier in zip(items, frontiers, strict=True)
+    ]
     spare = budget - sum(floor.bytes for floor in floors)
     if spare >= sum(spans):
         return [frontier[-1] for frontier in frontiers]
@@ -94,7 +104,8 @@ def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) ->
     for item in large:
         before, pick = saved.copy(), np.full(cells, chosen[item], np.int16)
         for index in frontiers[item][1:]:
-            if (used := cost(item, index)) < cells:
+            used = cost(item, index)
+            if used < cells:
                 candidate = before[: cells - used] + (floors[item].loss - items[item][index].loss)
                 np.copyto(pick[used:], index, where=candidate > saved[used:])
                 np.maximum(saved[used:], candidate, out=saved[used:])
@@ -106,7 +117,8 @@ def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) ->
         fuller = first + int(saved[first:].argmax())
         # Loss that no choice removes, such as a pinned tensor's, excuses nothing.
         removable = sum(
-            one.loss - own[last].loss for one, own, (*_, last) in zip(floors, items, frontiers, strict=True)
+            floor.loss - candidates[last].loss
+            for floor, candidates, (*_, last) in zip(floors, items, frontiers, strict=True)
         )
         if saved[cell] - saved[fuller] <= _TOO_CLOSE * (removable - saved[cell]):
             cell = fuller
@@ -121,41 +133,48 @@ def solve(items: Sequence[Candidates], budget: int, slack: int | None = None) ->
 def _spend_the_rest(
     items: Sequence[Candidates], frontiers: list[list[int]], chosen: list[int], budget: int
 ) -> list[int]:
-    spare = budget - sum(own[index].bytes for own, index in zip(items, chosen, strict=True))
+    spare = budget - sum(candidates[index].bytes for candidates, index in zip(items, chosen, strict=True))
     upgrades = [
-        (_value(own[now], own[index]), item, index)
-        for item, (own, now) in enumerate(zip(items, chosen, strict=True))
+        (_value(candidates[now], candidates[index]), item, index)
+        for item, (candidates, now) in enumerate(zip(items, chosen, strict=True))
         for index in frontiers[item]
-        if 0 < own[index].bytes - own[now].bytes <= spare
+        if 0 < candidates[index].bytes - candidates[now].bytes <= spare
     ]
     for _, item, index in sorted(upgrades, reverse=True):
-        if 0 < (extra := items[item][index].bytes - items[item][chosen[item]].bytes) <= spare:
+        extra = items[item][index].bytes - items[item][chosen[item]].bytes
+        if 0 < extra <= spare:
             chosen[item], spare = index, spare - extra
     return chosen
 
 
 def curve_of(items: Sequence[Candidates], fixed_bytes: int) -> tuple[tuple[int, float], ...]:
     """The least loss at sizes about 3% apart, smallest first, by steps along the hulls."""
-    frontiers = [frontier_of(own) for own in items]
-    steps = sorted(step for item, own in enumerate(items) for step in hull_steps(item, own, frontiers[item]))
-    largest = [own[frontier[-1]] for own, frontier in zip(items, frontiers, strict=True)]
+    frontiers = [frontier_of(candidates) for candidates in items]
+    steps = sorted(
+        step for item, candidates in enumerate(items) for step in hull_steps(item, candidates, frontiers[item])
+    )
+    largest = [candidates[frontier[-1]] for candidates, frontier in zip(items, frontiers, strict=True)]
     # From the large end, where a small loss is not the difference of two large ones.
-    size, loss = fixed_bytes + sum(one.bytes for one in largest), sum(one.loss for one in largest)
+    size, loss = (
+        fixed_bytes + sum(candidate.bytes for candidate in largest),
+        sum(candidate.loss for candidate in largest),
+    )
     points = [(size, loss)]
     for step in steps:
         if size < points[-1][0] > _CURVE_STEP * (size - step.bytes):
             points.append((size, loss))
         size, loss = size - step.bytes, loss + step.value * step.bytes
-    points += [(size, loss)] * bool(steps)
+    if steps:
+        points.append((size, loss))
     return tuple((size, float(f"{loss:.4g}")) for size, loss in reversed(points))
 
 
 def marginal_value(items: Sequence[Candidates], chosen: Sequence[int]) -> float:
     """About what one more byte would save: the price at which the runners-up lost."""
     values = [
-        _value(own[now], option)
-        for own, now in zip(items, chosen, strict=True)
-        for option in own
-        if option.bytes > own[now].bytes
+        _value(candidates[now], option)
+        for candidates, now in zip(items, chosen, strict=True)
+        for option in candidates
+        if option.bytes > candidates[now].bytes
     ]
     return max([0.0, *values])

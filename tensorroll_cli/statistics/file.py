@@ -138,11 +138,13 @@ class StatisticsFile:
     def check(self, settings: Settings, scans: Mapping[str, Scan], needed: Iterable[str]) -> None:
         """Fails if a setting or a tensor has changed since calibration, or a needed tensor was not there."""
         manifest = self.manifest
-        digests = {name: one.weights for name, one in manifest.matrices.items() if one.weights} | (
+        digests = {name: entry.weights for name, entry in manifest.matrices.items() if entry.weights} | (
             manifest.others or {}
         )
         wrong = [name for name in needed if name not in digests]
-        wrong += [name for name, one in scans.items() if digests.get(name) not in (None, weights_digest(one.chunks))]
+        wrong += [
+            name for name, scanned in scans.items() if digests.get(name) not in (None, weights_digest(scanned.chunks))
+        ]
         wrong += [key for key, value in (manifest.settings or {}).items() if settings.get(key, value) != value]
         if wrong:
             raise self.of_another_model(f"whose {wrong[0]} is not this checkpoint's")
@@ -152,7 +154,8 @@ class StatisticsFile:
         return InputError(f"{self.path}: it was measured on {self.manifest.model}, {cause}; {remedy}")
 
     def shape(self, name: str) -> tuple[int, int]:
-        if not ((entry := self.manifest.matrices.get(name)) and entry.shape):
+        entry = self.manifest.matrices.get(name)
+        if not (entry and entry.shape):
             raise InputError(f"{self.path}: it has no fingerprints of {name}; run `plan` again")
         return entry.shape
 
@@ -164,7 +167,8 @@ class StatisticsFile:
 
     def fingerprints(self, name: str) -> Fingerprints:
         """Unchecked: damaged ones match nothing."""
-        span = range(*_lengths(shape := self.shape(name), self.manifest.matrices[name]))
+        shape = self.shape(name)
+        span = range(*_lengths(shape, self.manifest.matrices[name]))
         words = read_run(self._tensor(name, shape), span, None)[:, 0]
         rows, columns = np.split(words[: -shape[0]].view("<u8"), [(ROUNDINGS + 1) * shape[0]])
         return Fingerprints(rows.reshape(-1, shape[0]), columns.reshape(-1, shape[1]), words[-shape[0] :].view("<f4"))
@@ -183,31 +187,36 @@ class Writer:
 
     def __init__(self, file: int, manifest: StatisticsManifest) -> None:
         self._file, self.manifest = file, manifest.model_copy(deep=True)
-        counts = {name: _lengths(one.shape, one)[1] for name, one in manifest.matrices.items() if one.shape}
+        counts = {name: _lengths(entry.shape, entry)[1] for name, entry in manifest.matrices.items() if entry.shape}
         self._entries = [Entry(name, "F32", (count,), 4 * count) for name, count in counts.items()]
         layout = self._layout(len(self._layout(0).header) + _SPARE_BYTES * len(counts))
         self._header_bytes, self.bytes = len(layout.header), layout.bytes
-        self._spans = {one.key: (at, at + one.bytes) for one, at in zip(self._entries, layout.offsets, strict=True)}
+        self._spans = {
+            entry.key: (at, at + entry.bytes) for entry, at in zip(self._entries, layout.offsets, strict=True)
+        }
 
     def _layout(self, header_bytes: int) -> Layout:
         return lay_out({_KEY: compact(self.manifest.as_json())}, self._entries, header_bytes=header_bytes)
 
-    def add(self, name: str, found: MeasuredMatrix, prints: Fingerprints) -> MatrixEntry:
-        bits = (one.reshape(-1).view(np.float32) for one in prints)
-        values = np.concatenate([found.shares, *_packed(found.hessian), *bits], dtype=np.float32)
+    def add(self, name: str, measured: MeasuredMatrix, prints: Fingerprints) -> MatrixEntry:
+        bits = (array.reshape(-1).view(np.float32) for array in prints)
+        values = np.concatenate([measured.shares, *_packed(measured.hessian), *bits], dtype=np.float32)
         assert values.nbytes == len(range(*self._spans[name])), "its Hessian has the rank that the manifest foresaw"
         write_at(self._file, values.data, self._spans[name][0])
-        facts = {"digest": digest(values), "samples": round(found.samples, 1) if math.isfinite(found.samples) else 0}
+        facts = {
+            "digest": digest(values),
+            "samples": round(measured.samples, 1) if math.isfinite(measured.samples) else 0,
+        }
         self.manifest.matrices[name] = self.manifest.matrices[name].model_copy(update=facts)
         return self.manifest.matrices[name]
 
     def keep(self, name: str, entry: MatrixEntry) -> bool:
         """Takes a matrix that an earlier run added, if the file still holds it."""
         begin, end = self._spans[name]
-        found, self.manifest.matrices[name] = xxhash.xxh3_128(), entry
+        hasher, self.manifest.matrices[name] = xxhash.xxh3_128(), entry
         for at in range(begin, end, 1 << 20):
-            found.update(os.pread(self._file, min(1 << 20, end - at), at))
-        return found.hexdigest() == entry.digest
+            hasher.update(os.pread(self._file, min(1 << 20, end - at), at))
+        return hasher.hexdigest() == entry.digest
 
     def finish(self) -> None:
         os.ftruncate(self._file, self.bytes)

@@ -40,7 +40,8 @@ def _scrambled() -> Digests:
 
 
 def _blocks(band: Floats) -> Floats:
-    if (count := band.shape[1] // _BLOCK) <= _BLOCKS:
+    count = band.shape[1] // _BLOCK
+    if count <= _BLOCKS:
         return band
     firsts = np.arange(_BLOCKS) * (count - 1) // (_BLOCKS - 1) * _BLOCK
     return np.asarray(band.take((firsts[:, None] + np.arange(_BLOCK)).reshape(-1), 1))
@@ -72,7 +73,7 @@ def in_bands(matrix: Floats) -> Iterator[Floats]:
 
 def fingerprints(bands: Iterable[Floats]) -> Fingerprints:
     rows, columns, lengths = [], np.zeros((), np.uint64), []
-    for part in (_of_band(band) for own in bands for band in in_bands(own)):
+    for part in (_of_band(band) for wide_band in bands for band in in_bands(wide_band)):
         rows.append(part.rows)
         lengths.append(part.lengths)
         columns = columns + part.columns
@@ -89,7 +90,8 @@ def _of_band(band: Floats) -> Fingerprints:
     types, some = gguf.GGMLQuantizationType, _blocks(band)
     rows, columns = [row_digests([some])] * ROUNDINGS, [column_digests([band])] * (ROUNDINGS - 1)
     if np.bitwise_or.reduce(band.view(np.uint32), None) & 0xFFFF:
-        rows[1], columns[1] = row_digests(rounded := through(types.BF16, band)), column_digests(rounded)
+        rounded = through(types.BF16, band)
+        rows[1], columns[1] = row_digests(rounded), column_digests(rounded)
     if band.shape[1] % _BLOCK == 0:
         rows[2] = row_digests(through(types.Q8_0, some))
     return Fingerprints(np.stack([*rows, sign_digests([some])]), np.stack(columns), row_lengths([some]))

@@ -14,7 +14,7 @@ from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, experts, sampling, sweep
 from tensorroll_cli.calibration.devices import torch_session
 from tensorroll_cli.calibration.network import Network
-from tensorroll_cli.calibration.progress import Progress
+from tensorroll_cli.calibration.progress import SavedSteps
 from tensorroll_cli.calibration.text import Text
 from tensorroll_cli.runtime.journal import Section
 from tensorroll_cli.statistics.file import StatisticsFile
@@ -51,7 +51,7 @@ def swept(folder, tokens, monkeypatch, tied):
     monkeypatch.setattr(sweep, "draw", lambda probabilities, _: probabilities.argmax(-1))
     monkeypatch.setattr(sweep, "BATCH_TOKENS", 48)
     with torch_session(1):
-        progress = Progress(folder.parent / "scratch", Section(), lambda: None)
+        progress = SavedSteps(folder.parent / "scratch", Section(), lambda: None)
         found = sweep.Sweep(traced(folder), tokens, torch.zeros(tokens.shape), progress).statistics(tied)
         return {(one.name, one.number): one.statistics for one in found}
 
@@ -154,7 +154,7 @@ def test_inputs_kept_while_writing_are_those_of_a_pass_over_the_text(kind, tmp_p
     folder = tiny.write_model(tmp_path / "model", kind, **KINDS[kind])
     tokens, progress = (
         sampling.opened_with([[5], [7, 8], [9], [4], [6]], 24),
-        Progress(tmp_path / "kept", Section(), lambda: None),
+        SavedSteps(tmp_path / "kept", Section(), lambda: None),
     )
     with torch_session(1):
         network = traced(folder)
@@ -174,7 +174,7 @@ def test_the_model_continues_each_opening_as_it_would_without_a_cache(kind, monk
     with torch_session(1):
         tokens, progress = (
             sampling.opened_with([[5], [7, 8, 9]], 20),
-            Progress(tmp_path / "kept", Section(), lambda: None),
+            SavedSteps(tmp_path / "kept", Section(), lambda: None),
         )
         sampling.write_text(traced(folder), tokens, torch.zeros(19, 2), progress, spare_bytes)
         greedy = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits.argmax(-1)

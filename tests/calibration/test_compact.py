@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate, devices, network, sampling, weights
-from tensorroll_cli.calibration.progress import Progress
+from tensorroll_cli.calibration.progress import SavedSteps
 from tensorroll_cli.calibration.sizes import Sizes
 from tensorroll_cli.calibration.sums import Sums
 from tensorroll_cli.formats.low_rank import LowRank, weighted_sum, whole
@@ -178,7 +178,7 @@ def test_blocks_that_a_gpu_cannot_hold_wait_in_host_memory(original, tmp_path, m
         running.use(lambda tensor: names.append(tensor.name) or weights.source_values(tensor))
         tokens = sampling.opened_with([[5]], 12)
         sampling.write_text(
-            running, tokens, torch.zeros(11, 1), Progress(tmp_path / "kept", Section(), lambda: None), host
+            running, tokens, torch.zeros(11, 1), SavedSteps(tmp_path / "kept", Section(), lambda: None), host
         )
     assert names.count(DOWN) == reads and Sizes(running, 12).placed(1, 0, 10**9) == (2, 0)
 

@@ -111,7 +111,7 @@ def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypa
     monkeypatch.setattr(progress, "_SECONDS", -1)
     monkeypatch.setattr(progress, "_SHARE", float("-inf"))
     cli("calibrate", original, "-o", "clean.stats", "--threads", 1)
-    calls = stopped(progress.Progress, "_save", nth, "calibrate", original, "-o", "m.stats")
+    calls = stopped(progress.SavedSteps, "_save", nth, "calibrate", original, "-o", "m.stats")
     if lost:
         (tmp_path / "m.stats.journal.d/activations/inputs-0").write_bytes(b"")
     said = cli("calibrate", original, "-o", "m.stats", "--threads", 1).stderr
@@ -120,7 +120,7 @@ def test_calibration_carries_on_from_each_phase(cli, original, stopped, monkeypa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean.stats", "m.stats"]
 
 
-@pytest.mark.parametrize(("owner", "name", "nth"), [(progress.Progress, "append", 9), (piece_writer, "write_at", 9)])
+@pytest.mark.parametrize(("owner", "name", "nth"), [(progress.SavedSteps, "append", 9), (piece_writer, "write_at", 9)])
 def test_quantize_carries_on_with_its_calibration(cli, original, stopped, monkeypatch, tmp_path, owner, name, nth):
     monkeypatch.setattr(progress, "_SECONDS", -1)
     command = "quantize", original, "--bits", 5, "--calibrate", "--tokens", 64, "-o"

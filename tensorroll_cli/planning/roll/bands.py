@@ -99,19 +99,21 @@ class Measurer:
     _many: bool
 
     def __call__(self, band: Band) -> Packed:
-        found = self._measure(band)
-        candidates = spaced(convex(found.candidates), _STEP_BITS * band.weights / 8) if self._many else found.candidates
+        measured = self._measure(band)
+        candidates = (
+            spaced(convex(measured.candidates), _STEP_BITS * band.weights / 8) if self._many else measured.candidates
+        )
         costs = np.array([(candidate.bytes, candidate.loss) for candidate in candidates], np.float64).tobytes()
         entries = zlib.compress(
             "\n".join(candidate.make().model_dump_json(exclude_none=True) for candidate in candidates).encode(), 3
         )
-        return Packed(b64encode(costs).decode(), b64encode(entries).decode(), found.energy, found.calibrated)
+        return Packed(b64encode(costs).decode(), b64encode(entries).decode(), measured.energy, measured.calibrated)
 
     def _index_bytes(self, tensor: Tensor, slices: Slices | None, form: StorageForm, shared: bool) -> int:
         target = self._target
         native = not slices and (isinstance(form, Raw) or form == Leaf.model_construct(format=tensor.dtype))
-        own = target.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
-        return own + sum(target.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
+        its_bytes = target.index_bytes(tensor, slices, None if native else form, tensor if shared else None)
+        return its_bytes + sum(target.index_bytes(copy, slices, form, tensor) for copy in self._copies[tensor])
 
     def _measure(self, band: Band) -> Measured:
         tensor, search, encoder = band.tensor, band.search, FormEncoder(self._kernels())
@@ -120,7 +122,8 @@ class Measurer:
         def exactly(*forms: StorageForm) -> Measured:
             shape = shape_of(band.slices, tensor.shape)
             candidates = [
-                Candidate(one.bytes_of(shape) + index_bytes(band.slices, one, False), 0, given(one)) for one in forms
+                Candidate(form.bytes_of(shape) + index_bytes(band.slices, form, False), 0, given(form))
+                for form in forms
             ]
             return Measured([leaf_candidate(min(candidates, key=lambda candidate: candidate.bytes), tensor.dtype)])
 

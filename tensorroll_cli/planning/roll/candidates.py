@@ -35,9 +35,10 @@ def convex(candidates: Sequence[Candidate[Made]]) -> list[Candidate[Made]]:
 def spaced(candidates: Sequence[Candidate[Made]], step: float) -> list[Candidate[Made]]:
     """Of some that go up in size: both ends, and between them those that are so many bytes apart."""
     kept = [candidates[0]]
-    for one in candidates[1:]:
-        if one.bytes >= kept[-1].bytes + step or one is candidates[-1] or one.loss < kept[-1].loss / 2:
-            kept.append(one)
+    for candidate in candidates[1:]:
+        is_far_enough = candidate.bytes >= kept[-1].bytes + step or candidate.loss < kept[-1].loss / 2
+        if is_far_enough or candidate is candidates[-1]:
+            kept.append(candidate)
     return kept
 
 
@@ -50,11 +51,11 @@ def together(
     chosen = [choices[frontier[0]] for choices, frontier in zip(items, frontiers, strict=True)]
 
     size, loss = extra + sum(part.bytes for part in chosen), sum(part.loss for part in chosen)
-    found = [Candidate(size, loss, partial(_make, whole, *chosen))]
+    ways = [Candidate(size, loss, partial(_make, whole, *chosen))]
     for step in sorted(steps, reverse=True):
         chosen[step.item], size = items[step.item][step.to], size + step.bytes
-        found.append(Candidate(size, sum([part.loss for part in chosen]), partial(_make, whole, *chosen)))
-    return found
+        ways.append(Candidate(size, sum([part.loss for part in chosen]), partial(_make, whole, *chosen)))
+    return ways
 
 
 def _make(whole: Callable[[list[Made]], Whole], *parts: Candidate[Made]) -> Whole:

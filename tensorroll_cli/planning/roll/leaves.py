@@ -47,9 +47,11 @@ class Leaves:
     def __init__(self, search: Search, dtype: str) -> None:
         self._search, self._dtype = search, dtype
         self._trellis = [
-            one for one in search.formats if isinstance(one, CodebookFormat) and one.trellis and one.scales == "channel"
+            format
+            for format in search.formats
+            if isinstance(format, CodebookFormat) and format.trellis and format.scales == "channel"
         ]
-        self._plain = [one for one in search.formats if one not in self._trellis]
+        self._plain = [format for format in search.formats if format not in self._trellis]
         self._low_rank = not {"FACTORIZE", "RECONSTRUCTED"} <= search.without
         self._way: tuple[str | None, str | None] | None = None
 
@@ -62,26 +64,29 @@ class Leaves:
         def allowed(decision: str) -> bool:
             return decision not in search.without
 
-        kept = values.size - (reach := extent(values)).zeros
+        reach = extent(values)
+        kept = values.size - reach.zeros
         if not kept and allowed("PRUNED"):
             return [candidate(Sparse(keep=0), 0)]
         # The usual formats seldom win, so halves are spared measuring them.
         plain = self._plain
         if search.free:
             few = first and takes_few_values(values)
-            plain = [one for one in plain if (few if isinstance(one, CodebookFormat) else first)]
+            plain = [format for format in plain if (few if isinstance(format, CodebookFormat) else first)]
         direct = self._rotated(stage, None, "circuit") if search.quantum_policy == "force" and plain else stage
-        found = [candidate(*_in_format(direct, format)) for format in plain]
-        found += self._in_trellis(stage, index_bytes)
+        candidates = [candidate(*_in_format(direct, format)) for format in plain]
+        candidates += self._in_trellis(stage, index_bytes)
         if search.free and allowed("PRESERVE"):
-            found.append(candidate(Leaf(format=self._dtype), 0))
+            candidates.append(candidate(Leaf(format=self._dtype), 0))
         if 0 < kept < (1 - _LEAST_ZEROS) * values.size and allowed("PRUNED"):
             survivors = replace(stage.through(Sparse(keep=kept, parts=(OPEN,))), with_feedback=False)
-            found += [candidate(*_in_format(survivors, format)) for format in self._plain]
-            found += self._in_trellis(survivors, index_bytes)
-            found += [candidate(survivors.around(Leaf(format=self._dtype)), 0)] * search.free
-        if not (search.free and (energy := float(stage.squares.sum()))):
-            return found
+            candidates += [candidate(*_in_format(survivors, format)) for format in self._plain]
+            candidates += self._in_trellis(survivors, index_bytes)
+            if search.free:
+                candidates.append(candidate(survivors.around(Leaf(format=self._dtype)), 0))
+        energy = float(stage.squares.sum()) if search.free else 0
+        if not energy:
+            return candidates
 
         stages: list[tuple[StorageForm, Blocks]] = []
         low = paying_rank(stage.matrix, energy, reach.largest, search.rank) if self._low_rank else None
@@ -93,7 +98,7 @@ class Leaves:
             for name in ("INT6", "INT8", "F32") if left < _WHOLE_IN_FACTORS and allowed("FACTORIZE") else ():
                 form, data = _in_factors(stage, factors, name)
                 rest = stage.after(form, form, data)
-                found.append(candidate(form, rest.estimate(lambda values, _: np.zeros_like(values))))
+                candidates.append(candidate(form, rest.estimate(lambda values, _: np.zeros_like(values))))
         if allowed("RECONSTRUCTED"):
             if outliers := paying_outliers(values, energy, reach.largest):
                 # Their rounding errors stay in the residual, and must not stand out there.
@@ -101,8 +106,8 @@ class Leaves:
                 form = Sparse(keep=outliers, parts=(Leaf(format="BF16" if mild else self._dtype),))
                 stages.append((form, stage.encoder.encode(form, values)))
             for form, data in stages:
-                found += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form, data), index_bytes)
-        return found
+                candidates += self._in_trellis(stage.after(Sum(parts=(form, OPEN)), form, data), index_bytes)
+        return candidates
 
     def _rotated(self, stage: Stage, balance: str | None, rotation: str | None) -> Stage:
         search, shape = self._search, matrix_of(stage.inner)
@@ -124,33 +129,40 @@ class Leaves:
         if self._way:
             return self._rotated(stage, *self._way)
         search, metric, shape = self._search, stage.metric, stage.matrix.shape
-        circuit = search.quantum_policy != "off" and "QUANTUM-ENCODED" not in search.without
-        rotations: list[str | None] = [*["circuit"] * circuit, *["haar"] * ("haar" not in search.without)]
+        rotations: list[str | None] = []
+        if search.quantum_policy != "off" and "QUANTUM-ENCODED" not in search.without:
+            rotations.append("circuit")
+        if "haar" not in search.without:
+            rotations.append("haar")
         rotations = rotations or [None]
-        by_rows = metric.transposed if metric.hessian else better_transposed(stage.matrix, stage.squares)
-        balances = [
-            *["rows" if by_rows else "columns"] * ("balance" not in search.without and len(stage.matrix) >= 16),
-            None,
-        ]
+        balances: list[str | None] = [None]
+        if "balance" not in search.without and len(stage.matrix) >= 16:
+            by_rows = metric.transposed if metric.hessian else better_transposed(stage.matrix, stage.squares)
+            balances.insert(0, "rows" if by_rows else "columns")
         tried: dict[tuple[str | None, str | None], Stage] = {}
         for balance in balances[:1] if metric.hessian else balances:
             tried[balance, rotations[0]] = self._rotated(stage, balance, rotations[0])
         self._way = min(tried, key=lambda way: tried[way].merit())
         best = tried[self._way]
         if rotations[1:] and (best.noise or best.inner not in (shape, shape[::-1]) or best.excess[0] > 1 + _LUCK):
-            other = self._rotated(stage, *(way := (self._way[0], rotations[1])))
+            way = (self._way[0], rotations[1])
+            other = self._rotated(stage, *way)
             if other.merit() < best.merit() - _LUCK:
                 self._way, best = way, other
         return best
 
     def _in_trellis(self, stage: Stage, index_bytes: Callable[[StorageForm], int]) -> Iterator[Candidate[StorageForm]]:
-        if not (codes := self._trellis):
+        codes = self._trellis
+        if not codes:
             return
         stage = self._best_rotated(stage)
         costs, (rows, columns), with_feedback = stage.trellis_costs(codes), matrix_of(stage.inner), stage.with_feedback
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
-            groupings += [found for count in (2, 4) if len(found := row_groups(stage.weights, count)) > count // 2]
+            for count in (2, 4):
+                groups = row_groups(stage.weights, count)
+                if len(groups) > count // 2:
+                    groupings.append(groups)
         rates = [Candidate(code.run_bytes, cost, given(code)) for code, cost in zip(codes, costs, strict=True)]
         efficient = convex(rates)
         for groups in groupings:
@@ -188,7 +200,8 @@ def _grouped(
 
 
 def _in_factors(stage: Stage, factors: tuple[Floats, Floats], format: str) -> tuple[StorageForm, Blocks]:
-    form = Product(rank=len(factors[0]), parts=(leaf := Leaf(format=format), leaf))
+    leaf = Leaf(format=format)
+    form = Product(rank=len(factors[0]), parts=(leaf, leaf))
     return form, joined(stage.encoder.encode(leaf, factor) for factor in factors)
 
 

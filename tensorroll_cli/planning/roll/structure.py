@@ -95,7 +95,8 @@ def paying_rank(
 
 
 def paying_outliers(values: Floats, energy: float, largest: float) -> int:
-    if largest <= (bound := math.sqrt(_BIT * _OUTLIER_BITS * energy / values.size)):
+    bound = math.sqrt(_BIT * _OUTLIER_BITS * energy / values.size)
+    if largest <= bound:
         return 0
     outliers = np.square(values.flat[places_beyond(values, bound)], dtype=np.float64)
     left = max(1 - float(outliers.sum()) / energy, 1e-7)

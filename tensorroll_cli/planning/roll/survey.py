@@ -17,11 +17,11 @@ _WIDEST_VALUE = 1e9
 _FEW_LEVELS = Leaf(format="CB2:tensor")
 
 
-def identity(tensor: Tensor, found: Scan) -> object:
-    return tensor.dtype, tensor.shape, found.chunks
+def identity(tensor: Tensor, scanned: Scan) -> object:
+    return tensor.dtype, tensor.shape, scanned.chunks
 
 
-def why_exact(tensor: Tensor, found: Scan) -> str | None:
+def why_exact(tensor: Tensor, scanned: Scan) -> str | None:
     size = math.prod(tensor.shape)
     if not tensor.numeric:
         return f"{tensor.dtype} is only copied" if size else "it is empty"
@@ -29,8 +29,8 @@ def why_exact(tensor: Tensor, found: Scan) -> str | None:
         return "a buffer, kept bit for bit"
     if size == max(tensor.shape, default=1) and size <= _LONGEST_VECTOR:
         return "a vector: few bytes, and its errors reach every output"
-    if found.largest > _WIDEST_VALUE:
-        return f"a value of {found.largest:.3g} would drown the others"
+    if scanned.largest > _WIDEST_VALUE:
+        return f"a value of {scanned.largest:.3g} would drown the others"
     return None
 
 

@@ -99,16 +99,16 @@ class Tree:
 
         values, metric = stage.values, stage.metric
         whole = unbeaten(self._leaves.candidates(stage, index_bytes))
-        found = [leaf_candidate(candidate, self._tensor.dtype) for candidate in whole]
+        unsplit = [leaf_candidate(candidate, self._tensor.dtype) for candidate in whole]
         axis = self._axis(values.shape)
         if not depth or axis is None or not whole[0].loss or "SPLIT" in self._search.without:
-            return found
+            return unsplit
 
         middle, places = first_half(values.shape[axis]), halves(slices, self._tensor.shape, axis)
         first, second = (np.ascontiguousarray(half) for half in np.split(values, [middle], axis))
         same = first.shape == second.shape and first.flat[0] == second.flat[0] and first.tobytes() == second.tobytes()
         if self._screened and not (same or are_unlike(first, second)):
-            return found
+            return unsplit
         metrics = [
             metric.sliced(axis, span) if metric.hessian else metric for span in (slice(middle), slice(middle, None))
         ]
@@ -118,10 +118,10 @@ class Tree:
             items = [[candidate._replace(loss=2 * candidate.loss) for candidate in once], [merged]]
         else:
             items = [
-                self.candidates(Stage.of(stage.encoder, half, own), place, depth - 1, copies)
-                for half, own, place in zip((first, second), metrics, places, strict=True)
+                self.candidates(Stage.of(stage.encoder, half, metric), place, depth - 1, copies)
+                for half, metric, place in zip((first, second), metrics, places, strict=True)
             ]
-        return unbeaten(found + together(items, partial(split_entry, axis)))
+        return unbeaten(unsplit + together(items, partial(split_entry, axis)))
 
     def _axis(self, shape: tuple[int, ...]) -> int | None:
         wanted = self._search.axis

@@ -51,31 +51,33 @@ class Stage:
         return cls(encoder, values.shape, OPEN, values.shape, matrix.__getitem__, row_squares(matrix), metric, fed)
 
     def _holding(self, values: Floats) -> "Stage":
-        own = self.of(self.encoder, values, self.metric)
-        return replace(self, inner=own.inner, read=own.read, squares=own.squares)
+        stage = self.of(self.encoder, values, self.metric)
+        return replace(self, inner=stage.inner, read=stage.read, squares=stage.squares)
 
     def around(self, inner: StorageForm) -> StorageForm:
         return grown(self.template, self.shape, lambda shape: inner)
 
-    def _within(self, form: StorageForm, own: Blocks) -> "Stage":
+    def _within(self, form: StorageForm, form_bytes: Blocks) -> "Stage":
         """Its values are still to be put in."""
-        (metric,) = transforms.part_metrics(form, own, self.inner, self.metric, self.encoder.kernels)
+        (metric,) = transforms.part_metrics(form, form_bytes, self.inner, self.metric, self.encoder.kernels)
         return replace(self, template=self.around(form), metric=metric)
 
     def through(self, form: StorageForm) -> "Stage":
         """One step further, with all the values. `form` has one open part."""
-        own, (inner,) = transforms.split(form, self.values, self.metric, self.encoder.kernels)
-        return self._within(form, own)._holding(inner)
+        form_bytes, (inner,) = transforms.split(form, self.values, self.metric, self.encoder.kernels)
+        return self._within(form, form_bytes)._holding(inner)
 
     def balanced(self, form: Balanced) -> "Stage":
         matrix = self.matrix.T if form.transposed else self.matrix
-        own = transforms.balance(form, some_rows(matrix), self.metric)
-        scales = transforms.column_scales(form, own, matrix.shape[1])
+        form_bytes = transforms.balance(form, some_rows(matrix), self.metric)
+        scales = transforms.column_scales(form, form_bytes, matrix.shape[1])
 
         def read(rows: Rows) -> Floats:
             return contiguous(matrix[rows]) / scales
 
-        return replace(self._within(form, own), inner=matrix.shape, read=read, squares=row_squares(matrix, scales**-2))
+        return replace(
+            self._within(form, form_bytes), inner=matrix.shape, read=read, squares=row_squares(matrix, scales**-2)
+        )
 
     def turned(self, form: Circuit | Haar) -> "Stage":
         """A rotation within rows keeps their sums of squares. Shots add noise, but are not read into the values."""
@@ -84,7 +86,8 @@ class Stage:
         def read(rows: Rows) -> Floats:
             return transforms.rotated(exact, self.read(rows), self.encoder.kernels)
 
-        if form.part_shapes(self.inner) == [matrix := matrix_of(self.inner)]:
+        matrix = matrix_of(self.inner)
+        if form.part_shapes(self.inner) == [matrix]:
             stage = replace(self._within(form, np.empty(0, np.uint8)), inner=matrix, read=read)
         else:
             stage = replace(self.through(exact), template=self.around(form))
@@ -141,13 +144,13 @@ class Stage:
     def excess(self) -> list[float]:
         """The trellis's error on these values over its error on Gaussians, at two rates."""
         sample = self._sample[0].reshape(-1, matrix_of(self.inner)[1])
-        plain, found = ErrorMetric(self._sample[1].shares), []
+        plain, ratios = ErrorMetric(self._sample[1].shares), []
         for format in _ANCHORS:
             leaf = Leaf(format=format.name)
             errors = sample - self.encoder.decode(leaf, sample.shape, self.encoder.encode(leaf, sample))
             relative = plain.row_losses(errors).sum() / (plain.row_weights(sample).sum() or 1)
-            found.append(float(relative) / gaussian_error(format.level_count))
-        return found
+            ratios.append(float(relative) / gaussian_error(format.level_count))
+        return ratios
 
     def trellis_costs(self, formats: Sequence[CodebookFormat]) -> list[float]:
         """What each loses for a unit of row weight. Between the two measured rates it is interpolated."""
