@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..planning.budget import Budget
 from ..planning.document import TensorPlan
 from ..planning.request import PlanOptions

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..formats.codebook import CodebookFormat
+from ..formats.arrays import Floats
 from ..formats.forms.transforms import sampled
-from ..formats.hessian import Floats, Importance
-from ..formats.kernels import RUN, Blocks, Encoded, Gates
+from ..formats.hessian import Importance
+from ..formats.kernels import RUN, Blocks, Encoded, Gates, RunCode
 from ..formats.protocol import RowFormat
 from ..runtime.errors import UnavailableError
 from ..sources.tensor import Values, dtype_of
@@ -48,18 +48,18 @@ class CpuBackend:
         _native.decode(self.instruction_set, format.kernel, format.lattice, blocks, values)
         return values
 
-    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
+    def encode_runs(self, runs: Floats, levels: Floats, format: RunCode) -> Blocks:
         stored = np.empty((len(runs), format.run_bytes), np.uint8)
         _native.encode_runs(self.instruction_set, levels, format.trellis, runs, stored)
         return stored
 
-    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats:
+    def decode_runs(self, stored: Blocks, levels: Floats, format: RunCode) -> Floats:
         runs = np.empty((len(stored), RUN), np.float32)
         _native.decode_runs(self.instruction_set, levels, format.trellis, stored, runs)
         return runs
 
     def feed_back_runs(
-        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: RunCode
     ) -> Blocks:
         stored = np.empty((columns.size // RUN, format.run_bytes), np.uint8)
         _native.feed_back_runs(self.instruction_set, levels, format.trellis, columns, scales, panels, stored)

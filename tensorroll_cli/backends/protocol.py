@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from ..formats.hessian import Factor, Floats, Importance
-from ..formats.kernels import Blocks, Kernels
-from ..formats.protocol import RowFormat
+from ..formats.arrays import Floats
+from ..formats.hessian import Factor, Importance
+from ..formats.kernels import Blocks
+from ..formats.protocol import Kernels, RowFormat
 from ..runtime.sizes import TIME_LIMIT_SECONDS
 
 SOURCES = Path(_native.__file__).with_name("kernel_sources")

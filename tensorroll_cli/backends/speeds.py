@@ -16,7 +16,8 @@ from pydantic import PositiveFloat
 
 from .. import __version__
 from ..formats import FORMATS
-from ..formats.hessian import Factor, Floats, factorize
+from ..formats.arrays import Floats
+from ..formats.hessian import Factor, factorize
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
 from ..runtime.files import cache_folder, write_for_all

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..runtime.errors import InputError
 from ..sources import tensor as stored
 from ..sources.scan import window_rows, windows

@@ -6,7 +6,7 @@ from ..execution.record import Artifact, FormatShare
 from ..runtime.documents import Document
 from ..sources.location import Source
 from ..statistics.file import StatisticsManifest
-from ..targets.target import Overhead
+from ..targets.artifact import Overhead
 
 
 class Built(Document):

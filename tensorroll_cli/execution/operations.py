@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Backend
+from ..formats.arrays import Floats
 from ..formats.codebook import LARGEST
 from ..formats.dense import narrow_into
 from ..formats.forms.encoder import SQUARED_ERROR, FormEncoder, joined
-from ..formats.hessian import Floats, Importance
+from ..formats.hessian import Importance
 from ..formats.kernels import Blocks
 from ..formats.protocol import RowFormat
 from ..ir.ops import AnyOp, RefiningOp

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..backends.protocol import Backend
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..ir.ops import Emit
 from ..ir.restoring import restoring_ir
 from ..ir.verifier import value_types

@@ -16,8 +16,8 @@ from ..planning.document import Curve, Plan
 from ..runtime.documents import Document, StatedSize
 from ..runtime.files import HIDDEN, beside
 from ..sources.location import Source
+from ..targets.artifact import Overhead
 from ..targets.shards import holds_weights
-from ..targets.target import Overhead
 
 
 class OpRecord(Document):

@@ -11,10 +11,10 @@ from ..backends.circuits.backend import SimulatorBackend
 from ..backends.circuits.trace import TOLERANCE, TracedCircuit, largest_difference, replayed, spelt_out
 from ..backends.cpu import CpuBackend
 from ..backends.protocol import Backend
+from ..formats.arrays import Floats
 from ..formats.forms import Circuit, StorageForm, circuits_in
 from ..formats.forms.decoding import decoded, sections
 from ..formats.forms.transforms import gates_of
-from ..formats.hessian import Floats
 from ..formats.kernels import Blocks, Gates
 from ..formats.protocol import Shape
 from ..runtime.documents import Document

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sources.tensor import ARRAY_TYPES, Values, widened
-from .hessian import Floats, Hessian
-from .kernels import Blocks, Kernels
+from .arrays import Floats
+from .hessian import Hessian
+from .kernels import Blocks
 from .lattice import lattice_of
-from .protocol import RowFormat, RowReader, Shape, matrix_of
+from .protocol import Kernels, RowFormat, RowReader, Shape, matrix_of
 
 _HALF = 65504.0
 

@@ -12,9 +12,8 @@ from .. import _native
 from ..runtime.sizes import rounded
 from ..sources.scan import windows
 from ..sources.tensor import Values, dtype_of
-from .hessian import Floats
+from .arrays import Doubles, Floats
 
-Doubles = NDArray[np.float64]
 _FASTEST = _native.instruction_sets()[0]
 _CACHED_VALUES = 1 << 18
 

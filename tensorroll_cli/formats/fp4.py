@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sources.tensor import Values, widened
+from .arrays import Floats
 from .block import BLOCK_FORMATS
-from .hessian import Floats, Importance
-from .kernels import Blocks, Encoded, Kernels
-from .protocol import PlanarFormat, RowFormat
+from .hessian import Importance
+from .kernels import Blocks, Encoded
+from .protocol import Kernels, PlanarFormat, RowFormat
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from ..runtime.errors import InputError
 from ..sources.tensor import ARRAY_TYPES, widened
+from .arrays import Floats
 from .block import BLOCK_FORMATS
 from .codebook import LARGEST, codebook_format
 from .codebook.levels import e4m3
 from .fp4 import FP4_FORMATS
-from .hessian import Floats
-from .kernels import Blocks, Kernels
-from .protocol import PlanarFormat, RowFormat
-from .protocol import ScaleDtype as ScaleDtype
+from .kernels import Blocks
+from .protocol import Kernels, PlanarFormat, RowFormat, ScaleDtype
 
 
 def _integers(widths: range) -> list[str]:

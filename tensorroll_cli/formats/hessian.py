@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..runtime.lazy import lazy
 from ..runtime.parallel import check_wanted
 from ..runtime.sizes import rounded
+from .arrays import Floats
 from .low_rank import AnyHessian, LowRank
-from .low_rank import Floats as Floats
 
 PANEL = 8
 """kPanel in kernels/feedback.h, and the widest rounding step."""

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .dense import Doubles as Doubles
+from .arrays import Doubles, Floats
 from .dense import row_squares
-from .hessian import Floats, Hessian
+from .hessian import Hessian
 
 
 @dataclass(frozen=True)

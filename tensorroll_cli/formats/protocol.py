@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ..runtime.errors import InputError
 from ..sources.scan import extent
 from ..sources.tensor import Values
-from .hessian import Factor, Floats, Hessian, Importance
-from .kernels import Blocks, Encoded, Kernels
+from .arrays import Floats
+from .hessian import Factor, Hessian, Importance
+from .kernels import Blocks, Encoded, Gates, RunCode
 
 Shape = tuple[int, ...]
 RowReader = Callable[[slice], Floats]
@@ -51,6 +52,43 @@ def in_rows(values: Floats, length: int) -> Floats:
     """Flattened, and padded with zeros."""
     flat = values.reshape(-1)
     return (np.pad(flat, (0, -len(flat) % length)) if len(flat) % length else flat).reshape(-1, length)
+
+
+class Kernels(Protocol):
+    """The arithmetic that formats need of a back end."""
+
+    @property
+    def batch_values(self) -> int:
+        """How many values to give it at once, for it to be fast."""
+
+    def encode(self, values: Values, format: "RowFormat", importance: Importance = None) -> Encoded:
+        """`values` is a matrix with any strides. A factor turns on error feedback, in the formats with blocks."""
+
+    def losses(
+        self, values: Values, formats: Sequence["RowFormat"], importance: Importance = None
+    ) -> NDArray[np.float64]:
+        """Those of `encode` in each of these, without the blocks."""
+
+    def decode(self, blocks: Blocks, format: "RowFormat") -> Floats: ...
+
+    def encode_runs(self, runs: Floats, levels: Floats, format: RunCode) -> Blocks:
+        """Rows of 256 scaled values. `levels` ascend."""
+
+    def decode_runs(self, stored: Blocks, levels: Floats, format: RunCode) -> Floats: ...
+
+    def feed_back_runs(
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: RunCode
+    ) -> Blocks:
+        """Takes a row for each column, and a scale for each value. Each strip gets the errors of those before it."""
+
+    def piece_errors(self, pieces: Floats, scales: Floats, levels: Floats) -> Floats:
+        """The squared error of each row of 32 values, rounded to the levels times its scale. A NaN costs nothing."""
+
+    def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
+        """A row for each state, times its norm."""
+
+    def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
+        """The same, with each magnitude estimated from so many measurements of its state."""
 
 
 class Format(ABC):

@@ -12,7 +12,7 @@ from ..formats.presets import PRESETS, preset_named
 from ..formats.protocol import RowFormat
 from ..runtime.errors import InputError
 from ..runtime.sizes import NUMBER, parse_size, show_size
-from ..targets.target import Overhead
+from ..targets.artifact import Overhead
 
 KINDS = ("size", "bits", "type", "preset", "fit", "max_kl")
 _MOST_CONTEXT = 1 << 31

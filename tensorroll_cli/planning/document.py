@@ -22,7 +22,8 @@ from ..runtime.errors import InputError, nearest
 from ..sources.location import Source
 from ..sources.scan import Scan
 from ..statistics.references import StatisticsFiles, StatisticsRef
-from ..targets.target import Overhead, TargetOptions
+from ..targets.artifact import Overhead
+from ..targets.target import TargetOptions
 
 Decision = Literal[
     "PRESERVE", "QUANTIZE", "FACTORIZE", "PRUNED", "MERGED", "ROUTED", "RECONSTRUCTED", "QUANTUM-ENCODED", "SPLIT"

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.hessian import Factor, Floats, Importance, with_idle_columns
+from ..formats.arrays import Floats
+from ..formats.hessian import Factor, Importance, with_idle_columns
 from ..formats.protocol import RowFormat
 from ..models.parameters import Parameter
 from ..runtime.memory import Footprint

@@ -7,7 +7,7 @@ from pydantic import Field
 from ..calibration.scores import Score
 from ..runtime.documents import Document, StatedSize
 from ..targets import target_named
-from ..targets.target import Overhead
+from ..targets.artifact import Overhead
 
 NAME = "release.json"
 InFolder = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*(/[^./\\\x00-\x1f][^/\\\x00-\x1f]*)*$")]

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from pydantic import PositiveInt
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..formats.low_rank import AnyHessian, LowRank
 from ..models.families.base import Settings
 from ..runtime.documents import Document, load_json, parse

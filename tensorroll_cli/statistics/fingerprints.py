@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 
 Digests = NDArray[np.uint64]
 ROUNDINGS = 3

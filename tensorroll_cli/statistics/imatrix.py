@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..models import Model
 from ..models.parameters import Parameter
 from ..runtime import limits

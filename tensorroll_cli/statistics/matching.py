@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.hessian import Floats
+from ..formats.arrays import Floats
 from ..formats.low_rank import AnyHessian, reordered, weighted_sum
 from ..models.parameters import Parameter
 from ..runtime.jobs import Resources

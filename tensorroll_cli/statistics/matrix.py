@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats.hessian import Floats, Hessian, Importance, added_damping, factorize
+from ..formats.arrays import Floats
+from ..formats.hessian import Hessian, Importance, added_damping, factorize
 from ..formats.low_rank import AnyHessian, whole
 from ..formats.metric import ErrorMetric
 

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from pydantic import NonNegativeInt, PositiveInt
+
 from ..formats.forms import StorageForm
 from ..formats.protocol import RowFormat
 from ..models.language import LanguageModel
@@ -17,7 +19,6 @@ from ..runtime.errors import DamagedError, some
 from ..sources.file_type import file_type
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
-from .target import Overhead, Target
 
 AGAINST = "give the checkpoint that it was made from with --against"
 
@@ -82,6 +83,33 @@ class Files(NamedTuple):
     """Whether they are there or not."""
 
 
+class Overhead(Document):
+    """The bytes that a runtime takes beside the weights."""
+
+    context: PositiveInt
+    trained: PositiveInt | None = None
+    """The longest context that the model was trained on."""
+    cache: NonNegativeInt
+    """Keys, values and recurrent states."""
+    compute: NonNegativeInt
+
+    @property
+    def bytes(self) -> int:
+        return self.cache + self.compute
+
+
+class ArtifactKind:
+    """What those who read an artifact know of the target that writes it."""
+
+    name: ClassVar[str]
+    noun: ClassVar[str]
+    """What one artifact is called."""
+    suffix: ClassVar[str]
+    """Empty for a folder."""
+    holds_trees: ClassVar[bool] = False
+    """Whether it holds every decision, and splits."""
+
+
 class Artifact(ABC):
     marks: ClassVar[tuple[str, ...]]
     """The keys that our files of this kind start with."""
@@ -90,7 +118,7 @@ class Artifact(ABC):
     only_ours: ClassVar[bool] = False
     """Whether no other tool writes or edits it, so that a wrong checksum always means damage."""
 
-    def __init__(self, target: type[Target], files: Files) -> None:
+    def __init__(self, target: type[ArtifactKind], files: Files) -> None:
         self.target, self.path, self.written_as = target, files.path, files.written_as
         self.files = [path for path in files.weights if path.exists()]
         self.missing = [path.name for path in files.weights if not path.exists()]

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import PositiveInt
 
 from ..formats import FORMATS
 from ..formats.forms import StorageForm
@@ -16,11 +16,9 @@ from ..runtime.errors import InputError
 from ..sources.location import Source
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
+from .artifact import Artifact, ArtifactKind, Overhead
 from .layout import Layout, Place, Stored
 from .substitutes import no_narrower
-
-if TYPE_CHECKING:
-    from .artifact import Artifact
 
 
 class TargetOptions(Document):
@@ -31,21 +29,6 @@ class TargetOptions(Document):
     padded: Widths | None = None
     carried: tuple[str, ...] | None = None
     """The files beside the weights that a container takes along."""
-
-
-class Overhead(Document):
-    """The bytes that a runtime takes beside the weights."""
-
-    context: PositiveInt
-    trained: PositiveInt | None = None
-    """The longest context that the model was trained on."""
-    cache: NonNegativeInt
-    """Keys, values and recurrent states."""
-    compute: NonNegativeInt
-
-    @property
-    def bytes(self) -> int:
-        return self.cache + self.compute
 
 
 class Publishing(NamedTuple):
@@ -63,17 +46,10 @@ class Publishing(NamedTuple):
     """The label that runtimes fetch when they are given none."""
 
 
-class Target(ABC):
+class Target(ArtifactKind, ABC):
     """The class is a kind of artifact, and an instance is one model on its way into one."""
 
-    name: ClassVar[str]
-    noun: ClassVar[str]
-    """What one artifact is called."""
-    suffix: ClassVar[str]
-    """Empty for a folder."""
-    reader: ClassVar[type["Artifact"]]
-    holds_trees: ClassVar[bool] = False
-    """Whether it holds every decision, and splits."""
+    reader: ClassVar[type[Artifact]]
     standard_spelling: ClassVar[bool] = False
     """Whether rows are reordered and norms raised as their parts say. Matrices are [outputs, inputs] either way."""
     alignment: ClassVar[int] = 1

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
+from ...formats.arrays import Doubles, Floats
 from ...formats.forms.seeded import words
-from ...formats.hessian import Floats
 from ...formats.kernels import Gates
-from ...formats.metric import Doubles
 from ...runtime.errors import InputError, TensorRollError, UnavailableError
 from ...runtime.observer import note
 from ...runtime.parallel import usable_cores

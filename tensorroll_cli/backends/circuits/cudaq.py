@@ -3,8 +3,8 @@
 import sys
 from importlib import import_module
 
+from ...formats.arrays import Doubles
 from ...formats.kernels import Gates
-from ...formats.metric import Doubles
 from ...runtime.errors import UnavailableError
 from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import numpy as np
 
+from ...formats.arrays import Doubles
 from ...formats.kernels import Gates
-from ...formats.metric import Doubles
 from ..protocol import SOURCES, Settings
 from .backend import SimulatorBackend
 from .toolchain import Counts, Toolchain, checked

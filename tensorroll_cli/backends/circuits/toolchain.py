@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ...formats.arrays import Doubles
 from ...formats.kernels import Gates
-from ...formats.metric import Doubles
 from ...runtime.errors import InputError
 from ..protocol import SOURCES
 from .trace import TOLERANCE, GateTrace

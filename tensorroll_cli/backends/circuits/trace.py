@@ -9,10 +9,9 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import model_validator
 
+from ...formats.arrays import Doubles, Floats
 from ...formats.forms import Qubits, Shots
-from ...formats.hessian import Floats
 from ...formats.kernels import Gates
-from ...formats.metric import Doubles
 from ...runtime.documents import Document
 
 TRACE = "trace.json"

@@ -7,11 +7,10 @@ from itertools import product
 import numpy as np
 
 from ...formats import FORMATS
-from ...formats.codebook import CodebookFormat
-from ...formats.dense import Doubles
+from ...formats.arrays import Doubles, Floats
 from ...formats.forms.transforms import sampled
-from ...formats.hessian import Floats, Importance
-from ...formats.kernels import RUN, Blocks, Encoded, Gates
+from ...formats.hessian import Importance
+from ...formats.kernels import RUN, Blocks, Encoded, Gates, RunCode
 from ...formats.protocol import RowFormat
 from ...runtime.errors import InputError
 from ...sources.scan import windows
@@ -91,18 +90,18 @@ class CudaBackend:
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
         return values
 
-    def encode_runs(self, runs: Floats, levels: Floats, format: CodebookFormat) -> Blocks:
+    def encode_runs(self, runs: Floats, levels: Floats, format: RunCode) -> Blocks:
         stored = np.empty((len(runs), format.run_bytes), np.uint8)
         by_rows(self.gpu, "runs.encode", runs, stored, partial(sent_code, levels=levels, format=format))
         return stored
 
-    def decode_runs(self, stored: Blocks, levels: Floats, format: CodebookFormat) -> Floats:
+    def decode_runs(self, stored: Blocks, levels: Floats, format: RunCode) -> Floats:
         values = np.empty((len(stored), RUN), np.float32)
         by_rows(self.gpu, "runs.decode", stored, values, partial(sent_code, levels=levels, format=format))
         return values
 
     def feed_back_runs(
-        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat
+        self, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: RunCode
     ) -> Blocks:
         return feed_back(self.gpu, columns, scales, panels, levels, format)
 

@@ -8,7 +8,7 @@ from threading import Lock
 
 import numpy as np
 
-from ...formats.hessian import Floats
+from ...formats.arrays import Floats
 from ...formats.kernels import Blocks
 from ...formats.protocol import RowFormat
 from ...sources.tensor import Values, dtype_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...formats.hessian import Floats
+from ...formats.arrays import Floats
 from ...formats.protocol import RowFormat
 from ...sources.tensor import Values
 from .device import Device

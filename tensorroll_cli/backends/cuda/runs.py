@@ -4,16 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...formats.codebook import CodebookFormat
-from ...formats.hessian import Floats
-from ...formats.kernels import RUN, STRIP, Blocks
+from ...formats.arrays import Floats
+from ...formats.kernels import RUN, STRIP, Blocks, RunCode
 from ...sources.scan import windows
 from ...sources.tensor import Values
 from .device import Device
 from .lane import Lane
 
 
-def sent_code(lane: Lane, levels: Floats, format: CodebookFormat | None) -> list[int]:
+def sent_code(lane: Lane, levels: Floats, format: RunCode | None) -> list[int]:
     """The address of a Code."""
     (table,) = lane.send("levels", [levels])
     facts = (format.run_bytes, format.trellis) if format else (0, 0)
@@ -31,9 +30,7 @@ def by_rows(gpu: Device, kernel: str, rows: Values, results: Values, settings: C
             results[band] = lane.fetch("results")[0].view(results.dtype).reshape(len(window), -1)
 
 
-def feed_back(
-    gpu: Device, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: CodebookFormat
-) -> Blocks:
+def feed_back(gpu: Device, columns: Floats, scales: Floats, panels: Floats, levels: Floats, format: RunCode) -> Blocks:
     count, length = columns.shape
     with gpu.lane() as lane:
         values, spread, errors = lane.send("inputs", [columns, scales, columns])

@@ -1,17 +1,18 @@
 """The codebook formats of the roll container: integers, FP8, fitted levels and the trellis."""
 
-import math
 import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
-from ..hessian import Floats, Hessian
-from ..kernels import RUN, STRIP, Blocks, Kernels
-from ..protocol import Format, RowReader, Shape, matrix_of
+from ..arrays import Floats
+from ..hessian import Hessian
+from ..kernels import RUN, STRIP, Blocks
+from ..protocol import Format, Kernels, RowReader, Shape, matrix_of
 from . import encoding
-from .scales import ScaleLayout, scale_bytes
+from .codebook import Codebook
+from .scales import scale_bytes
 
 LARGEST = 1e15
 """The greatest magnitude whose squares are sure to sum in single precision."""
@@ -22,13 +23,8 @@ _USUAL_SCALES = {"INT": "32", "CB": "32", "FP": "channel", "TCQ": "channel"}
 
 
 @dataclass(frozen=True)
-class CodebookFormat(Format):
+class CodebookFormat(Codebook, Format):
     """Each value is a level of a table, times its block's scale."""
-
-    family: str
-    bits: float
-    scales: str
-    """`tensor`; `channel`, a row; a number of values along a row; or a block's shape, such as `128x128`."""
 
     largest = LARGEST
 
@@ -40,37 +36,6 @@ class CodebookFormat(Format):
     def label(self) -> str:
         """The trellis comes in too many widths to list."""
         return self.family + f"{self.bits:g}" * (not self.trellis)
-
-    @property
-    def trellis(self) -> bool:
-        return self.family == "TCQ"
-
-    @cached_property
-    def run_bytes(self) -> int:
-        return int(self.bits * RUN / 8)
-
-    @cached_property
-    def level_count(self) -> int:
-        """A trellis spends a bit on its branch, and the rest on a level of one of four subsets."""
-        if self.trellis:
-            return 4 * math.isqrt(math.isqrt(math.isqrt(2 ** int(8 * (self.bits - 1)))))
-        return 1 << int(self.bits)
-
-    @cached_property
-    def table_bytes(self) -> int:
-        return self.level_count * {"CB": 4, "TCQ": 2}.get(self.family, 0)
-
-    def layout(self, shape: Shape) -> ScaleLayout:
-        if "x" in self.scales:
-            shape = shape or (1,)
-            return ScaleLayout(shape, ((1,) * len(shape) + tuple(map(int, self.scales.split("x"))))[-len(shape) :])
-        rows, columns = matrix_of(shape)
-        block = {"tensor": (rows, columns), "channel": (1, columns)}.get(self.scales) or (1, int(self.scales))
-        return ScaleLayout((rows, columns), block)
-
-    def runs(self, shape: Shape, by_columns: bool) -> int:
-        rows, columns = matrix_of(shape)
-        return -(-(rounded(rows, RUN // STRIP) if by_columns else rows) * columns // RUN)
 
     def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:
         head = self.table_bytes + scale_bytes(self.layout(shape).count)

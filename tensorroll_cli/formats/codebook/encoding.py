@@ -1,28 +1,23 @@
 """Encodes and decodes one array in a codebook format: its table, its scales, then its runs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ...runtime.sizes import rounded
 from .. import dense
-from ..hessian import Factor, Floats
-from ..kernels import PIECE, RUN, STRIP, Blocks, Kernels
-from ..protocol import RowReader, Shape, blockwise, in_rows, matrix_of, reader_of
+from ..arrays import Doubles, Floats
+from ..hessian import Factor
+from ..kernels import PIECE, RUN, STRIP, Blocks
+from ..protocol import Kernels, RowReader, Shape, blockwise, in_rows, matrix_of, reader_of
+from .codebook import Codebook
 from .levels import e4m3, fitted_levels, gaussian_error, integer_levels, trellis_levels
 from .scales import HALF_STEP, ScaleLayout, Steps, pack_scales, power_above, rounded_up, scales_of, unpack_scales
-
-if TYPE_CHECKING:
-    from . import CodebookFormat
 
 _SHRINKS = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """Steps of scale to try below the one that clips nothing."""
 _LEAST_DEVIATION = 1e-37
 
 
-def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
+def encode(values: Floats, format: Codebook, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
     layout, matrix = format.layout(values.shape), matrix_of(values.shape)
     values = values.reshape(layout.shape)
     if format.trellis:
@@ -52,7 +47,7 @@ def encode(values: Floats, format: CodebookFormat, by_columns: bool, factor: Fac
     return np.concatenate([head, np.zeros(-len(head) % 4, np.uint8), runs.reshape(-1)])
 
 
-def row_reader(data: Blocks, format: CodebookFormat, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
+def row_reader(data: Blocks, format: Codebook, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
     layout, (rows, columns) = format.layout(shape), matrix_of(shape)
     if format.table_bytes:
         levels = data[: format.table_bytes].view("<f2" if format.trellis else "<f4").astype(np.float32)
@@ -95,9 +90,7 @@ def _turned(matrix: Floats, padding: float = 0) -> Floats:
     return turned
 
 
-def _search(
-    values: Floats, format: CodebookFormat, layout: ScaleLayout, kernels: Kernels
-) -> tuple[Floats, float, Steps]:
+def _search(values: Floats, format: Codebook, layout: ScaleLayout, kernels: Kernels) -> tuple[Floats, float, Steps]:
     """Levels, and for each block the scale that errs least."""
     blocks = layout.blocks(values, np.nan, PIECE)
     by_place = dense.contiguous(blocks.T) if len(blocks) > blocks.shape[1] else blocks.T
@@ -112,7 +105,7 @@ def _search(
         levels = e4m3()[0][e4m3()[1]] if format.family == "FP" else integer_levels(format.level_count)
         top, steps = rounded_up(np.maximum(highest / levels[-1], lowest / levels[0]))
 
-    def errors(steps: Steps) -> dense.Doubles:
+    def errors(steps: Steps) -> Doubles:
         each = scales_of(top, steps).repeat(blocks.shape[1] // PIECE)
         found = kernels.piece_errors(blocks.reshape(-1, PIECE), each, levels)
         return np.asarray(found.reshape(len(blocks), -1).sum(1, np.float64))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...sources.safetensors.fp8 import e4m3_values
-from ..hessian import Floats
+from ..arrays import Floats
 
 _SAMPLE, _ROUNDS = 1 << 15, 24
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..hessian import Floats
+from ..arrays import Floats
 
 Steps = NDArray[np.uint8]
 HALF_STEP = 2 ** (-1 / 16)

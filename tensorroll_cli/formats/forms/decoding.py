@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
 from .. import dense, format_named
-from ..hessian import Floats
-from ..kernels import Blocks, Kernels
-from ..protocol import RowReader, Shape, matrix_of, reader_of
+from ..arrays import Floats
+from ..kernels import Blocks
+from ..protocol import Kernels, RowReader, Shape, matrix_of, reader_of
 from . import Balanced, Circuit, Haar, Leaf, Product, Routed, Sparse, Split, StorageForm, Sum, transforms
 
 Part = tuple[StorageForm, Shape, Blocks]

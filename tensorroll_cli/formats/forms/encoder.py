@@ -6,10 +6,10 @@ import numpy as np
 
 from ...sources.tensor import ARRAY_TYPES, Values
 from .. import dense, format_named
-from ..hessian import Floats
-from ..kernels import Blocks, Kernels
+from ..arrays import Floats
+from ..kernels import Blocks
 from ..metric import ErrorMetric
-from ..protocol import Shape, matrix_of
+from ..protocol import Kernels, Shape, matrix_of
 from . import OPEN, Leaf, StorageForm, Sum, transforms
 from .decoding import decoded, row_reader, sections, windows_for
 

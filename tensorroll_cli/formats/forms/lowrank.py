@@ -6,9 +6,9 @@ import numpy as np
 
 from ...runtime.sizes import rounded
 from ...sources.scan import extent
+from ..arrays import Floats
 from ..codebook.scales import power_above
 from ..dense import product
-from ..hessian import Floats
 from .seeded import signs
 
 _SPARE, _VECTOR = 8, 16

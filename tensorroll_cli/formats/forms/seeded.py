@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ..hessian import Floats
+from ..arrays import Floats
 
 
 def words(seed: int, count: int) -> NDArray[np.uint64]:

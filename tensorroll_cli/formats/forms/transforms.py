@@ -5,11 +5,12 @@ from numpy.typing import NDArray
 
 from ...runtime.errors import InputError
 from .. import dense
+from ..arrays import Floats
 from ..codebook.scales import HALF_STEP, pack_scales, rounded_up, unpack_scales
-from ..hessian import Floats, Hessian
-from ..kernels import Blocks, Gates, Kernels
+from ..hessian import Hessian
+from ..kernels import Blocks, Gates
 from ..metric import ErrorMetric
-from ..protocol import Shape, in_rows, matrix_of
+from ..protocol import Kernels, Shape, in_rows, matrix_of
 from . import Balanced, Circuit, Haar, Product, Routed, Sparse, Split, StorageForm, Sum, first_half
 from .lowrank import factors
 from .seeded import haar_matrix, signs

@@ -10,8 +10,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ...formats import BY_BITS, F32, FORMATS, FormatName, format_for_bits, format_named, row_format_named
 from ...formats.forms import Leaf, Raw, StorageForm
-from ...formats.group import ScaleDtype, group_format
-from ...formats.protocol import Format, RowFormat, Shape
+from ...formats.group import group_format
+from ...formats.protocol import Format, RowFormat, ScaleDtype, Shape
 from ...models import Model
 from ...runtime.documents import Document
 from ...runtime.errors import InputError

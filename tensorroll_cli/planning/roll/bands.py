@@ -12,7 +12,7 @@ import numpy as np
 
 from ...formats.forms import Leaf, Raw, StorageForm
 from ...formats.forms.encoder import SQUARED_ERROR, FormEncoder
-from ...formats.kernels import Kernels
+from ...formats.protocol import Kernels
 from ...runtime.memory import Footprint
 from ...sources.scan import CHUNK_WEIGHTS
 from ...sources.tensor import Tensor, widened

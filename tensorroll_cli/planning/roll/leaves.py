@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ...formats.arrays import Floats
 from ...formats.codebook import CodebookFormat
 from ...formats.forms import (
     OPEN,
@@ -24,7 +25,6 @@ from ...formats.forms import (
     usual_qubits,
 )
 from ...formats.forms.encoder import joined
-from ...formats.hessian import Floats
 from ...formats.kernels import RUN, STRIP, Blocks
 from ...formats.protocol import Format, Shape, matrix_of
 from ...sources.scan import extent

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...formats import FORMATS, format_named
 from ...formats.codebook import LARGEST
-from ...formats.kernels import Kernels
+from ...formats.protocol import Kernels
 from ...runtime.errors import InputError, some
 from ...runtime.jobs import Jobs, Resources
 from ...runtime.needs import Needs

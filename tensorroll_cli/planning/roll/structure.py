@@ -7,11 +7,10 @@ import math
 
 import numpy as np
 
+from ...formats.arrays import Doubles, Floats
 from ...formats.dense import places_beyond, row_squares
 from ...formats.forms.lowrank import factors
-from ...formats.hessian import Floats
 from ...formats.kernels import RUN, STRIP
-from ...formats.metric import Doubles
 from ...formats.protocol import matrix_of
 
 _BIT = math.log(4)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ...formats.arrays import Doubles, Floats
 from ...formats.codebook import CodebookFormat
 from ...formats.codebook.levels import gaussian_error
 from ...formats.dense import contiguous, row_squares
 from ...formats.forms import OPEN, Balanced, Circuit, Haar, Leaf, StorageForm, grown, transforms
 from ...formats.forms.encoder import FormEncoder
-from ...formats.hessian import Floats
 from ...formats.kernels import RUN, STRIP, Blocks
-from ...formats.metric import Doubles, ErrorMetric
+from ...formats.metric import ErrorMetric
 from ...formats.protocol import Shape, matrix_of
 from ...runtime.lazy import lazy
 from ..measuring import sample_rows

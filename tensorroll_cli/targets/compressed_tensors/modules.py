@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from ...formats import fp4
+from ...formats.arrays import Floats
 from ...formats.codebook.levels import e4m3
 from ...formats.group import GroupFormat, group_format, integers, unsigned
-from ...formats.hessian import Floats
 from ...formats.protocol import PlanarFormat, ScaleDtype
 from ...models.families.base import Family
 from ...runtime.errors import InputError

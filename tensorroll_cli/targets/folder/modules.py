@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...formats.arrays import Floats
 from ...formats.codebook.levels import e4m3
-from ...formats.hessian import Floats
 from ...formats.kernels import Blocks
 from ...sources.tensor import Tensor, as_matrix, widened
 from ..artifact import Encoding

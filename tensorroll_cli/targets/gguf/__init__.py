@@ -22,11 +22,12 @@ from ...sources.gguf.checkpoint import GgufCheckpoint
 from ...sources.gguf.header import ALIGNMENT
 from ...sources.location import Source
 from ...sources.tensor import DTYPE_BITS
+from ..artifact import Overhead
 from ..layout import Layout, Place, Stored
 from ..shards import most_shards
 from ..stacks import place_in_stack
 from ..substitutes import block_format_for_bits
-from ..target import FlatTarget, Overhead, Publishing, TargetOptions
+from ..target import FlatTarget, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
 from .outline import Outline, Shaped

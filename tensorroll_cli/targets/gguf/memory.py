@@ -3,7 +3,7 @@
 import re
 
 from ...runtime.sizes import rounded
-from ..target import Overhead
+from ..artifact import Overhead
 from .outline import Outline
 
 USUAL_CONTEXT = 8192

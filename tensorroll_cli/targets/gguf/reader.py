@@ -23,9 +23,8 @@ from ...sources.gguf.parts import named_parts, read_whole, whole_path
 from ...sources.gguf.tensors import decoded, stored_rows
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
-from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Restorable, StoredTensor
+from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Overhead, Restorable, StoredTensor
 from ..origins import KEY, Held, Origins, read_origins, restorables_of
-from ..target import Overhead
 from . import labels, memory
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
 from .outline import Outline, Shaped

@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import PositiveInt, model_validator
 
 from ...formats import fp4
+from ...formats.arrays import Floats
 from ...formats.codebook.levels import e4m3
 from ...formats.group import GroupFormat, unsigned
-from ...formats.hessian import Floats
 from ...formats.protocol import PlanarFormat
 from ...runtime.documents import ExternalDocument
 from ...runtime.errors import InputError
