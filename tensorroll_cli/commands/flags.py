@@ -61,7 +61,7 @@ PLANNING = (
     budget("--fit SIZE", "All the memory that llama.cpp may take: weights, cache and buffers.", Many),
     budget("--context N", "The tokens that --fit leaves room for; by default 8192, or the model's most.", int),
     budget("--max-kl X", "The smallest file whose KL divergence, as `eval` measures it, is under this.", Many),
-    quality("--stats STATS", "StatisticsFile from `calibrate`: a better mix, and error feedback.", Path),
+    quality("--stats STATS", "Statistics from `calibrate`: a better mix, and error feedback.", Path),
     quality("--imatrix FILE", "An importance matrix from llama-imatrix.", Path),
     quality(
         "--formats A,B",

@@ -12,7 +12,7 @@ EXAMPLES = (
     "tensorroll release MODEL -o out/ --target compressed-tensors",
 )
 _OUT = flags.output(
-    "--output -o DIR", "The folder to fill. StatisticsFile and records go to DIR.work.", str, flags.REQUIRED
+    "--output -o DIR", "The folder to fill. Statistics and records go to DIR.work.", str, flags.REQUIRED
 )
 _COMPARE = flags.output(
     "--compare FILE", "Another's artifact, to measure and show beside these. It repeats.", list[Path]

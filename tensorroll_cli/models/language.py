@@ -15,7 +15,8 @@ from ..sources.gguf.checkpoint import GgufCheckpoint
 from ..sources.purpose import CLASSIFICATION, purpose_of
 from ..sources.special_tokens import SpecialTokens, special_tokens
 from ..sources.tensor import ARRAY_TYPES, DTYPE_BITS, Tensor
-from ..sources.tokenizer import Tokenizer, TokenType, read_tokenizer
+from ..sources.tokenizer import read_tokenizer
+from ..sources.tokenizer.vocabulary import Tokenizer, TokenType
 from .bare import refuse_missing_config
 from .description import Description
 from .families import FAMILIES, model_type

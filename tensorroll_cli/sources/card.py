@@ -7,6 +7,7 @@ from typing import Any
 
 from ..runtime.documents import Document
 from ..runtime.observer import warn
+from ..runtime.text import without_surrogates
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _TAG = re.compile(r"[^/\\]+")
@@ -42,23 +43,24 @@ def _front_matter(path: Path) -> dict[str, Any]:
     import yaml  # It is slow to import.
 
     try:
-        found = yaml.load(block[1], yaml.BaseLoader)  # Every value stays text, as the language `no` must.
+        fields = yaml.load(block[1], yaml.BaseLoader)  # Every value stays text, as the language `no` must.
     except (yaml.YAMLError, RecursionError):
         warn(f"{path}: its front matter is not valid YAML, so the licence, tags and languages are left out")
         return {}
-    return found if isinstance(found, dict) else {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def read_card(folder: Path) -> tuple[str | None, Card]:
     return card_of(_front_matter(folder / "README.md"))
 
 
-def card_of(found: Mapping[str, object]) -> tuple[str | None, Card]:
+def card_of(front_matter: Mapping[str, object]) -> tuple[str | None, Card]:
     """The licence, and the rest."""
 
     def texts(key: str, shape: re.Pattern[str] | None = None) -> tuple[str, ...]:
-        listed = value if isinstance(value := found.get(key), list) else [value]
-        words = (text.strip().encode(errors="replace").decode() for text in listed if isinstance(text, str))
+        value = front_matter.get(key)
+        listed = value if isinstance(value, list) else [value]
+        words = (without_surrogates(text.strip()) for text in listed if isinstance(text, str))
         stated = (text for text in words if is_stated(text) and not is_commit(text))
         return tuple(dict.fromkeys(text for text in stated if not shape or shape.fullmatch(text)))
 

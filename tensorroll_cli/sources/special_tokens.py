@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..runtime.documents import ExternalDocument, is_present, parse, read_text
 from .checkpoint import Checkpoint
 from .side_files import TEMPLATES
-from .tokenizer import Tokenizer
+from .tokenizer.vocabulary import Tokenizer
 
 
 @dataclass(frozen=True)

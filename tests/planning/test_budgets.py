@@ -144,7 +144,7 @@ def test_fit_leaves_the_rest_to_the_weights(cli, refused, model, out):
         ("--preset Q2_K --formats Q8_0", "--preset Q2_K is"),
         ("--bits 5 --metadata general.file_type=99", "a preset's name or its number"),
         ("--bits 5 --set ffn_down=Q4_K_M", "give --preset Q4_K_M"),
-        (r"--bits 5 --set (\w*\.?\w*)+o_proj$=Q4_0", "takes too long"),
+        (r"--bits 5 --set (\w*\.?\w*)+\1[XY]=Q4_0", "takes too long"),
     ],
 )
 def test_what_is_refused(refused, model, arguments, message):

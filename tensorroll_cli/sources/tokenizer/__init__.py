@@ -8,16 +8,16 @@ from ...runtime.errors import InputError
 from ..checkpoint import Checkpoint
 from . import lists, ranks, sentencepiece_model, tokenizer_json
 from .added import add_from_side_files
-from .vocabulary import BYTE_LEVEL
-from .vocabulary import Tokenizer as Tokenizer
-from .vocabulary import TokenType as TokenType
+from .vocabulary import BYTE_LEVEL, Tokenizer
 
 TEKKEN = "tekken.json"
 
 
 def _model_file(path: Path, checkpoint: Checkpoint) -> Tokenizer:
-    """Two formats go by the same names."""
-    return (ranks.read_tiktoken if ranks.is_tiktoken(read_bytes(path)) else sentencepiece_model.read)(path, checkpoint)
+    """SentencePiece's format and tiktoken's go by the same file names."""
+    if ranks.is_tiktoken(read_bytes(path)):
+        return ranks.read_tiktoken(path, checkpoint)
+    return sentencepiece_model.read(path, checkpoint)
 
 
 def _tokenizer_json(path: Path, checkpoint: Checkpoint) -> Tokenizer:
@@ -44,8 +44,10 @@ _READERS: dict[str, Callable[[Path, Checkpoint], Tokenizer]] = {
 def read_tokenizer(checkpoint: Checkpoint, rows: int | None = None) -> Tokenizer:
     """A special token that no file gives an id is left out where the embedding's `rows` have no room for it."""
     for name, read in _READERS.items():
-        if is_present(path := checkpoint.path_of(name)):
-            add_from_side_files(tokenizer := read(path, checkpoint), checkpoint, rows)
+        path = checkpoint.path_of(name)
+        if is_present(path):
+            tokenizer = read(path, checkpoint)
+            add_from_side_files(tokenizer, checkpoint, rows)
             return tokenizer
     raise InputError(
         f"{checkpoint.folder}: no tokenizer; copy tokenizer.json, tokenizer.model, tekken.json, "

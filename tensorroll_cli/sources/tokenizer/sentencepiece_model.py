@@ -1,9 +1,8 @@
-"""SentencePiece's model file. Its library checks it, but does not tell most of what it states."""
+"""SentencePiece's model file, which is a protocol buffer."""
 
-import struct
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...runtime.documents import read_bytes
 from ...runtime.errors import InputError
@@ -11,83 +10,60 @@ from ..checkpoint import Checkpoint
 from ..file_type import AGAIN
 from .vocabulary import BPE, UNIGRAM, Normalizer, Tokenizer, TokenType
 
-# The numbers of fields in its protocol buffer: in the model, in a piece, in the trainer's and the normalizer's parts.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_ALGORITHM, _SPACE_AS_SUFFIX = 3, 24
-_TABLE, _SPACE_PREFIX, _JOINS_SPACES, _MARKS_SPACES = 2, 3, 4, 5
-_ALGORITHMS = {b"\1": UNIGRAM, b"\2": BPE, b"\3": "whole words", b"\4": UNIGRAM}
-"""The last has only single characters, which Unigram splits in the same way."""
-_NO, _YES = b"\0", b"\1"
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """Its value and its end."""
-    value, start = data[at] & 127, at
-    while data[at] > 127:
-        at += 1
-        value |= (data[at] & 127) << 7 * (at - start)
-    return value, at + 1
-
-
-def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each one's number and its bytes as they are stored."""
-    at = 0
-    while at < len(data):
-        tag, start = _varint(data, at)
-        if tag & 7 == 2:
-            length, start = _varint(data, start)
-            at = start + length
-        else:
-            at = start + {1: 8, 5: 4}[tag & 7] if tag & 7 else _varint(data, start)[1]
-        yield tag >> 3, data[start:at]
+_ALGORITHMS = {1: UNIGRAM, 2: BPE, 3: "whole words", 4: UNIGRAM}
+"""By `model_type`. The last has only single characters, which Unigram splits in the same way."""
 
 
 def read(path: Path, checkpoint: Checkpoint) -> Tokenizer:
-    from sentencepiece import SentencePieceProcessor
+    from google.protobuf.message import DecodeError
+    from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
+    data = read_bytes(path)
+    processor = SentencePieceProcessor()
     try:
-        model = SentencePieceProcessor()
-        model.load_from_serialized_proto(data := read_bytes(path))
-        found = _stated(path.name, data)
-    except (RuntimeError, ValueError, LookupError, struct.error) as error:
+        processor.load_from_serialized_proto(data)
+        tokenizer = _tokenizer_of(path.name, sentencepiece_model_pb2.ModelProto.FromString(data))
+    except (RuntimeError, ValueError, DecodeError) as error:
         raise InputError(f"{path}: not a SentencePiece model; {AGAIN}") from error
-    if isinstance(prefix := checkpoint.side_file("tokenizer_config.json").get("add_prefix_space"), bool):
-        found = replace(found, normalizer=replace(found.normalizer, space_prefix=prefix))
-    ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
-    return replace(found, ids={role: id for role, id in ids.items() if id >= 0})
+    space_prefix = checkpoint.side_file("tokenizer_config.json").get("add_prefix_space")
+    if isinstance(space_prefix, bool):
+        tokenizer = replace(tokenizer, normalizer=replace(tokenizer.normalizer, space_prefix=space_prefix))
+    ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id(), "pad": processor.pad_id()}
+    return replace(tokenizer, ids={role: id for role, id in ids.items() if id >= 0})
 
 
-def _stated(name: str, data: bytes) -> Tokenizer:
-    parts = list(_fields(data))
-    pieces = [dict(_fields(part)) for number, part in parts if number == _PIECE]
-    trainer, normalizer = (dict(_fields(dict(parts).get(number, b""))) for number in (_TRAINER, _NORMALIZER))
-    algorithm = _ALGORITHMS[trainer.get(_ALGORITHM, b"\1")]
-    if trainer.get(_SPACE_AS_SUFFIX) == _YES or normalizer.get(_MARKS_SPACES) == _NO:
+def _tokenizer_of(file_name: str, model: Any) -> Tokenizer:
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    algorithm = _ALGORITHMS[trainer.model_type]
+    if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
         algorithm += " that does not mark a space at the start of a word"
-    types = {id: TokenType(piece[_TYPE][0]) for id, piece in enumerate(pieces) if _TYPE in piece}
+    pieces = list(enumerate(model.pieces))
+    tokens = {id: piece.piece for id, piece in pieces}
+    if any(isinstance(text, bytes) for text in tokens.values()):  # As protobuf gives a string that is not UTF-8.
+        raise ValueError("a piece is not UTF-8")
     return Tokenizer(
-        name,
+        file_name,
         algorithm,
-        tokens={id: piece[_TEXT].decode() for id, piece in enumerate(pieces)},
-        types={id: kind for id, kind in types.items() if kind != TokenType.NORMAL},
-        scores={id: struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for id, piece in enumerate(pieces)},
+        tokens=tokens,
+        types={id: TokenType(piece.type) for id, piece in pieces if piece.type != TokenType.NORMAL},
+        scores={id: piece.score for id, piece in pieces},
         normalizer=Normalizer(
-            table=normalizer.get(_TABLE, b""),
-            joins_spaces=normalizer.get(_JOINS_SPACES) != _NO,
-            space_prefix=normalizer.get(_SPACE_PREFIX) != _NO,
+            table=normalizer.precompiled_charsmap,
+            joins_spaces=normalizer.remove_extra_whitespaces,
+            space_prefix=normalizer.add_dummy_prefix,
         ),
     )
 
 
 def read_fairseq(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     """Models from fairseq put four special tokens in place of SentencePiece's three."""
-    found, specials = read(path, checkpoint), {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
+    tokenizer = read(path, checkpoint)
+    specials = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
+    special_types = [TokenType.CONTROL, TokenType.CONTROL, TokenType.CONTROL, TokenType.UNKNOWN]
     return replace(
-        found,
-        tokens={id + 1: text for id, text in found.tokens.items()} | dict(enumerate(specials.values())),
-        types={id + 1: kind for id, kind in found.types.items()}
-        | dict(enumerate([*[TokenType.CONTROL] * 3, TokenType.UNKNOWN])),
-        scores={id + 1: score for id, score in found.scores.items()},
+        tokenizer,
+        tokens={id + 1: text for id, text in tokenizer.tokens.items()} | dict(enumerate(specials.values())),
+        types={id + 1: kind for id, kind in tokenizer.types.items()} | dict(enumerate(special_types)),
+        scores={id + 1: score for id, score in tokenizer.scores.items()},
         ids={role: id for id, role in enumerate(specials)},
     )
