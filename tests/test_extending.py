@@ -93,6 +93,26 @@ def test_the_source_and_the_family_reach_gguf_but_the_format_does_not(cli, mixer
     assert "GGUF cannot hold DOZEN" in cli("quantize", mixer, "--type", "DOZEN", "-o", out, status=2).stderr
 
 
+def test_the_family_reaches_mlx_with_its_own_names_and_config(cli, mixer, tmp_path):
+    cli("quantize", mixer, "--target", "mlx", "--type", "AFFINE8:32", "-o", "mlx/")
+    config = json.loads((tmp_path / "mlx/config.json").read_text())
+    assert (config["model_type"], config["mix_size"]) == ("mixer_lm", 2 * WIDTH)
+    stored = {tensor["name"]: tensor for tensor in cli.json("inspect", "mlx")["tensors"]}
+    assert stored["model.stack.1.mix_proj.weight"]["shape"] == [2 * WIDTH, WIDTH]
+    assert stored["model.stack.1.mix_proj.weight"]["format"] == "AFFINE8:32"
+    assert largest_error(cli, "mlx", WEIGHTS) < 0.01
+
+
+def test_the_family_reaches_compressed_tensors(cli, mixer, tmp_path):
+    cli("quantize", mixer, "--target", "compressed-tensors", "--type", "INT8", "-o", "packed/")
+    config = json.loads((tmp_path / "packed/config.json").read_text())
+    (group,) = config["quantization_config"]["config_groups"].values()
+    assert group["targets"] == ["model.stack.0.mix", "model.stack.1.mix"]
+    # That runtime's modules hold [outputs, inputs], under its own prefix.
+    loaded = {f"model.{name}": values.T if ".mix." in name else values for name, values in WEIGHTS.items()}
+    assert largest_error(cli, "packed", loaded) < 0.01
+
+
 def test_eval_reads_the_new_target(cli, original, out):
     for artifact in (out, "m.crate"):
         cli("quantize", original, "--type", "Q4_0", "-o", artifact)

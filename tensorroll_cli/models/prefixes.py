@@ -6,7 +6,7 @@ Trainers save others, such as `_orig_mod.` or `language_model.` three times. tra
 import re
 from typing import Any
 
-from .families import FAMILIES, model_type
+from .families import FAMILIES, model_type, vision_model_of
 from .families.base import Family
 
 TOWER = re.compile(
@@ -14,39 +14,43 @@ TOWER = re.compile(
 )
 """How the bare names of a vision model's other parts begin."""
 _TEXT = re.compile(r"(layers|h)\.\d|(embed_tokens\w*|per_layer_\w+|norm|wte|wpe|ln_f)\.")
-_LIKE_LLAVA = ("gemma3", "mistral3")
 
 
 class Prefixes:
     def __init__(self, config: dict[str, Any], headless: bool) -> None:
         """With `headless`, the names of the class without a head will do too. The first of each kind is the Hub's."""
-        self._known = model_type(config) in FAMILIES
+        self._family = FAMILIES.get(model_type(config))
         self._head: tuple[str, ...] = ("",)
         self._tower: tuple[str, ...] = ("model.",)
+        self._text: tuple[str, ...] = ("model.language_model.",)
         self.wrapped = isinstance(config.get("text_config"), dict) and model_type(config) != config.get("model_type")
         """Whether the text model lies within a vision model."""
+        vision_model = vision_model_of(config)
         if not self.wrapped:
-            text, inner = ["transformer." if model_type(config) == "gpt2" else "model."], ""
-        elif config.get("model_type") in _LIKE_LLAVA:
-            text, inner = ["language_model.model.", "model.language_model."], "language_model."
-            self._head, self._tower = ("language_model.", ""), ("", "model.")
-        else:
-            text, inner = ["model.language_model."], "language_model."
-        self._text = (*text, inner) if headless else tuple(text)
+            self._text = ((self._family or Family).model_prefix,)
+        elif vision_model and vision_model.like_llava:
+            self._head = ("language_model.", "")
+            self._tower = ("", "model.")
+            self._text = ("language_model.model.", "model.language_model.")
         if headless:
-            self._tower = (*self._tower, "")
+            self._tower += ("",)
+            self._text += ("language_model." if self.wrapped else "",)
 
     def loadable(self, name: str) -> str:
         """The name itself, if that loads or is none of the model's."""
         bare = Family.bare_name(name)
-        prefixes = self._of(bare) if self._known else ()
+        prefixes = self._of(bare)
         return name if not prefixes or name.removesuffix(bare) in prefixes else prefixes[0] + bare
 
     def _of(self, bare: str) -> tuple[str, ...]:
+        family = self._family
+        if not family:
+            return ()
         if bare.startswith("lm_head."):
             return self._head
         if bare.startswith(("score.", "mtp.")):
             return ("",)
         if TOWER.match(bare):
             return self._tower
-        return self._text if _TEXT.match(bare) else ()
+        in_layer = re.match(rf"{re.escape(family.layers_source)}\.\d", bare)
+        return self._text if in_layer or bare == family.embedding_source or _TEXT.match(bare) else ()

@@ -13,6 +13,7 @@ class Mixer(Family):
     name: ClassVar[str] = "mixer"
     embedding_source: ClassVar[str] = "words.weight"
     layers_source: ClassVar[str] = "stack"
+    mlx_model_type: ClassVar[str] = "mixer_lm"
 
     def settings(self):
         return {"block_count": self.layers, "embedding_length": self.hidden_size}
@@ -23,3 +24,9 @@ class Mixer(Family):
 
     def outer_parts(self):
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
+
+    def mlx_config(self):
+        return {"mix_size": 2 * self.hidden_size}
+
+    def mlx_name(self, name):
+        return name.replace(".mix.", ".mix_proj.")

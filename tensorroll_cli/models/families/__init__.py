@@ -1,7 +1,7 @@
 """The families of language models, by the `model_type` of config.json."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from .base import Family
 from .deepseek import DeepseekV3
@@ -41,15 +41,42 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepseekV3,
     "gpt_oss": GptOss,
 }
-_WRAPPERS = {name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")} | {"mistral3": "mistral"}
-"""Vision models, and the text model of each unless its `text_config` names another."""
+
+
+class VisionModel(NamedTuple):
+    """A class of transformers that holds a text model beside a vision tower."""
+
+    text_type: str
+    """The `model_type` of its text model, unless its `text_config` names another."""
+    like_llava: bool = False
+    """Whether the Hub has its text model under `language_model.model.`."""
+    has_siglip: bool = False
+
+
+VISION_MODELS = {name.removesuffix("_text"): VisionModel(name) for name in FAMILIES if name.endswith("_text")} | {
+    "gemma3": VisionModel("gemma3_text", like_llava=True, has_siglip=True),
+    "mistral3": VisionModel("mistral", like_llava=True),
+}
+
+
+def vision_model_of(config: dict[str, Any]) -> VisionModel | None:
+    return VISION_MODELS.get(str(config.get("model_type")))
 
 
 def model_type(config: dict[str, Any]) -> str:
+    """For a vision model, that of its text."""
     classes = config.get("architectures")
-    first = classes[0] if isinstance(classes, list) and classes else ""
-    name = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first))).lower()
-    if name in _WRAPPERS:
-        own = text.get("model_type") if isinstance(text := config.get("text_config"), dict) else None
-        return _WRAPPERS.get(str(own or name), str(own))
-    return {"qwen3moe": "qwen3_moe"}.get(name, name)
+    first_class = classes[0] if isinstance(classes, list) and classes else ""
+    name = str(config.get("model_type") or re.sub("ForCausalLM|LMHeadModel", "", str(first_class))).lower()
+    if name not in VISION_MODELS:
+        return {"qwen3moe": "qwen3_moe"}.get(name, name)
+    text_config = config.get("text_config")
+    stated = text_config.get("model_type") if isinstance(text_config, dict) else None
+    text_type = str(stated or name)
+    return VISION_MODELS[text_type].text_type if text_type in VISION_MODELS else text_type
+
+
+def is_embedding_module(name: str) -> bool:
+    """By a tensor's name alone, among the families that are made of Linear modules."""
+    bare_name = Family.bare_name(name)
+    return any(bare_name == family.embedding_source and not family.unlike_linear for family in FAMILIES.values())

@@ -12,6 +12,7 @@ from ...runtime.documents import ExternalDocument, within_32_bits
 from ...sources.tensor import Tensor
 from ..parameters import DOWN, EMBEDDING, GATE, HEAD, UP, Expert, Part, Role, View
 from ..steps import reordering_rows
+from .mlx_traits import MlxTraits
 
 Settings = dict[str, str | bool | int | float | list[int] | list[bool]]
 
@@ -39,11 +40,13 @@ def stacked(name: str, standard: str, shape: tuple[int, int], role: Role, count:
         )
 
 
-class Family(ExternalDocument):
+class Family(MlxTraits, ExternalDocument):
     name: ClassVar[str]
     """Its standard name, which relatives may share."""
     embedding_source: ClassVar[str]
     layers_source: ClassVar[str]
+    model_prefix: ClassVar[str] = "model."
+    """Where transformers' causal model has all but its head."""
     unlike_linear: ClassVar[str] = ""
     """What holds its matrices in torch, if that is nothing like a Linear module."""
     spare: ClassVar[Mapping[str, str]] = {}
@@ -54,6 +57,15 @@ class Family(ExternalDocument):
     """Special tokens that are part of its answers."""
     width_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of its config that may count the units of a feed-forward block."""
+    llama_cpp_classifies: ClassVar[bool] = False
+    """Whether llama.cpp has a place for a classification head."""
+    llama_cpp_tokenizer: ClassVar[str | None] = None
+    """The name of a tokenizer that llama.cpp has for it, which follows the merges and not the scores."""
+    llama_cpp_period: ClassVar[int | None] = None
+    """Where llama.cpp slides its attention: every so many layers one is full, unless a setting says otherwise."""
+    vllm_aliases: ClassVar[Mapping[str, str]] = {}
+    """The levels of its modules' names that vLLM calls something else."""
+
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     tie_word_embeddings: bool = False

@@ -1,5 +1,6 @@
 """DeepSeek-V3 and R1: attention through a narrow latent, which llama.cpp widens head by head."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal, Self
 
@@ -13,6 +14,7 @@ from ..steps import Transposed
 from .base import Settings, linear, stacked
 from .llama import paired
 from .mixtures import EXPERT_COUNT
+from .mlx_traits import Config
 from .routed import Routed
 from .views import band
 
@@ -27,6 +29,7 @@ class DeepseekV3(Routed):
     implied: ClassVar[Mapping[str, str]] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
     yarn_settings: ClassVar[tuple[str, ...]] = ("beta_fast", "beta_slow", "mscale_all_dim")
+    mlx_nulls: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
 
     hidden_size: PositiveInt = 7168
     intermediate_size: PositiveInt = 18432
@@ -127,3 +130,18 @@ class DeepseekV3(Routed):
             yield part.then(Transposed())
         yield from stacked("self_attn.kv_b_proj.#.v", "attn_v_b", (self.v_head_dim, latent), _LATENT_VALUE, heads)
         yield from linear("self_attn.o_proj", "attn_output", (width, heads * self.v_head_dim), ATTENTION_OUT, False)
+
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if not self.rope_interleave:
+            return "it needs rope_interleave to be true"
+        return None
+
+    def mlx_layer_settings(self) -> Config:
+        return {key: value for key, value in super().mlx_layer_settings().items() if key != "head_dim"}
+
+    def mlx_name(self, name: str) -> str:
+        name = re.sub(r"kv_b_proj\.\d+\.k\.", "embed_q.", name)
+        name = re.sub(r"kv_b_proj\.\d+\.v\.", "unembed_out.", name)
+        return super().mlx_name(name)

@@ -10,7 +10,7 @@ from ..parameters import Part
 from ..steps import Raised
 from .base import Settings
 from .llama import Llama
-from .rope import Rope
+from .mlx_traits import Config
 
 _USUAL_PERIOD = 6
 _LAYERS_OF_27B = 62
@@ -25,6 +25,9 @@ class Gemma3(Llama):
     name: ClassVar[str] = "gemma3"
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear")
     usual_theta: ClassVar[float] = 1e6
+    llama_cpp_period: ClassVar[int | None] = _USUAL_PERIOD
+    # mlx-lm has transformers read its config too, which takes no 256.0 for 256.
+    mlx_verbatim: ClassVar[tuple[str, ...]] = ("query_pre_attn_scalar",)
 
     hidden_size: PositiveInt = 2304
     intermediate_size: PositiveInt = 9216
@@ -79,6 +82,10 @@ class Gemma3(Llama):
             return self.layer_types.index("full_attention") + 1
         return max(self.layers + 1, _USUAL_PERIOD)
 
+    @property
+    def local_theta(self) -> float:
+        return (self.local_rope or _LocalRope()).rope_theta or self.rope_local_base_freq
+
     def rotary_order(self) -> tuple[int, ...]:
         return ()
 
@@ -87,7 +94,7 @@ class Gemma3(Llama):
         if self.sliding_window and self.period > 1:
             keys["attention.sliding_window"] = self.sliding_window
             keys["attention.sliding_window_pattern"] = self.period
-            keys["rope.freq_base_swa"] = (self.local_rope or Rope()).rope_theta or self.rope_local_base_freq
+            keys["rope.freq_base_swa"] = self.local_theta
         return keys
 
     def layer_parts(self, layer: int) -> Iterator[Part]:
@@ -104,3 +111,13 @@ class Gemma3(Llama):
 
     def outer_parts(self) -> Iterator[Part]:
         return (part.then(Raised(1)) for part in super().outer_parts())
+
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if self.uneven:
+            return "it needs layer_types to have full attention at even intervals"
+        return None
+
+    def mlx_layer_kinds(self) -> Config:
+        return {"sliding_window_pattern": self.period, "rope_local_base_freq": self.local_theta}

@@ -13,6 +13,7 @@ from ...sources.tensor import Tensor
 from ..parameters import ATTENTION_OUT, DOWN, KEY, LAYER_EMBEDDING, QUERY, ROUTER, UP, VALUE, Part, Role, View
 from .base import Settings, gated, linear, stacked
 from .llama import Layered
+from .mlx_traits import Config
 from .rope import Share
 from .views import unstacked
 
@@ -57,6 +58,8 @@ class Gemma4(Layered):
         ),
         '<|"|>',
     )
+    llama_cpp_tokenizer: ClassVar[str | None] = "gemma4"
+    mlx_nulls: ClassVar[tuple[str, ...]] = ("final_logit_softcapping",)
 
     hidden_size: PositiveInt = 2304
     intermediate_size: PositiveInt = 9216
@@ -234,9 +237,25 @@ class Gemma4(Layered):
             yield Part("per_layer_projection_norm.weight", "per_layer_proj_norm.weight", (size,))
         yield from super().outer_parts()
 
+    def mlx_layer_settings(self) -> Config:
+        full_size, full_kv_heads = self.heads(self.layers - 1)
+        return super().mlx_layer_settings() | {
+            "global_head_dim": full_size,
+            "num_global_key_value_heads": full_kv_heads,
+            "hidden_size_per_layer_input": self.hidden_size_per_layer_input or 0,
+        }
+
+    def mlx_rope(self, context: int) -> Config:
+        return {"rope_parameters": self.ropes.model_dump(exclude_none=True)}
+
+    def mlx_name(self, name: str) -> str:
+        return re.sub(r"\.experts\.\d+\.", ".experts.switch_glu.", name)
+
 
 class Gemma4Unified(Gemma4):
     """The text model of the variant without encoders. It has neither experts nor an embedding for each layer."""
+
+    mlx_model_type: ClassVar[str | None] = "gemma4_text"
 
     max_position_embeddings: PositiveInt = 262144
     sliding_window: PositiveInt = 1024

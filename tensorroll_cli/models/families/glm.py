@@ -16,6 +16,7 @@ class Glm4Moe(Routed):
     ffn_norm: ClassVar[str] = "post_attention_norm"
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")
     rotates_part: ClassVar[bool] = True
+    mlx_scales_rope: ClassVar[bool] = False
 
     intermediate_size: PositiveInt = 10944
     num_hidden_layers: PositiveInt = 46

@@ -5,9 +5,11 @@ from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
+from ...sources.tensor import Tensor
 from ..parameters import ATTENTION_OUT, DOWN, QKV, UP, Part
 from ..steps import Transposed
 from .base import Family, Settings, linear
+from .mlx_traits import Config
 
 
 class Gpt2(Family):
@@ -16,6 +18,8 @@ class Gpt2(Family):
     width_keys: ClassVar[tuple[str, ...]] = ("n_inner",)
     layers_source: ClassVar[str] = "h"
     unlike_linear: ClassVar[str] = "Conv1D"
+    model_prefix: ClassVar[str] = "transformer."
+    mlx_head_refusal: ClassVar[str | None] = "mlx-lm's GPT-2 has no head but its embedding"
 
     hidden_size: PositiveInt = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
     num_hidden_layers: PositiveInt = Field(12, validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
@@ -62,3 +66,15 @@ class Gpt2(Family):
     def outer_parts(self) -> Iterator[Part]:
         yield Part("wpe.weight", "position_embd.weight", (self.n_positions, self.hidden_size))
         yield from self._norm("ln_f", "output_norm")
+
+    def mlx_refusal(self) -> str | None:
+        return None if self.inner == 4 * self.hidden_size else "it needs n_inner to be 4 times n_embd"
+
+    def mlx_config(self) -> Config:
+        return {"n_embd": self.hidden_size, "n_layer": self.layers, "n_ctx": self.n_positions}
+
+    @classmethod
+    def is_in_mlx_layout(cls, tensor: Tensor) -> bool:
+        """mlx-lm keeps the names, and turns the matrices to [outputs, inputs]."""
+        shape = tensor.shape
+        return tensor.name.endswith(".attn.c_attn.weight") and len(shape) == 2 and shape[0] == 3 * shape[1]

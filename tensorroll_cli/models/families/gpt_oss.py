@@ -16,6 +16,8 @@ from .mixtures import EXPERT_COUNT, Mixture
 from .rope import Rope
 from .views import every_other_column
 
+_PERIOD = 2
+_USUAL_SWIGLU = 1.702, 7
 _STACK = re.compile(r"(?P<experts>.*\.mlp\.experts)\.(?P<kind>gate_up|down)_proj(?P<bias>_bias)?")
 _HELD: dict[str, dict[str, int | None]] = {"gate_up": {"gate_proj": 0, "up_proj": 1}, "down": {"down_proj": None}}
 """The matrices of each stack, and the parity of their outputs."""
@@ -47,6 +49,8 @@ class GptOss(Mixture, Layered):
     usual_rope: ClassVar[Rope] = Rope(
         rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False
     )
+    llama_cpp_period: ClassVar[int | None] = _PERIOD
+    mlx_ties: ClassVar[bool] = False
 
     hidden_size: PositiveInt = 2880
     intermediate_size: PositiveInt = 2880
@@ -66,7 +70,7 @@ class GptOss(Mixture, Layered):
 
     @property
     def usual_period(self) -> int:
-        return 2
+        return _PERIOD
 
     def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         views = list[View]()
@@ -84,9 +88,9 @@ class GptOss(Mixture, Layered):
         return {view.tensor.name: view for view in views}
 
     def refusal(self) -> str | None:
-        if self.period != 2:
+        if self.period != _PERIOD:
             return "llama.cpp's gpt-oss needs layer_types to have full attention in every second layer"
-        if (self.swiglu_alpha, self.swiglu_limit) != (1.702, 7):
+        if (self.swiglu_alpha, self.swiglu_limit) != _USUAL_SWIGLU:
             return "llama.cpp's gpt-oss needs swiglu_alpha to be 1.702 and swiglu_limit 7"
         return None
 
@@ -110,3 +114,14 @@ class GptOss(Mixture, Layered):
         yield Part("mlp.router.bias", "ffn_gate_inp.bias", (self.experts,))
         for role, size in (GATE, self.expert_size), (UP, self.expert_size), (DOWN, self.hidden_size):
             yield Part(f"mlp.experts.{role.name}_proj_bias", f"ffn_{role.name}_exps.bias", (self.experts, size))
+
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if (self.swiglu_alpha, self.swiglu_limit) != _USUAL_SWIGLU:
+            return "it needs swiglu_alpha to be 1.702 and swiglu_limit 7"
+        return None
+
+    def mlx_name(self, name: str) -> str:
+        name = re.sub(r"\.experts\.\d+\.", ".experts.", name)
+        return re.sub("_proj_bias$", "_proj.bias", name)

@@ -13,11 +13,16 @@ from ..steps import NegativeExponential, Reshaped
 from .base import Settings, gated
 from .llama import Layered, Llama
 from .mixtures import EXPERT_COUNT, Mixture
+from .mlx_traits import Config
 from .views import band
+
+_NO_LIMIT = 1e30
+"""Stands for infinity, which JSON lacks."""
 
 
 class Granite(Llama):
     name: ClassVar[str] = "granite"
+    mlx_derives_head_size: ClassVar[bool] = True
 
     attention_multiplier: PositiveFloat = 1.0
     embedding_multiplier: PositiveFloat = 1.0
@@ -51,9 +56,14 @@ class GraniteMoe(Granite, Mixture):
     def bare_name(cls, name: str) -> str:
         return super().bare_name(name.replace(".router.layer.", ".router."))
 
+    def mlx_name(self, name: str) -> str:
+        return super().mlx_name(name.replace(".mlp.router.", ".mlp.router.layer."))
+
 
 class GraniteHybrid(GraniteMoe, Layered):
     name: ClassVar[str] = "granitehybrid"
+    vllm_aliases: ClassVar[Mapping[str, str]] = {"mamba": "mixer"}
+    mlx_scales_rope: ClassVar[bool] = False
 
     num_experts: NonNegativeInt = Field(8, validation_alias=EXPERT_COUNT)
     shared_intermediate_size: PositiveInt = 1024
@@ -141,6 +151,39 @@ class GraniteHybrid(GraniteMoe, Layered):
         yield _reshaped("mamba.D", "ssm_d", (heads,), (heads, 1))
         yield _reshaped("mamba.norm.weight", "ssm_norm.weight", (inner,), (groups, inner // groups))
         yield Part("mamba.out_proj.weight", "ssm_out.weight", (width, inner), STATE_OUT)
+
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if self.period != 1 and self.mamba_n_groups > 1:
+            return "it needs mamba_n_groups to be 1"
+        return None
+
+    def mlx_layer_kinds(self) -> Config:
+        return {"layer_types": ["attention" if self.is_full(layer) else "mamba" for layer in range(self.layers)]}
+
+    def mlx_layer_settings(self) -> Config:
+        least, most = self.time_step_limit or (0.0, None)
+        keys = super().mlx_layer_settings() | {
+            "time_step_limit": (least, min(most, _NO_LIMIT) if isinstance(most, int | float) else _NO_LIMIT),
+            "position_embedding_type": "rope" if self.position_embedding_type == "rope" else "nope",
+            "mamba_d_head": self.state_width // self.mamba_n_heads,
+        }
+        if not self.experts:
+            keys["intermediate_size"] = self.shared_intermediate_size
+        return keys
+
+    def mlx_name(self, name: str) -> str:
+        if not self.experts:
+            return name.replace(".shared_mlp.", ".mlp.")
+        return super().mlx_name(name.replace(".shared_mlp.down_proj.", ".shared_mlp.output_linear."))
+
+    def mlx_keeps_whole(self, part: Part) -> bool:
+        return bool(self.experts) and ".shared_mlp." in part.name
+
+    @classmethod
+    def is_in_mlx_layout(cls, tensor: Tensor) -> bool:
+        return ".mlp.gate_proj." in tensor.name
 
 
 def _reshaped(name: str, standard_name: str, saved_shape: tuple[int, ...], shape: tuple[int, ...]) -> Part:

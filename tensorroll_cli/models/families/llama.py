@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from ...runtime import limits
 from ..parameters import ATTENTION_OUT, KEY, QUERY, VALUE, Part
 from .base import Family, Settings, gated, linear
+from .mlx_traits import Config
 from .rope import RopeConfig
 
 
@@ -27,6 +28,8 @@ class Llama(Family, RopeConfig):
     width_keys: ClassVar[tuple[str, ...]] = tuple(
         f"{kind}intermediate_size" for kind in ("", "moe_", "shared_", "shared_expert_")
     )
+    mlx_derives_head_size: ClassVar[bool] = False
+    """Whether mlx-lm's class ignores `head_dim`."""
 
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 11008
@@ -133,6 +136,42 @@ class Llama(Family, RopeConfig):
     def outer_parts(self) -> Iterator[Part]:
         yield Part("norm.weight", "output_norm.weight", (self.hidden_size,))
 
+    @property
+    def mlx_context(self) -> int:
+        """The longest text for which mlx-lm computes the source's model. The folder's config states no more."""
+        return self.unwindowed_context
+
+    def mlx_refusal(self) -> str | None:
+        if self.mlx_derives_head_size and self.head_size * self.num_attention_heads != self.hidden_size:
+            return "it needs head_dim to be hidden_size over num_attention_heads in this architecture"
+        return self.mlx_rope_refusal()
+
+    def mlx_warning(self) -> str | None:
+        context = self.mlx_context
+        if context == self.max_position_embeddings:
+            return None
+        lacking = "a sliding window" if context == self.unwindowed_context else "part of LongRoPE"
+        return (
+            f"config.json states a context of {context:,} tokens, not {self.max_position_embeddings:,}, "
+            f"as mlx-lm lacks {lacking} in this architecture"
+        )
+
+    def mlx_config(self) -> Config:
+        return {
+            "num_key_value_heads": self.kv_heads,
+            "max_position_embeddings": self.mlx_context,
+            **self.mlx_layer_kinds(),
+            **self.mlx_layer_settings(),
+            **self.mlx_rope(self.max_position_embeddings),
+        }
+
+    def mlx_layer_kinds(self) -> Config:
+        """The keys that say which layers have full attention."""
+        return {}
+
+    def mlx_layer_settings(self) -> Config:
+        return {"head_dim": self.head_size}
+
 
 class Layered(Llama):
     """Its layers are of two kinds: with full attention, and with something cheaper."""
@@ -161,6 +200,10 @@ class Layered(Llama):
         full = [layer + 1 for layer in range(self.layers) if self.is_full(layer)]
         period = full[0] if full else self.layers + 1
         return period if full == list(range(period, self.layers + 1, period)) else None
+
+    def mlx_layer_kinds(self) -> Config:
+        kinds = ["full_attention" if self.is_full(layer) else "sliding_attention" for layer in range(self.layers)]
+        return {"layer_types": kinds}
 
 
 class Windowed(Llama):

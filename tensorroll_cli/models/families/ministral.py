@@ -12,6 +12,7 @@ from .rope import Rope
 
 class Ministral3(Mistral):
     name: ClassVar[str] = "mistral3"
+    mlx_reads_rope_parameters: ClassVar[bool] = True
     yarn_settings: ClassVar[tuple[str, ...]] = ("beta_fast", "beta_slow", "mscale_all_dim")
     usual_rope: ClassVar[Rope] = Rope(
         rope_type="yarn",

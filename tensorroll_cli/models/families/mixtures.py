@@ -11,16 +11,19 @@ from ...sources.tensor import Tensor
 from ..parameters import DOWN, GATE, ROUTER, UP, Part, View
 from .base import Settings, stacked
 from .llama import Llama, Mistral
+from .mlx_traits import Config
 from .qwen import Qwen3
 from .views import unstacked
 
 EXPERT_COUNT = AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
+_USUAL_MATRICES = ("gate_proj", "up_proj", "down_proj")
+_EXPERT_MATRIX = re.compile(r"\.mlp\.experts\.\d+\.(?P<matrix>\w+)\.")
 
 
 class Mixture(Llama):
     block: ClassVar[str] = "mlp"
     """What checkpoints on the Hub call torch's `mlp`."""
-    matrices: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
+    matrices: ClassVar[tuple[str, ...]] = _USUAL_MATRICES
     """What the checkpoint calls an expert's gate, up and down."""
     stacks: ClassVar[re.Pattern[str]] = re.compile(r"(?P<layer>.*)\.mlp\.experts\.(gate_up_proj|(?P<down>down_proj))")
     loads_experts_apart: ClassVar[bool] = True
@@ -73,11 +76,23 @@ class Mixture(Llama):
             shape = (self.hidden_size, self.expert_size) if role == DOWN else (self.expert_size, self.hidden_size)
             yield from stacked(f"mlp.experts.#.{matrix}", f"ffn_{role.name}_exps", shape, role, self.experts)
 
+    def mlx_layer_settings(self) -> Config:
+        counts = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), self.experts)
+        return super().mlx_layer_settings() | counts
+
+    def mlx_name(self, name: str) -> str:
+        if expert := _EXPERT_MATRIX.search(name):
+            matrix = _USUAL_MATRICES[self.matrices.index(expert["matrix"])]
+            name = name.replace(expert[0], f".mlp.switch_mlp.{matrix}.")
+        return name.replace(".mlp.", f".{self.block}.")
+
 
 class Mixtral(Mixture, Mistral):
     block: ClassVar[str] = "block_sparse_moe"
     matrices: ClassVar[tuple[str, ...]] = ("w1", "w3", "w2")
     usual_theta: ClassVar[float] = 1e6
+    mlx_derives_head_size: ClassVar[bool] = True
+    mlx_scales_rope: ClassVar[bool] = False
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
@@ -90,6 +105,8 @@ class Mixtral(Mixture, Mistral):
 
 class Qwen3Moe(Qwen3, Mixture):
     name: ClassVar[str] = "qwen3moe"
+    llama_cpp_classifies: ClassVar[bool] = False
+    mlx_scales_rope: ClassVar[bool] = False
 
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt = 6144
@@ -120,3 +137,6 @@ class Qwen3Moe(Qwen3, Mixture):
 
     def settings(self) -> Settings:
         return super().settings() | {"expert_feed_forward_length": self.expert_size}
+
+    def mlx_layer_settings(self) -> Config:
+        return super().mlx_layer_settings() | {"mlp_only_layers": []}

@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ..parameters import ATTENTION_OUT, DOWN, QKV, UP, Part
 from .base import Settings, linear
 from .llama import Windowed
+from .mlx_traits import Config
+
+_GAIN_TOLERANCE = 2.5e-4
+"""Of attention's scores. It is half of what F16 rounds them by."""
+_MOST_STEPS = 1024
+
+
+class _MlxLongRope(NamedTuple):
+    """mlx-lm has one set of factors, and takes the square of their gain to be log(context) / log(original)."""
+
+    context: int
+    original: int
 
 
 class Phi3(Windowed):
@@ -68,3 +80,33 @@ class Phi3(Windowed):
         width, inner = self.hidden_size, self.intermediate_size
         yield Part("mlp.gate_up_proj.weight", "ffn_up.weight", (2 * inner, width), UP, runs=2)
         yield from linear("mlp.down_proj", "ffn_down", (width, inner), DOWN, bias=False)
+
+    def _mlx_long_rope(self) -> _MlxLongRope | None:
+        """The longest context at which two whole numbers give the source's gain, if it has LongRoPE."""
+        if self.rope.rope_type == "default":
+            return None
+        longest, original = self.unwindowed_context, self.original_max_position_embeddings
+        if self.rope.short_factor != self.rope.long_factor:
+            longest = min(longest, original)
+        wanted = self.rope_gain**2
+        for context in range(longest, max(longest // 4 - 1, 1), -1)[:_MOST_STEPS]:
+            for base in original, max(round(context ** (1 / max(wanted, 1))), 2):
+                if math.isclose(max(math.log(context, base), 1), wanted, rel_tol=_GAIN_TOLERANCE):
+                    return _MlxLongRope(context, base)
+        return None
+
+    @property
+    def mlx_context(self) -> int:
+        long_rope = self._mlx_long_rope()
+        return long_rope.context if long_rope else super().mlx_context
+
+    def mlx_misread_key(self) -> str | None:
+        return None if self.rope.rope_type == "default" or self._mlx_long_rope() else "attention_factor"
+
+    def mlx_rope(self, context: int) -> Config:
+        keys = super().mlx_rope(context)
+        if long_rope := self._mlx_long_rope():
+            factors = self.rope.short_factor  # mlx-lm reads only `long_factor`.
+            scaling = {"rope_type": "longrope", "type": "longrope", "short_factor": factors, "long_factor": factors}
+            keys |= {"rope_scaling": scaling, "original_max_position_embeddings": long_rope.original}
+        return keys

@@ -47,6 +47,13 @@ class _Qwen(Llama):
     def rotary_order(self) -> tuple[int, ...]:
         return ()
 
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if self.window:
+            return "it has no sliding window in this architecture"
+        return None
+
 
 class Qwen2(_Qwen):
     name: ClassVar[str] = "qwen2"
@@ -68,6 +75,7 @@ class Qwen2(_Qwen):
 
 class Qwen3(_Qwen):
     name: ClassVar[str] = "qwen3"
+    llama_cpp_classifies: ClassVar[bool] = True
 
     head_dim: PositiveInt | None = 128
     attention_bias: Literal[False] = False
@@ -94,6 +102,7 @@ class Qwen3Vl(MultiAxis):
     name: ClassVar[str] = "qwen3vl"
     usual_theta: ClassVar[float] = 5e5
     usual_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)
+    mlx_model_type: ClassVar[str | None] = "qwen3"
 
     max_position_embeddings: PositiveInt = 128000
     vision_config: _Vision | None = None

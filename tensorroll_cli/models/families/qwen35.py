@@ -12,6 +12,7 @@ from ..steps import NegativeExponential, Raised, Reshaped, reordering_columns, r
 from .base import Settings, gated, linear
 from .llama import Layered
 from .mixtures import EXPERT_COUNT, Mixture
+from .mlx_traits import Config
 from .qwen import MultiAxis
 from .rope import Share
 
@@ -24,6 +25,10 @@ class Qwen35(MultiAxis, Layered):
     ffn_norm: ClassVar[str] = "post_attention_norm"
     rotates_part: ClassVar[bool] = True
     usual_sections: ClassVar[tuple[int, int, int]] = (11, 11, 10)
+    llama_cpp_classifies: ClassVar[bool] = False
+    mlx_model_type: ClassVar[str | None] = "qwen3_5"
+    mlx_wraps: ClassVar[bool] = True
+    mlx_reads_rope_parameters: ClassVar[bool] = True
 
     intermediate_size: PositiveInt = 12288
     num_attention_heads: PositiveInt = 16
@@ -121,9 +126,20 @@ class Qwen35(MultiAxis, Layered):
         ):
             yield replace(part, name=f"linear_attn.{part.name}")
 
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if self.period in (None, 1):
+            return "it needs layers of linear attention, and full attention at even intervals"
+        return None
+
+    def mlx_layer_kinds(self) -> Config:
+        return {"full_attention_interval": self.period}
+
 
 class Qwen35Moe(Qwen35, Mixture):
     name: ClassVar[str] = "qwen35moe"
+    mlx_model_type: ClassVar[str | None] = "qwen3_5_moe"
 
     hidden_size: PositiveInt = 2048
     num_hidden_layers: PositiveInt = 40

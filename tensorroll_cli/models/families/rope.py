@@ -7,9 +7,11 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, Posi
 
 from ...runtime.documents import ExternalDocument
 from .base import Settings
+from .mlx_traits import Config
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
+_LLAMA3_CONTEXT = 8192
 _USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "mscale_all_dim": 0, "truncate": True}
 
 
@@ -45,6 +47,10 @@ class RopeConfig(ExternalDocument):
     yarn_settings: ClassVar[tuple[str, ...]] = ()
     """Those that may have other values than the usual ones."""
     usual_rope: ClassVar[Rope] = Rope()
+    mlx_scales_rope: ClassVar[bool] = True
+    """Whether mlx-lm's class has the types of RoPE that change the frequencies."""
+    mlx_reads_rope_parameters: ClassVar[bool] = False
+    """Whether mlx-lm's class reads that key, and not the older `rope_theta` and `rope_scaling`."""
 
     rope_theta: PositiveFloat | None = None
     rope_parameters: Rope | None = None
@@ -97,7 +103,7 @@ class RopeConfig(ExternalDocument):
         rope = self.rope
         if rope.rope_type != "llama3":
             return {}
-        factor, context = rope.factor or 8.0, rope.original_max_position_embeddings or 8192
+        factor, context = rope.factor or 8.0, rope.original_max_position_embeddings or _LLAMA3_CONTEXT
 
         def divisor(pair: int) -> float:
             turns = context / (2 * math.pi * self.theta ** (2 * pair / head_size))
@@ -107,3 +113,39 @@ class RopeConfig(ExternalDocument):
             return float(f"{1 / ((1 - share) / factor + share):.9g}")
 
         return {"rope_freqs.weight": tuple(divisor(pair) for pair in range(head_size // 2))}
+
+    def mlx_rope_refusal(self) -> str | None:
+        rope = self.rope
+        if not self.mlx_scales_rope and rope.rope_type not in ("default", "dynamic"):
+            return f"it has no {rope.rope_type} RoPE in this architecture"
+        if key := self.mlx_misread_key():
+            return f"it does not scale RoPE by this {key}"
+        if rope.rope_type == "yarn" and not rope.truncate:
+            return (
+                "it ignores YaRN's `truncate: false`, and so rotates at other frequencies "
+                "(to accept those, set it to true)"
+            )
+        return None
+
+    def mlx_misread_key(self) -> str | None:
+        """The key by which transformers would scale queries and keys otherwise than mlx-lm."""
+        rope = self.rope
+        if rope.rope_type != "yarn":
+            return None
+        in_mlx = rope.growth(1 if rope.mscale is None else rope.mscale) / rope.growth(rope.mscale_all_dim or 0)
+        wanted = rope.attention_factor or (in_mlx if rope.mscale and rope.mscale_all_dim else rope.growth())
+        if math.isclose(in_mlx, wanted, rel_tol=1e-4):
+            return None
+        return "attention_factor" if rope.attention_factor else "mscale"
+
+    def mlx_rope(self, context: int) -> Config:
+        kind = self.rope.rope_type
+        stated = self.rope.model_dump(exclude_unset=True, exclude_none=True) | {"rope_type": kind, "type": kind}
+        if kind in ("yarn", "llama3"):
+            stated.setdefault("original_max_position_embeddings", context if kind == "yarn" else _LLAMA3_CONTEXT)
+        share = {"partial_rotary_factor": self.rotary_share}
+        if self.mlx_reads_rope_parameters:
+            return {"rope_parameters": stated | {"rope_theta": self.theta} | share}
+        stated.pop("rope_theta", None)
+        keys: Config = {"rope_theta": self.theta, "rope_scaling": None if kind == "default" else stated}
+        return keys | share if self.rotates_part else keys

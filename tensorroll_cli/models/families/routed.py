@@ -1,18 +1,21 @@
 """The mixture of DeepSeek-V3 and GLM: dense layers first, a sigmoid router with a bias, and shared experts."""
 
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ..parameters import Part
 from .base import Settings, gated
 from .mixtures import Mixture
+from .mlx_traits import Config
 
 _SIGMOID = 2
 
 
 class Routed(Mixture):
+    mlx_ties: ClassVar[bool] = False
+
     moe_intermediate_size: PositiveInt
     first_k_dense_replace: NonNegativeInt
     routed_scaling_factor: PositiveFloat
@@ -62,3 +65,13 @@ class Routed(Mixture):
         yield from self.feed_forward_parts()
         yield Part("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,))
         yield from gated("mlp.shared_experts", "_shexp", self.hidden_size, self.n_shared_experts * self.expert_size)
+
+    def mlx_refusal(self) -> str | None:
+        if cause := super().mlx_refusal():
+            return cause
+        if self.norm_topk_prob and self.num_experts_per_tok == 1:
+            return "it ignores norm_topk_prob where a token takes one expert"
+        return None
+
+    def mlx_layer_settings(self) -> Config:
+        return super().mlx_layer_settings() | {"n_group": self.n_group or 1, "topk_group": self.topk_group or 1}

@@ -12,7 +12,7 @@ from ...formats.arrays import Floats
 from ...formats.codebook.levels import e4m3
 from ...formats.group import GroupFormat, group_format, integers, unsigned
 from ...formats.protocol import PlanarFormat, ScaleDtype
-from ...models.families.base import Family
+from ...models.families import is_embedding_module
 from ...runtime.errors import InputError
 from ...sources.safetensors.mxfp4 import FP4_LEVELS
 from ...sources.tensor import Decoded, Tensor, widened
@@ -66,12 +66,8 @@ class CompressedModule(Module):
         return self.parts.get("_scale")
 
     @property
-    def is_embedding(self) -> bool:
-        return Family.bare_name(self.name) == "embed_tokens.weight"
-
-    @property
     def quantized(self) -> bool:
-        return bool(self.scales) or (self.is_embedding and self.codes.dtype == "F8_E4M3")
+        return bool(self.scales) or (self.codes.dtype == "F8_E4M3" and is_embedding_module(self.name))
 
     @property
     def _is_fp4(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 
+from ...models.families import vision_model_of
 from ...models.families.base import Family
 from ...models.language import LanguageModel
 from ...models.parameters import HEAD, KEY, ROUTER, VALUE, Parameter
@@ -41,7 +42,9 @@ class Names:
     def __init__(self, language: LanguageModel) -> None:
         config = language.checkpoint.side_file("config.json")
         self._prefixes = Prefixes(config, headless=not language.purpose.generates)
-        self._has_siglip = config.get("model_type") == "gemma3"
+        vision_model = vision_model_of(config)
+        self._has_siglip = bool(vision_model and vision_model.has_siglip)
+        self._aliases = language.family.vllm_aliases
         self._with_values = {one.layer for one in language.parameters if one.role == VALUE}
         self._draft_layers = language.draft_layers
 
@@ -63,7 +66,9 @@ class Names:
             return EXPERTS
         if parameter.role == ROUTER and module.endswith(".gate"):
             return _ROUTERS
-        pattern = re.escape(bare).replace(r"\.mamba\.", r"\.(mamba|mixer)\.")
+        pattern = re.escape(bare)
+        for level, alias in self._aliases.items():
+            pattern = pattern.replace(rf"\.{level}\.", rf"\.({level}|{alias})\.")
         if parameter.role == KEY and parameter.layer not in self._with_values:  # vLLM loads its keys as values too.
             pattern = pattern.replace("k_proj", "[kv]_proj")
         plain = module == (bare if parameter.role == HEAD else f"model.{bare}") and not self._prefixes.wrapped

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...models.families.base import Family
+from ...models.families import is_embedding_module
 from ...models.language import LanguageModel
 from ...sources.tensor import Tensor
 from ..artifact import Restorable
@@ -24,13 +24,15 @@ class CompressedFolder(Folder):
         return modules_of(tensors)
 
     def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
-        modules, dtypes = dict(self.modules), {"": "F32"} if language or not self.ours else self.listed(SOURCE_DTYPES)
+        modules = dict(self.modules)
+        dtypes = self.listed(SOURCE_DTYPES) if self.ours and not language else {"": "F32"}
         if language:
-            wanted = {one.name for one in (*language.modules, language.family.head())}
-            modules = {name: one for name, one in modules.items() if language.family.bare_name(name) in wanted}
-        for embedding in [one for name, one in modules.items() if Family.bare_name(name) == "embed_tokens.weight"][:1]:
-            modules |= {name: embedding for name in dtypes if name and name not in modules}
+            wanted = {part.name for part in (*language.modules, language.family.head())}
+            modules = {name: module for name, module in modules.items() if language.family.bare_name(name) in wanted}
+        if embedding := next(filter(is_embedding_module, modules), None):
+            modules |= {name: modules[embedding] for name in dtypes if name and name not in modules}
+        usual_dtype, ours = dtypes.get("", ""), bool(self.ours)
         return [
-            Restorable(name, dtypes.get(name, dtypes.get("", "")), one.shape, (one.encoding(bool(self.ours)),))
-            for name, one in modules.items()
+            Restorable(name, dtypes.get(name, usual_dtype), module.shape, (module.encoding(ours),))
+            for name, module in modules.items()
         ]

@@ -10,8 +10,8 @@ from ...formats import BY_BITS, F32, FORMATS, row_format_named
 from ...formats.block import BlockFormat, TernaryFormat, is_ternary
 from ...formats.protocol import RowFormat
 from ...models import Model
+from ...models.architectures import architecture_named
 from ...models.converted import ConvertedModel
-from ...models.gguf_floats import is_spared
 from ...models.language import LanguageModel
 from ...models.padding import described, padded, whole_widths
 from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter
@@ -116,9 +116,9 @@ class GgufTarget(FlatTarget):
         if not self._converted:
             return {}
         checkpoint = self._converted.checkpoint
-        architecture = str(checkpoint.header.metadata.get("general.architecture"))
+        architecture = architecture_named(str(checkpoint.header.metadata.get("general.architecture")))
         floats = {name: tensor for name, tensor in checkpoint.stored.items() if tensor.numeric}
-        return {name: DTYPE_BITS[tensor.dtype] for name, tensor in floats.items() if is_spared(name, architecture)}
+        return {name: DTYPE_BITS[tensor.dtype] for name, tensor in floats.items() if architecture.spares(name)}
 
     @property
     def _counted(self) -> list[Parameter]:

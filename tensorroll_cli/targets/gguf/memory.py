@@ -2,6 +2,7 @@
 
 import re
 
+from ...models.architectures import architecture_named
 from ...runtime.sizes import rounded
 from ..artifact import Overhead
 from .outline import Outline
@@ -11,9 +12,6 @@ _BATCH, _CELLS = 512, 256
 """Tokens computed at once, and what a cache's length is rounded up to."""
 _SMALL_TENSORS = 256
 """Values for each token of a batch: positions, norms' sums and the like."""
-_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "cohere2": 4, "olmo2": 4, "exaone4": 4}
-_PERIODS |= {"afmoe": 4, "exaone-moe": 4, "plamo3": 8, "lfm2": 0}
-"""Every so many layers, one sees the whole context; with 0, none does. These architectures need no key to say so."""
 _ATTENDS = re.compile(r"blk\.(\d{1,9})\.attn_(output|out)\.weight")
 _RECURS = re.compile(r"blk\.(\d{1,9})\.(ssm_out|shortconv\.out_proj)\.weight")
 
@@ -42,7 +40,8 @@ def _sliding(outline: Outline) -> list[bool]:
     key, windowed = "attention.sliding_window_pattern", bool(outline.number("attention.sliding_window"))
     if outline.is_by_layer(key):
         return [windowed and bool(one) for one in outline.by_layer(key)]
-    period = outline.number(key, _PERIODS[name]) if (name := outline.architecture) in _PERIODS else 1
+    usual_period = architecture_named(outline.architecture).sliding_period
+    period = 1 if usual_period is None else outline.number(key, usual_period)
     return [windowed and (not period or layer % period < period - 1) for layer in range(outline.layers)]
 
 

@@ -10,7 +10,6 @@ from ...sources.purpose import CLASSIFICATION
 
 _POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}
 _RANK = 4
-_CLASSIFYING = ("qwen3", "qwen3vl")
 _SAMPLING_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
@@ -64,7 +63,7 @@ def _pooling(language: LanguageModel) -> dict[str, Value]:
 
 def _classification(language: LanguageModel) -> dict[str, Value]:
     purpose, name = language.purpose, language.family.architecture
-    if purpose.task != CLASSIFICATION or name not in _CLASSIFYING:
+    if purpose.task != CLASSIFICATION or not language.family.llama_cpp_classifies:
         _refuse(language, f"config.json gives it a head for {purpose.task}, which llama.cpp's {name} has no place for")
     if language.labels < 2 or purpose.problem_type not in (None, "single_label_classification"):
         _refuse(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from ...models.families.base import Family
 from ...models.language import LanguageModel
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
@@ -15,8 +16,6 @@ from ..target import TargetOptions
 from .pre_tokenizers import pre_tokenizer_of
 from .stops import stop_ids
 
-_BY_MERGES = ("gemma4",)
-"""These have a tokenizer of their own name in llama.cpp, which follows the merges, and not the scores."""
 _PHI3, _PHI3_TOKENS = re.compile(r"(?i)(phi)-?3"), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _MISTRAL_SMALL_LAYERS = 40
 _TEMPLATE_KEY, _ADD_BOS_KEY = "tokenizer.chat_template", "tokenizer.ggml.add_bos_token"
@@ -50,7 +49,7 @@ def vocabulary_metadata(language: LanguageModel, options: TargetOptions) -> dict
             raise InputError(f"{tokenizer.file} has no merges, and llama.cpp loads no BPE vocabulary without them")
         keys |= {"model": "gpt2", "pre": pre_tokenizer_of(tokenizer, pre_tokenizer), "merges": tokenizer.merges}
     else:
-        keys |= _by_characters(tokenizer, len(tokens), language.family.name, pre_tokenizer)
+        keys |= _by_characters(tokenizer, len(tokens), language.family, pre_tokenizer)
     if tokenizer.normalizer.nfc:
         keys["normalizer.nfc"] = True
     templates = chat_templates(language.checkpoint, tokenizer)
@@ -63,7 +62,7 @@ def vocabulary_metadata(language: LanguageModel, options: TargetOptions) -> dict
 def _needed_template(language: LanguageModel, pre_tokenizer: Value | None) -> dict[str, str]:
     """A model like Mistral's needs one: llama.cpp would put a bare name in its place, and give that as the prompt."""
     tokenizer, has_tekken = language.tokenizer, language.checkpoint.path_of(TEKKEN).exists()
-    like_mistral = pre_tokenizer == "tekken" and language.family.settings()["block_count"] == _MISTRAL_SMALL_LAYERS
+    like_mistral = pre_tokenizer == "tekken" and language.family.layers == _MISTRAL_SMALL_LAYERS
     if not (has_tekken or like_mistral):
         return {}
     template = None if has_tekken else mistral_template(None, {tokenizer.tokens[id] for id in tokenizer.types})
@@ -91,7 +90,7 @@ def _listed(tokenizer: Tokenizer, rows: int) -> tuple[list[str], list[TokenType]
     return tokens, kinds
 
 
-def _by_characters(tokenizer: Tokenizer, rows: int, family: str, pre_tokenizer: str | None) -> dict[str, Value]:
+def _by_characters(tokenizer: Tokenizer, rows: int, family: Family, pre_tokenizer: str | None) -> dict[str, Value]:
     """llama.cpp has BPE, as `llama`, only with tokens for bytes; and Unigram, as `t5`, only without."""
     name, algorithm, normalizer = tokenizer.file, tokenizer.algorithm, tokenizer.normalizer
     if algorithm not in (BPE, UNIGRAM):
@@ -118,8 +117,8 @@ def _by_characters(tokenizer: Tokenizer, rows: int, family: str, pre_tokenizer: 
     if lacking:
         warn(f"{name}: some text will get other tokens in llama.cpp, which lacks: {some(lacking)}")
 
-    if family in _BY_MERGES and tokenizer.merges and has_bytes and not normalizer.space_prefix:
-        return {"model": family, "merges": tokenizer.merges, "add_space_prefix": False}
+    if family.llama_cpp_tokenizer and tokenizer.merges and has_bytes and not normalizer.space_prefix:
+        return {"model": family.llama_cpp_tokenizer, "merges": tokenizer.merges, "add_space_prefix": False}
     scores = [tokenizer.scores.get(id, -1e9) for id in range(rows)]
     keys: dict[str, Value] = {"model": "llama" if has_bytes else "t5", "pre": "default", "scores": scores}
     keys["add_space_prefix"] = normalizer.space_prefix

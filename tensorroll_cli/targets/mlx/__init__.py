@@ -11,7 +11,6 @@ from ...formats.fp4 import FP4_FORMATS
 from ...formats.group import AFFINE_NAMES, group_format
 from ...formats.protocol import PlanarFormat, RowFormat
 from ...models import Model
-from ...models.families.gpt2 import Gpt2
 from ...models.parameters import HEAD, Parameter
 from ...runtime.errors import InputError
 from ...runtime.observer import warn
@@ -24,7 +23,6 @@ from ..stacks import place_in_stack
 from ..target import Candidates, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import config, modules
-from .context import shortened
 from .names import name_of, parameters_of
 from .reader import MlxFolder
 
@@ -45,10 +43,13 @@ class MlxTarget(FolderTarget):
         super().__init__(model, source, options)
         if cause := config.refusal(self.language):
             raise InputError(f"{self.source.model}: mlx-lm cannot run this model, as {cause}; choose another --target")
-        if note := shortened(self.language.family):
-            warn(note)
-        own, self._named = parameters_of(self.language), partial(name_of, self.language.family)
-        self.parameters = own if config.ties(self.language.family) else [replace(one, twin=None) for one in own]
+        family = self.language.family
+        if warning := family.mlx_warning():
+            warn(warning)
+        self._named = partial(name_of, family)
+        self.parameters = parameters_of(self.language)
+        if not family.mlx_ties:
+            self.parameters = [replace(parameter, twin=None) for parameter in self.parameters]
         self.dropped = dropped_for("mlx-lm", self.language, "does not run") | self.dropped
 
     @classmethod
@@ -105,8 +106,9 @@ class MlxTarget(FolderTarget):
     def config(self, tensors: Sequence[Stored]) -> dict[str, Any]:
         stored = {tensor.name for tensor in tensors}
         tied = not any(one.role == HEAD and self._named(one) in stored for one in self.parameters)
-        if not tied and isinstance(self.language.family, Gpt2):
-            raise InputError("lm_head.weight: mlx-lm's GPT-2 has no head but its embedding; choose another --target")
+        family = self.language.family
+        if not tied and family.mlx_head_refusal:
+            raise InputError(f"{family.head().name}: {family.mlx_head_refusal}; choose another --target")
         schemes = {
             tensor.name.removesuffix(".weight"): modules.Scheme.of(tensor.format)
             for tensor in tensors

@@ -18,7 +18,7 @@ from ..artifact import AGAINST, Files, Restorable
 from ..folder.reader import Folder
 from ..origins import KEY, Held, read_origins, restorables_of
 from .modules import MlxModule, Scheme, modules_of
-from .names import bare_name_of, parameters_of
+from .names import parameters_of
 
 
 class MlxFolder(Folder):
@@ -66,7 +66,8 @@ class MlxFolder(Folder):
             parts.append(replace(language.embedding, name=family.head().name, role=HEAD))
         found = {}
         for part in parts:
-            module = modules.get(name := bare_name_of(family, part))
+            name = family.mlx_name(part.name)
+            module = modules.get(name)
             shape = (part.expert.of, *part.shape) if part.expert else part.shape
             if module is None or [n for n in module.shape if n > 1] != [n for n in shape if n > 1]:
                 cause = f"has the shape {list(module.shape)}, not {list(shape)}" if module else "is missing"
