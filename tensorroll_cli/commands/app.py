@@ -60,15 +60,21 @@ class _InPanels(TyperCommand):
 
 
 def _register(module: ModuleType) -> None:
-    """Its function gets the terminal, and whichever it names of its flags' values and of `given`, which has all."""
-    function = getattr(module, name := module.__name__.rpartition(".")[2])
+    """Makes a command of the module's function of the same name.
+
+    The function's arguments are filled by name: `shown` is the terminal, `given` has the values of all flags, and any
+    other is the value of that flag.
+    """
+    name = module.__name__.rpartition(".")[2]
+    function = getattr(module, name)
 
     def command(**given: Any) -> None:
         with terminal(given["json"], given["quiet"]) as shown:
             values = given | {"shown": shown, "given": Given(given)}
-            function(*map(values.__getitem__, signature(function).parameters))
+            function(*(values[parameter] for parameter in signature(function).parameters))
 
-    flags, examples = (*module.FLAGS, *EVERYWHERE), "".join(f"\n  {line}" for line in module.EXAMPLES)
+    flags = (*module.FLAGS, *EVERYWHERE)
+    examples = "".join(f"\n  {line}" for line in module.EXAMPLES)
     command.__signature__ = Signature(flags)  # type: ignore[attr-defined]
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     epilog = f"\b\nExamples:{examples}"
@@ -85,7 +91,8 @@ def main() -> None:
     # Imports and vocabularies make many objects and no garbage, and collecting costs a tenth of a small job.
     gc.set_threshold(200_000)
     try:
-        if (status := app(prog_name="tensorroll", standalone_mode=False)) == 130:
+        status = app(prog_name="tensorroll", standalone_mode=False)
+        if status == 130:
             sys.stdout.flush()
             os._exit(status)  # A job may still be inside a kernel, which libraries that shut down would wait for.
         sys.exit(status)

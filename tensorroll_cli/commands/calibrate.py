@@ -36,9 +36,10 @@ def calibrate(
     from ..api.calibrate import calibrate
     from .results import CalibrateResult
 
-    found = calibrate(model, output, text, revision, given.running, tokens=given["tokens"], lora=given.lora)
-    size, count = Path(output).stat().st_size, len(found.matrices)
+    manifest = calibrate(model, output, text, revision, given.running, tokens=given["tokens"], lora=given.lora)
+    size = Path(output).stat().st_size
+    count = len(manifest.matrices)
     facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
-    summary = CalibrateResult.model_validate(dict(found) | facts).as_json()
-    line = f"{output}: {show_size(size)}, {count} matrices measured on {found.tokens:,} tokens ({found.text})"
+    summary = CalibrateResult.model_validate(dict(manifest) | facts).as_json()
+    line = f"{output}: {show_size(size)}, {count} matrices measured on {manifest.tokens:,} tokens ({manifest.text})"
     shown.show(summary, [line, f"Done in {shown.seconds:.1f} s."])

@@ -32,10 +32,10 @@ def doctor(
     report = examine(require or (), settings)
     if output:
         report.write(output, force)
-    probes = [
-        (one.name, "installed" if one.tried is False else "ok" if one.ok else "unavailable", one.detail)
-        for one in (*report.backends, *report.tools)
-    ]
+    probes = []
+    for probe in (*report.backends, *report.tools):
+        state = "ok" if probe.ok else "unavailable"
+        probes.append((probe.name, "installed" if probe.tried is False else state, probe.detail))
     lines = [
         ", ".join(f"{name} {version}" for name, version in report.versions.items()),
         f"{report.platform}: {report.cores} cores, {show_size(report.memory_bytes)} of memory",
@@ -45,4 +45,4 @@ def doctor(
     ]
     shown.show(json.loads(report.as_sealed_bytes()), lines)
     if report.unmet:
-        raise UnavailableError("; ".join(one.detail for one in report.backends if one.name in report.unmet))
+        raise UnavailableError("; ".join(probe.detail for probe in report.backends if probe.name in report.unmet))

@@ -42,7 +42,7 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
     text, *others = given["text"] or [None]
     if others:
         raise InputError("--text is given more than once; run eval for each text, as each has its own figures")
-    found = evaluate(
+    evaluation = evaluate(
         artifact, against, text, given["revision"], given.running, converter=given["converter"], lora=given.lora
     )
 
@@ -58,14 +58,16 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
             f"{score.top_token_agreement:.1%}",
             number(score.perplexity, 3),
         )
-        for score in found.artifacts
+        for score in evaluation.artifacts
     ]
     titles = ("model", "size", "mean KL", "99% KL", "same top", "perplexity")
-    lines = table([titles, (found.against, "", "", "", "", number(found.perplexity, 3)), *rows], "<>>>>>")
-    runtime = f" Measured by {found.runtime}, which also rounds activations." if found.runtime else ""
-    shown.show(found.as_json(), [*lines, f"On {found.tokens:,} tokens of {found.text}.{runtime}"])
-    if max_kl is not None and (over := [one for one in found.artifacts if one.kl is None or one.kl > max_kl]):
-        listed = ", ".join(f"{one.path} ({number(one.kl, 5)})" for one in over)
+    lines = table([titles, (evaluation.against, "", "", "", "", number(evaluation.perplexity, 3)), *rows], "<>>>>>")
+    runtime = f" Measured by {evaluation.runtime}, which also rounds activations." if evaluation.runtime else ""
+    shown.show(evaluation.as_json(), [*lines, f"On {evaluation.tokens:,} tokens of {evaluation.text}.{runtime}"])
+    if max_kl is None:
+        return
+    if over := [score for score in evaluation.artifacts if score.kl is None or score.kl > max_kl]:
+        listed = ", ".join(f"{score.path} ({number(score.kl, 5)})" for score in over)
         raise TensorRollError(
             f"mean KL is above --max-kl {max_kl} in {listed}; give a larger budget, or calibrate if you have not"
         )

@@ -29,7 +29,10 @@ def argument(name: str, help: str, kind: Any = Path) -> Parameter:
 def _flag(panel: str, usage: str, help: str, kind: Any = str, default: Any = None, values: Any = None) -> Parameter:
     """`usage` is its spellings, then what stands for its value if it has one. `values` is for a shell to offer."""
     names = usage.split()
-    metavar, kind, default = (None, bool, False) if names[-1].startswith("-") else (names.pop(), kind, default)
+    if names[-1].startswith("-"):
+        metavar, kind, default = None, bool, False
+    else:
+        metavar = names.pop()
     option = Option(*names, metavar=metavar, help=help, autocompletion=values, rich_help_panel=panel)
     kind = kind | None if default is None else kind
     annotation = Annotated[kind, option]

@@ -28,6 +28,8 @@ def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | No
     for name in (MANIFEST, HEADER, *program.sources):
         check_file_output(output / name, [ir, *opened.checkpoint.files()])
     program.write(output, force)
-    made = program.manifest
-    result = LowerResult(path=str(output), backend=made.backend, bytes=made.bytes, sources=tuple(made.sources))
-    shown.show(result.as_json(), [program_line(output, made)])
+    manifest = program.manifest
+    result = LowerResult(
+        path=str(output), backend=manifest.backend, bytes=manifest.bytes, sources=tuple(manifest.sources)
+    )
+    shown.show(result.as_json(), [program_line(output, manifest)])

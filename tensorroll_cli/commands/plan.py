@@ -19,14 +19,16 @@ def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
     from ..api.plan import write_plans
     from ..planning.budget import output_paths
     from .results import PlanResult, PlanSummary
-    from .summaries import plan_lines, plan_shares
+    from .summaries import plan_lines
+    from .views import view_of
 
     budgets = given.budgets
     paths = output_paths(output, budgets)
     summaries, lines = [], []
-    for path, made in zip(paths, write_plans(model, output, budgets, given.planning, given.running), strict=True):
-        sizes = made.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
-        found = {"overhead": made.overhead, "measured_kl": made.measured_kl}
-        summaries.append(PlanSummary(path=str(path), **sizes, **found, formats=plan_shares(made)))
-        lines += plan_lines(path, made)
+    for path, document in zip(paths, write_plans(model, output, budgets, given.planning, given.running), strict=True):
+        facts = document.model_dump(include={"target", "budget", "budget_bytes", "bytes", "weights", "estimated_kl"})
+        facts |= {"overhead": document.overhead, "measured_kl": document.measured_kl}
+        formats = view_of(document.target).plan_shares(document)
+        summaries.append(PlanSummary(path=str(path), **facts, formats=formats))
+        lines += plan_lines(path, document)
     shown.show(PlanResult(plans=tuple(summaries)).model_dump(mode="json"), lines)

@@ -32,19 +32,20 @@ def release(shown: Terminal, given: Given, model: str, output: str, compare: lis
     from ..publishing.naming import as_argument
 
     calibration = {"text": given["text"], "tokens": given["tokens"]}
-    made = release(model, output, given.budgets, given.planning, given.running, compare=compare or (), **calibration)
+    ledger = release(model, output, given.budgets, given.planning, given.running, compare=compare or (), **calibration)
     rows = [
         (
-            row.name + " (compared)" * (not row.budget),
+            row.name if row.budget else f"{row.name} (compared)",
             show_size(row.bytes),
             show_size(row.bytes + row.overhead.bytes) if row.overhead else "",
             "not finite" if row.score.kl is None else f"{max(row.score.kl, 0):.5f}",
             f"{row.score.top_token_agreement:.1%}",
         )
-        for row in made.rows
+        for row in ledger.rows
         if row.score
     ]
-    titles = "file", "size", "memory" * any(row.overhead for row in made.rows), "mean KL", "same top"
-    upload = shlex.join(["hf", "upload", f"OWNER/{made.repository}", as_argument(output)])
+    memory_title = "memory" if any(row.overhead for row in ledger.rows) else ""
+    titles = "file", "size", memory_title, "mean KL", "same top"
+    upload = shlex.join(["hf", "upload", f"OWNER/{ledger.repository}", as_argument(output)])
     closing = f"Done in {shown.seconds:.1f} s. Read {Path(output, 'README.md')}, then: {upload}"
-    shown.show(made.as_json(), [*table([titles, *rows], "<>>>>"), closing])
+    shown.show(ledger.as_json(), [*table([titles, *rows], "<>>>>"), closing])

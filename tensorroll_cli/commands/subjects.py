@@ -23,7 +23,9 @@ Subject = Artifact | StatisticsFile | Checkpoint | Record | GateTrace | Plan | I
 
 def open_subject(text: str) -> Subject:
     """Another tool's compressed-tensors folder is shown as the checkpoint that it is."""
-    if (artifact := find_artifact(path := Path(text))) and artifact.recognised:
+    path = Path(text)
+    artifact = find_artifact(path)
+    if artifact and artifact.recognised:
         return open_artifact(path)
     if not (path / MANIFEST).exists() and (path.suffix != ".json" or path.name == INDEX):
         return StatisticsFile(path) if is_statistics(path) else open_as_saved(text)
@@ -35,7 +37,8 @@ def open_subject(text: str) -> Subject:
 
 def why_no_source(checkpoint: Checkpoint) -> str | None:
     """What `quantize` would say of an adapter or of a checkpoint that is quantized already."""
-    if not checkpoint.side_file("config.json") and (adapter := checkpoint.side_file(CONFIG)):
+    adapter = {} if checkpoint.side_file("config.json") else checkpoint.side_file(CONFIG)
+    if adapter:
         base = adapter.get("base_model_name_or_path")
         return f"{checkpoint.source.name} is a LoRA adapter for {base}; `quantize` merges it into that model"
     try:

@@ -1,38 +1,22 @@
 """Documents, as lines for people."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..execution.record import FormatShare, Planned, Record, format_shares, record_path
+from ..execution.record import Planned, Record, record_path
 from ..ir.ops import Ir
 from ..ir.program import ProgramManifest
 from ..planning.document import Plan
 from ..runtime.sizes import show_size
-from ..targets import TARGETS, holds_trees, target_named
+from ..targets import TARGETS, target_named
 from .results import Built, RunResult
-from .terminal import table
-from .trees import plan_nodes, total_lines, totals
+from .views import share_lines, view_of
 
 
 def headline(path: object, size: int, weights: int) -> str:
     return f"{path}: {show_size(size)} ({size:,} bytes), {8 * size / max(weights, 1):.2f} bits a weight"
-
-
-def share_lines(shares: Mapping[str, FormatShare], unit: str = "tensor") -> list[str]:
-    weights = sum(share.weights for share in shares.values()) or 1
-    rows = [
-        (
-            f"  {name}",
-            f"{share.tensors} {unit}{'s' if share.tensors != 1 else ' '}",
-            show_size(share.bytes),
-            f"{share.weights / weights:.1%} of weights",
-        )
-        for name, share in shares.items()
-    ]
-    return table(rows, "<>>>")
 
 
 def run_summary(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> tuple[dict[str, Any], list[str]]:
@@ -41,26 +25,32 @@ def run_summary(paths: Sequence[Path], records: Sequence[Record], seconds: float
 
 
 def artifact_lines(path: Path, record: Record) -> list[str]:
-    weights, first = sum(share.weights for share in record.formats.values()), record.artifacts[0]
-    files = f"{len(record.artifacts)} files from {path.parent / first.path} on"
+    weights = sum(share.weights for share in record.formats.values())
+    first, *others = record.artifacts
+    if others:
+        files = f"{len(record.artifacts)} files from {path.parent / first.path} on"
+    else:
+        files = f"SHA-256 {first.sha256[:16]}..."
     return [
         headline(path, record.weight_bytes, weights),
-        *share_lines(record.formats, "part" if holds_trees(record.target) else "tensor"),
+        *share_lines(record.formats, view_of(record.target).stored_unit),
         *_budget_lines(record.weight_bytes, record.planned),
-        f"  {files if record.artifacts[1:] else f'SHA-256 {first.sha256[:16]}...'}, recorded in {record_path(path)}",
+        f"  {files}, recorded in {record_path(path)}",
     ]
 
 
-def _budget_lines(size: int, made: Plan | Planned | None) -> list[str]:
+def _budget_lines(size: int, plan: Plan | Planned | None) -> list[str]:
     """What --fit and --max-kl have found."""
+    if plan is None:
+        return []
     lines = []
-    if made and (beside := made.overhead):
+    if overhead := plan.overhead:
         lines.append(
-            f"  at {beside.context:,} tokens: {show_size(size)} of weights + {show_size(beside.cache)} of KV cache + "
-            f"{show_size(beside.compute)} of compute buffers = {show_size(size + beside.bytes)}"
+            f"  at {overhead.context:,} tokens: {show_size(size)} of weights + {show_size(overhead.cache)} of KV cache "
+            f"+ {show_size(overhead.compute)} of compute buffers = {show_size(size + overhead.bytes)}"
         )
-    if made and made.measured_kl is not None:
-        lines.append(f"  KL divergence {made.measured_kl:.5f}, as `eval` measures it")
+    if plan.measured_kl is not None:
+        lines.append(f"  KL divergence {plan.measured_kl:.5f}, as `eval` measures it")
     return lines
 
 
@@ -72,9 +62,9 @@ def closing_line(record: Record, seconds: float) -> str:
 
 
 def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: float) -> dict[str, Any]:
-    def one(path: Path, record: Record) -> Built:
+    def built(path: Path, record: Record) -> Built:
         weights = sum(share.weights for share in record.formats.values())
-        files = tuple(own.model_copy(update={"path": str(path.parent / own.path)}) for own in record.artifacts)
+        files = tuple(file.model_copy(update={"path": str(path.parent / file.path)}) for file in record.artifacts)
         return Built(
             path=files[0].path if target_named(record.target).suffix else str(path),
             bytes=record.weight_bytes,
@@ -89,18 +79,7 @@ def artifacts_json(paths: Sequence[Path], records: Sequence[Record], seconds: fl
             formats=record.formats,
         )
 
-    return RunResult(artifacts=tuple(map(one, paths, records)), seconds=round(seconds, 3)).as_json()
-
-
-def plan_shares(plan: Plan) -> dict[str, FormatShare]:
-    if holds_trees(plan.target):
-        found = totals(plan_nodes(plan)).items()
-        return {key: FormatShare(tensors=it["leaves"], weights=it["weights"], bytes=it["bytes"]) for key, it in found}
-    return format_shares(
-        (entry.format or entry.dtype or entry.decision, math.prod(entry.shape or ()), entry.bytes)
-        for entry in plan.tensors.values()
-        if entry.bytes
-    )
+    return RunResult(artifacts=tuple(map(built, paths, records)), seconds=round(seconds, 3)).as_json()
 
 
 def plan_lines(path: Path, plan: Plan) -> list[str]:
@@ -108,13 +87,16 @@ def plan_lines(path: Path, plan: Plan) -> list[str]:
         return [f"{path}: a plan for {len(plan.tensors)} tensors; the others are preserved"]
     if plan.edited:
         return [f"{path}: edited since it was planned at {plan.bytes:,} bytes; `lower` gives its new size"]
-    dropped = [f"  dropped: {len(plan.dropped)} tensors"] * bool(plan.dropped)
-    dropped += [f"  {plan.padding}"] * bool(plan.padding)
-    estimate = f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it"
     title = f"{path}, for {_artifact(plan.target)} at {plan.budget}"
-    shares = total_lines(plan_nodes(plan)) if holds_trees(plan.target) else share_lines(plan_shares(plan))
-    found = _budget_lines(plan.bytes, plan) + [estimate] * bool(plan.estimated_kl and plan.measured_kl is None)
-    return [headline(title, plan.bytes, plan.weights), *shares, *dropped, *found]
+    lines = [headline(title, plan.bytes, plan.weights), *view_of(plan.target).plan_totals(plan)]
+    if plan.dropped:
+        lines.append(f"  dropped: {len(plan.dropped)} tensors")
+    if plan.padding:
+        lines.append(f"  {plan.padding}")
+    lines += _budget_lines(plan.bytes, plan)
+    if plan.estimated_kl and plan.measured_kl is None:
+        lines.append(f"  KL divergence about {plan.estimated_kl}: a rough estimate; `eval` measures it")
+    return lines
 
 
 def _artifact(target: str | None) -> str:
@@ -130,7 +112,7 @@ def ir_line(path: Path, ir: Ir) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def program_line(path: Path, manifest: ProgramManifest) -> str:

@@ -52,8 +52,8 @@ class Terminal(observer.Observer):
         from rich.console import Console
 
         amount = progress.DownloadColumn() if unit == "bytes" else progress.MofNCompleteColumn()
-        named = unit * (unit != "bytes")
-        columns = f"{label:<12}", progress.BarColumn(), amount, named, progress.TimeRemainingColumn()
+        unit_label = "" if unit == "bytes" else unit
+        columns = f"{label:<12}", progress.BarColumn(), amount, unit_label, progress.TimeRemainingColumn()
         with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(label, total=total)
             yield lambda done: bar.advance(task, done)

@@ -26,6 +26,11 @@ class Node:
     children: Sequence["Node"] = ()
 
 
+def whole_node(name: str, format: str, shape: tuple[int, ...], size: int) -> Node:
+    """For a tensor that is stored in one format."""
+    return Node(name, shape, "" if format in DTYPE_BITS else "QUANTIZE", format, size)
+
+
 def show_shape(shape: tuple[int, ...] | None) -> str:
     return "" if shape is None else "x".join(map(str, shape)) or "scalar"
 
@@ -55,7 +60,8 @@ def _recipe(entry: TensorPlan) -> str:
 def plan_nodes(plan: Plan) -> list[Node]:
     def node(label: str, entry: TensorPlan, top: TensorPlan, slices: Slices | None) -> Node:
         known = top.shape is not None and not top.edited
-        shape, children = shape_of(slices, top.shape or ()) if known else None, []
+        shape = shape_of(slices, top.shape or ()) if known else None
+        children = []
         if entry.decision == "SPLIT" and entry.halves:
             places = halves(slices, top.shape or (), entry.axis or 0) if known else (None, None)
             children = [
@@ -89,21 +95,25 @@ def _form_node(label: str, form: StorageForm, slices: Slices | None, whole: Rest
 
 
 def container_nodes(artifact: Artifact) -> list[Node]:
-    """Of parts that share bytes, the one whose name those bear holds them."""
-    nodes, seen = [], set()
+    """Bytes that several parts share count for the part whose tensor they are named after. The others are MERGED."""
+    nodes = []
+    counted: set[str] = set()
     for tensor in artifact.restorables():
-        name, parts = tensor.name, []
+        name = tensor.name
+        parts = []
         for part in tensor.parts:
-            shape, key = shape_of(part.slices, tensor.shape), part.data.name
-            own = key not in seen and name in (key, key.rstrip("#").rpartition("#")[0])
-            seen |= {key} if own else set()
+            key = part.data.name
             label = _label(part.slices) if part.slices else name
-            parts.append(
-                _form_node(label, part.form, part.slices, tensor, part.data.bytes)
-                if own and part.form
-                else Node(label, shape, "MERGED", key, 0, _source_bytes(shape, tensor.dtype))
-            )
-        took, source = sum(part.bytes or 0 for part in parts), sum(part.source_bytes for part in parts)
+            holds_bytes = key not in counted and name in (key, key.rstrip("#").rpartition("#")[0])
+            if holds_bytes:
+                counted.add(key)
+            if holds_bytes and part.form:
+                parts.append(_form_node(label, part.form, part.slices, tensor, part.data.bytes))
+            else:
+                shape = shape_of(part.slices, tensor.shape)
+                parts.append(Node(label, shape, "MERGED", key, 0, _source_bytes(shape, tensor.dtype)))
+        took = sum(part.bytes or 0 for part in parts)
+        source = sum(part.source_bytes for part in parts)
         nodes.append(Node(name, tensor.shape, "SPLIT", "", took, source, "", parts) if len(parts) > 1 else parts[0])
     return nodes
 
@@ -116,24 +126,27 @@ def walk(node: Node, lead: str = "", below: str = "") -> Iterator[tuple[str, Nod
 
 
 def totals(nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
-    found: dict[str, Counter[str]] = {}
-    for leaf in (one for node in nodes for _, one in walk(node) if not one.children and one.bytes is not None):
+    by_decision: dict[str, Counter[str]] = {}
+    for leaf in (node for root in nodes for _, node in walk(root) if not node.children and node.bytes is not None):
         size = leaf.bytes or 0
         facts = {"leaves": 1, "weights": math.prod(leaf.shape or ()), "bytes": size, "saved": leaf.source_bytes - size}
-        found.setdefault(leaf.decision, Counter()).update(facts)
-    return {decision: dict(facts) for decision, facts in sorted(found.items(), key=lambda item: -item[1]["bytes"])}
+        by_decision.setdefault(leaf.decision, Counter()).update(facts)
+    return {
+        decision: dict(facts) for decision, facts in sorted(by_decision.items(), key=lambda item: -item[1]["bytes"])
+    }
 
 
 def _signed(size: int) -> str:
-    return "-" * (size < 0) + show_size(abs(size))
+    return f"-{show_size(-size)}" if size < 0 else show_size(size)
 
 
 def tree_lines(nodes: Sequence[Node]) -> list[str]:
     rows = [("tensor", "shape", "decision", "took", "saved", "how")]
-    for lead, one in (found for node in nodes for found in walk(node)):
-        sizes = ("", "") if one.bytes is None else (show_size(one.bytes), _signed(one.source_bytes - one.bytes))
-        how = "; ".join(filter(None, (one.how, one.why)))
-        rows.append((lead + one.label, show_shape(one.shape), one.decision, *sizes, how))
+    for root in nodes:
+        for lead, node in walk(root):
+            sizes = ("", "") if node.bytes is None else (show_size(node.bytes), _signed(node.source_bytes - node.bytes))
+            how = "; ".join(filter(None, (node.how, node.why)))
+            rows.append((lead + node.label, show_shape(node.shape), node.decision, *sizes, how))
     return table(rows, "<><>><")
 
 
@@ -141,10 +154,10 @@ def total_lines(nodes: Sequence[Node]) -> list[str]:
     rows = [
         (
             f"  {name}",
-            f"{one['leaves']} {'leaf  ' if one['leaves'] == 1 else 'leaves'}",
-            f"took {show_size(one['bytes'])}",
-            f"saved {_signed(one['saved'])}",
+            f"{total['leaves']} {'leaf  ' if total['leaves'] == 1 else 'leaves'}",
+            f"took {show_size(total['bytes'])}",
+            f"saved {_signed(total['saved'])}",
         )
-        for name, one in totals(nodes).items()
+        for name, total in totals(nodes).items()
     ]
     return table(rows, "<><<") if rows else []

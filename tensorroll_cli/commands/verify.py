@@ -19,14 +19,16 @@ def verify(shown: Terminal, given: Given, artifact: Path, blocks: int | None) ->
     from ..api.verify import verify
     from .summaries import counted
 
-    found = verify(artifact, given.running, blocks=blocks)
-    record = f"and the file matches {found.record}" if found.record else "there is no record beside it"
-    passed = f"OK: the header and {found.tensors_checked} stored tensors match their checksums, {record}"
-    passed = passed if found.tensors_checked else f"OK: the file matches {found.record}"
-    lines = [f"{artifact}: {passed if found.ok else 'FAILED'}"]
-    if found.ok and (done := found.replay):
-        lines.append(f"  {counted(done.blocks, 'block')} replayed on {done.device}, to {done.largest_difference:.1g}")
-    shown.show(found.as_json(), lines)
-    if not found.ok:
-        remedy = "" if found.replay else "; copy or build it again"
-        raise TensorRollError(f"{artifact}: {'; '.join(found.problems)}{remedy}")
+    result = verify(artifact, given.running, blocks=blocks)
+    record = f"and the file matches {result.record}" if result.record else "there is no record beside it"
+    passed = f"OK: the header and {result.tensors_checked} stored tensors match their checksums, {record}"
+    passed = passed if result.tensors_checked else f"OK: the file matches {result.record}"
+    lines = [f"{artifact}: {passed if result.ok else 'FAILED'}"]
+    replay = result.replay
+    if result.ok and replay:
+        blocks_replayed = counted(replay.blocks, "block")
+        lines.append(f"  {blocks_replayed} replayed on {replay.device}, to {replay.largest_difference:.1g}")
+    shown.show(result.as_json(), lines)
+    if not result.ok:
+        remedy = "" if result.replay else "; copy or build it again"
+        raise TensorRollError(f"{artifact}: {'; '.join(result.problems)}{remedy}")

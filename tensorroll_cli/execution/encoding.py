@@ -106,7 +106,7 @@ class Encoding:
                 written(piece)
 
         def footprint(job: tuple[int, list[Piece]]) -> Footprint:
-            return (one := self._footprints[job[1][0].seq])._replace(own=one.own * len(job[1]))
+            return (one := self._footprints[job[1][0].seq])._replace(per_job=one.per_job * len(job[1]))
 
         room = self._resources.memory.room(largest(list(self._footprints.values())), 1, self._later)
         todo = [(family, batch) for family, own in enumerate(self._families) for batch in self._batches(own, room)]
@@ -118,7 +118,7 @@ class Encoding:
         """Neighbours in one output: one alone for cpu and, as far as memory allows, a whole matrix for a GPU."""
         for seq, same in groupby(pieces, key=lambda piece: piece.seq):
             own, footprint = list(same), self._footprints[seq]
-            fitting = (room - footprint.shared) // max(2 * footprint.own, 1)
+            fitting = (room - footprint.shared) // max(2 * footprint.per_job, 1)
             each = max(min(self._writer.batch_pieces(own[0]), fitting), 1) if own[1:] else 1
             yield from (own[first : first + each] for first in range(0, len(own), each))
 

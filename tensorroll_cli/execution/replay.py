@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ..formats.kernels import Blocks, Gates
 from ..formats.protocol import Shape
 from ..runtime.documents import Document
 from ..runtime.errors import InputError, TensorRollError
+from ..sources.tensor import Tensor
 from ..sources.windows import shape_of
 from ..targets.artifact import Artifact
 
@@ -38,30 +40,58 @@ class Replay(Document):
 
 def _stored(form: StorageForm, shape: Shape, data: Blocks) -> Iterator[Callable[[], Floats]]:
     """In the order of `circuits_in`: a function that decodes each circuit's blocks."""
-    parts = sections(form, shape, data)[1]
+    _, parts = sections(form, shape, data)
     if isinstance(form, Circuit):
         yield partial(decoded, *parts[0], CpuBackend())
     for part in parts:
         yield from _stored(*part)
 
 
+class _StoredCircuit(NamedTuple):
+    data: Tensor
+    form: StorageForm
+    shape: Shape
+    position: int
+    """Among the circuits in that form."""
+    circuit: Circuit
+    blocks: int
+
+    def decoded_blocks(self) -> Floats:
+        decoders = list(_stored(self.form, self.shape, self.data.raw().read(range(1))[0]))
+        return decoders[self.position]().reshape(-1, 1 << self.circuit.n_qubits)
+
+
+def _stored_circuits(artifact: Artifact) -> list[_StoredCircuit]:
+    """Each once, however many tensors share its bytes. Only a file of ours has parts in forms."""
+    tensors = artifact.restorables() if artifact.ours else []
+    forms = {
+        part.data: (part.form, shape_of(part.slices, tensor.shape))
+        for tensor in tensors
+        for part in tensor.parts
+        if part.form
+    }
+    return [
+        _StoredCircuit(data, form, shape, position, circuit, blocks)
+        for data, (form, shape) in forms.items()
+        for position, (circuit, blocks) in enumerate(circuits_in(form, shape))
+    ]
+
+
 def _sample(artifact: Artifact, count: int) -> dict[Gates, Floats]:
-    """The same blocks each time. Those of all zeros are no state, so spare ones take their places."""
-    tensors = artifact.restorables() if artifact.target.holds_trees else []
-    parts = {p.data: (p.form, shape_of(p.slices, one.shape)) for one in tensors for p in one.parts if p.form}
-    found = [(data, at, *one) for data, part in parts.items() for at, one in enumerate(circuits_in(*part))]
-    random, ends = np.random.default_rng(0), np.cumsum([0, *(blocks for *_, blocks in found)])
+    """The same blocks each time. A block of all zeros is no state, so a spare one takes its place."""
+    circuits = _stored_circuits(artifact)
+    random = np.random.default_rng(0)
+    ends = np.cumsum([0, *(stored.blocks for stored in circuits)])
     picks = np.sort(random.choice(ends[-1], min(count, ends[-1]), replace=False))
     shares = np.diff(np.searchsorted(picks, ends))
-    drawn, spare = list[tuple[Gates, Floats]](), list[tuple[Gates, Floats]]()
+    drawn: list[tuple[Gates, Floats]] = []
+    spare: list[tuple[Gates, Floats]] = []
     for index in np.argsort(-shares, kind="stable"):
         if not shares[index] and len(drawn) + len(spare) >= count:
             break
-        data, at, circuit, _ = found[index]
-        decode = list(_stored(*parts[data], data.raw().read(range(1))[0]))[at]
-        blocks = decode().reshape(-1, 1 << circuit.n_qubits)
+        blocks = circuits[index].decoded_blocks()
         rows = random.permutation(np.flatnonzero(blocks.any(axis=1)))[:count]
-        states = [(gates_of(circuit), block) for block in blocks[rows]]
+        states = [(gates_of(circuits[index].circuit), block) for block in blocks[rows]]
         drawn += states[: shares[index]]
         spare += states[shares[index] :][: max(count - len(spare), 0)]
     taken = defaultdict(list)
@@ -72,7 +102,8 @@ def _sample(artifact: Artifact, count: int) -> dict[Gates, Floats]:
 
 def replay(artifact: Artifact, backend: Backend, count: int) -> tuple[Replay, list[str]]:
     """What was done, and any problems."""
-    if not (sample := _sample(artifact, count)):
+    sample = _sample(artifact, count)
+    if not sample:
         raise InputError(f"{artifact.path}: {_NOTHING_TO_REPLAY}")
     tolerance = TOLERANCE
     if isinstance(backend, SimulatorBackend):
@@ -85,12 +116,12 @@ def replay(artifact: Artifact, backend: Backend, count: int) -> tuple[Replay, li
     differences = []
 
     def compared(blocks: Floats, gates: Gates) -> Floats:
-        found = backend.apply_gates(blocks, gates)
+        result = backend.apply_gates(blocks, gates)
         for expected in (CpuBackend().apply_gates(blocks, gates), replayed(blocks, spelt_out(gates))):
-            differences.append(largest_difference(found, expected))
+            differences.append(largest_difference(result, expected))
         if max(differences) > tolerance:
             raise TensorRollError(f"{backend.device} and the gate trace differ by {max(differences):.2g}")
-        return found
+        return result
 
     try:
         for gates, blocks in sample.items():

@@ -9,6 +9,7 @@ import yaml
 
 from ..runtime.claims import Seal
 from ..runtime.sizes import show_size
+from ..runtime.text import without_surrogates
 from ..sources.card import Card
 from ..sources.location import Source
 from ..targets.target import Publishing
@@ -29,8 +30,8 @@ _PADDED = (
 
 def _text(words: str) -> str:
     """Text that is not ours. Entities hold where a backslash does not, as in the Hub's formulas and bare links."""
-    shown = "".join(one if one.isprintable() else " " for one in words)
-    return re.sub(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", lambda found: f"&#{ord(found[0])};", shown)
+    shown = "".join(char if char.isprintable() else " " for char in words)
+    return re.sub(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", lambda match: f"&#{ord(match[0])};", shown)
 
 
 def _shell(lines: Sequence[str]) -> str:
@@ -45,9 +46,16 @@ def _named(source: Source) -> str:
 
 def _front_matter(source: Source, publishing: Publishing) -> str:
     """A local model has no place in the Hub's tree, but the base that its own card names has."""
-    card, own = source.card or Card(), source.adapter or source
-    bases = [own.hub_id or source.hub_id] if own.hub_id or source.hub_id else list(card.base_models or ())
-    relation = "quantized" if own.hub_id else "merge" if bases[1:] else "finetune"
+    card = source.card or Card()
+    released = source.adapter or source
+    hub_id = released.hub_id or source.hub_id
+    bases = [hub_id] if hub_id else list(card.base_models or ())
+    if released.hub_id:
+        relation = "quantized"
+    elif len(bases) > 1:
+        relation = "merge"
+    else:
+        relation = "finetune"
     keys = {
         "base_model": bases[0] if len(bases) == 1 else bases,
         "base_model_relation": bases and relation,
@@ -58,30 +66,39 @@ def _front_matter(source: Source, publishing: Publishing) -> str:
         "pipeline_tag": card.task,
         "tags": list(publishing.tags),
     }
-    return f"---\n{yaml.safe_dump({key: one for key, one in keys.items() if one}, sort_keys=False, width=1 << 20)}---"
+    stated = {key: value for key, value in keys.items() if value}
+    return f"---\n{yaml.safe_dump(stated, sort_keys=False, width=1 << 20)}---"
+
+
+def _file_cell(row: Row) -> str:
+    name = _text(row.name)
+    if not row.budget:
+        return f"*{name}* (not here)"
+    link = f"[{name}](./{row.name})"
+    return f"{link} and {len(row.files) - 1} more parts" if row.label and len(row.files) > 1 else link
+
+
+def _kl_cell(row: Row) -> str:
+    return "not finite" if not row.score or row.score.kl is None else f"{max(row.score.kl, 0):.4f}"
 
 
 def _table(rows: Sequence[Row]) -> str:
     contexts = Counter(row.overhead.context for row in rows if row.overhead)
     context = max(contexts, key=contexts.__getitem__, default=0)
 
-    def cells(row: Row) -> list[str]:
-        name, parts = _text(row.name), f" and {len(row.files) - 1} more parts" * bool(row.label and row.files[1:])
-        memory = [show_size(row.bytes + row.overhead.bytes) if row.overhead else ""] * bool(context)
-        if row.overhead and row.overhead.context != context:
-            memory[0] += f" at {row.overhead.context:,}"
-        kl = "not finite" if not row.score or row.score.kl is None else f"{max(row.score.kl, 0):.4f}"
-        first = f"[{name}](./{row.name}){parts}" if row.budget else f"*{name}* (not here)"
-        return [first, show_size(row.bytes), *memory, kl, f"{row.score.top_token_agreement:.1%}" if row.score else ""]
+    def memory(row: Row) -> str:
+        if not row.overhead:
+            return ""
+        size = show_size(row.bytes + row.overhead.bytes)
+        return size if row.overhead.context == context else f"{size} at {row.overhead.context:,}"
 
-    titles = [
-        "File",
-        "Size",
-        *[f"Memory at {context:,} tokens"] * bool(context),
-        "KL divergence",
-        "Same top token",
-    ]
-    lines = titles, ["---", *["---:"] * len(titles[1:])], *map(cells, rows)
+    columns = {"File": list(map(_file_cell, rows)), "Size": [show_size(row.bytes) for row in rows]}
+    if context:
+        columns[f"Memory at {context:,} tokens"] = list(map(memory, rows))
+    columns["KL divergence"] = list(map(_kl_cell, rows))
+    columns["Same top token"] = [f"{row.score.top_token_agreement:.1%}" if row.score else "" for row in rows]
+    alignments = ["---", *["---:"] * (len(columns) - 1)]
+    lines = list(columns), alignments, *zip(*columns.values(), strict=True)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -95,30 +112,39 @@ def _method(release: Release) -> str:
     return said
 
 
-def card(release: Release, source: Source, publishing: Publishing, commands: Sequence[Sequence[str]]) -> bytes:
-    own, repository = release.own, release.repository
-    usual = next((row for row in own if row.label and row.label == publishing.usual), own[len(own) // 2])
+def _running_it(release: Release, publishing: Publishing) -> list[str]:
+    """The commands that download and run the usual size."""
+    rows = release.own
+    usual = next((row for row in rows if row.label and row.label == publishing.usual), rows[len(rows) // 2])
+    pattern = usual.name.replace("-00001-of-", "-*-of-")
+    if any("/" in file.path for file in usual.files):
+        pattern += "/*"
+    download = shlex.join(["hf", "download", f"OWNER/{release.repository}", "--include", pattern, "--local-dir", "."])
     context = usual.overhead.context if usual.overhead else 0
-    running = [line.format(path=usual.name, context=context) for line in publishing.commands]
-    fetched = re.sub(r"-00001-of-", "-*-of-", usual.name) + "/*" * any("/" in one.path for one in usual.files)
+    return [download, *(line.format(path=usual.name, context=context) for line in publishing.commands)]
+
+
+def card(release: Release, source: Source, publishing: Publishing, commands: Sequence[Sequence[str]]) -> bytes:
+    rows = release.own
     merged = f", with the LoRA adapter {_named(source.adapter)} merged in" if source.adapter else ""
-    padded = [_text(str(row.ending)) for row in own if row.padded]
     blocks = [
         _front_matter(source, publishing),
-        f"# {_text(repository)}",
+        f"# {_text(release.repository)}",
         f"Quantized versions of {_named(source)}{merged}, made with tensorroll.",
-        *[_LABELS] * any(row.label for row in own),
-        _table(release.rows),
-        _method(release),
-        *[_PADDED.format(", ".join(padded))] * bool(padded),
-        *[f"![KL divergence against size](./{plot.NAME})"] * any(row.score and row.score.kl is not None for row in own),
+    ]
+    if any(row.label for row in rows):
+        blocks.append(_LABELS)
+    blocks += [_table(release.rows), _method(release)]
+    if padded := [_text(str(row.ending)) for row in rows if row.padded]:
+        blocks.append(_PADDED.format(", ".join(padded)))
+    if any(row.score and row.score.kl is not None for row in rows):
+        blocks.append(f"![KL divergence against size](./{plot.NAME})")
+    blocks += [
         "## Running it",
         "In place of `OWNER`, write the name of this repository's owner.",
-        _shell(
-            [shlex.join(["hf", "download", f"OWNER/{repository}", "--include", fetched, "--local-dir", "."]), *running]
-        ),
+        _shell(_running_it(release, publishing)),
         "`sha256sum -c --ignore-missing SHA256SUMS` checks what you have downloaded.",
         "## How it was made",
         _shell(list(map(shlex.join, commands))),
     ]
-    return SEAL.closed("".join(f"{block}\n\n" for block in blocks).encode(errors="replace"))
+    return SEAL.closed(without_surrogates("".join(f"{block}\n\n" for block in blocks)).encode())

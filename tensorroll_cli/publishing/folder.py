@@ -28,7 +28,8 @@ class ReleaseFolder(ExitStack):
 
     def __init__(self, path: Path, force: bool) -> None:
         super().__init__()
-        self.path, self._force, self._claim = path, force, Claim(self._is_as_written, force)
+        self.path, self._force = path, force
+        self._claim = Claim(self._is_as_written, force)
         self._superseded: list[Row] = []
 
     def __enter__(self) -> Self:
@@ -86,7 +87,8 @@ class ReleaseFolder(ExitStack):
 
     def begin(self, fresh: Release, ladder: Collection[str], licences: Mapping[str, bytes]) -> None:
         """`fresh` is the release that would begin here. Takes in those of the ladder that an earlier run finished."""
-        self.release, self._suffix = self._earlier or fresh, target_named(fresh.target).suffix
+        self.release = self._earlier or fresh
+        self._suffix = target_named(fresh.target).suffix
         before, now = self.release.recipe, fresh.recipe
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             if not self._force:
@@ -140,10 +142,13 @@ class ReleaseFolder(ExitStack):
 
     def take_in(self, ending: str) -> None:
         """Moves a size in, if it is finished. The ledger is written first, so that this can be cut short anywhere."""
-        if not (recorded := record_path(staged := self.staged(ending))).exists():
+        staged = self.staged(ending)
+        recorded = record_path(staged)
+        if not recorded.exists():
             return
         record = Record.read(recorded)
-        budget, made = record.planned and record.planned.budget, [staged.parent / one.path for one in record.artifacts]
+        budget = record.planned and record.planned.budget
+        made = [staged.parent / file.path for file in record.artifacts]
         known = next((row for row in self.release.own if row.budget == budget), None)
         if all(path.exists() for path in made):
             row = self._row(record, ending, made[0] if self._suffix else staged)
@@ -151,7 +156,8 @@ class ReleaseFolder(ExitStack):
             self._claim.check(dict.fromkeys(replaced))
             for path in replaced:
                 path.unlink(missing_ok=True)
-            self.save(self.release.with_rows(known := row))
+            self.save(self.release.with_rows(row))
+            known = row
         for path, file in zip(made, known.files if known else (), strict=False):
             if path.exists():
                 (self.path / file.path).parent.mkdir(parents=True, exist_ok=True)
@@ -169,8 +175,8 @@ class ReleaseFolder(ExitStack):
             padded=bool(record.planned and record.planned.padding) or None,
             bytes=record.weight_bytes,
             files=tuple(
-                File(path=name + one.path.removeprefix(ending), bytes=one.bytes, sha256=one.sha256)
-                for one in record.artifacts
+                File(path=name + file.path.removeprefix(ending), bytes=file.bytes, sha256=file.sha256)
+                for file in record.artifacts
             ),
             overhead=(record.planned and record.planned.overhead) or artifact.overhead(None),
         )

@@ -64,7 +64,7 @@ class Release(Document):
 
     def with_rows(self, *rows: Row) -> Self:
         """Each takes the place of one of its name and origin, and of one that has the same files."""
-        kept = (one for one in self.rows if all(one.files != row.files for row in rows))
+        kept = (earlier for earlier in self.rows if all(earlier.files != row.files for row in rows))
         by_name = {(row.name, bool(row.budget)): row for row in (*kept, *rows)}
         return self.model_copy(update={"rows": tuple(sorted(by_name.values(), key=lambda row: (row.bytes, row.name)))})
 

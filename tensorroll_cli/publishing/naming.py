@@ -27,7 +27,8 @@ def stem_of(title: str, weights: int) -> str:
 
 def ending_of(budget: Budget) -> str:
     label = budget.label.upper() if budget.type else budget.label
-    return _plain(_UNITS[budget.kind].format(label) + f"-c{budget.context}" * bool(budget.context))
+    ending = _UNITS[budget.kind].format(label)
+    return _plain(f"{ending}-c{budget.context}" if budget.context else ending)
 
 
 def check_same(first: Budget | str, second: Budget) -> None:
@@ -38,15 +39,15 @@ def check_same(first: Budget | str, second: Budget) -> None:
 
 def ladder_of(budgets: Iterable[Budget]) -> dict[str, Budget]:
     """By their endings, each once."""
-    found = dict[str, Budget]()
+    by_ending = dict[str, Budget]()
     for budget in budgets:
-        check_same(found.setdefault(ending_of(budget).lower(), budget), budget)
-    return {ending_of(budget): budget for budget in found.values()}
+        check_same(by_ending.setdefault(ending_of(budget).lower(), budget), budget)
+    return {ending_of(budget): budget for budget in by_ending.values()}
 
 
 def full_name(stem: str, ending: str, label: str | None) -> str:
     """The label comes last, where the Hub, llama.cpp and Ollama look for it."""
-    return f"{stem}-{ending}" + f"-{label}" * bool(label and label != ending)
+    return f"{stem}-{ending}-{label}" if label and label != ending else f"{stem}-{ending}"
 
 
 def as_argument(path: str) -> str:

@@ -39,19 +39,22 @@ class Recipe:
 
     def _flags(self) -> Iterator[tuple[str, list[str]]]:
         for name, value in (vars(self.options) | {"text": self.texts, "tokens": self.tokens}).items():
-            values = value if isinstance(value, list | tuple) else [value] * (value is not None)
-            if values and (flag := f"--{name.replace('_', '-')}") not in _OF_THE_MODEL:
+            flag = f"--{name.replace('_', '-')}"
+            if value is None or flag in _OF_THE_MODEL:
+                continue
+            if values := (value if isinstance(value, list | tuple) else [value]):
                 yield flag, list(map(str, values))
 
     def digests(self, resources: Resources) -> dict[str, str]:
         """By content, so that a model or a text may be moved, or fetched again."""
-        checkpoint, scans = self.model.checkpoint, scan(list(self.model.tensors.values()), resources)
+        checkpoint = self.model.checkpoint
+        scans = scan(list(self.model.tensors.values()), resources)
         beside = {name: path for name, path in checkpoint.side_paths().items() if name != "README.md"}
         files = [sha256_of(path) for name, path in sorted(beside.items()) if is_side_file(name)]
-        found = {"the model": _digest([*files, *sorted((name, one.chunks) for name, one in scans.items())])}
+        digests = {"the model": _digest([*files, *sorted((name, scanned.chunks) for name, scanned in scans.items())])}
         for flag, values in self._flags():
-            found[flag] = _digest(map(sha256_of, text_files(map(Path, values))) if flag in _FILES else values)
-        return found
+            digests[flag] = _digest(map(sha256_of, text_files(map(Path, values))) if flag in _FILES else values)
+        return digests
 
     def licences(self) -> dict[str, bytes]:
         """The source's LICENSE and the like, by name."""
@@ -77,7 +80,8 @@ class Recipe:
 
     def commands(self, release: Release) -> list[list[str]]:
         """One for each --context. Files go by their names alone."""
-        source, asked = self.model.source, defaultdict[str, list[str]](list)
+        source = self.model.source
+        asked: dict[str, list[str]] = defaultdict(list)
         # A GGUF file may know the Hub id of the checkpoint that it was converted from, but is not to be had there.
         from_hub = source.hub_revision or (source.hub_id and self.model.runs_in_transformers)
         model = _public(source) if from_hub else as_argument(Path(source.model).name)
@@ -90,7 +94,7 @@ class Recipe:
         flags = [
             word
             for flag, values in self._flags()
-            for one in values
-            for word in (flag, Path(one).name if flag in _FILES else one)
+            for value in values
+            for word in (flag, Path(value).name if flag in _FILES else value)
         ]
         return [[*first, *asked[context], *context.split(), *flags] for context in sorted(asked, reverse=True)]

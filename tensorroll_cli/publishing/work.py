@@ -20,7 +20,8 @@ class WorkFolder(ExitStack):
     def __init__(self, release: Path) -> None:
         super().__init__()
         self._release = release
-        self.path, self.lasting = work_place(release.resolve(), ".work"), beside(release.resolve(), ".work")
+        self.path = work_place(release.resolve(), ".work")
+        self.lasting = beside(release.resolve(), ".work")
 
     def __enter__(self) -> Self:
         self.enter_context(locked(self.path / "lock", self._release))

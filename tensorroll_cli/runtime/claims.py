@@ -18,7 +18,7 @@ _SEAL_DIGITS = 16
 
 
 class Claim:
-    """On the places of one output. Check it before the work, and again just before anything is replaced."""
+    """Guards the paths of one output. Check it before the work, and again just before anything is replaced."""
 
     def __init__(self, is_as_written: Callable[[Path], bool], force: bool) -> None:
         """`is_as_written` says whether we wrote a file, and it is unchanged. It is asked once for each state."""

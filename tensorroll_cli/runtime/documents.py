@@ -36,26 +36,27 @@ LFS_REMEDY = "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    by_key = dict(pairs)
+    if len(by_key) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
-    return found
+    return by_key
 
 
 def load_json(text: str | bytes, origin: object, *, unique_keys: bool = False) -> Any:
     """Raises ValueError for what is not JSON, so that the caller can name its own remedy."""
     try:
-        found = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
+        value = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
     except RecursionError:
         raise limits.NESTING.refusal(origin) from None
     # One level at a time: the referents of lists and dicts are their items, and a loop in Python is far slower.
-    level = [found]
+    level = [value]
     for _ in range(limits.NESTING.most):
-        if not (level := gc.get_referents(*level)):
+        level = gc.get_referents(*level)
+        if not level:
             break
     if any(isinstance(item, dict | list) for item in level):
         raise limits.NESTING.refusal(origin)
-    return found
+    return value
 
 
 def is_present(path: Path) -> bool:
@@ -79,15 +80,16 @@ def read_bytes(path: Path, limit: limits.Limit | None = None) -> bytes:
 def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
     if path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path}: that is a model, and a JSON document is needed here; `quantize` takes a checkpoint")
-    if not (data := read_bytes(path, limits.DOCUMENT_BYTES)).strip():
+    data = read_bytes(path, limits.DOCUMENT_BYTES)
+    if not data.strip():
         raise InputError(f"{path}: the file is empty; download or write it again")
     try:
-        found = load_json(data, path, unique_keys=unique_keys)
+        value = load_json(data, path, unique_keys=unique_keys)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
-    if not isinstance(found, dict):
+    if not isinstance(value, dict):
         raise InputError(f"{path}: must hold a JSON object, in braces")
-    return found
+    return value
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -138,13 +138,13 @@ def replacing(path: Path, resumable: bool = False) -> Iterator[int]:
 
 
 def _files_of(path: Path) -> list[Path]:
-    return [one for one in path.rglob("*") if not one.is_dir()] if path.is_dir() else [path]
+    return [file for file in path.rglob("*") if not file.is_dir()] if path.is_dir() else [path]
 
 
 def sync(path: Path) -> None:
     """A file, or the files of a folder."""
-    for one in _files_of(path):
-        with one.open("rb") as file:
+    for file_path in _files_of(path):
+        with file_path.open("rb") as file:
             os.fsync(file.fileno())
 
 

@@ -42,8 +42,8 @@ class Resources:
     def run_here(self, label: str, work: Callable[[Job], Result], jobs: Sequence[Job], *sizes: Any) -> list[Result]:
         return run_jobs(self.threads, self.memory, label, work, jobs, *sizes)
 
-    def section(self, name: str, own: Facts | None = None, as_asked: bool = True) -> Section:
-        return self.journal.section(name, own or {}, as_asked) if self.journal else Section()
+    def section(self, name: str, facts: Facts | None = None, as_asked: bool = True) -> Section:
+        return self.journal.section(name, facts or {}, as_asked) if self.journal else Section()
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,22 @@ class Jobs(Generic[Job]):
             self._send(workers, left, section)
         else:
 
-            def kept(job: Job) -> None:
+            def run_and_keep(job: Job) -> None:
                 section.add(self.key(job), self.work(job))
 
-            resources.run_here(self.label, kept, left, self.size, self.footprint, self.result_bytes * len(left))
+            results_bytes = self.result_bytes * len(left)
+            resources.run_here(self.label, run_and_keep, left, self.size, self.footprint, results_bytes)
         return [section.done[self.key(job)] for job in jobs]
 
     def _send(self, workers: Cluster, jobs: Sequence[Job], section: Section) -> None:
         """Small jobs go together, as a task costs the scheduler a few milliseconds."""
-        total, tasks = sum(map(self.size, jobs)), list[list[Job]]()
-        most, filled = min(_TASK_BYTES, total // (16 * workers.threads)), 0
+        total = sum(map(self.size, jobs))
+        task_bytes = min(_TASK_BYTES, total // (16 * workers.threads))
+        tasks: list[list[Job]] = []
+        filled = 0
         for job in jobs:
-            if not tasks or (filled := filled + self.size(job)) > most:
+            filled += self.size(job)
+            if not tasks or filled > task_bytes:
                 tasks.append([])
                 filled = self.size(job)
             tasks[-1].append(job)

@@ -25,7 +25,7 @@ from .files import journal_path, locked, naming_a_full_disk, partial_of, remove,
 from .observer import note
 
 Facts = Mapping[str, str]
-"""By the names that users know them by."""
+"""What some work depends on: each thing's value or digest, under the name that users know it by."""
 SCANNING = "Scanning"
 _COMMIT_SECONDS = 0.5
 _JOURNAL_START = rb'[0-9a-f]{8} \{"|[0-9a-f]{0,8} ?\{?(\0|\Z)'
@@ -75,7 +75,9 @@ class Journal:
     def __init__(self, output: Path, descriptor: int, inputs: Callable[[], Iterable[Path]], asked: Facts) -> None:
         self.output, self._descriptor, self._inputs, self._asked = output, descriptor, inputs, asked
         self._sections: dict[str, Section] = {}
-        self._length, self._lock, self._afresh = 0, Lock(), False
+        self._length = 0
+        self._lock = Lock()
+        self._has_said_afresh = False
         with open(descriptor, "rb", closefd=False) as file, suppress(ValueError, KeyError, TypeError):
             for length, entry in read_entries(file):
                 if "facts" in entry:
@@ -102,21 +104,22 @@ class Journal:
         """A cluster's workers write only while this file holds their run's token."""
         return self.folder / "mark"
 
-    def section(self, name: str, own: Facts, as_asked: bool = True) -> Section:
-        """Its work depends on the inputs, on `own` and, unless told otherwise, on the command's settings."""
+    def section(self, name: str, own_facts: Facts, as_asked: bool = True) -> Section:
+        """Its work depends on the inputs, on `own_facts` and, unless told otherwise, on the command's settings."""
         inputs = self.inputs | ({} if name == SCANNING else self.contents)
-        facts = {"the release of tensorroll": __version__, **inputs, **(self._asked if as_asked else {}), **own}
-        found, inherited = self._sections.get(name), name in self.inherited
+        facts = {"the release of tensorroll": __version__, **inputs, **(self._asked if as_asked else {}), **own_facts}
+        earlier = self._sections.get(name)
+        inherited = name in self.inherited
         self.inherited.discard(name)
-        if found and found.facts == facts:
-            if inherited and found.done:
+        if earlier and earlier.facts == facts:
+            if inherited and earlier.done:
                 note(f"{name}: carrying on from {journal_path(self.output)}")
-            return found
-        if found and inherited and not self._afresh:
-            changed = [key for key in {**facts, **found.facts} if facts.get(key) != found.facts.get(key)]
-            changed = [key for key in changed if key not in own] or changed
+            return earlier
+        if earlier and inherited and not self._has_said_afresh:
+            changed = [key for key in {**facts, **earlier.facts} if facts.get(key) != earlier.facts.get(key)]
+            changed = [key for key in changed if key not in own_facts] or changed
             note(f"{name}: starting afresh, because {some(changed)} changed since {self.output} was begun")
-            self._afresh = True
+            self._has_said_afresh = True
         with self._lock:
             self._sections[name] = Section(facts)
         return self._sections[name]
@@ -124,7 +127,8 @@ class Journal:
     def commit(self) -> None:
         with self._lock:
             for name, section in self._sections.items():
-                if not (keys := section.unwritten[:]):
+                keys = section.unwritten[:]
+                if not keys:
                     continue
                 if section.data:
                     with suppress(FileNotFoundError):  # It has been finished, and renamed.
@@ -134,7 +138,8 @@ class Journal:
                 os.ftruncate(self._descriptor, self._length)
                 write_at(self._descriptor, lines, self._length)
                 os.fsync(self._descriptor)
-                self._length, section.begun = self._length + len(lines), True
+                self._length += len(lines)
+                section.begun = True
                 del section.unwritten[: len(keys)]
 
     def keep_committing(self, ended: Event, stopped: Event) -> None:
@@ -185,10 +190,12 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
     """Claims the output. The journal goes once the block has finished, or has refused its input without loss."""
     _refuse_others_files(output)
     with locked(journal_path(output), output) as descriptor:
-        journal, ended, stopped = Journal(output, os.dup(descriptor), inputs, asked), Event(), Event()
+        journal = Journal(output, os.dup(descriptor), inputs, asked)
+        ended, stopped = Event(), Event()
         journal.mark.unlink(missing_ok=True)
         Thread(target=journal.keep_committing, args=(ended, stopped), daemon=True).start()
-        keep, patience = False, None
+        keep = False
+        wait_seconds = None
         try:
             with naming_a_full_disk(output):
                 yield journal
@@ -201,10 +208,11 @@ def keeping(output: Path, inputs: Callable[[], Iterable[Path]], asked: Facts) ->
             raise
         except BaseException as error:
             # After an interrupt on a slow disk, the last results are given up rather than the user kept waiting.
-            keep, patience = journal.worth_keeping, None if isinstance(error, Exception) else 1
+            keep = journal.worth_keeping
+            wait_seconds = None if isinstance(error, Exception) else 1
             raise
         finally:
             if not keep:
                 journal.discard()
             ended.set()
-            stopped.wait(patience)
+            stopped.wait(wait_seconds)

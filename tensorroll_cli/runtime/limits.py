@@ -19,8 +19,8 @@ class Limit:
     def refusal(self, subject: object) -> LimitError:
         return LimitError(f"{subject} is past the limit of {self.most:,} {self.unit}; {self.remedy}")
 
-    def check(self, subject: object, found: int) -> None:
-        if found > self.most:
+    def check(self, subject: object, count: int) -> None:
+        if count > self.most:
             raise self.refusal(subject)
 
 
@@ -50,5 +50,6 @@ def check_shape(subject: object, shape: Sequence[int]) -> None:
     AXES.check(subject, len(shape))
     count = 1
     for length in shape:
-        if (count := count * (abs(length) or 1)) > VALUES.most:
+        count *= abs(length) or 1
+        if count > VALUES.most:
             raise VALUES.refusal(subject)

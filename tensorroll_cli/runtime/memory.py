@@ -24,20 +24,20 @@ _CGROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self")
 class Footprint(NamedTuple):
     """In bytes. `shared` is held from the first to the last of the neighbouring jobs of one `group`."""
 
-    own: int
+    per_job: int
     what: str = "this"
     shared: int = 0
     group: Hashable = None
 
     @property
     def bytes(self) -> int:
-        return self.own + self.shared
+        return self.per_job + self.shared
 
 
 def _number(path: Path, pattern: str = r"(\d+)") -> int | None:
     with suppress(OSError):
-        if found := re.search(f"^{pattern}", path.read_text(), re.MULTILINE):
-            return int(found[1])
+        if match := re.search(f"^{pattern}", path.read_text(), re.MULTILINE):
+            return int(match[1])
     return None
 
 
@@ -70,8 +70,10 @@ def _glibc(function: str, *arguments: int) -> None:
 class Memory:
     def __init__(self, cap: int | None = None, own_process: bool = False) -> None:
         """Without a cap, the work may add half of what is available. Only our own process has its allocator tuned."""
-        self._own_process, self._tight = own_process, False
-        self.given, self._earlier_peak = cap, _peak()
+        self._own_process = own_process
+        self._tight = False
+        self.given = cap
+        self._earlier_peak = _peak()
         self.cap = resident() + available() // 2 if cap is None else cap
         self._admitted = -1
 
@@ -85,8 +87,10 @@ class Memory:
         if footprint.bytes <= self._admitted:
             return
         held = self._held() + later
-        # Reading a vocabulary or a document can take more than any step does.
-        least = max(held + footprint.bytes, peak if (peak := _peak()) > self._earlier_peak else 0)
+        least = held + footprint.bytes
+        peak = _peak()
+        if peak > self._earlier_peak:  # Reading a vocabulary or a document can take more than any step does.
+            least = max(least, peak)
         if least > self.cap:
             cap = "the default cap, half of the memory that is available," if self.given is None else "--memory"
             raise CapError(
@@ -133,14 +137,14 @@ class Gate:
             joins = footprint.group is not None and footprint.group == last.group
             if not joins and not self._running.get(last.group):
                 self._free += last.shared
-            wanted = footprint.own if joins else footprint.bytes
+            wanted = footprint.per_job if joins else footprint.bytes
             self._changed.wait_for(lambda: wanted <= self._free or not self._running)
             self._free -= wanted
             self._running[footprint.group] = self._running.get(footprint.group, 0) + 1
 
     def leave(self, footprint: Footprint) -> None:
         with self._changed:
-            self._free += footprint.own
+            self._free += footprint.per_job
             if left := self._running.pop(footprint.group) - 1:
                 self._running[footprint.group] = left
             elif footprint.group != self._last.group:

@@ -20,7 +20,8 @@ _LIGHT = Footprint(2 << 20)
 
 def check_wanted() -> None:
     """For a job that may take long: ends it once another has failed, or the user has interrupted."""
-    if (dropped := _dropped.get(None)) and dropped.is_set():
+    dropped = _dropped.get(None)
+    if dropped and dropped.is_set():
         raise CancelledError
 
 
@@ -50,9 +51,12 @@ def run_jobs(
 
     After a failure, jobs not yet started are dropped. An interrupt does not wait for a job that is slow to notice it.
     """
-    footprints, count = list(map(footprint, jobs)), min(threads, len(jobs))
+    footprints = list(map(footprint, jobs))
+    count = min(threads, len(jobs))
     gate = Gate(memory.room(largest(footprints), count, later))
-    waiting, turn, dropped = iter(range(len(jobs))), Lock(), Event()
+    waiting = iter(range(len(jobs)))
+    turn = Lock()
+    dropped = Event()
     results: dict[int, Result] = {}
     failures: dict[int, BaseException] = {}
 
@@ -60,7 +64,8 @@ def run_jobs(
         _dropped.set(dropped)
         while True:
             with turn:
-                if dropped.is_set() or (index := next(waiting, None)) is None:
+                index = next(waiting, None)
+                if dropped.is_set() or index is None:
                     return ended.set()
                 gate.enter(footprints[index])
             try:

@@ -153,7 +153,7 @@ def test_jobs_wait_for_room(monkeypatch):
     def work(footprint):
         with lock:
             running.append(footprint)
-            seen.append((len(running), sum(one.own for one in running) + 30 * len({one.group for one in running})))
+            seen.append((len(running), sum(one.per_job for one in running) + 30 * len({one.group for one in running})))
         if any(footprint is one for one in pair):
             meeting.wait()
         time.sleep(0.005)  # Gives a gate that admits too many the chance to show it.

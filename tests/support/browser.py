@@ -17,7 +17,7 @@ _LOOK = """
 function look(frame) {
   const page = frame.contentDocument, all = selector => [...page.querySelectorAll(selector)];
   const box = element => element.getBoundingClientRect();
-  const chosen = page.getElementById("chosen"), line = page.querySelector("polyline");
+  const chosen = page.getElementById("chosen"), line = page.querySelector("#losses");
   const point = chosen && new DOMPoint(chosen.cx.baseVal.value, chosen.cy.baseVal.value);
   if (line) line.style.strokeWidth = 16;
   return {

@@ -43,9 +43,11 @@ class Item:
     @cached_property
     def place(self) -> Place:
         name = self.node.label.removesuffix(".weight")
-        if not (found := _NUMBER.search(name)):
+        number = _NUMBER.search(name)
+        if not number:
             return Place("", None, name)
-        return Place(name[: found.start()], int(found[1]), _NUMBER.sub(".*.", name[found.end() :]).strip("."))
+        kind = _NUMBER.sub(".*.", name[number.end() :]).strip(".")
+        return Place(name[: number.start()], int(number[1]), kind)
 
 
 @dataclass(frozen=True)
@@ -64,18 +66,18 @@ class Facts:
     no_tensors: str = "It holds no tensors."
     no_losses: str = "Losses are measured by `plan`, and kept in the plan and in the record of a run that began there."
     no_run: str = "Nothing has run: only an artifact with its record, or a record, can tell."
-    """Each is why that part is lacking, if it is."""
+    """These three say why that part of the report is missing, if it is."""
 
     @cached_property
     def weights(self) -> int:
-        return sum(one.weights for one in self.tensors)
+        return sum(item.weights for item in self.tensors)
 
     @cached_property
     def loss(self) -> float:
         return min(sum(self.planned.losses.values()), sys.float_info.max) if self.planned else 0
 
     def loss_of(self, items: Iterable[Item]) -> float:
-        return sum(self.planned.losses.get(one.node.label, 0) for one in items) if self.planned else 0
+        return sum(self.planned.losses.get(item.node.label, 0) for item in items) if self.planned else 0
 
     @property
     def loss_name(self) -> str:
@@ -83,9 +85,9 @@ class Facts:
 
 
 def bytes_of(items: Iterable[Item]) -> int:
-    return sum(one.node.bytes or 0 for one in items)
+    return sum(item.node.bytes or 0 for item in items)
 
 
 def mean_bits(items: Sequence[Item]) -> float | None:
-    known = [(one.bits, one.weights or 1) for one in items if one.bits is not None]
+    known = [(item.bits, item.weights or 1) for item in items if item.bits is not None]
     return sum(bits * weights for bits, weights in known) / sum(weights for _, weights in known) if known else None

@@ -15,12 +15,13 @@ from ...runtime.jobs import Resources
 from ...sources.checkpoint import Checkpoint
 from ...sources.location import Source
 from ...statistics.file import StatisticsFile
-from ...targets import holds_trees, open_artifact
+from ...targets import open_artifact
 from ...targets.artifact import Artifact
 from ..subjects import Subject, open_subject, why_no_source
 from ..summaries import counted
-from .facts import Facts
-from .items import artifact_items, ir_items, output_items, plan_items, whole_item
+from ..views import view_of
+from .facts import Facts, Item
+from .items import ir_items, output_items, plan_items, whole_item
 
 _NOT_FROM_A_PLAN = (
     "The record holds no losses. They are kept only by a run that begins from a plan as `plan` wrote it, as "
@@ -36,7 +37,7 @@ def inputs_of(path: Path, subject: Subject) -> list[Path]:
         return [folder / name for name in (MANIFEST, HEADER, *subject.manifest.sources)]
     if isinstance(subject, Artifact):
         return [*subject.files, record_path(subject.written_as), *subject.path.glob("*.json")]
-    return [path, *(path.parent / one.path for one in (subject.artifacts if isinstance(subject, Record) else ()))]
+    return [path, *(path.parent / file.path for file in (subject.artifacts if isinstance(subject, Record) else ()))]
 
 
 def gather(path: Path, subject: Subject) -> Facts:
@@ -50,19 +51,22 @@ def gather(path: Path, subject: Subject) -> Facts:
             return _plan(title, subject)
         case Ir():
             items, notes = ir_items(subject)
-            trees = bool(subject.target) and holds_trees(subject.target)
+            trees = subject.target is not None and view_of(subject.target).has_trees
             return Facts(title, "IR", _name(subject.source), None, items, trees, notes=notes)
-        case Program(manifest=made):
-            source, items = _name(made.ir.source), output_items(made.outputs)
-            return Facts(title, "program", source, made.bytes, items, holds_trees(made.target), program=made)
+        case Program(manifest=program):
+            items = output_items(program.outputs)
+            trees = view_of(program.target).has_trees
+            return Facts(title, "program", _name(program.ir.source), program.bytes, items, trees, program=program)
         case Checkpoint():
             tensors = subject.tensors.values()
-            items = [whole_item(one.name, one.dtype, one.shape, one.bytes) for one in tensors]
+            items = [whole_item(tensor.name, tensor.dtype, tensor.shape, tensor.bytes) for tensor in tensors]
             notes = list(filter(None, [why_no_source(subject)]))
-            return Facts(subject.source.name, "checkpoint", None, sum(one.bytes for one in tensors), items, notes=notes)
-        case StatisticsFile(manifest=found):
-            held = f"It measures the inputs of {len(found.matrices):,} matrices on {found.tokens:,} tokens"
-            return Facts(title, "statistics", found.model, no_tensors=f"{held}, and chooses no formats.")
+            return Facts(
+                subject.source.name, "checkpoint", None, sum(tensor.bytes for tensor in tensors), items, notes=notes
+            )
+        case StatisticsFile(manifest=manifest):
+            held = f"It measures the inputs of {len(manifest.matrices):,} matrices on {manifest.tokens:,} tokens"
+            return Facts(title, "statistics", manifest.model, no_tensors=f"{held}, and chooses no formats.")
         case GateTrace():
             held = f"It holds the gates of {counted(len(subject.circuits), 'circuit')}"
             return Facts(title, "gate trace", no_tensors=f"{held}, and no tensors: give its program's folder.")
@@ -73,15 +77,16 @@ def _name(source: Source | None) -> str | None:
 
 
 def _artifact(title: str, artifact: Artifact) -> Facts:
-    target = artifact.target
-    return Facts(title, target.noun, artifact.source_name, artifact.bytes, artifact_items(artifact), target.holds_trees)
+    view = view_of(artifact.target.name)
+    items = [Item(node, format) for node, format in view.artifact_tensors(artifact)]
+    return Facts(title, artifact.target.noun, artifact.source_name, artifact.bytes, items, view.has_trees)
 
 
 def _describes(record: Record, files: Sequence[Path]) -> bool:
     spans = [(file, range(file.stat().st_size)) for file in files]
-    if not {len(span) for _, span in spans} <= {one.bytes for one in record.artifacts}:
+    if not {len(span) for _, span in spans} <= {file.bytes for file in record.artifacts}:
         return False
-    return {digest.hex() for digest in checksums(spans, Resources())} <= {one.sha256 for one in record.artifacts}
+    return {digest.hex() for digest in checksums(spans, Resources())} <= {file.sha256 for file in record.artifacts}
 
 
 def _recorded(facts: Facts, record: Record) -> Facts:
@@ -89,22 +94,24 @@ def _recorded(facts: Facts, record: Record) -> Facts:
     return replace(facts, source=source, record=record, planned=record.planned, no_losses=_NOT_FROM_A_PLAN)
 
 
-def _with_record(facts: Facts, found: Artifact) -> Facts:
+def _with_record(facts: Facts, artifact: Artifact) -> Facts:
     fault = "is not beside it"
-    if (beside := record_path(found.written_as)).exists():
+    beside = record_path(artifact.written_as)
+    if beside.exists():
+        fault = "is of another file"
         try:
-            record, fault = Record.read(beside), "is of another file"
+            record = Record.read(beside)
         except InputError:
             fault = "is damaged"
         else:
-            if _describes(record, found.files):
+            if _describes(record, artifact.files):
                 return _recorded(facts, record)
     why = f"Only the record can tell, and {beside.name} {fault}."
     return replace(facts, no_losses=why, no_run=why)
 
 
 def _record(title: str, path: Path, record: Record) -> Facts:
-    trees = holds_trees(record.target)
+    trees = view_of(record.target).has_trees
     lacking = "The run wrote no artifact." if record.error else "Only the artifact can tell, and it is not beside this."
     facts = Facts(title, "record", None, record.weight_bytes or None, (), trees, no_tensors=lacking)
     if record.artifacts:
@@ -127,7 +134,7 @@ def _tensors_in(path: Path) -> Facts:
 
 
 def _plan(title: str, plan: Plan) -> Facts:
-    facts = Facts(title, "plan", _name(plan.source), tensors=plan_items(plan), trees=holds_trees(plan.target))
+    facts = Facts(title, "plan", _name(plan.source), tensors=plan_items(plan), trees=view_of(plan.target).has_trees)
     if plan.bytes is None or plan.edited:
         how = "written by hand" if plan.bytes is None else "edited since it was planned"
         note = f"It was {how}; `lower` gives its size. Tensors that it leaves out are preserved."

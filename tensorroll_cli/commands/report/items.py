@@ -8,28 +8,27 @@ from dataclasses import replace
 
 from ...api.inputs import open_model
 from ...formats import FORMATS, format_bits
-from ...formats.forms import family_names
 from ...ir.ops import Emit, Ir, Quantize
 from ...ir.program import Output
 from ...ir.verifier import value_types
 from ...planning.document import Plan, TensorPlan
 from ...runtime.errors import InputError
 from ...sources.tensor import DTYPE_BITS
-from ...targets.artifact import Artifact, Restorable
-from ..trees import Node, container_nodes, plan_nodes
+from ..trees import Node, plan_nodes, whole_node
 from .facts import Item
 
 
 def whole_item(name: str, format: str, shape: tuple[int, ...], size: int) -> Item:
-    return Item(Node(name, shape, "" if format in DTYPE_BITS else "QUANTIZE", format, size), format)
+    return Item(whole_node(name, format, shape, size), format)
 
 
 def _joined(name: str, parts: Sequence[Item]) -> Item:
     if len(parts) == 1:
         return parts[0]
-    children = [replace(one.node, label=f"part {index}") for index, one in enumerate(parts)]
-    size, weights = sum(one.bytes or 0 for one in children), sum(math.prod(one.shape or ()) for one in children)
-    formats = "+".join(dict.fromkeys(one.format for one in parts))
+    children = [replace(part.node, label=f"part {index}") for index, part in enumerate(parts)]
+    size = sum(child.bytes or 0 for child in children)
+    weights = sum(math.prod(child.shape or ()) for child in children)
+    formats = "+".join(dict.fromkeys(part.format for part in parts))
     return Item(Node(name, (weights,), "SPLIT", "", size, children=children), formats)
 
 
@@ -37,22 +36,11 @@ def _by_tensor(parts: Sequence[Item]) -> list[Item]:
     named = defaultdict(list)
     for part in parts:
         named[part.node.label].append(part)
-    return [_joined(name, own) for name, own in named.items()]
+    return [_joined(name, of_one_tensor) for name, of_one_tensor in named.items()]
 
 
 def output_items(outputs: Sequence[Output]) -> list[Item]:
-    return _by_tensor([whole_item(one.tensor, one.format, one.shape, one.bytes) for one in outputs])
-
-
-def artifact_items(artifact: Artifact) -> list[Item]:
-    if not artifact.target.holds_trees:
-        return [whole_item(one.name, one.format, one.shape, one.bytes) for one in artifact.stored_tensors()]
-
-    def item(node: Node, tensor: Restorable) -> Item:
-        names = (family_names(p.form) if p.form and p.form.form != "raw" else tensor.dtype for p in tensor.parts)
-        return Item(node, "MERGED" if node.decision == "MERGED" else "+".join(sorted(set("+".join(names).split("+")))))
-
-    return list(map(item, container_nodes(artifact), artifact.restorables()))
+    return _by_tensor([whole_item(output.tensor, output.format, output.shape, output.bytes) for output in outputs])
 
 
 def _asked(format: str | None, bits: int | None) -> tuple[str, float | None]:
@@ -80,11 +68,13 @@ def ir_items(ir: Ir) -> tuple[list[Item], list[str]]:
     with suppress(InputError):
         types = value_types(ir.ops, open_model(None, None if ir.source and ir.source.hub_revision else ir.source))
         values = [(op.tensor, types[op.outputs[0]]) for op in emits]
-        return _by_tensor([whole_item(name, one.label, one.shape, one.bytes) for name, one in values]), []
+        return _by_tensor([whole_item(name, value.label, value.shape, value.bytes) for name, value in values]), []
 
-    makers, items = {op.outputs[0]: op for op in ir.ops}, {}
+    makers = {op.outputs[0]: op for op in ir.ops}
+    items = {}
     for op in emits:
-        maker, (format, bits) = makers.get(next(iter(op.inputs), "")), ("unquantized", None)
+        maker = makers.get(op.inputs[0] if op.inputs else "")
+        format, bits = "unquantized", None
         if isinstance(maker, Quantize):
             format, bits = _asked(maker.params.format or (maker.params.formats or (None,))[0], maker.params.bits)
         items[op.tensor] = Item(Node(op.tensor, None, "QUANTIZE" if bits else "", format), format, bits)

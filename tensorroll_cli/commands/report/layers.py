@@ -16,15 +16,19 @@ _STACKS, _KINDS, _COLUMNS, _LOOSE = 12, 64, 128, 24
 def map_section(facts: Facts) -> list[Element]:
     if not facts.tensors:
         return [unknown(facts.no_tensors)]
-    stacks, loose = defaultdict[str, list[Item]](list), list[Item]()
+    stacks: dict[str, list[Item]] = defaultdict(list)
+    loose = []
     for item in facts.tensors:
-        (loose if item.place.layer is None else stacks[item.place.stack]).append(item)
+        if item.place.layer is None:
+            loose.append(item)
+        else:
+            stacks[item.place.stack].append(item)
     drawn = sorted(sorted(stacks, key=lambda name: -bytes_of(stacks[name]))[:_STACKS])
     grids = [_grid(facts, name, stacks[name]) for name in drawn]
-    loose = sorted(loose, key=lambda one: -(one.node.bytes or 0))[:_LOOSE]
+    loose = sorted(loose, key=lambda item: -(item.node.bytes or 0))[:_LOOSE]
     chips = [
-        tag("span", swatch(one.bits), one.node.label, " ", tag("b", _bits([one])), title=_tip(facts, [one]))
-        for one in loose
+        tag("span", swatch(item.bits), item.node.label, " ", tag("b", _bits([item])), title=_tip(facts, [item]))
+        for item in loose
     ]
     legend = [tag("span", swatch(bits), str(bits)) for bits in LEGEND_BITS]
     left_out = len(facts.tensors) - len(loose) - sum(count for _, count in grids)
@@ -37,14 +41,15 @@ def map_section(facts: Facts) -> list[Element]:
 
 
 def _grid(facts: Facts, stack: str, items: Sequence[Item]) -> tuple[Element, int]:
-    """With the number of tensors in it."""
-    layers = sorted({one.place.layer or 0 for one in items})
+    """The grid of one stack of layers, and the number of tensors in it."""
+    layers = sorted({item.place.layer or 0 for item in items})
     together = -(-len(layers) // _COLUMNS)
-    column_of, firsts = {layer: index // together for index, layer in enumerate(layers)}, layers[::together]
+    column_of = {layer: index // together for index, layer in enumerate(layers)}
+    firsts = layers[::together]
     kinds = defaultdict[str, list[Item]](list)
     for item in items:
         kinds[item.place.kind].append(item)
-    drawn = sorted(kinds, key=lambda kind: (-sum(one.weights for one in kinds[kind]), kind))[:_KINDS]
+    drawn = sorted(kinds, key=lambda kind: (-sum(item.weights for item in kinds[kind]), kind))[:_KINDS]
 
     labelled = -(-len(firsts) // 32)
     cells = [
@@ -66,7 +71,7 @@ def _cell(facts: Facts, items: Sequence[Item]) -> Element:
     """Several tensors, such as a layer's experts, are bands as tall as their share."""
     if not items:
         return tag("i")
-    counts = Counter(-1 if one.bits is None else round(4 * one.bits) / 4 for one in items)
+    counts = Counter(-1 if item.bits is None else round(4 * item.bits) / 4 for item in items)
     bands, reached = [], 0
     for bits, count in sorted(counts.items()):
         reached += count
@@ -76,14 +81,16 @@ def _cell(facts: Facts, items: Sequence[Item]) -> Element:
 
 
 def _bits(items: Sequence[Item]) -> str:
-    return "" if (bits := mean_bits(items)) is None else f"{bits:.2f}"
+    bits = mean_bits(items)
+    return "" if bits is None else f"{bits:.2f}"
 
 
 def _tip(facts: Facts, items: Sequence[Item]) -> str:
-    formats = Counter(one.format for one in items).most_common(6)
+    formats = Counter(item.format for item in items).most_common(6)
+    bits = _bits(items)
     parts = [
         ", ".join(f"{count} {format}" if items[1:] else format for format, count in formats),
-        (bits := _bits(items)) and f"{bits} bits",
+        bits and f"{bits} bits",
         bytes_of(items) and show_size(bytes_of(items)),
         facts.loss and f"{facts.loss_of(items) / facts.loss:.2%} of the loss",
     ]

@@ -16,7 +16,8 @@ _REASONS = 8
 def run_section(facts: Facts) -> list[Element]:
     if facts.record:
         return _recorded(facts.record)
-    if not (program := facts.program):
+    program = facts.program
+    if not program:
         return [unknown(facts.no_run)]
     placed = Counter((op.op, backend) for op, backend in zip(program.ir.ops, program.placement, strict=False))
     rows = [(op, f"{count:,}", backend) for (op, backend), count in placed.items()]
@@ -43,8 +44,8 @@ def _recorded(record: Record) -> list[Element]:
     ]
     reasons = Counter(f"{op.state}: {op.reason}" for op in record.ops if op.reason)
     failed_first = sorted(reasons, key=lambda reason: (not reason.startswith("FAILED"), -reasons[reason]))
-    workers = [(one.name, f"{one.pieces:,}", ", ".join(one.devices)) for one in record.workers or ()]
-    files = [(one.path, f"{one.bytes:,}", one.sha256) for one in record.artifacts]
+    workers = [(worker.name, f"{worker.pieces:,}", ", ".join(worker.devices)) for worker in record.workers or ()]
+    files = [(file.path, f"{file.bytes:,}", file.sha256) for file in record.artifacts]
     tables: list[tuple[Sequence[str], Sequence[Sequence[str]], str]] = [
         (("op", "count", "state", "back end", "device", "ms"), rows, "<><<<>"),
         (("worker", "pieces", "devices"), workers, "<><"),
@@ -52,7 +53,7 @@ def _recorded(record: Record) -> list[Element]:
     ]
     return [
         *([note(f"The run failed: {record.error}")] if record.error else []),
-        remark(" ".join(one for one in said if one)),
-        *(tag("div", table(*one), class_="scroll") for one in tables if one[1]),
+        remark(" ".join(sentence for sentence in said if sentence)),
+        *(tag("div", table(titles, body, align), class_="scroll") for titles, body, align in tables if body),
         *(remark(f"{counted(reasons[reason], 'op')} {reason}") for reason in failed_first[:_REASONS]),
     ]

@@ -15,12 +15,12 @@ def share_section(facts: Facts) -> list[Element]:
     if not bytes_of(facts.tensors):
         sizeless = "It gives no sizes: inspect the program that `lower` makes of it."
         return _from_record(facts) or [unknown(sizeless if facts.tensors else facts.no_tensors)]
-    tables = _table(facts, "tensors", lambda one: one.place.kind), _table(facts, "format", lambda one: one.format)
+    tables = _table(facts, "tensors", lambda item: item.place.kind), _table(facts, "format", lambda item: item.format)
     rest = (facts.bytes or 0) - bytes_of(facts.tensors)
-    headers = f"Headers and padding take another {show_size(rest)}. " * (rest > 0)
-    losses = f"Loss is the planner's {facts.loss_name}, from samples; `eval` measures the model." * bool(facts.loss)
+    headers = f"Headers and padding take another {show_size(rest)}. " if rest > 0 else ""
+    losses = f"Loss is the planner's {facts.loss_name}, from samples; `eval` measures the model." if facts.loss else ""
     return [
-        tag("div", *(tag("div", one, class_="scroll") for one in tables), class_="pair"),
+        tag("div", *(tag("div", columns, class_="scroll") for columns in tables), class_="pair"),
         remark(headers + losses),
         *([] if facts.planned else [unknown(facts.no_losses)]),
     ]
@@ -32,7 +32,8 @@ def _bar(share: float, kind: str, longest: float = 1) -> Element:
 
 
 def _table(facts: Facts, title: str, key: Callable[[Item], str]) -> Element:
-    groups, total = defaultdict(list), bytes_of(facts.tensors)
+    groups = defaultdict(list)
+    total = bytes_of(facts.tensors)
     for item in facts.tensors:
         groups[key(item)].append(item)
 
@@ -42,7 +43,7 @@ def _table(facts: Facts, title: str, key: Callable[[Item], str]) -> Element:
     names = sorted(groups, key=lambda name: -importance(groups[name]))
     listed = [(name, groups[name]) for name in names[: _ROWS if len(names) <= _ROWS else _ROWS - 1]]
     if rest := names[len(listed) :]:
-        listed.append((f"{len(rest):,} others", [one for name in rest for one in groups[name]]))
+        listed.append((f"{len(rest):,} others", [item for name in rest for item in groups[name]]))
     longest = max(importance(items) for _, items in listed)
     rows: list[list[Child]] = [
         [
@@ -54,7 +55,10 @@ def _table(facts: Facts, title: str, key: Callable[[Item], str]) -> Element:
         ]
         for name, items in listed
     ]
-    return table([title, "count", "size", "bytes", *["loss"] * bool(facts.loss)], rows, "<>><<")
+    titles = [title, "count", "size", "bytes"]
+    if facts.loss:
+        titles.append("loss")
+    return table(titles, rows, "<>><<")
 
 
 def _from_record(facts: Facts) -> list[Element]:
@@ -62,11 +66,11 @@ def _from_record(facts: Facts) -> list[Element]:
     if not (facts.record and facts.record.formats and facts.bytes):
         return []
     sizes: list[list[Child]] = [
-        [name, f"{one.tensors:,}", show_size(one.bytes), _bar(one.bytes / facts.bytes, "bytes")]
-        for name, one in facts.record.formats.items()
+        [name, f"{share.tensors:,}", show_size(share.bytes), _bar(share.bytes / facts.bytes, "bytes")]
+        for name, share in facts.record.formats.items()
     ]
     losing = unknown(facts.no_losses)
     if facts.planned and facts.loss:
-        worst = sorted(facts.planned.losses.items(), key=lambda one: -one[1])[:_ROWS]
+        worst = sorted(facts.planned.losses.items(), key=lambda pair: -pair[1])[:_ROWS]
         losing = table(["tensor", "loss"], [[name, _bar(loss / facts.loss, "loss")] for name, loss in worst], "<<")
     return [tag("div", table(["format", "count", "size", "bytes"], sizes, "<>><"), losing, class_="pair")]

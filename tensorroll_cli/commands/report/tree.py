@@ -20,10 +20,11 @@ def tree_section(facts: Facts) -> list[Element]:
     layers = defaultdict(list)
     for item in facts.tensors:
         layers[item.place.stack, -1 if item.place.layer is None else item.place.layer].append(item)
-    nodes = [one.node for one in facts.tensors]
+    nodes = [item.node for item in facts.tensors]
     split = sum(bool(node.children) for node in nodes)
     decisions = [
-        f"{one['leaves']:,} {name or 'unquantized'} ({show_size(one['bytes'])})" for name, one in totals(nodes).items()
+        f"{total['leaves']:,} {name or 'unquantized'} ({show_size(total['bytes'])})"
+        for name, total in totals(nodes).items()
     ]
     shape = f"Split: {split:,} of {counted(len(nodes), 'tensor')}" if split else "Each tensor is one leaf"
     folded: list[Element] = []
@@ -45,7 +46,8 @@ def tree_section(facts: Facts) -> list[Element]:
 def _rows(facts: Facts, items: Sequence[Item]) -> Iterator[list[Child]]:
     for item in items:
         for lead, node in walk(item.node):
-            weights, loss = math.prod(node.shape or ()), 0 if lead else facts.loss_of([item])
+            weights = math.prod(node.shape or ())
+            loss = 0 if lead else facts.loss_of([item])
             yield [
                 lead.replace("`-", "\u2514\u2500").replace("|-", "\u251c\u2500").replace("|", "\u2502") + node.label,
                 show_shape(node.shape),
