@@ -53,7 +53,7 @@ def backend_name(text: str) -> str:
 
 
 def owner_of(simulator: str) -> str:
-    owners = {one: name for name, kind in BACKENDS.items() for one in kind.simulators}
+    owners = {simulator: name for name, spec in BACKENDS.items() for simulator in spec.simulators}
     if simulator not in owners:
         raise InputError(
             f"--simulator {simulator}: only these local state-vector simulators are used: {', '.join(owners)}"
@@ -72,19 +72,22 @@ def weighs_work(text: str, settings: Settings) -> bool:
 
 
 def settled(text: str, settings: Settings, work: Work | None = None) -> str:
-    """`auto` goes by a simulator or device that is named; else it is cuda where that works and is faster, else cpu."""
+    """The back end to use. `auto` goes by a named simulator or device; else it is cuda if that is faster, else cpu."""
     if work and weighs_work(text, settings):
         from .probe import cuda_pays
 
         return "cuda" if cuda_pays(work, settings.threads) else "cpu"
-    if (name := backend_name(text)) != "auto":
+    name = backend_name(text)
+    if name != "auto":
         return name
-    return owner_of(settings.simulator) if settings.simulator else "cpu" if settings.device is None else "cuda"
+    if settings.simulator:
+        return owner_of(settings.simulator)
+    return "cpu" if settings.device is None else "cuda"
 
 
 def backend_spec(name: str) -> BackendSpec:
-    if found := BACKENDS.get(name):
-        return found
+    if spec := BACKENDS.get(name):
+        return spec
     raise UnavailableError(f"this release has no {name} back end; use --backend cpu")
 
 

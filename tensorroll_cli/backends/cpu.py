@@ -32,10 +32,21 @@ class CpuBackend:
 
     def encode(self, values: Values, format: RowFormat, importance: Importance = None) -> Encoded:
         rows, columns = values.shape
-        blocks, losses = np.empty((rows, format.bytes_of((columns,))), np.uint8), np.empty(rows, np.float32)
+        blocks = np.empty((rows, format.bytes_of((columns,))), np.uint8)
+        losses = np.empty(rows, np.float32)
         weights, scale = kernel_importance(importance, format, columns)
-        isa, size, length, dtype = self.instruction_set, format.block_size, format.block_bytes, dtype_of(values)
-        _native.encode(isa, format.kernel, size, length, format.lattice, values, dtype, *weights, blocks, losses)
+        _native.encode(
+            self.instruction_set,
+            format.kernel,
+            format.block_size,
+            format.block_bytes,
+            format.lattice,
+            values,
+            dtype_of(values),
+            *weights,
+            blocks,
+            losses,
+        )
         return Encoded(blocks, losses * np.float64(scale))
 
     def losses(

@@ -38,8 +38,8 @@ class LazyBackend:
     ) -> list[NDArray[np.float64]]:
         """Those that the kernels take as they are go together, so that a GPU is sent the values once."""
         direct = [format for format in formats if format.direct]
-        found = dict(zip(direct, self.opened.losses(values, direct, importance), strict=True))
+        by_format = dict(zip(direct, self.opened.losses(values, direct, importance), strict=True))
         return [
-            found[one] if one.direct else one.encode(self.opened, values, one.usable(importance)).losses
-            for one in formats
+            by_format[format] if format.direct else format.encode(self.opened, values, format.usable(importance)).losses
+            for format in formats
         ]

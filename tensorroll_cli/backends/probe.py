@@ -57,13 +57,17 @@ def probe_here(name: str, settings: Settings, timed: Sequence[Kind] = ()) -> Pro
         backend = open_backend(name, settings)  # Any back end but cpu checks itself as it opens.
         if name == "cpu":
             check_bytes(backend, list(FORMATS.values()), "reinstall, without flags like -ffast-math")
-        found = speeds.measure(timed, backend) or None
+        measured = speeds.measure(timed, backend) or None
     except TensorRollError as error:
         causes = error.causes if isinstance(error, UnavailableError) else ("failed",)
         return Probe(name=name, ok=False, detail=str(error), causes=causes)
-    done = f"encoded and decoded {len(FORMATS)} formats" if name == "cpu" else "compiled a kernel and wrote cpu's bytes"
-    done = "ran a two-qubit circuit" if backend_spec(name).simulators else done
-    return Probe(name=name, ok=True, detail=f"{done} on {backend.device}", speeds=found)
+    if backend_spec(name).simulators:
+        done = "ran a two-qubit circuit"
+    elif name == "cpu":
+        done = f"encoded and decoded {len(FORMATS)} formats"
+    else:
+        done = "compiled a kernel and wrote cpu's bytes"
+    return Probe(name=name, ok=True, detail=f"{done} on {backend.device}", speeds=measured)
 
 
 def _seconds() -> float:
@@ -98,11 +102,11 @@ def probe_apart(name: str, settings: Settings, timed: Sequence[Kind] = ()) -> Pr
     return Probe(name=name, ok=False, detail=detail, causes=("crashed",))
 
 
-def _usable(found: Probe) -> bool:
+def _usable(probe: Probe) -> bool:
     """A host without a GPU is normal. One whose GPU cannot be used is worth a warning."""
-    if not found.ok and not {"no-driver", "no-device"} & set(found.causes):
-        warn(f"using cpu, because cuda does not work: {found.detail}")
-    return found.ok
+    if not probe.ok and not {"no-driver", "no-device"} & set(probe.causes):
+        warn(f"using cpu, because cuda does not work: {probe.detail}")
+    return probe.ok
 
 
 @cache
@@ -116,13 +120,17 @@ def cuda_pays(work: Work, threads: int | None) -> bool:
     if unknown := [kind for kind in work if kind not in kept]:
         if sum(work.values()) < _WORTH_A_TRIAL:
             return False
-        if not (_cuda_works() and _usable(found := probe_apart("cuda", Settings(), unknown))):
+        if not _cuda_works():
+            return False
+        trial = probe_apart("cuda", Settings(), unknown)
+        if not _usable(trial):
             return False
         started = time.perf_counter()
         probe_apart("cuda", Settings())
         opening = {"opening_seconds": time.perf_counter() - started}
-        speeds.remember(new := {kind: one.model_copy(update=opening) for kind, one in (found.speeds or {}).items()})
-        kept |= new
+        measured = {kind: timed.model_copy(update=opening) for kind, timed in (trial.speeds or {}).items()}
+        speeds.remember(measured)
+        kept |= measured
     return speeds.cuda_is_faster(work, kept, threads) and _cuda_works()
 
 

@@ -62,10 +62,11 @@ class KernelImportance(NamedTuple):
 
 def kernel_importance(importance: Importance, format: RowFormat, columns: int) -> tuple[KernelImportance, float]:
     """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
-    if isinstance(factor := importance, Factor) and "feedback" in format.native:
-        arrays = factor.order, factor.pivots, factor.panels, factor.vectors, factor.gains
-        return KernelImportance(factor.pivots_by_column, *arrays), factor.scale
-    by_column, scale = importance.diagonal if isinstance(importance, Factor) else importance, 1.0
+    if isinstance(importance, Factor) and "feedback" in format.native:
+        arrays = importance.order, importance.pivots, importance.panels, importance.vectors, importance.gains
+        return KernelImportance(importance.pivots_by_column, *arrays), importance.scale
+    by_column = importance.diagonal if isinstance(importance, Factor) else importance
+    scale = 1.0
     if by_column is not None:
         scale = math.ldexp(1, math.frexp(by_column.max(initial=0))[1] - 1)
         by_column = np.maximum(by_column / np.float64(scale), _LEAST_IMPORTANCE).astype(np.float32)

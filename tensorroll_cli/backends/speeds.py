@@ -54,7 +54,8 @@ def _trial(kind: Kind, backend: Backend, values: Floats) -> tuple[Callable[[], o
             blocks = np.zeros((len(values), format.bytes_of((_COLUMNS,))), np.uint8)
             return partial(backend.decode, blocks, format), 1
         case "products":
-            return partial(backend.multiply, some := values[:_FEW_ROWS], values.T), len(some)
+            activations = values[:_FEW_ROWS]
+            return partial(backend.multiply, activations, values.T), len(activations)
 
 
 @cache
@@ -64,17 +65,22 @@ def _factor() -> Factor | None:
 
 def _speed(kind: Kind, backend: Backend, callers: int) -> float:
     """The matrix grows until it takes long enough to time, and growing gains little. The first call compiles."""
-    rows, speed, pattern = 1, 0.0, np.sin(np.arange(16 * _COLUMNS, dtype=np.float32) ** 2)
+    rows = 1
+    speed = 0.0
+    pattern = np.sin(np.arange(16 * _COLUMNS, dtype=np.float32) ** 2)
     _trial(kind, backend, np.resize(pattern, (1, _COLUMNS)))[0]()
     with ThreadPoolExecutor(callers) as pool:
         while rows <= (_FEW_ROWS if kind == "samples" else _MOST_ROWS):
-            (call, times), seconds = _trial(kind, backend, np.resize(pattern, (rows, _COLUMNS))), []
+            call, times = _trial(kind, backend, np.resize(pattern, (rows, _COLUMNS)))
+            seconds = []
             for _ in range(2):  # The first also grows the buffers.
                 started = time.perf_counter()
                 for future in [pool.submit(call) for _ in range(callers)]:
                     future.result()
                 seconds.append(time.perf_counter() - started)
-            before, speed, rows = speed, callers * times * rows * _COLUMNS / min(seconds), 4 * rows
+            before = speed
+            speed = callers * times * rows * _COLUMNS / min(seconds)
+            rows *= 4
             if min(seconds) > _LONG_ENOUGH_SECONDS * (1 if speed < 2 * before else 10):
                 break
     return speed
@@ -95,16 +101,16 @@ def _path(kind: Kind) -> Path:
 
 
 def known(kinds: Iterable[Kind]) -> dict[Kind, Speeds]:
-    found = {}
+    kept = {}
     for kind in kinds:
         with suppress(InputError):
-            found[kind] = Speeds.read(_path(kind))
-    return found
+            kept[kind] = Speeds.read(_path(kind))
+    return kept
 
 
 def remember(speeds: dict[Kind, Speeds]) -> None:
-    for kind, one in speeds.items():
-        write_for_all(_path(kind), one.as_bytes())
+    for kind, measured in speeds.items():
+        write_for_all(_path(kind), measured.as_bytes())
 
 
 def cuda_is_faster(work: Work, speeds: dict[Kind, Speeds], threads: int | None) -> bool:

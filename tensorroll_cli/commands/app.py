@@ -13,8 +13,8 @@ from typer.core import TyperCommand
 
 from .. import __version__
 from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, release, restore, run, verify
-from .flags import EVERYWHERE, PANELS, Given
-from .terminal import terminal
+from .flags import EVERYWHERE, PANELS, FlagValues
+from .terminal import open_terminal
 
 app = typer.Typer(
     name="tensorroll",
@@ -62,15 +62,15 @@ class _InPanels(TyperCommand):
 def _register(module: ModuleType) -> None:
     """Makes a command of the module's function of the same name.
 
-    The function's arguments are filled by name: `shown` is the terminal, `given` has the values of all flags, and any
-    other is the value of that flag.
+    The function's arguments are filled by name. `terminal` shows the result, `given` has the values of all flags,
+    and any other is the value of that flag.
     """
     name = module.__name__.rpartition(".")[2]
     function = getattr(module, name)
 
     def command(**given: Any) -> None:
-        with terminal(given["json"], given["quiet"]) as shown:
-            values = given | {"shown": shown, "given": Given(given)}
+        with open_terminal(given["json"], given["quiet"]) as terminal:
+            values = given | {"terminal": terminal, "given": FlagValues(given)}
             function(*(values[parameter] for parameter in signature(function).parameters))
 
     flags = (*module.FLAGS, *EVERYWHERE)

@@ -8,7 +8,7 @@ _OUT = flags.output("--output -o IR", "The IR to write, as JSON.", str, flags.RE
 FLAGS = flags.argument("PLAN", "A plan, from `plan` or written by hand."), _OUT, flags.FORCE, flags.MODEL_OVERRIDE
 
 
-def build_ir(shown: Terminal, plan: Path, output: str, model: str | None, force: bool) -> None:
+def build_ir(terminal: Terminal, plan: Path, output: str, model: str | None, force: bool) -> None:
     """Compile a plan to ops that name no back end."""
     from ..api.build_ir import build_ir
     from ..api.inputs import open_model
@@ -25,4 +25,4 @@ def build_ir(shown: Terminal, plan: Path, output: str, model: str | None, force:
     ir = build_ir(document, opened)
     ir.write(path, force)
     result = BuildIrResult(path=str(path), target=ir.target, ops=op_counts(ir))
-    shown.show(result.as_json(), [ir_line(path, ir)])
+    terminal.show(result.as_json(), [ir_line(path, ir)])

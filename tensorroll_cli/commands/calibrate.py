@@ -2,7 +2,7 @@ from pathlib import Path
 
 from ..runtime.sizes import show_size
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal
 
 EXAMPLES = (
@@ -26,7 +26,7 @@ FLAGS = (
 
 
 def calibrate(
-    shown: Terminal, given: Given, model: str, output: str, text: list[Path] | None, revision: str | None
+    terminal: Terminal, given: FlagValues, model: str, output: str, text: list[Path] | None, revision: str | None
 ) -> None:
     """Measure what each matrix's errors would cost.
 
@@ -39,7 +39,7 @@ def calibrate(
     manifest = calibrate(model, output, text, revision, given.running, tokens=given["tokens"], lora=given.lora)
     size = Path(output).stat().st_size
     count = len(manifest.matrices)
-    facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(shown.seconds, 3)}
+    facts = {"path": output, "bytes": size, "matrices": count, "seconds": round(terminal.seconds, 3)}
     summary = CalibrateResult.model_validate(dict(manifest) | facts).as_json()
     line = f"{output}: {show_size(size)}, {count} matrices measured on {manifest.tokens:,} tokens ({manifest.text})"
-    shown.show(summary, [line, f"Done in {shown.seconds:.1f} s."])
+    terminal.show(summary, [line, f"Done in {terminal.seconds:.1f} s."])

@@ -13,7 +13,7 @@ FLAGS = _REQUIRE, _OUT, flags.FORCE, flags.DEVICE, flags.SIMULATOR
 
 
 def doctor(
-    shown: Terminal,
+    terminal: Terminal,
     require: list[str] | None,
     output: str | None,
     device: int | None,
@@ -43,6 +43,6 @@ def doctor(
         "",
         *table(probes, "<<<"),
     ]
-    shown.show(json.loads(report.as_sealed_bytes()), lines)
+    terminal.show(json.loads(report.as_sealed_bytes()), lines)
     if report.unmet:
         raise UnavailableError("; ".join(probe.detail for probe in report.backends if probe.name in report.unmet))

@@ -3,7 +3,7 @@ from pathlib import Path
 from ..runtime.errors import InputError, TensorRollError
 from ..runtime.sizes import show_size
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal, table
 
 EXAMPLES = (
@@ -29,7 +29,7 @@ FLAGS = (
 )
 
 
-def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_kl: float | None) -> None:
+def eval(terminal: Terminal, given: FlagValues, artifact: list[Path], against: str, max_kl: float | None) -> None:
     """Compare quantized models with their source.
 
     Gives KL divergence, top-token agreement and perplexity, by default on prose and code that come with Python. Needs
@@ -63,7 +63,7 @@ def eval(shown: Terminal, given: Given, artifact: list[Path], against: str, max_
     titles = ("model", "size", "mean KL", "99% KL", "same top", "perplexity")
     lines = table([titles, (evaluation.against, "", "", "", "", number(evaluation.perplexity, 3)), *rows], "<>>>>>")
     runtime = f" Measured by {evaluation.runtime}, which also rounds activations." if evaluation.runtime else ""
-    shown.show(evaluation.as_json(), [*lines, f"On {evaluation.tokens:,} tokens of {evaluation.text}.{runtime}"])
+    terminal.show(evaluation.as_json(), [*lines, f"On {evaluation.tokens:,} tokens of {evaluation.text}.{runtime}"])
     if max_kl is None:
         return
     if over := [score for score in evaluation.artifacts if score.kl is None or score.kl > max_kl]:

@@ -114,7 +114,7 @@ EVERYWHERE = (
 )
 
 
-class Given(dict[str, Any]):
+class FlagValues(dict[str, Any]):
     """The values of a command's flags, which bear the names of the options' fields."""
 
     def _for(self, options: type) -> dict[str, Any]:

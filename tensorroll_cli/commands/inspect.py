@@ -8,7 +8,7 @@ _PATH = flags.argument("PATH", "A checkpoint, statistics file, plan, IR, program
 FLAGS = _PATH, flags.output("--html FILE", "Write a report to look at, as one self-contained page."), flags.FORCE
 
 
-def inspect(shown: Terminal, path: str, html: str | None, force: bool) -> None:
+def inspect(terminal: Terminal, path: str, html: str | None, force: bool) -> None:
     """Show what a checkpoint, document or artifact holds.
 
     For a plan: each tensor's choice, its runner-up and why. The page maps layers by tensors, and shows where the
@@ -24,4 +24,4 @@ def inspect(shown: Terminal, path: str, html: str | None, force: bool) -> None:
         from .report import write_report
 
         lines = [write_report(file_named(html), Path(path), subject, force)]
-    shown.show(document, lines)
+    terminal.show(document, lines)

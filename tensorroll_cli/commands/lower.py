@@ -10,7 +10,7 @@ _OUT = flags.output("--output -o DIR", "The folder to write the program to.", Pa
 FLAGS = _IR, _OUT, flags.FORCE, flags.BACKEND, flags.MODEL_OVERRIDE
 
 
-def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | None, force: bool) -> None:
+def lower(terminal: Terminal, ir: Path, output: Path, backend: str, model: str | None, force: bool) -> None:
     """Place ops on a back end and fix every offset."""
     from ..api.inputs import open_model, read_stage
     from ..api.lower import lower
@@ -32,4 +32,4 @@ def lower(shown: Terminal, ir: Path, output: Path, backend: str, model: str | No
     result = LowerResult(
         path=str(output), backend=manifest.backend, bytes=manifest.bytes, sources=tuple(manifest.sources)
     )
-    shown.show(result.as_json(), [program_line(output, manifest)])
+    terminal.show(result.as_json(), [program_line(output, manifest)])

@@ -1,5 +1,5 @@
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal
 
 EXAMPLES = (
@@ -10,7 +10,7 @@ _OUT = flags.output("--output -o PLAN", "The plan to write, as JSON.", str, flag
 FLAGS = flags.MODEL, _OUT, flags.FORCE, *flags.PLANNING, *flags.RUNNING
 
 
-def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
+def plan(terminal: Terminal, given: FlagValues, model: str, output: str) -> None:
     """Measure a checkpoint and choose each tensor's format.
 
     Give one budget, or several with {budget} in PLAN. `inspect` shows the choices and the
@@ -31,4 +31,4 @@ def plan(shown: Terminal, given: Given, model: str, output: str) -> None:
         formats = view_of(document.target).plan_shares(document)
         summaries.append(PlanSummary(path=str(path), **facts, formats=formats))
         lines += plan_lines(path, document)
-    shown.show(PlanResult(plans=tuple(summaries)).model_dump(mode="json"), lines)
+    terminal.show(PlanResult(plans=tuple(summaries)).model_dump(mode="json"), lines)

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal
 
 EXAMPLES = (
@@ -16,7 +16,9 @@ _CALIBRATE = flags.quality("--calibrate", "Calibrate first, on text that the mod
 FLAGS = flags.MODEL, flags.OUT, flags.FORCE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
 
 
-def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: bool, text: list[Path] | None) -> None:
+def quantize(
+    terminal: Terminal, given: FlagValues, model: str, output: str, calibrate: bool, text: list[Path] | None
+) -> None:
     """Write the best model that fits a budget.
 
     Give one budget, or several for a ladder of sizes from one measurement, with {budget} in OUT.
@@ -31,4 +33,4 @@ def quantize(shown: Terminal, given: Given, model: str, output: str, calibrate: 
     records = quantize(
         model, output, budgets, given.planning, given.running, calibrated=calibrate, text=text, tokens=given["tokens"]
     )
-    shown.show(*run_summary(output_paths(output, budgets), records, shown.seconds))
+    terminal.show(*run_summary(output_paths(output, budgets), records, terminal.seconds))

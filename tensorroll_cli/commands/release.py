@@ -3,7 +3,7 @@ from pathlib import Path
 
 from ..runtime.sizes import show_size
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal, table
 
 EXAMPLES = (
@@ -21,7 +21,7 @@ _CALIBRATE = flags.quality("--calibrate", "A release always does, unless it is g
 FLAGS = flags.MODEL, _OUT, flags.FORCE, _COMPARE, _CALIBRATE, flags.TEXT, flags.TOKENS, *flags.PLANNING, *flags.RUNNING
 
 
-def release(shown: Terminal, given: Given, model: str, output: str, compare: list[Path] | None) -> None:
+def release(terminal: Terminal, given: FlagValues, model: str, output: str, compare: list[Path] | None) -> None:
     """Write a ladder of sizes, with a model card, ready to upload.
 
     It calibrates once and measures every file. Without budgets it makes the sizes that people download: for GGUF,
@@ -47,5 +47,5 @@ def release(shown: Terminal, given: Given, model: str, output: str, compare: lis
     memory_title = "memory" if any(row.overhead for row in ledger.rows) else ""
     titles = "file", "size", memory_title, "mean KL", "same top"
     upload = shlex.join(["hf", "upload", f"OWNER/{ledger.repository}", as_argument(output)])
-    closing = f"Done in {shown.seconds:.1f} s. Read {Path(output, 'README.md')}, then: {upload}"
-    shown.show(ledger.as_json(), [*table([titles, *rows], "<>>>>"), closing])
+    closing = f"Done in {terminal.seconds:.1f} s. Read {Path(output, 'README.md')}, then: {upload}"
+    terminal.show(ledger.as_json(), [*table([titles, *rows], "<>>>>"), closing])

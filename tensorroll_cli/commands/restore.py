@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal
 
 EXAMPLES = (
@@ -14,7 +14,7 @@ _OUT = flags.output(
 FLAGS = flags.ARTIFACT, _OUT, flags.FORCE, *flags.RUNNING
 
 
-def restore(shown: Terminal, given: Given, artifact: Path, output: str) -> None:
+def restore(terminal: Terminal, given: FlagValues, artifact: Path, output: str) -> None:
     """Write an artifact's weights as plain safetensors again.
 
     Every tensor gets its source's name, shape and dtype. The artifact's checksums are checked first. A folder also
@@ -24,4 +24,4 @@ def restore(shown: Terminal, given: Given, artifact: Path, output: str) -> None:
     from .summaries import run_summary
 
     record = restore(artifact, output, given.running)
-    shown.show(*run_summary([Path(output)], [record], shown.seconds))
+    terminal.show(*run_summary([Path(output)], [record], terminal.seconds))

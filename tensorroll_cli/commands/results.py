@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..execution.record import Artifact, FormatShare
+from ..execution.record import FormatShare, RecordedFile
 from ..runtime.documents import Document
 from ..sources.location import Source
 from ..statistics.file import StatisticsManifest
@@ -13,7 +13,7 @@ class Built(Document):
     path: str
     bytes: int
     sha256: str | None = None
-    files: tuple[Artifact, ...] | None = None
+    files: tuple[RecordedFile, ...] | None = None
     """In place of `sha256`, where there are several."""
     record: str
     backend: str

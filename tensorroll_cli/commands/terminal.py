@@ -37,7 +37,7 @@ class Terminal(observer.Observer):
         self._as_json, self._quiet = as_json, quiet
         self._warned: set[str] = set()
         self._started = time.perf_counter()
-        self.shown = False
+        self._has_shown = False
 
     @property
     def seconds(self) -> float:
@@ -69,7 +69,7 @@ class Terminal(observer.Observer):
 
     def show(self, document: object, lines: Sequence[str]) -> None:
         """The command's result, in whichever form was asked for."""
-        self.shown = True
+        self._has_shown = True
         if self._as_json:
             typer.echo(json.dumps(document, indent=1))
         elif not self._quiet:
@@ -77,33 +77,33 @@ class Terminal(observer.Observer):
 
     def fail(self, message: str, status: int) -> typer.Exit:
         typer.echo(f"error: {printable(message)}", err=True)
-        if self._as_json and not self.shown:
+        if self._as_json and not self._has_shown:
             self.show({"error": message, "exit_status": status}, [])
         return typer.Exit(status)
 
 
 @contextmanager
-def terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
+def open_terminal(as_json: bool, quiet: bool) -> Iterator[Terminal]:
     if quiet or not bars_wanted():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    shown = Terminal(as_json, quiet)
-    token = observer.current.set(shown)
+    terminal = Terminal(as_json, quiet)
+    token = observer.current.set(terminal)
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield shown
+        yield terminal
     except TensorRollError as error:
-        raise shown.fail(str(error), error.exit_status) from error
+        raise terminal.fail(str(error), error.exit_status) from error
     except KeyboardInterrupt as error:
-        raise shown.fail("interrupted; the same command carries on", 130) from error
+        raise terminal.fail("interrupted; the same command carries on", 130) from error
     except BrokenPipeError:
         raise
     except OSError as error:
         from ..runtime.files import explained
 
-        raise shown.fail(str(explained(error, "output")), 1) from error
+        raise terminal.fail(str(explained(error, "output")), 1) from error
     except MemoryError as error:
-        raise shown.fail("out of memory; give a lower --memory", 1) from error
+        raise terminal.fail("out of memory; give a lower --memory", 1) from error
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         observer.current.reset(token)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from ..runtime.errors import TensorRollError
 from . import flags
-from .flags import Given
+from .flags import FlagValues
 from .terminal import Terminal
 
 EXAMPLES = ("tensorroll verify smol.gguf", "tensorroll verify whisper.roll.safetensors --backend qsharp --blocks 32")
@@ -10,7 +10,7 @@ _BLOCKS = flags.roll("--blocks N", "Replay this many of a container's blocks thr
 FLAGS = flags.ARTIFACT, _BLOCKS, *flags.RUNNING
 
 
-def verify(shown: Terminal, given: Given, artifact: Path, blocks: int | None) -> None:
+def verify(terminal: Terminal, given: FlagValues, artifact: Path, blocks: int | None) -> None:
     """Check every byte of an artifact.
 
     It is compared with the checksums inside it and, if ARTIFACT.run.json is there, with that record. With --blocks, or
@@ -28,7 +28,7 @@ def verify(shown: Terminal, given: Given, artifact: Path, blocks: int | None) ->
     if result.ok and replay:
         blocks_replayed = counted(replay.blocks, "block")
         lines.append(f"  {blocks_replayed} replayed on {replay.device}, to {replay.largest_difference:.1g}")
-    shown.show(result.as_json(), lines)
+    terminal.show(result.as_json(), lines)
     if not result.ok:
         remedy = "" if result.replay else "; copy or build it again"
         raise TensorRollError(f"{artifact}: {'; '.join(result.problems)}{remedy}")

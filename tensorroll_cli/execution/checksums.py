@@ -14,7 +14,8 @@ _READ_BYTES = 1 << 20
 
 
 def digest_of(path: Path, *spans: range, kind: Callable[[], Any] = hashlib.sha256) -> str:
-    digest, buffer = kind(), memoryview(bytearray(min(_READ_BYTES, max(map(len, spans)))))
+    digest = kind()
+    buffer = memoryview(bytearray(min(_READ_BYTES, max(map(len, spans)))))
     with path.open("rb", buffering=0) as file:
         for span in spans:
             file.seek(span.start)
@@ -30,7 +31,7 @@ def _digest(span: Span) -> str:
     return digest_of(*span)
 
 
-def checksums(spans: Sequence[Span], resources: Resources, kept: Section | None = None) -> list[bytes]:
-    jobs = Jobs[Span]("Checksumming", _digest, key=lambda one: f"{one[0].name} {one[1]}", size=lambda one: len(one[1]))
-    digests = jobs.run([(path.absolute(), span) for path, span in spans], kept or Section(), resources)
+def checksums(spans: Sequence[Span], resources: Resources, section: Section | None = None) -> list[bytes]:
+    jobs = Jobs[Span]("Checksumming", _digest, key=lambda job: f"{job[0].name} {job[1]}", size=lambda job: len(job[1]))
+    digests = jobs.run([(path.absolute(), span) for path, span in spans], section or Section(), resources)
     return list(map(bytes.fromhex, digests))

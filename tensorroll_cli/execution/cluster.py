@@ -22,16 +22,16 @@ from ..runtime.errors import InputError, TensorRollError, UnavailableError
 from ..runtime.memory import Footprint, available, resident
 from ..runtime.parallel import Job, Result, usable_cores
 from . import worker
-from .worker import Terms
+from .worker import Requirements
 
 _CONNECT_SECONDS, _DESERTED_SECONDS = 10, 60
 _TASKS_A_THREAD = 4
 
 
 class DaskCluster:
-    def __init__(self, client: Any, address: str, terms: Terms) -> None:
-        self._client, self._address, self._terms = client, address, terms
-        self.marks = terms.marks
+    def __init__(self, client: Any, address: str, requirements: Requirements) -> None:
+        self._client, self._address, self._requirements = client, address, requirements
+        self.marks = requirements.marks
 
     @property
     def threads(self) -> int:
@@ -53,10 +53,10 @@ class DaskCluster:
         except TimeoutError as error:
             raise UnavailableError(f"{self._address} has no workers; start one: dask worker {self._address}") from error
         self._on_each(installed)
-        self._on_each(worker.check, self._terms)
+        self._on_each(worker.check, self._requirements)
 
     def require(self, footprint: Footprint) -> None:
-        self._on_each(worker.require, self._terms, footprint)
+        self._on_each(worker.require, self._requirements, footprint)
 
     def run(
         self, work: Callable[[Job], Result], tasks: Sequence[Sequence[Job]], footprints: Sequence[Footprint]
@@ -65,10 +65,15 @@ class DaskCluster:
         if not tasks:
             return
         self.require(max(footprints, key=lambda footprint: footprint.bytes))
-        name, finished, running = secrets.token_hex(8), SimpleQueue[tuple[int, Any]](), dict[int, Any]()
-        packed = self._client.submit(bytes, zlib.compress(pickle.dumps((self._terms, work)), 1), key=f"work-{name}")
-        waiting, wanted = iter(range(len(tasks))), _TASKS_A_THREAD * self.threads
-        seen = checked = time.monotonic()
+        name = secrets.token_hex(8)
+        packed = self._client.submit(
+            bytes, zlib.compress(pickle.dumps((self._requirements, work)), 1), key=f"work-{name}"
+        )
+        waiting = iter(range(len(tasks)))
+        running: dict[int, Any] = {}
+        finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+        wanted = _TASKS_A_THREAD * self.threads
+        workers_seen_at = checked_at = time.monotonic()
         try:
             while True:
                 for index in islice(waiting, max(wanted - len(running), 0)):
@@ -80,10 +85,14 @@ class DaskCluster:
                 with suppress(Empty):
                     index, future = finished.get(timeout=0.2)
                     yield index, self._result(running.pop(index))
-                if (now := time.monotonic()) > checked + 2:
-                    checked, threads = now, self._living_threads()
-                    wanted, seen = _TASKS_A_THREAD * max(threads, 1), now if threads else seen
-                    if now > seen + _DESERTED_SECONDS:
+                now = time.monotonic()
+                if now > checked_at + 2:
+                    checked_at = now
+                    threads = self._living_threads()
+                    wanted = _TASKS_A_THREAD * max(threads, 1)
+                    if threads:
+                        workers_seen_at = now
+                    if now > workers_seen_at + _DESERTED_SECONDS:
                         raise TensorRollError(f"{self._address} has lost its workers; start some, and run again")
         finally:
             for future in (packed, *running.values()):
@@ -128,7 +137,8 @@ def connected(
     with ExitStack() as stack:
         place: Any = address
         if address == "local":
-            count, scratch = threads or usable_cores(), stack.enter_context(TemporaryDirectory(prefix="tensorroll-"))
+            count = threads or usable_cores()
+            scratch = stack.enter_context(TemporaryDirectory(prefix="tensorroll-"))
             cap = cap or resident() + available() // 2 // count
             stack.enter_context(dask.config.set({"temporary-directory": scratch, **worker.LOCAL_SETTINGS}))
             place = _start(count)
@@ -145,7 +155,7 @@ def connected(
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
             stack.callback(path.unlink, missing_ok=True)
-        cluster = DaskCluster(client, address, Terms(worker.versions(), worker.looks(inputs), marks, cap))
+        cluster = DaskCluster(client, address, Requirements(worker.versions(), worker.file_states(inputs), marks, cap))
         cluster.check()
         yield cluster
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from threading import Lock
+from typing import NamedTuple
 
 from ..backends.protocol import Backend
 from ..ir.ops import AnyOp, Gather, Gemm, Quantize
@@ -12,10 +13,21 @@ from ..runtime.parallel import check_wanted
 from ..sources.scan import digest
 from ..sources.tensor import Values
 from .operations import Operations
-from .pieces import Ops, Schedule, Step, Trace
+from .pieces import Ops, PieceTrace, Schedule, Step
+
+
+class _Window(NamedTuple):
+    """One piece's share of an op."""
+
+    rows: range
+    made: dict[str, Values]
+    """The piece's values that are made and not yet used."""
+    trace: PieceTrace
 
 
 class Evaluator:
+    """A value that the schedule holds is made once, whole, under its own lock. Any other is made for each window."""
+
     def __init__(
         self,
         ops: Ops,
@@ -31,34 +43,39 @@ class Evaluator:
         self._held: dict[str, Values] = {}
         self._outcomes: dict[str, BaseException | None] = {}
 
-    def rows(self, name: str, rows: range, trace: Trace) -> Values:
+    def rows(self, name: str, rows: range, trace: PieceTrace) -> Values:
         """These rows of a value, as a matrix: of floats, or of whole blocks once it is packed."""
         return self.together(name, [(rows, trace)])[0]
 
-    def together(self, name: str, windows: Sequence[tuple[range, Trace]]) -> list[Values]:
+    def together(self, name: str, windows: Sequence[tuple[range, PieceTrace]]) -> list[Values]:
         """The same for each window, as if it were alone, but a QUANTIZE gives its back end all of them at once."""
-        wanted, made = self._wanted(name, [rows for rows, _ in windows]), [dict[str, Values]() for _ in windows]
+        wanted = self._wanted(name, [rows for rows, _ in windows])
+        made: list[dict[str, Values]] = [{} for _ in windows]
         traces = [trace for _, trace in windows]
         for current in sorted(wanted, key=self._seq_of.__getitem__):
-            op, each = self._ops[self._seq_of[current]], list(zip(wanted[current], made, traces, strict=True))
             if current in self._locks:
                 self._hold(current, wanted[current][0], traces[0])
                 continue
-            for batch in [each] if isinstance(op, Quantize) else [[one] for one in each]:
-                for (_, own, _), values in zip(batch, self._evaluate(op, batch), strict=True):
-                    own[current] = values
-        return [self._take(name, rows, own) for (rows, _), own in zip(windows, made, strict=True)]
+            op = self._ops[self._seq_of[current]]
+            shares = list(map(_Window, wanted[current], made, traces))
+            batches = [shares] if isinstance(op, Quantize) else [[window] for window in shares]
+            for batch in batches:
+                for window, values in zip(batch, self._evaluate(op, batch), strict=True):
+                    window.made[current] = values
+        return [self._take(name, rows, of_piece) for (rows, _), of_piece in zip(windows, made, strict=True)]
 
     def _wanted(self, name: str, windows: list[range]) -> dict[str, list[range]]:
         """For each window, the rows that it needs of each value."""
-        wanted, pending = {name: windows}, [name]
+        wanted = {name: windows}
+        pending = [name]
         while pending:
-            if (current := pending.pop()) in self._locks:
+            current = pending.pop()
+            if current in self._locks:
                 wanted[current] = [range(self._types[current].rows)] * len(windows)
             if current not in self._outcomes:
                 op = self._ops[self._seq_of[current]]
                 by_input = zip(*(self._needs(op, rows) for rows in wanted[current]), strict=True)
-                needs = {source: list(own) for source, own in zip(op.inputs, by_input, strict=True)}
+                needs = {source: list(ranges) for source, ranges in zip(op.inputs, by_input, strict=True)}
                 pending += [source for source in needs if source not in wanted]
                 wanted = needs | wanted
         return wanted
@@ -77,11 +94,11 @@ class Evaluator:
             return [op.source_rows(inputs[0], rows)]
         return [rows] * len(inputs)
 
-    def _hold(self, name: str, rows: range, trace: Trace) -> None:
+    def _hold(self, name: str, rows: range, trace: PieceTrace) -> None:
         with self._locks[name]:
             if name not in self._outcomes:
                 try:
-                    (self._held[name],) = self._evaluate(self._ops[self._seq_of[name]], [(rows, {}, trace)])
+                    (self._held[name],) = self._evaluate(self._ops[self._seq_of[name]], [_Window(rows, {}, trace)])
                     self._outcomes[name] = None
                 except BaseException as error:
                     self._outcomes[name] = error
@@ -96,14 +113,16 @@ class Evaluator:
             self._uses_left[name] -= 1
             return (self._held[name] if self._uses_left[name] else self._held.pop(name))[rows.start : rows.stop]
 
-    def _evaluate(self, op: AnyOp, batch: Sequence[tuple[range, dict[str, Values], Trace]]) -> list[Values]:
-        seq, given = self._seq_of[op.outputs[0]], []
+    def _evaluate(self, op: AnyOp, batch: Sequence[_Window]) -> list[Values]:
+        seq = self._seq_of[op.outputs[0]]
+        given = []
         check_wanted()
         for rows, made, trace in batch:
             needs = zip(op.inputs, self._needs(op, rows), strict=True)
             given.append(([self._take(source, window, made) for source, window in needs], rows))
             trace.running = seq
-        backend, started = self._placed(seq), time.perf_counter()
+        backend = self._placed(seq)
+        started = time.perf_counter()
         results = self._operations.apply(op, backend, given)
         seconds = round((time.perf_counter() - started) / len(batch), 7)
         for (*_, trace), (inputs, _), (values, loss) in zip(batch, given, results, strict=True):
@@ -112,7 +131,7 @@ class Evaluator:
             )
         return [values for values, _ in results]
 
-    def _digest(self, op: AnyOp, inputs: list[Values], values: Values, trace: Trace) -> str:
+    def _digest(self, op: AnyOp, inputs: list[Values], values: Values, trace: PieceTrace) -> str:
         """An op that hands on all that the last step made has that step's digest."""
         if not (inputs and values is inputs[0] and trace.steps and trace.steps[-1].seq == self._seq_of[op.inputs[0]]):
             return digest(values)

@@ -16,12 +16,16 @@ from .pieces import Ops, Schedule
 
 
 def footprint_of(
-    family: Ops, types: Types, schedule: Schedule, statistics: Statistics, share: float, label: str
+    subgraph: Ops, types: Types, schedule: Schedule, statistics: Statistics, share: float, label: str
 ) -> Footprint:
-    """`share` is the largest part of an output that one piece of this family of ops is."""
-    windowed, whole, making, alive = 0, 0, 0, dict[str, int]()
-    for op in family.values():
-        if not schedule.evaluations[name := op.outputs[0]]:
+    """`share` is the largest part of an output that one piece of this subgraph of ops is."""
+    windowed = 0  # Values that each piece makes for itself.
+    whole = 0  # Values that the pieces share.
+    making = 0  # The peak while a whole value is being made.
+    alive: dict[str, int] = {}
+    for op in subgraph.values():
+        name = op.outputs[0]
+        if not schedule.evaluations[name]:
             continue
         if name in schedule.held:
             making = max(making, sum(alive.values()) + types[name].bytes + _working_bytes(op, types, 1))
@@ -34,9 +38,10 @@ def footprint_of(
             windowed += int(share * types[name].bytes) + _working_bytes(op, types, share)
         if isinstance(op, Quantize) and not types[name].form and isinstance(op.params.guide, MeasuredRef):
             windowed += FEEDBACK_BYTES * types[name].columns
-            shape = padding.stripped(types[name].shape) if (padding := op.params.guide.padding) else types[name].shape
-            whole, label = whole + statistics.factor_bytes(shape), f"{label}, with its Hessian,"
-    return Footprint(windowed + making, label, whole, min(family))
+            padding = op.params.guide.padding
+            whole += statistics.factor_bytes(padding.stripped(types[name].shape) if padding else types[name].shape)
+            label = f"{label}, with its Hessian,"
+    return Footprint(windowed + making, label, whole, min(subgraph))
 
 
 def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
@@ -44,19 +49,22 @@ def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
     values = [types[name] for name in (*op.inputs, op.outputs[0])]
     weights = int(share * max(math.prod(value.shape) for value in values))
     if isinstance(op, Load):
-        return (
-            2 * CHUNK_WEIGHTS * values[0].format.block_bytes if op.params.chunks and (share < 1 or op.params.box) else 0
-        )
+        reads_part = op.params.chunks and (share < 1 or op.params.box)
+        return 2 * CHUNK_WEIGHTS * values[0].format.block_bytes if reads_part else 0
     if isinstance(op, NegExp):
         return 28 * weights
     if isinstance(op, Reconstruct | Add):
         return (DECODING_BYTES if any(value.form for value in values) else 8) * weights
     if any(value.form for value in values) and op.op != "EMIT":
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
-        columns = values[0].shape[0 if guide and guide.transposed else -1] if guide else 0
-        sampled = isinstance(op, Measure) and bool(op.params.shots or values[0].wires.shots)
-        return (ENCODING_BYTES + SAMPLING_BYTES * sampled) * weights + metric_bytes(columns)
+        columns = 0
+        if guide:
+            columns = values[0].shape[0 if guide.transposed else -1]
+        sampled = isinstance(op, Measure) and (op.params.shots or values[0].wires.shots)
+        return (ENCODING_BYTES + (SAMPLING_BYTES if sampled else 0)) * weights + metric_bytes(columns)
     if isinstance(op, Gemm):
         return 8 * (weights + math.prod(values[1].shape))
     unpacks = values[0].packed and (op.op != "EMIT" or values[0].axis != -1)
-    return 8 * weights if unpacks else values[-1].rows * 16 if isinstance(op, Gather) and share == 1 else 0
+    if unpacks:
+        return 8 * weights
+    return 16 * values[-1].rows if isinstance(op, Gather) and share == 1 else 0

@@ -44,64 +44,83 @@ class Operations:
         self, op: AnyOp, backend: Backend, windows: Sequence[tuple[list[Values], range]]
     ) -> list[tuple[Values, float | None]]:
         """For each window's inputs and rows: those rows of the result, and their loss where the op has one."""
-        kinds, result = [self._types[name] for name in op.inputs], self._types[op.outputs[0]]
+        input_types = [self._types[name] for name in op.inputs]
+        result = self._types[op.outputs[0]]
         if not op.takes_forms:
             windows = [
-                ([_reconstructed(*one, backend) for one in zip(inputs, kinds, strict=True)], rows)
+                (
+                    [
+                        _reconstructed(values, value_type, backend)
+                        for values, value_type in zip(inputs, input_types, strict=True)
+                    ],
+                    rows,
+                )
                 for inputs, rows in windows
             ]
-            kinds = [kind.reconstructed() for kind in kinds]
-        if isinstance(op, Quantize) and kinds[0].axis == -1 and result.format.has_blocks_of(kinds[0].format):
+            input_types = [value_type.reconstructed() for value_type in input_types]
+        if (
+            isinstance(op, Quantize)
+            and input_types[0].axis == -1
+            and result.format.has_blocks_of(input_types[0].format)
+        ):
             return [(inputs[0], 0.0) for inputs, _ in windows]
         if isinstance(op, Quantize) and not result.form:
             return self._quantize(
-                op, [_unpacked(inputs[0], kinds[0], backend) for inputs, _ in windows], result, backend
+                op, [_unpacked(inputs[0], input_types[0], backend) for inputs, _ in windows], result, backend
             )
-        return [(self._apply(op, backend, inputs, kinds, rows), None) for inputs, rows in windows]
+        return [(self._apply(op, backend, inputs, input_types, rows), None) for inputs, rows in windows]
 
-    def _apply(self, op: AnyOp, backend: Backend, inputs: list[Values], kinds: list[ValueType], rows: range) -> Values:
+    def _apply(
+        self, op: AnyOp, backend: Backend, inputs: list[Values], input_types: list[ValueType], rows: range
+    ) -> Values:
         result = self._types[op.outputs[0]]
+
+        def unpacked_input() -> Values:
+            return _unpacked(inputs[0], input_types[0], backend)
+
         match op:
             case Load(params=params):
                 return self._load(params, result, rows, op.outputs[0] in self._across)
             case Transpose() if op.outputs[0] in self._across:
                 return inputs[0].T
             case Transpose() | Reshape():
-                return _laid_out(inputs[0], kinds[0], [op.params], backend).reshape(as_matrix(result.items))
+                return _laid_out(inputs[0], input_types[0], [op.params], backend).reshape(as_matrix(result.items))
             case Pad() if op.is_plain(result):
-                return _padded_rows(op, _unpacked(inputs[0], kinds[0], backend), kinds[0], result, rows)
+                return _padded_rows(op, unpacked_input(), input_types[0], result, rows)
             case Pad(params=params):
-                return _padded(_laid_out(inputs[0], kinds[0], params.layout, backend), result)
-            case Gather(params=params):
-                in_rows, run = len(result.shape) == 1 or bool(params.columns), len(params.order)
-                at = np.arange(result.columns) if in_rows else np.array(rows, int) - rows.start // run * run
-                order = at - at % run + np.take(params.order, at % run)
-                return np.asarray(_unpacked(inputs[0], kinds[0], backend).take(order, axis=int(in_rows)))
+                return _padded(_laid_out(inputs[0], input_types[0], params.layout, backend), result)
+            case Gather():
+                return _gathered(op, unpacked_input(), result, rows)
             case Slice(params=params):
-                whole = _unpacked(inputs[0], kinds[0], backend).reshape(kinds[0].shape)
+                whole = unpacked_input().reshape(input_types[0].shape)
                 return whole[spans_of(params.slices, whole.shape)].reshape(as_matrix(result.shape))
             case Add(params=params):
-                return widened(_unpacked(inputs[0], kinds[0], backend)) + np.float32(params.value)
+                return widened(unpacked_input()) + np.float32(params.value)
             case NegExp(params=params):
-                return _negated_exp(widened(_unpacked(inputs[0], kinds[0], backend)), bool(params.inverse))
+                return _negated_exp(widened(unpacked_input()), bool(params.inverse))
             case Gemm():
-                return _product(inputs, kinds, backend)
+                return _product(inputs, input_types, backend)
             case Emit():
-                kept = inputs[0] if result == kinds[0] else _unpacked(inputs[0], kinds[0], backend)
+                kept = inputs[0] if result == input_types[0] else unpacked_input()
                 return np.ascontiguousarray(kept)
             case Reconstruct(params=params):
-                return inputs[0] if kinds == [result] else _assembled(inputs, kinds, params, backend)
+                return inputs[0] if input_types == [result] else _assembled(inputs, input_types, params, backend)
             case Residual():
-                assert kinds[1].form
-                whole = _checked(op.inputs[0], _reconstructed(inputs[0], kinds[0], backend), kinds[0], backend)
-                residual = FormEncoder(backend).residual(whole.reshape(kinds[1].shape), kinds[1].form, inputs[1][0])
+                assert input_types[1].form
+                whole = _checked(
+                    op.inputs[0], _reconstructed(inputs[0], input_types[0], backend), input_types[0], backend
+                )
+                residual = FormEncoder(backend).residual(
+                    whole.reshape(input_types[1].shape), input_types[1].form, inputs[1][0]
+                )
                 return joined([inputs[1][0], residual.reshape(-1).view(np.uint8)])[None]
-        return self._refined(op, inputs[0], kinds[0], result, backend)
+        return self._refined(op, inputs[0], input_types[0], result, backend)
 
     def _load(self, params: LoadParams, result: ValueType, rows: range, across: bool) -> Values:
         if params.tensor is None:
             return params.array().reshape(result.rows, result.columns)[rows.start : rows.stop]
-        tensor, format = self._model.tensor(params.tensor), result.format
+        tensor = self._model.tensor(params.tensor)
+        format = result.format
         if len(format.plane_widths) > 1:
             planes = [read_run(tensor.raw(), span, params.chunks) for span in result.spans(rows)]
             return format.joined(planes, len(rows)).view(_item_type(format))
@@ -118,26 +137,26 @@ class Operations:
         return values.view(_item_type(format)) if params.format else values
 
     def _refined(
-        self, op: RefiningOp | Quantize, values: Values, kind: ValueType, result: ValueType, backend: Backend
+        self, op: RefiningOp | Quantize, values: Values, value_type: ValueType, result: ValueType, backend: Backend
     ) -> Values:
         """The result's form says all that the op does."""
-        if not result.form or result.form == kind.form:
+        if not result.form or result.form == value_type.form:
             return values
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
-        metric = self._statistics.metric(guide, kind.shape) or SQUARED_ERROR
-        if kind.form:
-            return FormEncoder(backend).refine(kind.form, result.form, kind.shape, values[0], metric)[None]
-        floats = _checked(op.inputs[0], values, kind, backend).reshape(kind.shape)
+        metric = self._statistics.metric(guide, value_type.shape) or SQUARED_ERROR
+        if value_type.form:
+            return FormEncoder(backend).refine(value_type.form, result.form, value_type.shape, values[0], metric)[None]
+        floats = _checked(op.inputs[0], values, value_type, backend).reshape(value_type.shape)
         return FormEncoder(backend).encode(result.form, floats, metric)[None]
 
     def _quantize(
         self, op: Quantize, windows: list[Values], result: ValueType, backend: Backend
     ) -> list[tuple[Values, float | None]]:
         format = result.format
-        for found in map(extent, windows):
+        for scanned in map(extent, windows):
             if format.name != "F32":
-                refuse_non_finite(op.inputs[0], found.non_finite)
-            format.check(op.inputs[0], result.columns, found.largest)
+                refuse_non_finite(op.inputs[0], scanned.non_finite)
+            format.check(op.inputs[0], result.columns, scanned.largest)
         importance = format.usable(self._importance(op, result, len(windows)))
         encoded = format.encode(backend, np.concatenate(windows) if windows[1:] else windows[0], importance)
         ends = list(accumulate(map(len, windows[:-1])))
@@ -163,16 +182,25 @@ def _as_bytes(blocks: Values) -> Blocks:
     return np.ascontiguousarray(blocks).view(np.uint8)
 
 
-def _unpacked(values: Values, kind: ValueType, backend: Backend) -> Values:
+def _unpacked(values: Values, value_type: ValueType, backend: Backend) -> Values:
     """`values` is whole unless its blocks lie along the last axis."""
-    if not kind.packed:
+    if not value_type.packed:
         return values
-    if kind.axis == -1:
-        return kind.format.decode(backend, _as_bytes(values))
-    blocks = np.moveaxis(values.reshape(kind.items), kind.axis, -1)
-    decoded = kind.format.decode(backend, _as_bytes(blocks.reshape(as_matrix(blocks.shape))))
-    decoded = np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, kind.axis)
-    return decoded.reshape(as_matrix(kind.shape))
+    if value_type.axis == -1:
+        return value_type.format.decode(backend, _as_bytes(values))
+    blocks = np.moveaxis(values.reshape(value_type.items), value_type.axis, -1)
+    decoded = value_type.format.decode(backend, _as_bytes(blocks.reshape(as_matrix(blocks.shape))))
+    decoded = np.moveaxis(decoded.reshape(*blocks.shape[:-1], decoded.shape[1]), -1, value_type.axis)
+    return decoded.reshape(as_matrix(value_type.shape))
+
+
+def _gathered(op: Gather, values: Values, result: ValueType, rows: range) -> Values:
+    """`values` starts with the run that the first of these rows lies in."""
+    run = len(op.params.order)
+    within_rows = len(result.shape) == 1 or bool(op.params.columns)
+    places = np.arange(result.columns) if within_rows else np.array(rows, int) - rows.start // run * run
+    order = places - places % run + np.take(op.params.order, places % run)
+    return np.asarray(values.take(order, axis=1 if within_rows else 0))
 
 
 def _negated_exp(values: Floats, inverse: bool) -> Floats:
@@ -182,52 +210,61 @@ def _negated_exp(values: Floats, inverse: bool) -> Floats:
         return np.asarray(np.log(-wide) if inverse else -np.exp(wide), np.float32)
 
 
-def _checked(name: str, values: Values, kind: ValueType, backend: Backend) -> Floats:
-    found = extent(values := _unpacked(values, kind, backend))
-    refuse_non_finite(name, found.non_finite)
-    if found.largest > LARGEST:
+def _checked(name: str, values: Values, value_type: ValueType, backend: Backend) -> Floats:
+    """As floats, which a form can hold."""
+    values = _unpacked(values, value_type, backend)
+    scanned = extent(values)
+    refuse_non_finite(name, scanned.non_finite)
+    if scanned.largest > LARGEST:
         raise InputError(
-            f"{name}: a value of {found.largest:.3g} is beyond {LARGEST:g}, the reach of forms; preserve it"
+            f"{name}: a value of {scanned.largest:.3g} is beyond {LARGEST:g}, the reach of forms; preserve it"
         )
     return np.ascontiguousarray(widened(values))
 
 
-def _reconstructed(values: Values, kind: ValueType, backend: Backend) -> Values:
-    return _restored(values, kind, "F32", backend) if kind.form else values
+def _reconstructed(values: Values, value_type: ValueType, backend: Backend) -> Values:
+    return _restored(values, value_type, "F32", backend) if value_type.form else values
 
 
-def _restored(values: Values, kind: ValueType, dtype: str, backend: Backend) -> Values:
+def _restored(values: Values, value_type: ValueType, dtype: str, backend: Backend) -> Values:
     """As a matrix. Only a value in a form need be whole."""
-    if kind.form:
-        return FormEncoder(backend).restore(kind.form, kind.shape, values[0], dtype).reshape(as_matrix(kind.shape))
-    floats = widened(_unpacked(values, kind, backend))
+    if value_type.form:
+        return (
+            FormEncoder(backend)
+            .restore(value_type.form, value_type.shape, values[0], dtype)
+            .reshape(as_matrix(value_type.shape))
+        )
+    floats = widened(_unpacked(values, value_type, backend))
     if dtype == "F32":
         return floats
-    narrow_into(floats, narrowed := np.empty(floats.shape, ARRAY_TYPES[dtype]))
+    narrowed = np.empty(floats.shape, ARRAY_TYPES[dtype])
+    narrow_into(floats, narrowed)
     return narrowed
 
 
 def _assembled(
-    inputs: Sequence[Values], kinds: Sequence[ValueType], params: ReconstructParams, backend: Backend
+    inputs: Sequence[Values], input_types: Sequence[ValueType], params: ReconstructParams, backend: Backend
 ) -> Values:
     if len(inputs) == 1:
-        return _restored(inputs[0], kinds[0], params.dtype, backend)
-    whole = np.empty(params.shape or kinds[0].shape, ARRAY_TYPES[params.dtype])
-    for values, kind, slices in zip(inputs, kinds, params.slices or (), strict=True):
-        whole[spans_of(slices, whole.shape)] = _restored(values, kind, params.dtype, backend).reshape(kind.shape)
+        return _restored(inputs[0], input_types[0], params.dtype, backend)
+    whole = np.empty(params.shape or input_types[0].shape, ARRAY_TYPES[params.dtype])
+    for values, value_type, slices in zip(inputs, input_types, params.slices or (), strict=True):
+        whole[spans_of(slices, whole.shape)] = _restored(values, value_type, params.dtype, backend).reshape(
+            value_type.shape
+        )
     return whole.reshape(as_matrix(whole.shape))
 
 
-def _laid_out(values: Values, kind: ValueType, steps: Sequence[LayoutStep], backend: Backend) -> Values:
-    """With all of its axes."""
+def _laid_out(values: Values, value_type: ValueType, steps: Sequence[LayoutStep], backend: Backend) -> Values:
+    """After these reshapes and transposes, with all of its axes."""
     for step in steps:
-        after = step.apply(kind)
+        after = step.apply(value_type)
         if isinstance(step, TransposeParams):
-            values = values.reshape(kind.items).transpose(step.order(len(kind.shape)))
-        elif kind.packed and not after.packed:
-            values = _unpacked(values.reshape(as_matrix(kind.items)), kind, backend)
-        kind = after
-    return values.reshape(kind.items)
+            values = values.reshape(value_type.items).transpose(step.order(len(value_type.shape)))
+        elif value_type.packed and not after.packed:
+            values = _unpacked(values.reshape(as_matrix(value_type.items)), value_type, backend)
+        value_type = after
+    return values.reshape(value_type.items)
 
 
 def _padded(values: Values, result: ValueType) -> Values:
@@ -239,26 +276,27 @@ def _padded(values: Values, result: ValueType) -> Values:
     return padded.reshape(as_matrix(result.items))
 
 
-def _padded_rows(op: Pad, values: Values, kind: ValueType, result: ValueType, rows: range) -> Values:
+def _padded_rows(op: Pad, values: Values, value_type: ValueType, result: ValueType, rows: range) -> Values:
     """`values` is all of its input, or the rows that these need."""
     padded = np.zeros((len(rows), result.columns), values.dtype)
     if op.pads_rows(result):
-        origins, first = op.origins(kind, rows), 0 if len(values) == kind.rows else op.source_rows(kind, rows).start
+        origins = op.origins(value_type, rows)
+        first = 0 if len(values) == value_type.rows else op.source_rows(value_type, rows).start
         padded[origins >= 0] = values[origins[origins >= 0] - first]
     else:
         runs = op.params.runs or 1
-        shared = min(kind.columns, result.columns) // runs
+        shared = min(value_type.columns, result.columns) // runs
         padded.reshape(len(rows), runs, -1)[..., :shared] = values.reshape(len(rows), runs, -1)[..., :shared]
     return padded
 
 
-def _product(inputs: Sequence[Values], kinds: Sequence[ValueType], backend: Backend) -> Floats:
+def _product(inputs: Sequence[Values], input_types: Sequence[ValueType], backend: Backend) -> Floats:
     def floats(position: int) -> Floats:
-        return widened(_unpacked(inputs[position], kinds[position], backend))
+        return widened(_unpacked(inputs[position], input_types[position], backend))
 
-    match Gemm.packed_operand(kinds):
+    match Gemm.packed_operand(input_types):
         case 0:
-            return backend.multiply_packed(floats(1).T, _as_bytes(inputs[0]), kinds[0].format).T
+            return backend.multiply_packed(floats(1).T, _as_bytes(inputs[0]), input_types[0].format).T
         case 1:
-            return backend.multiply_packed(floats(0), _as_bytes(inputs[1].T), kinds[1].format)
+            return backend.multiply_packed(floats(0), _as_bytes(inputs[1].T), input_types[1].format)
     return backend.multiply(floats(0), floats(1))

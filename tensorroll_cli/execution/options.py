@@ -41,7 +41,8 @@ class RunOptions:
     def __post_init__(self) -> None:
         name = backend_name(self.backend)
         if self.simulator is not None:
-            if name not in ("auto", owner := owner_of(self.simulator)):
+            owner = owner_of(self.simulator)
+            if name not in ("auto", owner):
                 raise InputError(
                     f"--simulator {self.simulator} is for --backend {owner}, not {name}; change one of them"
                 )
@@ -84,17 +85,18 @@ def working(
     asked: Facts | None = None,
     resources: Resources | None = None,
 ) -> Iterator[list[Resources]]:
-    """The resources for each output, with its journal; or, if there is none, without."""
+    """Gives the resources for each output, each with its journal. With no output, it gives one set without."""
     resources = resources or running.resources()
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # Its last bits depend on how many threads it has.
         journals = [stack.enter_context(journal.keeping(output, inputs, asked or {})) for output in outputs]
-        for own in journals:
-            own.contents = journals[0].contents  # The first scans for all.
+        for other in journals[1:]:
+            other.contents = journals[0].contents  # The first scans for all.
         if running.cluster:
             from .cluster import connected
 
-            paths, marks = [path.absolute() for path in inputs()], [one.mark.absolute() for one in journals]
+            paths = [path.absolute() for path in inputs()]
+            marks = [output_journal.mark.absolute() for output_journal in journals]
             cluster = connected(running.cluster, paths, marks, running.threads, running.memory_bytes)
             resources = replace(resources, cluster=stack.enter_context(cluster))
-        yield [replace(resources, journal=own) for own in journals] or [resources]
+        yield [replace(resources, journal=output_journal) for output_journal in journals] or [resources]

@@ -12,7 +12,7 @@ from ..sources.gguf.parts import named_parts, whole_path
 from ..sources.side_files import is_loaded_with_weights
 from ..targets import find_artifact
 from ..targets.target import Target
-from .record import Artifact, Record, failure_path, is_record, record_path
+from .record import Record, RecordedFile, failure_path, is_record, record_path
 from .verification import is_intact
 
 _OF_THE_SYSTEM = ("lost+found", ".DS_Store")
@@ -38,7 +38,7 @@ class Output:
 
     def _read_records(self) -> None:
         """A run that was killed as its files took their places has left their record unfinished."""
-        self._recorded: list[Artifact] = []
+        self._recorded: list[RecordedFile] = []
         if self.path.name not in ("", ".."):
             for record in (record_path(self.path), partial_of(record_path(self.path))):
                 with suppress(InputError):

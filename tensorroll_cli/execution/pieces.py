@@ -1,4 +1,4 @@
-"""A piece is a window of one output's rows. These are the lists that say what making them all takes."""
+"""A piece is a window of one output's rows. This lists a program's pieces, and schedules the ops that make them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,7 +46,9 @@ class Step(NamedTuple):
 
 
 @dataclass(slots=True)
-class Trace:
+class PieceTrace:
+    """What the ops have done for one piece."""
+
     steps: list[Step] = field(default_factory=list)
     """The EMIT's is the last, and its digest is of the piece's bytes."""
     worker: str | None = None
@@ -62,20 +64,26 @@ class Trace:
 
 
 def with_long_rows_cut(ops: Sequence[AnyOp], types: Types) -> dict[str, ValueType]:
-    """What is only copied, and has rows too long for a piece, is taken as a column."""
+    """A tensor that is only copied, and whose rows are too long for a piece, is taken as one column."""
     loads = {op.outputs[0]: op for op in ops if isinstance(op, Load) and op.params.tensor and not op.params.format}
-    uses, cut = Counter(name for op in ops for name in op.inputs), dict(types)
+    uses = Counter(name for op in ops for name in op.inputs)
+    cut = dict(types)
     for op in ops:
-        if isinstance(op, Emit) and (source := op.inputs[0]) in loads and uses[source] == 1:
-            value, format = types[source], BYTE if types[source].form else types[source].format
-            if value.row_bytes > 4 * CHUNK_WEIGHTS and not uses[op.outputs[0]]:
-                cut[source] = cut[op.outputs[0]] = ValueType((value.bytes // format.block_bytes, 1), format)
+        if not isinstance(op, Emit):
+            continue
+        source = op.inputs[0]
+        value = types[source]
+        is_only_copied = source in loads and uses[source] == 1 and not uses[op.outputs[0]]
+        if is_only_copied and value.row_bytes > 4 * CHUNK_WEIGHTS:
+            format = BYTE if value.form else value.format
+            cut[source] = cut[op.outputs[0]] = ValueType((value.bytes // format.block_bytes, 1), format)
     return cut
 
 
-def families(ops: Sequence[AnyOp]) -> list[dict[int, AnyOp]]:
+def subgraphs(ops: Sequence[AnyOp]) -> list[dict[int, AnyOp]]:
     """For each op, the ops that it is connected to."""
-    roots, seq_of = list(range(len(ops))), {op.outputs[0]: seq for seq, op in enumerate(ops)}
+    roots = list(range(len(ops)))
+    seq_of = {op.outputs[0]: seq for seq, op in enumerate(ops)}
 
     def root(seq: int) -> int:
         while roots[seq] != seq:
@@ -85,10 +93,10 @@ def families(ops: Sequence[AnyOp]) -> list[dict[int, AnyOp]]:
     for seq, op in enumerate(ops):
         for name in op.inputs:
             roots[root(seq)] = root(seq_of[name])
-    found: dict[int, dict[int, AnyOp]] = defaultdict(dict)
+    by_root: dict[int, dict[int, AnyOp]] = defaultdict(dict)
     for seq, op in enumerate(ops):
-        found[root(seq)][seq] = op
-    return [found[root(seq)] for seq in range(len(ops))]
+        by_root[root(seq)][seq] = op
+    return [by_root[root(seq)] for seq in range(len(ops))]
 
 
 def list_pieces(manifest: ProgramManifest, types: Types) -> list[Piece]:
@@ -107,18 +115,21 @@ class Schedule:
     across: frozenset[str]
     """Values whose windows are of columns, and the transposes that turn those into rows."""
     evaluations: Counter[str]
+    """How often each value is made."""
     uses: Counter[str]
+    """How often each is read."""
 
 
 def make_schedule(
     ops: Ops, types: Types, pieces: Iterable[Piece], across: Iterable[str] = (), held: Iterable[str] = ()
 ) -> Schedule:
-    """`across` are the values that may be so; `held` must be."""
+    """The values in `across` may be read by columns, and those in `held` must be made whole."""
     uses = Counter(ops[piece.seq].outputs[0] for piece in pieces)
     evaluations: Counter[str] = Counter()
     held, across = set(held), set(across)
     for op in reversed(list(ops.values())):
-        if not uses[name := op.outputs[0]]:
+        name = op.outputs[0]
+        if not uses[name]:
             continue
         if not (by_rows(op, types) or (isinstance(op, Transpose) and name in across)):
             held.add(name)

@@ -22,17 +22,19 @@ from ..statistics import Statistics
 from ..targets.artifact import AGAINST, Artifact, Restorable
 from .evaluator import Evaluator
 from .operations import Operations
-from .pieces import Piece, Trace, make_schedule
+from .pieces import Piece, PieceTrace, make_schedule
 
 
 class RestoredWeights:
     def __init__(self, artifact: Artifact, model: Model, backend: Backend) -> None:
         """Fails at once unless the artifact holds this model, whole. Without a family, it must keep the names."""
-        self.artifact, self._language = artifact, model.language("evaluated") if model.has_family else None
+        self.artifact = artifact
+        self._language = model.language("evaluated") if model.has_family else None
         self._values = partial(restored_values, artifact.path, backend=backend)
         self._bare_name = (self._language.family if self._language else Family).bare_name
-        self._found = {self._bare_name(one.name): one for one in artifact.restorables(self._language)}
-        self._stack, self._tensors = lru_cache(maxsize=1)(self._values), model.tensors
+        self._stored = {self._bare_name(tensor.name): tensor for tensor in artifact.restorables(self._language)}
+        self._stack = lru_cache(maxsize=1)(self._values)
+        self._tensors = model.tensors
         self._parts = defaultdict[str, list[Parameter]](list)
         for parameter in model.description("evaluated").parameters:
             self._holder(parameter)
@@ -42,29 +44,27 @@ class RestoredWeights:
         return self.artifact.differences(self._language) if self._language else []
 
     def _holder(self, parameter: Parameter) -> tuple[Restorable, bool]:
-        """And whether that is a stack which the parameter is part of. A head that is left out is the embedding."""
-        bare_name, source, whole = (
-            self._bare_name,
-            parameter.source,
-            self._tensors.get(parameter.source_names[-1], parameter.source),
-        )
-        names = {bare_name(whole.name): whole, bare_name(source.name): source, parameter.name: source}
+        """The stored tensor that holds it, and whether that is a stack. A head that is left out is the embedding."""
+        source = parameter.source
+        whole = self._tensors.get(parameter.source_names[-1], source)
+        names = {self._bare_name(whole.name): whole, self._bare_name(source.name): source, parameter.name: source}
         for name, tensor in reversed(names.items()):
-            one = self._found.get(name)
-            if one and one.dtype in ARRAY_TYPES and one.restored_shape == tensor.shape:
-                return one, tensor is not source
-        if self._language and parameter.role == HEAD and parameter.name not in self._found:
+            stored = self._stored.get(name)
+            if stored and stored.dtype in ARRAY_TYPES and stored.restored_shape == tensor.shape:
+                return stored, tensor is not source
+        if self._language and parameter.role == HEAD and parameter.name not in self._stored:
             return self._holder(self._language.embedding)
         raise InputError(f"{self.artifact.path}: it has no {source.name} of the shape {list(source.shape)}; {AGAINST}")
 
     def of(self, tensor: Tensor) -> Floats:
-        """What stands for a tensor of the checkpoint. One that the artifact has no place for is as it was."""
-        if len(parts := self._parts[tensor.name]) == 1 and parts[0].source.shape == tensor.shape:
+        """The values that stand for a tensor of the checkpoint. If the artifact has no place for it, its own."""
+        parts = self._parts[tensor.name]
+        if len(parts) == 1 and parts[0].source.shape == tensor.shape:
             return self._of_parameter(parts[0])
         values = widened(tensor.read(range(as_matrix(tensor.shape)[0]))).reshape(tensor.shape)
-        for one in parts:
-            place = _place(one.within, values) if one.within else values
-            place[...] = self._of_parameter(one).reshape(place.shape)
+        for part in parts:
+            place = _place(part.within, values) if part.within else values
+            place[...] = self._of_parameter(part).reshape(place.shape)
         return values
 
     def _of_parameter(self, parameter: Parameter) -> Floats:
@@ -75,9 +75,10 @@ class RestoredWeights:
 
     def own_head(self) -> Floats | None:
         """Another tool may store a head where the source ties it to the embedding."""
-        if self._language and not self._language.head and (head := self._found.get(self._language.family.head().name)):
-            return self._values(head)
-        return None
+        if not self._language or self._language.head:
+            return None
+        head = self._stored.get(self._language.family.head().name)
+        return self._values(head) if head else None
 
 
 def _place(view: View, whole: Floats) -> Floats:
@@ -89,16 +90,18 @@ def _place(view: View, whole: Floats) -> Floats:
 
 def restored_values(path: Path, tensor: Restorable, backend: Backend) -> Floats:
     ir, stored = restoring_ir(path, [tensor])
-    ops, types = dict(enumerate(ir.ops)), value_types(ir.ops, stored)
+    ops = dict(enumerate(ir.ops))
+    types = value_types(ir.ops, stored)
     emitted = {seq: types[op.outputs[0]] for seq, op in ops.items() if isinstance(op, Emit)}
-    bands = {seq: windows(one.rows, window_rows(one.shape)) for seq, one in emitted.items()}
-    pieces = [Piece(seq, rows, 0, ()) for seq, own in bands.items() for rows in own]
+    bands = {seq: windows(value.rows, window_rows(value.shape)) for seq, value in emitted.items()}
+    pieces = [Piece(seq, rows, 0, ()) for seq, row_windows in bands.items() for rows in row_windows]
     schedule = make_schedule(ops, types, pieces)
     operations = Operations(types, stored, Statistics(stored), schedule)
     evaluator = Evaluator(ops, lambda seq: backend, types, schedule, operations)
     values = np.empty(tensor.restored_shape, np.float32)
     rest = values.reshape(-1)
     for piece in pieces:
-        made = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, Trace())
-        rest[: made.size], rest = widened(made).reshape(-1), rest[made.size :]
+        made = evaluator.rows(ops[piece.seq].outputs[0], piece.rows, PieceTrace())
+        rest[: made.size] = widened(made).reshape(-1)
+        rest = rest[made.size :]
     return values

@@ -32,7 +32,7 @@ class OpRecord(Document):
     reason: str | None = None
 
 
-class Artifact(Document):
+class RecordedFile(Document):
     path: str
     """Relative to the record's folder."""
     bytes: StatedSize
@@ -70,11 +70,16 @@ class Planned(Document):
         if not (plan.signature and plan.curve) or plan.edited:
             return None
         unplaced = {name: entry.loss for name, entry in plan.tensors.items() if entry.loss}
-        sources, losses = dict[str, list[str]](), dict[str, float]()
+        sources: dict[str, list[str]] = {}
+        losses: dict[str, float] = {}
         for op in ir.ops:
-            loaded = [op.params.tensor] if isinstance(op, Load) and op.params.tensor is not None else []
-            sources[op.outputs[0]] = names = loaded or [one for value in op.inputs for one in sources[value]]
-            if isinstance(op, Emit) and (loss := sum(unplaced.pop(name, 0) for name in names)):
+            if isinstance(op, Load) and op.params.tensor is not None:
+                names = [op.params.tensor]
+            else:
+                names = [name for value in op.inputs for name in sources[value]]
+            sources[op.outputs[0]] = names
+            loss = sum(unplaced.pop(name, 0) for name in names) if isinstance(op, Emit) else 0
+            if isinstance(op, Emit) and loss:
                 losses[op.tensor] = losses.get(op.tensor, 0) + loss
         known = {"budget": plan.budget, "overhead": plan.overhead, "measured_kl": plan.measured_kl}
         return cls(
@@ -91,7 +96,7 @@ class Record(Document):
     threads: int
     seconds: float
     error: str | None = None
-    artifacts: tuple[Artifact, ...] = ()
+    artifacts: tuple[RecordedFile, ...] = ()
     formats: dict[str, FormatShare] = {}
     trace: GateTrace | None = None
     """Of a program for a simulator, whether it ran or not."""
@@ -107,8 +112,8 @@ class Record(Document):
     @property
     def weight_bytes(self) -> int:
         """What a budget covers."""
-        weights = [one for one in self.artifacts if holds_weights(one.path.split("/", 1)[-1])]
-        return sum(one.bytes for one in (weights if self.artifacts[1:] else self.artifacts))
+        weights = [file for file in self.artifacts if holds_weights(file.path.split("/", 1)[-1])]
+        return sum(file.bytes for file in (weights if self.artifacts[1:] else self.artifacts))
 
     @classmethod
     def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:

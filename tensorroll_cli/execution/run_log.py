@@ -12,11 +12,11 @@ from ..backends.circuits.trace import GateTrace
 from ..ir.ops import Emit, Gemm, Quantize
 from ..ir.program import ProgramManifest
 from ..ir.values import ValueType
-from .pieces import Piece, Schedule, Step, Trace
+from .pieces import Piece, PieceTrace, Schedule, Step
 from .record import OpRecord, Worker, without_folders
 
 
-def cause(error: BaseException) -> str:
+def failure_reason(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     message = str(error.strerror if isinstance(error, OSError) and error.strerror else error)
@@ -36,8 +36,9 @@ class RunLog:
         for index, circuit in enumerate(gates.circuits if gates else ()):
             for seq in circuit.ops:
                 self._circuits[seq].append(index)
-        self._manifest, self._types, self._needed, self._held = manifest, types, schedule.evaluations, schedule.held
-        self.traces = {piece: Trace() for piece in pieces}
+        self._manifest, self._types = manifest, types
+        self._needed, self._held = schedule.evaluations, schedule.held
+        self.traces = {piece: PieceTrace() for piece in pieces}
         self.resumed = 0
         self.failures: dict[int, str] = {}
         self.checksums: dict[int, str] = {}
@@ -50,10 +51,11 @@ class RunLog:
         trace = self.traces[piece]
         trace.steps = [step for step in trace.steps if step.seq != piece.seq]
         if error:
-            self.failures[piece.seq if trace.running is None else trace.running] = cause(error)
+            self.failures[piece.seq if trace.running is None else trace.running] = failure_reason(error)
 
     def workers(self) -> tuple[Worker, ...]:
-        pieces, devices = Counter[str](), defaultdict[str, set[str]](set)
+        pieces: Counter[str] = Counter()
+        devices: dict[str, set[str]] = defaultdict(set)
         for trace in self.traces.values():
             if trace.worker:
                 pieces[trace.worker] += 1
@@ -62,39 +64,48 @@ class RunLog:
             Worker(name=name, pieces=pieces[name], devices=tuple(sorted(devices[name]))) for name in sorted(pieces)
         )
 
-    def ops(self, stopped: str | None) -> tuple[OpRecord, ...]:
-        """An op was executed only if it has done its share of every piece that needs it."""
+    def _steps_by_op(self) -> dict[int, list[Step]]:
         steps: dict[int, list[Step]] = defaultdict(list)
         for trace in self.traces.values():
             for step in trace.steps:
                 # A value that is made whole is made again after a resume, and by each worker that needs it.
                 if not (steps[step.seq] and self._manifest.ir.ops[step.seq].outputs[0] in self._held):
                     steps[step.seq].append(step)
-        needed = self._needed
+        return steps
+
+    def _not_executed(self, seq: int, done: int, needed: int, stopped: str | None) -> dict[str, Any]:
+        begun = f" after {done} of {needed} pieces" if done else ""
+        states = {name: state for name, state in self.source_states.items() if seq in self._manifest.sources[name]}
+        sources = "".join(f"; {name}: {state}" for name, state in states.items())
+        outcome: dict[str, Any] = {"state": "NOT EXECUTED", "reason": f"the run stopped{begun}: {stopped}{sources}"}
+        if states:
+            outcome["detail"] = {"sources": states}
+        return outcome
+
+    def ops(self, stopped: str | None) -> tuple[OpRecord, ...]:
+        """An op was executed only if it has done its share of every piece that needs it."""
+        ops = self._manifest.ir.ops
+        steps = self._steps_by_op()
 
         # A fused op has run only once the op that carries its gates has.
-        ops, carriers = self._manifest.ir.ops, dict[int, int]()
+        carriers: dict[int, int] = {}
         consumers = {name: seq for seq, op in enumerate(ops) for name in op.inputs}
         for seq, op in reversed(list(enumerate(ops))):
-            if self._types[op.outputs[0]].wires.waiting and (after := consumers.get(op.outputs[0])):
+            after = consumers.get(op.outputs[0])
+            if after and self._types[op.outputs[0]].wires.waiting:
                 carriers[seq] = carriers.get(after, after)
                 steps[seq] = steps[seq] if steps[after] else []
 
         records = []
-        for seq, (op, backend) in enumerate(zip(self._manifest.ir.ops, self._manifest.placement, strict=True)):
+        for seq, (op, backend) in enumerate(zip(ops, self._manifest.placement, strict=True)):
+            needed = self._needed[op.outputs[0]]
             outcome: dict[str, Any]
             if seq in self.failures:
                 outcome = {"state": "FAILED", "reason": self.failures[seq]}
-            elif not needed[op.outputs[0]]:
+            elif not needed:
                 outcome = {"state": "NOT EXECUTED", "reason": "no EMIT depends on it"}
-            elif len(steps[seq]) < needed[op.outputs[0]]:
-                begun = f" after {len(steps[seq])} of {needed[op.outputs[0]]} pieces" if steps[seq] else ""
-                states = {
-                    name: state for name, state in self.source_states.items() if seq in self._manifest.sources[name]
-                }
-                sources = "".join(f"; {name}: {state}" for name, state in states.items())
-                outcome = {"state": "NOT EXECUTED", "reason": f"the run stopped{begun}: {stopped}{sources}"}
-                outcome |= {"detail": {"sources": states}} if states else {}
+            elif len(steps[seq]) < needed:
+                outcome = self._not_executed(seq, len(steps[seq]), needed, stopped)
             else:
                 ms = round(1000 * sum(step.seconds for step in steps[seq]), 3)
                 detail = self._detail(seq, steps[seq])

@@ -20,7 +20,7 @@ from ..backends.protocol import Settings
 from ..ir.circuits import trace_of
 from ..ir.lowering import check_program, expected_sources
 from ..ir.padding import zeros_added
-from ..ir.program import Program
+from ..ir.program import Program, ProgramOutput
 from ..ir.windowing import read_across
 from ..ir.work import work_of
 from ..models import Model
@@ -37,12 +37,12 @@ from ..targets import target_named
 from ..targets.shards import holds_weights
 from .checksums import checksums
 from .destination import Destination
-from .encoding import Encoding
 from .output import Output
+from .pending_pieces import PendingPieces
 from .piece_writer import PieceWriter
-from .pieces import families, list_pieces, make_schedule, with_long_rows_cut
-from .record import Artifact, Planned, Record, failure_path, format_shares, record_path, without_paths
-from .run_log import RunLog, cause
+from .pieces import list_pieces, make_schedule, subgraphs, with_long_rows_cut
+from .record import FormatShare, Planned, Record, RecordedFile, failure_path, format_shares, record_path, without_paths
+from .run_log import RunLog, failure_reason
 from .trailing_hasher import TrailingHasher
 
 
@@ -61,9 +61,11 @@ class Run:
 
         `statistics` are those that the program names, if they are open already.
         """
-        self._program, self._manifest, self._model, self._output = program, program.manifest, model, output.path
-        self._resources, self._target = resources, target_named(program.manifest.target)
-        manifest, ops = self._manifest, self._manifest.ir.ops
+        manifest = program.manifest
+        ops = manifest.ir.ops
+        self._program, self._manifest, self._model, self._resources = program, manifest, model, resources
+        self._output = output.path
+        self._target = target_named(manifest.target)
         self._types = check_program(program, model)
         statistics = statistics or Statistics(model, manifest.ir.guide_files)
         types = with_long_rows_cut(ops, self._types)
@@ -73,41 +75,44 @@ class Run:
         if self._gates and resources.cluster:
             raise InputError(f"--cluster: {manifest.backend} simulates on this host only; leave it out")
         self._log = RunLog(manifest, self._types, pieces, schedule, self._gates)
-        names = {manifest.backend, *manifest.placement, *["auto"] * workers_choose_backend}
-        work = work_of(ops, self._types) if workers_choose_backend else None
+        names = {manifest.backend, *manifest.placement}
+        work = None
+        if workers_choose_backend:
+            names.add("auto")
+            work = work_of(ops, self._types)
         self._backends = {name: LazyBackend(name, settings, work) for name in names}
         self._destination = Destination(manifest, output)
         self._files = self._destination.unfinished
         writer = PieceWriter(
-            families(ops), manifest.placement, self._backends, types, schedule, model, statistics, self._files
+            subgraphs(ops), manifest.placement, self._backends, types, schedule, model, statistics, self._files
         )
-        self._encoding = Encoding(writer, pieces, self._log, resources)
-        self._encoding.check_memory()
+        self._pending = PendingPieces(writer, pieces, self._log, resources)
+        self._pending.check_memory()
         self._started = time.perf_counter()
 
     def execute(self, planned: Planned | None = None) -> Record:
         program = xxhash.xxh3_128_hexdigest(self._manifest.as_bytes())
         facts = {"the plan": program, "the back end": self._manifest.backend}
-        kept = self._resources.section(self._target.activity, facts)
+        section = self._resources.section(self._target.activity, facts)
         outputs = *self._destination.finished, record_path(self._output)
-        if kept.done.get("finished") == list(map(stamp, outputs)):
+        if section.done.get("finished") == list(map(stamp, outputs)):
             return Record.read(outputs[-1])
-        record = self._attempt(kept, planned)
-        kept.add("finished", list(map(stamp, outputs)))
+        record = self._attempt(section, planned)
+        section.add("finished", list(map(stamp, outputs)))
         return record
 
-    def _attempt(self, kept: Section, planned: Planned | None) -> Record:
+    def _attempt(self, section: Section, planned: Planned | None) -> Record:
         # The record is staged first and lands last, so it never describes a file that is not there.
         with replacing(record_path(self._output)) as record_file:
             try:
                 self._open_backends()
                 self._check_time()
-                with self._destination.filling(afresh=not kept.done):
-                    record = self._record(self._write(kept)).model_copy(update={"planned": planned})
+                with self._destination.filling(afresh=not section.done):
+                    record = self._record(self._write(section)).model_copy(update={"planned": planned})
                     write_at(record_file, record.as_bytes(), 0)
             except BaseException as error:
                 with suppress(OSError, TensorRollError):  # A full disk may not hold this either.
-                    self._record(error=cause(error)).write(failure_path(self._output))
+                    self._record(error=failure_reason(error)).write(failure_path(self._output))
                 if isinstance(error, OSError):
                     raise explained(error, self._output) from error
                 raise
@@ -115,7 +120,8 @@ class Run:
         return record
 
     def _open_backends(self) -> None:
-        manifest, present = self._manifest, self._program.sources
+        manifest = self._manifest
+        present = self._program.sources
         expected = expected_sources(manifest, self._types)
         try:
             for backend in () if self._resources.cluster else self._backends.values():
@@ -142,86 +148,101 @@ class Run:
             raise
         except TensorRollError as error:  # The device is there, but full or lost, so the first op placed on it fails.
             if manifest.backend in manifest.placement:
-                self._log.failures[manifest.placement.index(manifest.backend)] = cause(error)
+                self._log.failures[manifest.placement.index(manifest.backend)] = failure_reason(error)
             raise
 
     def _check_time(self) -> None:
         backend = self._backends[self._manifest.backend].backend
-        circuits = [one for one in self._gates.circuits if one.blocks] if self._gates else []
+        circuits = [circuit for circuit in self._gates.circuits if circuit.blocks] if self._gates else []
         if circuits and isinstance(backend, SimulatorBackend):
-            fewer = "fewer shots, " * any(one.shots for one in circuits)
+            fewer = "fewer shots, " if any(circuit.shots for circuit in circuits) else ""
             backend.check_time(
                 circuits,
                 f"use {fewer}more cores or fewer QUANTUM-ENCODED tensors; or use --backend cpu, whose butterfly "
                 f"computes the same gates, and check the container with `verify --backend {backend.name} --blocks 32`",
             )
 
-    def _write(self, kept: Section) -> tuple[Artifact, ...]:
+    def _write(self, section: Section) -> tuple[RecordedFile, ...]:
         manifest = self._manifest
         check_space(self._output, manifest.bytes)
         unchanged = Jobs[tuple[Tensor, Chunks]](
             "Comparing", _check_twin, key=lambda job: f"twin {job[0].name}", size=lambda job: job[0].bytes
         )
         twins = [(self._model.tensor(name), chunks) for name, chunks in manifest.ir.merged.items()]
-        unchanged.run(twins, kept, self._resources)
+        unchanged.run(twins, section, self._resources)
         for index, file in enumerate(self._program.files):
             with self._destination.opened(index) as descriptor:
                 os.ftruncate(descriptor, file.bytes)
-        kept.data = self._destination.root
-        self._encoding.resume(kept)
+        section.data = self._destination.root
+        self._pending.resume(section)
         files = [(path, file.bytes) for path, file in zip(self._files, self._program.files, strict=True)]
         if self._target.checksummed:
             # A file's digest starts with its header, which holds the tensors' digests.
-            self._encoding.finish(self._target.activity, kept)
-            self._seal(kept)
+            self._pending.write_all(self._target.activity, section)
+            self._seal(section)
             digests = checksums([(path, range(size)) for path, size in files], self._resources)
         else:
             self._write_headers({})
-            with TrailingHasher(files, self._encoding.left) as follower:
-                self._encoding.finish(self._target.activity, kept, follower.written)
-                digests = follower.digests()
+            with TrailingHasher(files, self._pending.left) as hasher:
+                self._pending.write_all(self._target.activity, section, hasher.written)
+                digests = hasher.digests()
         return tuple(
-            Artifact(path=self._destination.label(index), bytes=size, sha256=digest.hex())
+            RecordedFile(path=self._destination.label(index), bytes=size, sha256=digest.hex())
             for index, ((_, size), digest) in enumerate(zip(files, digests, strict=True))
         )
 
-    def _seal(self, kept: Section) -> None:
-        manifest, target = self._manifest, self._target
+    def _stored_tensors(self) -> list[list[ProgramOutput]]:
+        """The outputs that make up each tensor in the file: one, unless the target joins a tensor's parts."""
         parts = defaultdict(list)
-        for out in manifest.outputs:
-            parts[out.tensor if target.joins_parts else out.seq].append(out)
-        outputs = [own[0].model_copy(update={"bytes": sum(out.bytes for out in own)}) for own in parts.values()]
-        spans = [
-            (self._files[out.file or 0], range(out.offset, out.offset + rounded(out.bytes, target.alignment)))
-            for out in outputs
-        ]
-        by_file = defaultdict(list)
-        for out, (_, span) in zip(outputs, spans, strict=True):
-            if padding := len(span) - out.bytes:
-                with self._destination.opened(out.file or 0) as descriptor:
-                    write_at(descriptor, bytes(padding), out.offset + out.bytes)
+        for output in self._manifest.outputs:
+            parts[output.tensor if self._target.joins_parts else output.seq].append(output)
+        return list(parts.values())
+
+    def _seal(self, section: Section) -> None:
+        """Writes the padding after each tensor, and then the headers with the tensors' checksums."""
+        tensors = self._stored_tensors()
+        spans = []
+        for parts in tensors:
+            file, start = parts[0].file or 0, parts[0].offset
+            size = sum(part.bytes for part in parts)
+            padded_size = rounded(size, self._target.alignment)
+            spans.append((self._files[file], range(start, start + padded_size)))
+            if padded_size > size:
+                with self._destination.opened(file) as descriptor:
+                    write_at(descriptor, bytes(padded_size - size), start + size)
         Thread(target=_flush, args=(self._destination.root,), daemon=True).start()
-        for own, digest in zip(parts.values(), checksums(spans, self._resources, kept), strict=True):
-            by_file[own[0].file or 0].append(digest)
-            self._log.checksums |= {out.seq: digest.hex() for out in own}
+        by_file = defaultdict(list)
+        for parts, digest in zip(tensors, checksums(spans, self._resources, section), strict=True):
+            by_file[parts[0].file or 0].append(digest)
+            self._log.checksums |= {part.seq: digest.hex() for part in parts}
         self._write_headers(by_file)
 
     def _write_headers(self, digests: Mapping[int, Sequence[bytes]]) -> None:
-        """Given those of each file's tensors."""
+        """`digests` has those of each file's tensors."""
         headers = io.BytesIO(self._program.header)
         for index, file in enumerate(self._program.files):
-            header, sealed = headers.read(file.header_bytes), not self._manifest.files or holds_weights(file.name)
+            header = headers.read(file.header_bytes)
+            if not self._manifest.files or holds_weights(file.name):
+                header = self._target.seal(header, digests.get(index, ()))
             with self._destination.opened(index) as descriptor:
-                write_at(descriptor, self._target.seal(header, digests.get(index, ())) if sealed else header, 0)
+                write_at(descriptor, header, 0)
 
-    def _record(self, artifacts: tuple[Artifact, ...] = (), error: str | None = None) -> Record:
-        manifest, backend = self._manifest, self._backends[self._manifest.backend].backend
-        parts: dict[object, tuple[str, int, int]] = {}
-        zeros = zeros_added(ops := manifest.ir.ops, self._types)
-        for out in manifest.outputs:
-            own = math.prod(out.shape) - zeros.get(ops[out.seq].outputs[0], 0)
-            _, weights, size = parts.get(key := out.tensor if self._target.joins_parts else out.seq, ("", 0, 0))
-            parts[key] = out.format, weights + own, size + out.bytes
+    def _format_shares(self) -> dict[str, FormatShare]:
+        """Zeros that were added as padding are not counted as weights."""
+        ops = self._manifest.ir.ops
+        zeros = zeros_added(ops, self._types)
+
+        def weights(part: ProgramOutput) -> int:
+            return math.prod(part.shape) - zeros.get(ops[part.seq].outputs[0], 0)
+
+        return format_shares(
+            (parts[-1].format, sum(map(weights, parts)), sum(part.bytes for part in parts))
+            for parts in self._stored_tensors()
+        )
+
+    def _record(self, artifacts: tuple[RecordedFile, ...] = (), error: str | None = None) -> Record:
+        manifest = self._manifest
+        backend = self._backends[manifest.backend].backend
         return Record(
             tensorroll=__version__,
             target=manifest.target,
@@ -231,7 +252,7 @@ class Run:
             seconds=round(time.perf_counter() - self._started, 3),
             error=error,
             artifacts=artifacts,
-            formats=format_shares(parts.values()) if artifacts else {},
+            formats=self._format_shares() if artifacts else {},
             trace=self._gates,
             simulated_blocks=sum(backend.simulated) if isinstance(backend, SimulatorBackend) else None,
             resumed_pieces=self._log.resumed or None,

@@ -17,10 +17,13 @@ class TrailingHasher:
 
     def __init__(self, files: Sequence[tuple[Path, int]], pieces: Iterable[Piece]) -> None:
         """Each file with its size, and the pieces that are still to be written."""
-        self._files, self._changed, self._stopped = files, Condition(), False
-        self._awaited = sorted(((one.file, span.start) for one in pieces for span in one.spans), reverse=True)
+        self._files = files
+        self._changed = Condition()
+        self._stopped = False
+        self._awaited = sorted(((piece.file, span.start) for piece in pieces for span in piece.spans), reverse=True)
         self._written: set[tuple[int, int]] = set()
-        self._digests, self._failures = [hashlib.sha256() for _ in files], list[OSError]()
+        self._digests = [hashlib.sha256() for _ in files]
+        self._failures: list[OSError] = []
         steps = (self._hash, _READ_BYTES), (self._flush, _FLUSH_BYTES)
         self._threads = [Thread(target=self._follow, args=step, daemon=True) for step in steps]
 
@@ -55,7 +58,8 @@ class TrailingHasher:
             for index, (path, size) in enumerate(self._files):
                 with path.open("rb", buffering=0) as file:
                     for start in range(0, size, length):
-                        if not self._reaches(index, stop := min(start + length, size)):
+                        stop = min(start + length, size)
+                        if not self._reaches(index, stop):
                             return
                         step(index, file.fileno(), range(start, stop))
         except OSError as error:

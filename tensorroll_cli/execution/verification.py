@@ -11,10 +11,9 @@ from ..runtime.jobs import Resources
 from ..runtime.journal import Section
 from ..runtime.memory import Footprint
 from ..sources.file_type import file_type
-from ..targets import artifact as targets
-from ..targets.artifact import Checksums
+from ..targets.artifact import Artifact, Checksums
 from .checksums import Span, checksums
-from .record import Artifact, Record, record_path
+from .record import Record, RecordedFile, record_path
 from .replay import Replay
 
 
@@ -24,7 +23,7 @@ class Verification(Document):
     bytes: int
     sha256: str
     """Of the first file, where `files` lists several."""
-    files: tuple[Artifact, ...] | None = None
+    files: tuple[RecordedFile, ...] | None = None
     tensors_checked: int
     record: str | None
     """The record that it was compared with."""
@@ -32,7 +31,8 @@ class Verification(Document):
     replay: Replay | None = None
 
 
-def _contents(artifact: targets.Artifact, file: Path) -> Checksums:
+def _stated_checksums(artifact: Artifact, file: Path) -> Checksums:
+    """Those inside the file. A header that is too damaged to state any becomes a problem, and not an error."""
     try:
         return artifact.checksums(file)
     except DamagedError as error:
@@ -40,39 +40,45 @@ def _contents(artifact: targets.Artifact, file: Path) -> Checksums:
         return Checksums({}, {}, (cause,))
 
 
-def _checked(
-    contents: Mapping[Path, Checksums], wholes: Sequence[Span], resources: Resources, kept: Section | None = None
+def _check(
+    stated: Mapping[Path, Checksums], wholes: Sequence[Span], resources: Resources, section: Section | None = None
 ) -> tuple[list[str], list[bytes]]:
-    """The files' problems, and the digests of `wholes`."""
-    spans = [(path, span) for path, own in contents.items() for span in own.spans.values()]
-    digests = iter(checksums([*wholes, *spans], resources, kept))
-    of_wholes, problems = list(islice(digests, len(wholes))), []
-    for path, own in contents.items():
-        found = own.problems(dict(zip(own.spans, islice(digests, len(own.spans)), strict=True)))
-        problems += [f"{path.name}: " * (len(contents) > 1) + problem for problem in found]
+    """The files' problems, and the digests of `wholes`, which are taken in the same pass."""
+    spans = [(path, span) for path, of_file in stated.items() for span in of_file.spans.values()]
+    digests = iter(checksums([*wholes, *spans], resources, section))
+    of_wholes = list(islice(digests, len(wholes)))
+    problems = []
+    for path, of_file in stated.items():
+        by_tensor = dict(zip(of_file.spans, islice(digests, len(of_file.spans)), strict=True))
+        prefix = f"{path.name}: " if len(stated) > 1 else ""
+        problems += [prefix + problem for problem in of_file.problems(by_tensor)]
     return problems, of_wholes
 
 
-def is_intact(artifact: targets.Artifact, file: Path, resources: Resources) -> bool:
+def is_intact(artifact: Artifact, file: Path, resources: Resources) -> bool:
     """Whether one of its files matches the checksums inside it."""
-    problems, _ = _checked({file: _contents(artifact, file)}, [], resources)
+    problems, _ = _check({file: _stated_checksums(artifact, file)}, [], resources)
     return not problems
 
 
-def refuse_damaged(artifact: targets.Artifact, resources: Resources, header_only: bool = False) -> None:
+def refuse_damaged(artifact: Artifact, resources: Resources, header_only: bool = False) -> None:
     """By the checksums inside it."""
     if len(artifact.ours) < len(artifact.files):
         cause = "it holds none of our checksums; give an artifact that tensorroll wrote"
         raise InputError(f"{artifact.path}: {file_type(artifact.path).fault or cause}")
-    contents = {file: _contents(artifact, file) for file in artifact.files}
-    contents = {file: own._replace(spans={}) if header_only else own for file, own in contents.items()}
-    if problems := _checked(contents, [], resources, resources.section("Checking"))[0]:
+    stated = {file: _stated_checksums(artifact, file) for file in artifact.files}
+    if header_only:
+        stated = {file: of_file._replace(spans={}) for file, of_file in stated.items()}
+    problems, _ = _check(stated, [], resources, resources.section("Checking"))
+    if problems:
         raise DamagedError(f"{artifact.path}: it is damaged: {'; '.join(problems)}; copy or build it again")
 
 
-def verify_artifact(artifact: targets.Artifact, resources: Resources) -> Verification:
-    path, files, problems = artifact.path, [*artifact.files], [f"{name} is missing" for name in artifact.missing]
-    ours, record, recorded = artifact.ours, None, record_path(artifact.written_as)
+def verify_artifact(artifact: Artifact, resources: Resources) -> Verification:
+    path, ours = artifact.path, artifact.ours
+    problems = [f"{name} is missing" for name in artifact.missing]
+    record = None
+    recorded = record_path(artifact.written_as)
     if recorded.exists():
         try:
             record = Record.read(recorded)
@@ -81,41 +87,48 @@ def verify_artifact(artifact: targets.Artifact, resources: Resources) -> Verific
     if not (ours or record):
         cause = "it holds no checksums and has no record beside it; tensorroll did not write it"
         raise InputError(f"{path}: {file_type(path).fault or cause}")
-    problems += [f"{file.name}: its checksums are missing" for file in files if ours and file not in ours]
+    problems += [f"{file.name}: its checksums are missing" for file in artifact.files if ours and file not in ours]
     companions = {}
     with suppress(DamagedError):  # The file's own check will say so.
         companions = artifact.companions()
     problems += [f"{name} is missing" for name in companions if not (path / name).is_file()]
-    named = {path / name: name for name in companions}
-    files += filter(Path.is_file, named)
+    companion_names = {path / name: name for name in companions}
+    files = [*artifact.files, *filter(Path.is_file, companion_names)]
 
-    contents = {file: _contents(artifact, file) for file in ours}
-    resources.memory.require(Footprint(4 << 20, "checking it"), 512 * sum(len(own.spans) for own in contents.values()))
-    found, digests = _checked(contents, [(file, range(file.stat().st_size)) for file in files], resources)
+    stated = {file: _stated_checksums(artifact, file) for file in ours}
+    tensor_count = sum(len(of_file.spans) for of_file in stated.values())
+    resources.memory.require(Footprint(4 << 20, "checking it"), 512 * tensor_count)
+    mismatches, digests = _check(stated, [(file, range(file.stat().st_size)) for file in files], resources)
     seen = [
-        Artifact(path=named.get(file, file.name), bytes=file.stat().st_size, sha256=digest.hex())
+        RecordedFile(path=companion_names.get(file, file.name), bytes=file.stat().st_size, sha256=digest.hex())
         for file, digest in zip(files, digests, strict=True)
     ]
-    problems += found
-    problems += [f"{one.path} has changed" for one in seen if companions.get(one.path, one.sha256) != one.sha256]
-    if record and (not problems or not seen[1:]):
+    problems += mismatches
+    problems += [f"{file.path} has changed" for file in seen if companions.get(file.path, file.sha256) != file.sha256]
+    if record and (not problems or len(seen) == 1):
         problems += _against_record(seen, record, recorded.name)
     return Verification(
         path=str(path),
         ok=not problems,
-        bytes=sum(one.bytes for one in seen if one.path not in companions),
+        bytes=sum(file.bytes for file in seen if file.path not in companions),
         sha256=seen[0].sha256,
-        files=tuple(seen) if seen[1:] else None,
-        tensors_checked=sum(len(own.spans) for own in contents.values()),
+        files=tuple(seen) if len(seen) > 1 else None,
+        tensors_checked=tensor_count,
         record=str(recorded) if record else None,
         problems=tuple(problems),
     )
 
 
-def _against_record(seen: Sequence[Artifact], record: Record, name: str) -> list[str]:
-    known, problems = {(one.bytes, one.sha256) for one in record.artifacts}, []
-    for one in (one for one in seen if (one.bytes, one.sha256) not in known):
-        sizes = [f" ({one.bytes:,} bytes, not {own.bytes:,})" for own in record.artifacts if own.bytes != one.bytes]
-        subject, size = (one.path, "") if seen[1:] or sizes[1:] else ("it", "".join(sizes))
-        problems.append(f"{subject} is not the file that {name} records{size}")
+def _against_record(seen: Sequence[RecordedFile], record: Record, name: str) -> list[str]:
+    known = {(file.bytes, file.sha256) for file in record.artifacts}
+    problems = []
+    for file in seen:
+        if (file.bytes, file.sha256) in known:
+            continue
+        other_sizes = [recorded.bytes for recorded in record.artifacts if recorded.bytes != file.bytes]
+        if len(seen) > 1 or len(other_sizes) > 1:
+            problems.append(f"{file.path} is not the file that {name} records")
+        else:
+            sizes = f" ({file.bytes:,} bytes, not {other_sizes[0]:,})" if other_sizes else ""
+            problems.append(f"it is not the file that {name} records{sizes}")
     return problems

@@ -24,7 +24,7 @@ LOCAL_SETTINGS = {"distributed.worker.profile.enabled": False}
 
 
 @dataclass(frozen=True)
-class Terms:
+class Requirements:
     """What a worker must agree with the command on."""
 
     versions: dict[str, str]
@@ -45,24 +45,30 @@ def versions() -> dict[str, str]:
     }
 
 
-def looks(paths: Iterable[Path]) -> dict[Path, str]:
+def file_states(paths: Iterable[Path]) -> dict[Path, str]:
+    """Each file's size and time, by which two hosts can tell that they see the same one."""
     return {path: f"{path.stat().st_size} {int(path.stat().st_mtime)}" for path in paths if path.exists()}
 
 
-def check(terms: Terms) -> None:
+def check(requirements: Requirements) -> None:
     for name, version in versions().items():
-        if version != terms.versions.get(name):
-            raise UnavailableError(f"it has {name} {version}, not {terms.versions.get(name)}; install the same on both")
-    seen, remedy = looks(terms.inputs), "mount one file system at the same path on every host"
-    for path, look in terms.inputs.items():
-        if seen.get(path) != look:
+        if version != requirements.versions.get(name):
+            raise UnavailableError(
+                f"it has {name} {version}, not {requirements.versions.get(name)}; install the same on both"
+            )
+    seen = file_states(requirements.inputs)
+    remedy = "mount one file system at the same path on every host"
+    for path, state in requirements.inputs.items():
+        if seen.get(path) != state:
             raise InputError(f"{path} is {'another file' if path in seen else 'not'} there; {remedy}")
-    if unseen := _unseen(terms.marks):
+    if unseen := _unseen(requirements.marks):
         raise InputError(f"it cannot write to the {unseen[0].parents[1]} that the command sees; {remedy}")
 
 
 def _unseen(marks: dict[Path, str]) -> list[Path]:
-    return [one for one, text in marks.items() if not (os.access(one, os.R_OK | os.W_OK) and one.read_text() == text)]
+    return [
+        path for path, text in marks.items() if not (os.access(path, os.R_OK | os.W_OK) and path.read_text() == text)
+    ]
 
 
 def check_run_lives(marks: dict[Path, str]) -> None:
@@ -71,8 +77,8 @@ def check_run_lives(marks: dict[Path, str]) -> None:
         raise CancelledError
 
 
-def require(terms: Terms, footprint: Footprint) -> None:
-    Memory(terms.cap).require(footprint)
+def require(requirements: Requirements, footprint: Footprint) -> None:
+    Memory(requirements.cap).require(footprint)
 
 
 @dataclass(frozen=True)
@@ -93,13 +99,14 @@ def serve(name: str, packed: bytes, task: bytes) -> list[object]:
     with _turn:
         if name not in _unpacked:
             _unpacked.clear()
-            terms, work = pickle.loads(zlib.decompress(packed))
-            check(terms)  # It may have joined since the others were checked.
+            requirements, work = pickle.loads(zlib.decompress(packed))
+            check(requirements)  # It may have joined since the others were checked.
             threadpool_limits(1, "blas")  # As in the command, for the same bytes.
-            room = Memory(terms.cap, own_process=True).room(footprint, get_worker().state.nthreads)
+            room = Memory(requirements.cap, own_process=True).room(footprint, get_worker().state.nthreads)
             _unpacked[name] = _Unpacked(work, Gate(room))
-        (found := _unpacked[name]).gate.enter(footprint)
+        unpacked = _unpacked[name]
+        unpacked.gate.enter(footprint)
     try:
-        return list(map(found.work, jobs))
+        return list(map(unpacked.work, jobs))
     finally:
-        found.gate.leave(footprint)
+        unpacked.gate.leave(footprint)

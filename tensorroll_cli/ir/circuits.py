@@ -14,11 +14,12 @@ from .ops import AnyOp, GateOp, Reconstruct
 from .values import ValueType
 
 Types = Mapping[str, ValueType]
-Reading = tuple[Gates, int | None]
+Readout = tuple[Gates, int | None]
 """Gates, and the shots that read them out."""
 
 
 def _added(before: StorageForm, after: StorageForm, shape: Shape) -> Iterator[tuple[Circuit, int]]:
+    """The circuits that `after` has in place of the leaves of `before`, each with its number of blocks."""
     if isinstance(before, Leaf):
         yield from circuits_in(after, shape)
     else:
@@ -26,9 +27,9 @@ def _added(before: StorageForm, after: StorageForm, shape: Shape) -> Iterator[tu
             yield from _added(old, new, inner)
 
 
-def gates_run(op: AnyOp, types: Types) -> Counter[Reading]:
+def gates_run(op: AnyOp, types: Types) -> Counter[Readout]:
     """The number of blocks for each set of gates and shots."""
-    blocks: Counter[Reading] = Counter()
+    blocks: Counter[Readout] = Counter()
     for value in (types[name] for name in op.inputs):
         if isinstance(op, Reconstruct):
             for circuit, count in circuits_in(value.form or OPEN, value.shape):
@@ -44,20 +45,21 @@ def trace_of(ops: Sequence[AnyOp], types: Types) -> GateTrace:
     needed = {op.outputs[0] for op in ops if op.op == "EMIT"}
     for op in reversed(ops):
         needed.update(op.inputs if op.outputs[0] in needed else ())
-    blocks: Counter[Reading] = Counter()
-    users, waiting = defaultdict[Reading, list[int]](list), dict[str, list[int]]()
+    blocks: Counter[Readout] = Counter()
+    users: dict[Readout, list[int]] = defaultdict(list)
+    waiting: dict[str, list[int]] = {}
     for seq, op in enumerate(ops):
         together = [*(fused for name in op.inputs for fused in waiting.get(name, ())), seq]
         if types[op.outputs[0]].wires.waiting:
             waiting[op.outputs[0]] = together
         for key, count in gates_run(op, types).items():
-            blocks[key] += count * (op.outputs[0] in needed)
+            blocks[key] += count if op.outputs[0] in needed else 0
             users[key] += together
     trace = GateTrace.of([TracedCircuit.of(*key, count, users[key]) for key, count in blocks.items()])
     for circuit in trace.circuits:
         values = trial_block(circuit.n_qubits)
-        found = CpuBackend().apply_gates(values, circuit.arguments)
-        if largest_difference(found, replayed(values, circuit.gates)) > TOLERANCE:
+        by_butterfly = CpuBackend().apply_gates(values, circuit.arguments)
+        if largest_difference(by_butterfly, replayed(values, circuit.gates)) > TOLERANCE:
             raise TensorRollError(
                 f"the butterfly does not apply the gates of op {circuit.ops[-1]}; reinstall tensorroll"
             )

@@ -14,16 +14,17 @@ def fuse_circuits(ops: Sequence[AnyOp], types: Mapping[str, ValueType]) -> list[
         for name in op.inputs:
             consumers[name].append(op)
 
-    def fused(op: Rotate | Entangle) -> AnyOp:
+    def fuses_with_next(op: AnyOp) -> bool:
+        if not isinstance(op, Rotate | Entangle) or (isinstance(op, Rotate) and op.params.haar):
+            return False
         match op, consumers[op.outputs[0]]:
-            case Rotate(), [Entangle(params=params)] if params.n_qubits in (None, types[op.outputs[0]].wires.n_qubits):
-                pass
+            case Rotate(), [Entangle(params=params)]:
+                return params.n_qubits in (None, types[op.outputs[0]].wires.n_qubits)
             case _, [Measure()]:
-                pass
-            case _:
-                return op
+                return True
+        return False
+
+    def fused(op: AnyOp) -> AnyOp:
         return op.model_copy(update={"params": op.params.model_copy(update={"fused": True})})
 
-    return [
-        fused(op) if isinstance(op, Entangle) or (isinstance(op, Rotate) and not op.params.haar) else op for op in ops
-    ]
+    return [fused(op) if fuses_with_next(op) else op for op in ops]

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import count, repeat, starmap
+from itertools import repeat, starmap
 
 from ..backends import BackendSpec, backend_spec, toolchain_of
 from ..backends.circuits.trace import TRACE
@@ -16,13 +16,13 @@ from ..runtime.errors import InputError, some
 from ..runtime.observer import warn
 from ..statistics.references import MeasuredRef
 from ..targets import TARGETS, target_named
-from ..targets.layout import Stored
+from ..targets.layout import Layout, Stored
 from ..targets.target import Target
 from .circuits import gates_run, trace_of
 from .fusion import fuse_circuits
 from .ops import AnyOp, Emit, GateOp, Gemm, Ir, Measure, Quantize, Reconstruct, Rotate
 from .padding import pad_gemm_operands
-from .program import Output, Program, ProgramManifest
+from .program import Program, ProgramManifest, ProgramOutput
 from .verifier import value_types
 from .windowing import Types, piece_rows
 
@@ -31,7 +31,8 @@ def name_formats(ops: Sequence[AnyOp], types: Types, target: type[Target]) -> li
     """Replaces `bits` by the format that it stands for in the target."""
 
     def named(op: Quantize) -> Quantize:
-        value, bits = types[op.inputs[0]], 8 if op.params.bits is None else op.params.bits
+        value = types[op.inputs[0]]
+        bits = 8 if op.params.bits is None else op.params.bits
         format = target.plain_format(bits, value.columns) or op.formats(value)[0]
         return op.model_copy(update={"params": op.params.model_copy(update={"format": format.name, "bits": None})})
 
@@ -39,8 +40,13 @@ def name_formats(ops: Sequence[AnyOp], types: Types, target: type[Target]) -> li
 
 
 def _stored(ops: Sequence[AnyOp], types: Types) -> list[Stored]:
-    emits = [(op, types[op.outputs[0]]) for op in ops if isinstance(op, Emit)]
-    return [Stored(op.tensor, it.format, it.shape, it.form, op.params.slices, op.params.also or ()) for op, it in emits]
+    stored = []
+    for op in ops:
+        if isinstance(op, Emit):
+            value = types[op.outputs[0]]
+            also = op.params.also or ()
+            stored.append(Stored(op.tensor, value.format, value.shape, value.form, op.params.slices, also))
+    return stored
 
 
 def target_of_ir(ir: Ir, model: Model, implied: type[Target] | None = None) -> Target:
@@ -55,35 +61,25 @@ def target_of_ir(ir: Ir, model: Model, implied: type[Target] | None = None) -> T
 
 
 def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
+    model = target.model
+    spec = backend_spec(backend)
     ops: Sequence[AnyOp] = ir.ops
-    spec, types = backend_spec(backend), value_types(ops, model := target.model)
-    naming, padding = partial(name_formats, target=type(target)), partial(pad_gemm_operands, tile=spec.gemm_tile)
-    for rewrite in (naming, padding, fuse_circuits):
-        if (rewritten := rewrite(ops, types)) != list(ops):
-            ops, types = rewritten, value_types(rewritten, model)
+    types = value_types(ops, model)
+    passes = partial(name_formats, target=type(target)), partial(pad_gemm_operands, tile=spec.gemm_tile), fuse_circuits
+    for rewrite in passes:
+        rewritten = rewrite(ops, types)
+        if rewritten != list(ops):
+            ops = rewritten
+            types = value_types(ops, model)
 
-    emits = [(seq, op, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
-    layout = target.layout(stored := _stored(ops, types))
+    stored = _stored(ops, types)
+    layout = target.layout(stored)
     if faults := target.faults(stored, list(ir.merged)):
         warn(f"as edited, the file is not a model that the runtime can run: {some(faults)}")
     if ir.budget_bytes is not None and layout.bytes > ir.budget_bytes:
         warn(f"as edited, the file takes {layout.bytes:,} bytes, more than the {ir.budget_bytes:,} it was planned for")
 
-    rows_a_piece = piece_rows(ops, types)
-    outputs = tuple(
-        Output(
-            seq=seq,
-            tensor=op.tensor,
-            format=value.label,
-            shape=value.shape,
-            file=home,
-            offset=offset,
-            planes=layout.planes.get(number),
-            bytes=value.bytes,
-            piece_rows=rows_a_piece[op.outputs[0]],
-        )
-        for number, (seq, op, value), offset, home in zip(count(), emits, layout.offsets, layout.homes or repeat(None))
-    )
+    outputs = _outputs(ops, types, layout)
     source = target.source.model_copy(update={"model": model.source.model})
     placement = tuple(backend_of(op, types, spec, backend) for op in ops)
     texts, uses = _sources(ops, placement, types, backend)
@@ -104,6 +100,30 @@ def lower_ir(ir: Ir, target: Target, backend: str) -> Program:
     return Program(manifest, layout.header, texts)
 
 
+def _outputs(ops: Sequence[AnyOp], types: Types, layout: Layout) -> tuple[ProgramOutput, ...]:
+    """Where each EMIT's bytes go."""
+    emits = [(seq, op) for seq, op in enumerate(ops) if isinstance(op, Emit)]
+    rows_a_piece = piece_rows(ops, types)
+    places = zip(emits, layout.offsets, layout.homes or repeat(None), strict=False)
+    outputs = []
+    for number, ((seq, op), offset, file) in enumerate(places):
+        value = types[op.outputs[0]]
+        outputs.append(
+            ProgramOutput(
+                seq=seq,
+                tensor=op.tensor,
+                format=value.label,
+                shape=value.shape,
+                file=file,
+                offset=offset,
+                planes=layout.planes.get(number),
+                bytes=value.bytes,
+                piece_rows=rows_a_piece[op.outputs[0]],
+            )
+        )
+    return tuple(outputs)
+
+
 def backend_of(op: AnyOp, types: Types, spec: BackendSpec, backend: str) -> str:
     """NumPy does Haar blocks, formats without kernels, and the readout of a state that no gate waits for."""
     if spec.simulators:
@@ -122,7 +142,8 @@ def backend_of(op: AnyOp, types: Types, spec: BackendSpec, backend: str) -> str:
 
 def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
     """The kernels that a placed op launches, each with its format."""
-    inputs, result = [types[name] for name in op.inputs], types[op.outputs[0]]
+    inputs = [types[name] for name in op.inputs]
+    result = types[op.outputs[0]]
     kernels: list[tuple[str, RowFormat | None]] = []
     forms = [form for value in (*inputs, result) if value.form for form in every_form(value.form)]
     made = [format_named(form.format) for form in forms if isinstance(form, Leaf)]
@@ -131,11 +152,13 @@ def _kernels(op: AnyOp, types: Types) -> list[tuple[str, RowFormat | None]]:
         kernels.append(("dense", None) if packed is None else ("gemm", inputs.pop(packed).format))
     if isinstance(op, Quantize | Reconstruct) and not result.form:
         made.append(result.format)
-    fed = isinstance(op, Quantize) and op.params.guide and (isinstance(op.params.guide, MeasuredRef) or forms)
-    names = ("encode", "feedback") if fed else ("encode",)
-    kernels += [(name, one) for one in made if isinstance(one, RowFormat) for name in names]
+    guide = op.params.guide if isinstance(op, Quantize) else None
+    feeds_back = guide and (isinstance(guide, MeasuredRef) or forms)
+    names = ("encode", "feedback") if feeds_back else ("encode",)
+    kernels += [(name, format) for format in made if isinstance(format, RowFormat) for name in names]
     kernels += [("decode", value.format) for value in inputs if value.packed]
-    kernels += [("runs", None)] * bool(forms or isinstance(op, GateOp))
+    if forms or isinstance(op, GateOp):
+        kernels.append(("runs", None))
     return [(name, format) for name, format in kernels if format is None or name in format.native]
 
 
@@ -143,11 +166,14 @@ def _sources(
     ops: Sequence[AnyOp], placement: Sequence[str], types: Types, backend: str
 ) -> tuple[dict[str, str], dict[str, tuple[int, ...]]]:
     """Each source file's text, and the ops that use it."""
-    if (spec := backend_spec(backend)).simulators:
-        trace, placed = trace_of(ops, types), tuple(seq for seq, name in enumerate(placement) if name == backend)
+    spec = backend_spec(backend)
+    if spec.simulators:
+        trace = trace_of(ops, types)
+        placed = tuple(seq for seq, name in enumerate(placement) if name == backend)
         files = toolchain_of(backend).sources(trace) | {TRACE: trace.as_fixed_bytes().decode()}
         return files, dict.fromkeys(sorted(files), placed)
-    texts, uses = {}, defaultdict(set)
+    texts = {}
+    uses = defaultdict(set)
     for seq, op in enumerate(ops):
         if spec.source and placement[seq] != "cpu":
             for name, text in starmap(spec.source, _kernels(op, types)):
@@ -163,7 +189,8 @@ def expected_sources(manifest: ProgramManifest, types: Types) -> dict[str, str]:
 def check_program(program: Program, model: Model) -> Types:
     """The types of its values; fails unless the ops still give what the header and the offsets were made for."""
     manifest = program.manifest
-    ops, types = manifest.ir.ops, value_types(manifest.ir.ops, model)
+    ops = manifest.ir.ops
+    types = value_types(ops, model)
     emitted = [(seq, op.tensor, types[op.outputs[0]]) for seq, op in enumerate(ops) if isinstance(op, Emit)]
     made = [(seq, name, value.label, value.shape, value.bytes) for seq, name, value in emitted]
     if (
@@ -177,15 +204,16 @@ def check_program(program: Program, model: Model) -> Types:
 
 def _fits(program: Program, types: Types) -> bool:
     """Whether each output lies in its file, after the header and apart from the others."""
-    files, spans = program.files, defaultdict[int, list[tuple[int, int]]](list)
+    files = program.files
+    spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for output in program.manifest.outputs:
         value = types[program.manifest.ir.ops[output.seq].outputs[0]]
         if output.planes and len(output.planes) + 1 != len(value.format.plane_widths):
             return False
         spans[output.file or 0] += [(span.start, span.stop) for span in output.spans(value, range(value.rows))]
-    edges = [
-        [file.header_bytes, *(edge for span in sorted(spans.pop(index, ())) for edge in span), file.bytes]
-        for index, file in enumerate(files)
-    ]
-    named = len({file.name for file in files}) == len(files) and not spans
-    return named and all(own == sorted(own) for own in edges) and sum(own[0] for own in edges) == len(program.header)
+    for index, file in enumerate(files):
+        edges = [file.header_bytes, *(edge for span in sorted(spans.pop(index, ())) for edge in span), file.bytes]
+        if edges != sorted(edges):
+            return False
+    names_differ = len({file.name for file in files}) == len(files)
+    return names_differ and not spans and sum(file.header_bytes for file in files) == len(program.header)

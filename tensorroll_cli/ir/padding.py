@@ -17,13 +17,18 @@ def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], tile
     """
     makers = {op.outputs[0]: op for op in ops}
     padded: dict[tuple[str, PadParams], str] = {}
-    names, baked = set(makers), set[str]()
+    names = set(makers)
+    absorbed: set[str] = set()
     rewritten: list[AnyOp] = []
 
-    def pad(name: str, axis: int, length: int, bake: bool) -> str:
+    def pad(name: str, axis: int, length: int, absorb_layout: bool) -> str:
+        """With `absorb_layout`, the PAD also does the reshapes and transposes that led to the value."""
         layout: list[LayoutStep] = []
-        while bake and isinstance(maker := makers[name], Reshape | Transpose):
-            baked.add(name)
+        while absorb_layout:
+            maker = makers[name]
+            if not isinstance(maker, Reshape | Transpose):
+                break
+            absorbed.add(name)
             layout.insert(0, maker.params)
             name = maker.inputs[0]
         key = name, PadParams(layout=tuple(layout), axis=axis, length=length)
@@ -31,19 +36,21 @@ def pad_gemm_operands(ops: Sequence[AnyOp], types: Mapping[str, ValueType], tile
             output = f"{name}:padded"
             while output in names:
                 output += "'"
-            names.add(padded.setdefault(key, output))
+            padded[key] = output
+            names.add(output)
             rewritten.append(Pad(inputs=(name,), outputs=(output,), params=key[1]))
         return padded[key]
 
     for op in ops:
         if isinstance(op, Gemm):
-            packed, k = op.packed_operand([types[name] for name in op.inputs]), types[op.inputs[1]].shape[0]
+            packed = op.packed_operand([types[name] for name in op.inputs])
+            k = types[op.inputs[1]].shape[0]
             if packed is not None and k % tile:
                 length = rounded(k, tile)
                 inputs = pad(op.inputs[0], -1, length, packed == 0), pad(op.inputs[1], 0, length, packed == 1)
                 op = op.model_copy(update={"inputs": inputs})
         rewritten.append(op)
-    return _without_unused(rewritten, baked)
+    return _without_unused(rewritten, absorbed)
 
 
 def zeros_added(ops: Sequence[AnyOp], types: Mapping[str, ValueType]) -> dict[str, int]:
@@ -58,7 +65,8 @@ def zeros_added(ops: Sequence[AnyOp], types: Mapping[str, ValueType]) -> dict[st
 
 
 def _without_unused(ops: Sequence[AnyOp], candidates: set[str]) -> list[AnyOp]:
-    kept, used = [], set[str]()
+    kept = []
+    used: set[str] = set()
     for op in reversed(ops):
         if op.outputs[0] in used or op.outputs[0] not in candidates:
             kept.append(op)

@@ -22,7 +22,7 @@ MANIFEST, HEADER = "program.json", "header.bin"
 FileName = Annotated[str, Field(pattern=r"^(src/)?\w[\w.-]*$")]
 
 
-class Output(Document):
+class ProgramOutput(Document):
     """Where one EMIT's bytes go. Each window of `piece_rows` rows is a piece, made on its own."""
 
     seq: NonNegativeInt
@@ -46,7 +46,7 @@ class Output(Document):
         if not self.planes:
             return tuple(range(self.offset + span.start, self.offset + span.stop) for span in value.spans(rows))
         planes = zip((self.offset, *self.planes), value.spans(range(0)), value.spans(rows), strict=True)
-        return tuple(range(at + own.start - first.start, at + own.stop - first.start) for at, first, own in planes)
+        return tuple(range(at + span.start - first.start, at + span.stop - first.start) for at, first, span in planes)
 
 
 class ProgramManifest(OutputDocument):
@@ -57,7 +57,7 @@ class ProgramManifest(OutputDocument):
     header_sha256: str
     files: Annotated[tuple[File, ...], Field(min_length=1)] | None = None
     """Of an artifact that has several. Their headers follow one another in header.bin."""
-    outputs: Annotated[tuple[Output, ...], within(limits.TENSORS)]
+    outputs: Annotated[tuple[ProgramOutput, ...], within(limits.TENSORS)]
     placement: tuple[str, ...]
     """The back end of each op."""
     sources: dict[FileName, tuple[int, ...]] = {}
@@ -82,7 +82,8 @@ class Program:
 
     @classmethod
     def read(cls, folder: str | Path) -> Self:
-        manifest, path = ProgramManifest.read(Path(folder, MANIFEST)), Path(folder, HEADER)
+        manifest = ProgramManifest.read(Path(folder, MANIFEST))
+        path = Path(folder, HEADER)
         limits.HEADER_BYTES.check(path, path.stat().st_size if path.is_file() else 0)
         header = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(header).hexdigest() != manifest.header_sha256:

@@ -39,7 +39,9 @@ def restoring_ir(
 
 def _bands(tensor: Restorable) -> list[tuple[tuple[slice, ...], list[Encoding]]]:
     """Boxes that follow one another in the restored file, each with the parts that fill it."""
-    shape, groups, reached = tensor.shape, list[list[Encoding]](), 0
+    shape = tensor.shape
+    groups: list[list[Encoding]] = []
+    reached = 0
     whole = [(spans_of(None, shape), list(tensor.parts))]
     is_reordered = any(isinstance(step, RowsReordered | ColumnsReordered) for step in tensor.steps)
     if math.prod(shape) <= BAND_WEIGHTS or is_reordered:
@@ -80,7 +82,9 @@ def _ops(tensor: Restorable) -> list[AnyOp]:
     undone = undoing(tensor.steps)
     changing = [step for step in undone if step.changes_values]
     moving = [step for step in undone if not step.changes_values]
-    numbers, bands, first = count(), _bands(tensor), tensor.parts[0].data
+    numbers = count()
+    bands = _bands(tensor)
+    first = tensor.parts[0].data
     name = f"{tensor.name}:{first.name}" if tensor.slices else tensor.name
     ops: list[AnyOp] = []
 

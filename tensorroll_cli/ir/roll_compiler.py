@@ -44,7 +44,8 @@ def roll_ops(plan: Plan, model: Model, resources: Resources) -> tuple[Sequence[A
     alike = defaultdict(list)
     for name in sorted(entries, key=lambda name: entries[name].decision == "MERGED"):
         alike[identity(tensors[name], scans[name])].append(name)
-    copies, merged = defaultdict(list), {}
+    copies = defaultdict(list)
+    merged = {}
     for name in [name for name, entry in entries.items() if entry.decision == "MERGED"]:
         twins = alike[identity(tensors[name], scans[name])]
         if len(twins) < 2:
@@ -61,7 +62,7 @@ def roll_ops(plan: Plan, model: Model, resources: Resources) -> tuple[Sequence[A
         if entry.decision != "MERGED":
             try:
                 leaves = list(_leaves(tensors[name], entry, None))
-                written = _Writer(tensors[name], scans[name], entry.guide).ops(leaves, copies[name])
+                written = _TensorOps(tensors[name], scans[name], entry.guide).ops(leaves, copies[name])
             except InputError as error:
                 raise InputError(f"{name}: {str(error).removeprefix(f'{name}: ')}") from error
             ops += parse(Ir, {"ops": written}, name).ops
@@ -89,7 +90,8 @@ def _leaves(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> Iterato
         return
     if not entry.halves:
         raise InputError("a SPLIT needs its two `halves`")
-    first, second = halves(slices, tensor.shape, axis := entry.axis or 0)
+    axis = entry.axis or 0
+    first, second = halves(slices, tensor.shape, axis)
     if entry.halves[1].decision != "MERGED":
         yield from _leaves(tensor, entry.halves[0], first)
         yield from _leaves(tensor, entry.halves[1], second)
@@ -98,19 +100,20 @@ def _leaves(tensor: Tensor, entry: TensorPlan, slices: Slices | None) -> Iterato
         raise InputError("a half is MERGED, but is not identical to the half before it")
 
     def moved(place: Slices | None) -> Slices | None:
-        spans, by = list(spans_of(place, tensor.shape)), shape_of(first, tensor.shape)[axis]
-        spans[axis] = slice(spans[axis].start + by, spans[axis].stop + by)
+        spans = list(spans_of(place, tensor.shape))
+        shift = shape_of(first, tensor.shape)[axis]
+        spans[axis] = slice(spans[axis].start + shift, spans[axis].stop + shift)
         return slices_of(tuple(spans), tensor.shape)
 
     for leaf in _leaves(tensor, entry.halves[0], first):
         yield replace(leaf, places=(*leaf.places, *map(moved, leaf.places)))
 
 
-class _Writer:
+class _TensorOps:
     """One tensor's ops, as a user would write them."""
 
-    def __init__(self, tensor: Tensor, found: Scan, guide: StatisticsRef | None) -> None:
-        self._tensor, self._found, self._guide = tensor, found, guide
+    def __init__(self, tensor: Tensor, scanned: Scan, guide: StatisticsRef | None) -> None:
+        self._tensor, self._scan, self._guide = tensor, scanned, guide
         self._ops: list[dict[str, object]] = []
 
     def _add(self, op: str, *inputs: str, **params: object) -> str:
@@ -120,25 +123,29 @@ class _Writer:
         return name
 
     def ops(self, leaves: Sequence[_Leaf], copies: Sequence[str]) -> list[dict[str, object]]:
-        name, shape, loaded = self._tensor.name, self._tensor.shape, dict[Slices | None, str]()
+        name, shape = self._tensor.name, self._tensor.shape
+        loaded: dict[Slices | None, str] = {}
         for leaf in leaves:
             slices = leaf.places[0]
             run, rest = enclosing_run(slices, shape)
             if run not in loaded:
-                loaded[run] = self._add("LOAD", tensor=name, chunks=self._found.chunks, slices=run)
+                loaded[run] = self._add("LOAD", tensor=name, chunks=self._scan.chunks, slices=run)
             value = self._add("SLICE", loaded[run], slices=rest) if rest else loaded[run]
             if leaf.entry.decision != "PRESERVE":
-                refuse_non_finite(name, self._found.non_finite)
+                refuse_non_finite(name, self._scan.non_finite)
                 guide = self._guide and self._guide.model_copy(update={"tensor": name, "slices": slices})
                 value = self._decided(value, leaf.entry, shape_of(slices, shape), guide)
-            elif self._found.non_finite:
-                warn(f"{name} is preserved with {self._found.non_finite:,} values that are NaN or infinite")
+            elif self._scan.non_finite:
+                warn(f"{name} is preserved with {self._scan.non_finite:,} values that are NaN or infinite")
             also = [{"tensor": other, "slices": place} for other in (name, *copies) for place in leaf.places][1:]
             self._add("EMIT", value, tensor=name, slices=slices, also=also or None)
         return self._ops
 
     def _decided(self, value: str, entry: TensorPlan, shape: tuple[int, ...], guide: StatisticsRef | None) -> str:
-        decision, params, source = entry.decision, entry.cost_params or CostParams(), value
+        """Adds the ops for the entry's decision, and gives the name of their result."""
+        decision = entry.decision
+        params = entry.cost_params or CostParams()
+        source = value
         if decision == "RECONSTRUCTED":
             first = entry.first or TensorPlan(decision="FACTORIZE", cost_params=CostParams(rank=params.rank))
             if first.decision not in ("FACTORIZE", "PRUNED"):

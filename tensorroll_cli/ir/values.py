@@ -60,7 +60,8 @@ class ValueType:
         def counted(shape: Shape) -> StorageForm:
             # As it grows, since one op can multiply the leaves by thousands.
             nonlocal leaves
-            leaves += (part := grow(shape)).leaves
+            part = grow(shape)
+            leaves += part.leaves
             limits.LEAVES.check("it", leaves)
             return part
 
@@ -103,7 +104,8 @@ class ValueType:
         """Where these rows lie among its bytes in a file, for each of its format's planes."""
         widths = [self.row_bytes * width // self.format.block_bytes for width in self.format.plane_widths]
         starts = accumulate((self.rows * width for width in widths), initial=0)
-        return [range(at + rows.start * one, at + rows.stop * one) for at, one in zip(starts, widths, strict=False)]
+        planes = zip(starts, widths, strict=False)
+        return [range(start + rows.start * width, start + rows.stop * width) for start, width in planes]
 
     def unpacked(self) -> Self:
         return replace(self, format=F32, axis=-1) if self.packed else self

@@ -18,7 +18,8 @@ def value_types(ops: Sequence[AnyOp], model: Model) -> dict[str, ValueType]:
     emitted: set[tuple[str, Slices | None]] = set()
     for seq, op in enumerate(ops):
         try:
-            if len(op.inputs) not in (counts := op.input_counts or (max(len(op.inputs), 1),)):
+            counts = op.input_counts or (max(len(op.inputs), 1),)
+            if len(op.inputs) not in counts:
                 raise InputError(f"it takes {' or '.join(map(str, counts))} inputs, not {len(op.inputs)}")
             if undefined := [name for name in op.inputs if name not in types]:
                 hint = nearest(undefined[0], types) if types else "LOAD it first"
@@ -48,6 +49,7 @@ def _result(op: AnyOp, inputs: Sequence[ValueType], model: Model) -> ValueType:
 
 
 def _as_seen(op: AnyOp, name: str, value: ValueType, model: Model) -> ValueType:
+    """The type of an input as that op gets it. Refuses one that the op cannot take."""
     if isinstance(value.form, Raw) and not isinstance(op, Emit):
         _ = model.checkpoint.config  # That it is quantized already is the more useful thing to hear.
         raise InputError(

@@ -17,6 +17,7 @@ _LONG_RUN = 512
 
 
 def by_rows(op: AnyOp, types: Types) -> bool:
+    """Whether a window of its result's rows can be made without making them all."""
     values = [types[name] for name in (*op.inputs, op.outputs[0])]
     if any(value.form for value in values) or values[0].axis != -1:
         return False
@@ -28,27 +29,34 @@ def by_rows(op: AnyOp, types: Types) -> bool:
 
 
 def read_across(ops: Sequence[AnyOp], types: Types) -> dict[str, int]:
-    """Huge matrices that are only loaded and transposed, and the values on the way. Rows of the result come from a
-    band of the source's columns; for each value, what the width of such a band must divide by."""
-    makers, uses = {op.outputs[0]: op for op in ops}, Counter(name for op in ops for name in op.inputs)
-    found: dict[str, int] = {}
+    """The values that are read in bands of columns: huge matrices that are only loaded and then transposed.
+
+    Gives each value on that way, with the number that the width of a band must be a multiple of.
+    """
+    makers = {op.outputs[0]: op for op in ops}
+    uses = Counter(name for op in ops for name in op.inputs)
+    multiples: dict[str, int] = {}
     for op in ops:
         shape = types[op.outputs[0]].shape
         if isinstance(op, Transpose) and op.params.axes is None and math.prod(shape) > HUGE_WEIGHTS:
             chain = [makers[op.inputs[0]]]
             if isinstance(chain[0], Reconstruct) and by_rows(chain[0], types):
                 chain.append(makers[chain[0].inputs[0]])
-            load, names = chain[-1], [one.outputs[0] for one in chain]
-            whole = isinstance(load, Load) and load.params.tensor and not (load.params.box or load.params.form)
-            whole = whole and len(types[names[-1]].format.plane_widths) == 1
-            if whole and not types[names[0]].packed and all(uses[name] == 1 for name in names):
-                found |= dict.fromkeys((op.outputs[0], *names), types[names[-1]].format.block_size)
-    return found
+            load = chain[-1]
+            names = [link.outputs[0] for link in chain]
+            format = types[names[-1]].format
+            loads_whole = isinstance(load, Load) and load.params.tensor and not (load.params.box or load.params.form)
+            is_used_once = all(uses[name] == 1 for name in names)
+            if loads_whole and is_used_once and len(format.plane_widths) == 1 and not types[names[0]].packed:
+                multiples |= dict.fromkeys((op.outputs[0], *names), format.block_size)
+    return multiples
 
 
 def piece_rows(ops: Sequence[AnyOp], types: Types) -> dict[str, int]:
-    """For each EMIT. Windows gain nothing for a value that is made at once, or whose rows are scattered in memory."""
-    whole, multiples = set[str](), (across := read_across(ops, types)).copy()
+    """The rows in a piece of each EMIT. That is all of them for a value that is made at once anyway."""
+    across = read_across(ops, types)
+    multiples = dict(across)
+    whole: set[str] = set()
     for op in ops:
         name, first = op.outputs[0], op.inputs[:1]
         at_once = isinstance(op, Transpose | Reconstruct) and not (name in across or by_rows(op, types))

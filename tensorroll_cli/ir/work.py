@@ -15,7 +15,7 @@ from .windowing import Types
 
 
 def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
-    """None for a container's: most of that stays on the host, and the rest would cross to the GPU at every step."""
+    """Empty for a container's ops: most of their work stays on the host, and the rest would cross at every step."""
     work = Counter[Kind]()
     for op in ops:
         if backend_of(op, types, backend_spec("cuda"), "cuda") == "cpu":
@@ -34,4 +34,5 @@ def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
 
 def backend_for(ir: Ir, model: Model, asked: str, settings: Settings) -> str:
     """What `auto` comes to for this IR, if that is what was asked for."""
-    return settled(asked, settings, work_of(ir.ops, value_types(ir.ops, model)) if weighs_work(asked, settings) else {})
+    work = work_of(ir.ops, value_types(ir.ops, model)) if weighs_work(asked, settings) else {}
+    return settled(asked, settings, work)

@@ -36,16 +36,16 @@ def reopen(source: Source, model: str | Path | None = None) -> Checkpoint:
         )
     given = None if model is None else locate(str(model), None)
     if given and _is_adapter(given):
-        return _adapted(_found(source) if source.adapter and _is_there(source) else None, given)
-    base = given or _found(source)
-    return _adapted(base, _found(source.adapter)) if source.adapter else _plain(base)
+        return _adapted(_located(source) if source.adapter and _is_there(source) else None, given)
+    base = given or _located(source)
+    return _adapted(base, _located(source.adapter)) if source.adapter else _plain(base)
 
 
 def _is_there(source: Source) -> bool:
     return bool(source.hub_revision) or Path(source.model).exists()
 
 
-def _found(source: Source) -> Location:
+def _located(source: Source) -> Location:
     if not _is_there(source):
         raise InputError(f"{source.model}: the checkpoint is no longer there; give its new place with --model")
     return locate(source.model, source.hub_revision)
@@ -67,18 +67,19 @@ def _plain(location: Location) -> Checkpoint:
 
 
 def _adapted(location: Location | None, adapter: Location) -> Checkpoint:
-    config = read_config(adapter.folder, name := adapter.source.model)
+    name = adapter.source.model
+    config = read_config(adapter.folder, name)
     try:
         location = location or locate(config.base_model_name_or_path or "", config.revision)
     except InputError as error:
+        cause = f". The cause: {error}" if config.base_model_name_or_path else ""
         raise InputError(
             f"{name} is a LoRA adapter for {config.base_model_name_or_path or 'a model that it does not name'}, "
-            f"which cannot be opened; give the base as MODEL, with --lora {name}"
-            + f". The cause: {error}"
-            * bool(config.base_model_name_or_path)
+            f"which cannot be opened; give the base as MODEL, with --lora {name}{cause}"
         ) from error
     if _is_adapter(location):
         raise InputError(f"{location.source.model} is an adapter itself; only one is merged, so give a full model")
-    if isinstance(base := _plain(location), GgufCheckpoint):
+    base = _plain(location)
+    if isinstance(base, GgufCheckpoint):
         raise InputError(f"{base.source.model}: an adapter is not merged into a GGUF file; give its checkpoint")
     return AdaptedCheckpoint(base, adapter, config)

@@ -38,7 +38,8 @@ def is_commit(name: str) -> bool:
 
 def _front_matter(path: Path) -> dict[str, Any]:
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-    if not (block := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
+    block = re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)
+    if not block:
         return {}
     import yaml  # It is slow to import.
 

@@ -57,20 +57,25 @@ class Checkpoint(ABC):
 
     def small_files(self) -> dict[str, bytes]:
         """What transformers needs beside plain weights: the config, the tokenizer and such. None without a config."""
-        if not (config := self.side_file("config.json")) or self._is_a_stranger:
+        config = self.side_file("config.json")
+        if not config or self._is_beside_other_weights:
             return {}
-        return {"config.json": plain_config(config, self.path_of("config.json"))} | companions(
-            self.folder, self.side_paths()
-        )
+        files = {"config.json": plain_config(config, self.path_of("config.json"))}
+        return files | companions(self.folder, self.side_paths())
 
     @property
-    def _is_a_stranger(self) -> bool:
-        """Whether it is a file beside the weights that the config describes."""
+    def _is_beside_other_weights(self) -> bool:
+        """Whether the config describes other weights in the folder, and not these."""
         named = self.side_file("config.json").get("transformers_weights")
         index = self.folder / INDEX
-        theirs = {str(named)} if named else set(read_index(index).values()) if index.exists() else {SINGLE}
-        own = {tensor.path.name for tensor in self.stored.values()}
-        return theirs.isdisjoint(own) and any((self.folder / name).exists() for name in theirs)
+        if named:
+            described = {str(named)}
+        elif index.exists():
+            described = set(read_index(index).values())
+        else:
+            described = {SINGLE}
+        opened = {tensor.path.name for tensor in self.stored.values()}
+        return described.isdisjoint(opened) and any((self.folder / name).exists() for name in described)
 
     def path_of(self, name: str) -> Path:
         """Of a file beside the weights, whether it is there or not."""
@@ -79,15 +84,19 @@ class Checkpoint(ABC):
     def side_file(self, name: str) -> dict[str, Any]:
         """A JSON file beside the weights, read once; empty where there is none."""
         if name not in self._side_files:
-            self._side_files[name] = read_json(path) if is_present(path := self.path_of(name)) else {}
+            path = self.path_of(name)
+            self._side_files[name] = read_json(path) if is_present(path) else {}
         return self._side_files[name]
 
     @cached_property
     def quantization(self) -> dict[str, Any]:
         """The `quantization_config` of config.json; empty where there is none."""
         config = self.side_file("config.json")
-        found = [one.get("quantization_config") for one in (config.get("text_config"), config) if isinstance(one, dict)]
-        return next((one for one in found if isinstance(one, dict) and one), {})
+        for settings in (config.get("text_config"), config):
+            quantization = settings.get("quantization_config") if isinstance(settings, dict) else None
+            if quantization and isinstance(quantization, dict):
+                return quantization
+        return {}
 
     @property
     def unread_quantization(self) -> dict[str, Any]:
@@ -97,12 +106,19 @@ class Checkpoint(ABC):
     @cached_property
     def config(self) -> dict[str, Any]:
         """The top level, overridden by `text_config`; or nothing. Refuses what is not a full model in floats."""
-        model, config = self.source.model, self.side_file("config.json")
+        config = self.side_file("config.json")
         if quantization := self.unread_quantization:
-            nameless = "bitsandbytes" if "load_in_4bit" in quantization else "MLX" if "quantization" in config else None
-            method = quantization.get("quant_method", nameless or "unnamed")
-            raise InputError(f"{model} is already quantized ({method}); give its F32, F16 or BF16 original")
-        config = config | (nested if isinstance(nested := config.get("text_config"), dict) else {})
+            if "load_in_4bit" in quantization:
+                implied = "bitsandbytes"
+            elif "quantization" in config:
+                implied = "MLX"
+            else:
+                implied = "unnamed"
+            method = quantization.get("quant_method", implied)
+            raise InputError(f"{self.source.model} is already quantized ({method}); give its F32, F16 or BF16 original")
+        nested = config.get("text_config")
+        if isinstance(nested, dict):
+            config = config | nested
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
     def refuse_quantized(self) -> None:

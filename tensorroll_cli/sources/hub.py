@@ -48,7 +48,8 @@ def cached_repository(commit: str) -> str | None:
 def _fetch(repo: str, folder: Path, names: Iterable[str], unless_gated: bool = False) -> None:
     from huggingface_hub.errors import GatedRepoError
 
-    with _explained(repo), suppress(*[GatedRepoError] * unless_gated), ThreadPoolExecutor(_DOWNLOADS) as pool:
+    ignored = [GatedRepoError] if unless_gated else []
+    with _explained(repo), suppress(*ignored), ThreadPoolExecutor(_DOWNLOADS) as pool:
         absent = sorted(name for name in names if not (folder / name).exists())
         list(pool.map(partial(_download, repo, folder.name), absent))
 

@@ -36,8 +36,8 @@ class Source(Document):
         """Its name, or that of what an adapter makes of it."""
         if not self.adapter:
             return self.name
-        base, own = (one.name.rpartition("/")[2] for one in (self, self.adapter))
-        return self.adapter.name if base.lower() in own.lower() else f"{base}-{own}"
+        base, adapter = (source.name.rpartition("/")[2] for source in (self, self.adapter))
+        return self.adapter.name if base.lower() in adapter.lower() else f"{base}-{adapter}"
 
     @property
     def licenses(self) -> list[str]:
@@ -46,7 +46,7 @@ class Source(Document):
 
     @property
     def languages(self) -> list[str]:
-        cards = (one.card for one in (self.adapter, self) if one and one.card)
+        cards = (source.card for source in (self.adapter, self) if source and source.card)
         return list(dict.fromkeys(language for card in cards for language in card.languages or ()))
 
     @property
@@ -74,7 +74,10 @@ def locate(model: str, revision: str | None) -> Location:
     if revision:
         raise InputError(f"--revision picks a Hub revision, but {model} is a local path; leave it out")
 
-    folder, file = (path, None) if path.is_dir() else (path.parent, None if path.name == INDEX else path)
+    if path.is_dir():
+        folder, file = path, None
+    else:
+        folder, file = path.parent, None if path.name == INDEX else path
     name = (
         file.stem
         if file and not re.fullmatch(r"model(-\d+-of-\d+)?|adapter_(model|config)", file.stem)
@@ -82,7 +85,7 @@ def locate(model: str, revision: str | None) -> Location:
     )
     if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", folder.as_posix()):
         name, revision = cached[1].replace("--", "/"), cached[2]
-    elif is_commit(name) and (repository := hub.cached_repository(name)):  # A copy of such a folder.
+    elif repository := (hub.cached_repository(name) if is_commit(name) else None):  # A copy of such a folder.
         name, revision = repository, name
     return Location(_source(str(path), name, revision, folder), folder, file)
 

@@ -53,7 +53,8 @@ def purpose_of(checkpoint: Checkpoint) -> Purpose:
     modules = _modules(checkpoint) or [folder.partition("_")[2] for folder in folders]
     pooling = {}
     if "Pooling" in modules:
-        if not (folder := next((one for one in folders if one.endswith("_Pooling")), None)):
+        folder = next((name for name in folders if name.endswith("_Pooling")), None)
+        if not folder:
             raise InputError(
                 f"{checkpoint.folder}: modules.json calls for 1_Pooling/config.json; copy it from the model's source"
             )
@@ -65,12 +66,13 @@ def purpose_of(checkpoint: Checkpoint) -> Purpose:
         problem_type=config.problem_type,
         pooling=_modes(pooling) if "Pooling" in modules else (),
         pools_prompt=pooling.get("include_prompt") is not False,
-        after_pooling=tuple(one for one in modules if one not in ("Transformer", "Pooling", "Normalize", "Dropout")),
+        after_pooling=tuple(name for name in modules if name not in ("Transformer", "Pooling", "Normalize", "Dropout")),
     )
 
 
 def _modules(checkpoint: Checkpoint) -> list[str]:
-    if not is_present(path := checkpoint.folder / "modules.json"):
+    path = checkpoint.folder / "modules.json"
+    if not is_present(path):
         return []
     try:
         listed = load_json(read_text(path), path)

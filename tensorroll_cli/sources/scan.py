@@ -76,15 +76,19 @@ def _items(tensor: Tensor, run: range) -> Values:
 
 def _scan_chunk(job: tuple[Tensor, range]) -> tuple[str, float, int, int]:
     """A chunk is at least a row, which may be larger than memory."""
-    (tensor, rows), found, extents = job, xxhash.xxh3_128(), [Extent(0, 0, 0)]
+    tensor, rows = job
+    hasher = xxhash.xxh3_128()
+    extents = [Extent(0, 0, 0)]
     columns = as_matrix(tensor.shape)[1]
-    for first in range(rows.start * columns, end := rows.stop * columns, CHUNK_WEIGHTS):
+    end = rows.stop * columns
+    for first in range(rows.start * columns, end, CHUNK_WEIGHTS):
         check_wanted()
         values = _items(tensor, range(first, min(first + CHUNK_WEIGHTS, end))).reshape(1, -1)
-        found.update(values[0].view(np.uint8).data)
-        extents += [extent(values)] if tensor.numeric else []
+        hasher.update(values[0].view(np.uint8).data)
+        if tensor.numeric:
+            extents.append(extent(values))
     largest, non_finite, zeros = zip(*extents, strict=True)
-    return found.hexdigest(), max(largest), sum(non_finite), sum(zeros)
+    return hasher.hexdigest(), max(largest), sum(non_finite), sum(zeros)
 
 
 _SCANNING = Jobs[tuple[Tensor, range]](
@@ -98,25 +102,27 @@ _SCANNING = Jobs[tuple[Tensor, range]](
 
 def scan(tensors: Sequence[Tensor], resources: Resources) -> dict[str, Scan]:
     tensors = [tensor if tensor.numeric else tensor.raw() for tensor in tensors]
-    jobs = [(one, rows) for one in tensors for rows in windows(as_matrix(one.shape)[0], window_rows(one.shape))]
+    jobs = [
+        (tensor, rows) for tensor in tensors for rows in windows(as_matrix(tensor.shape)[0], window_rows(tensor.shape))
+    ]
     results = _SCANNING.run(jobs, resources.section(SCANNING, as_asked=False), resources) if jobs else []
-    found: dict[str, list[tuple[str, Extent]]] = {tensor.name: [] for tensor in tensors}
-    for (tensor, _), (text, *numbers) in zip(jobs, results, strict=True):
-        found[tensor.name].append((text, Extent(*numbers)))
-    if kept := resources.journal:
+    digests: dict[str, list[str]] = defaultdict(list)
+    extents: dict[str, list[Extent]] = defaultdict(list)
+    for (tensor, _), (chunk_digest, *numbers) in zip(jobs, results, strict=True):
+        digests[tensor.name].append(chunk_digest)
+        extents[tensor.name].append(Extent(*numbers))
+    if journal := resources.journal:
         by_file = defaultdict(list)
         for tensor in tensors:
-            by_file[str(tensor.path)].append(
-                (tensor.name, tensor.dtype, tensor.shape, [text for text, _ in found[tensor.name]])
-            )
-        for path, own in by_file.items():
-            kept.contents.setdefault(path, xxhash.xxh3_128_hexdigest(repr(own).encode()))
+            by_file[str(tensor.path)].append((tensor.name, tensor.dtype, tensor.shape, digests[tensor.name]))
+        for path, contents in by_file.items():
+            journal.contents.setdefault(path, xxhash.xxh3_128_hexdigest(repr(contents).encode()))
     return {
         tensor.name: Scan(
-            largest=max((part.largest for _, part in found[tensor.name]), default=0),
-            non_finite=sum(part.non_finite for _, part in found[tensor.name]),
-            zeros=sum(part.zeros for _, part in found[tensor.name]),
-            chunks=Chunks(rows=window_rows(tensor.shape), digests=tuple(text for text, _ in found[tensor.name])),
+            largest=max((part.largest for part in extents[tensor.name]), default=0),
+            non_finite=sum(part.non_finite for part in extents[tensor.name]),
+            zeros=sum(part.zeros for part in extents[tensor.name]),
+            chunks=Chunks(rows=window_rows(tensor.shape), digests=tuple(digests[tensor.name])),
         )
         for tensor in tensors
     }
@@ -124,13 +130,13 @@ def scan(tensors: Sequence[Tensor], resources: Resources) -> dict[str, Scan]:
 
 def check_unchanged(tensor: Tensor, chunks: Chunks) -> None:
     tensor = tensor if tensor.numeric else tensor.raw()
-    found = (_scan_chunk((tensor, rows))[0] for rows in windows(as_matrix(tensor.shape)[0], chunks.rows))
-    _compare(tensor, chunks, 0, list(found))
+    digests = (_scan_chunk((tensor, rows))[0] for rows in windows(as_matrix(tensor.shape)[0], chunks.rows))
+    _compare(tensor, chunks, 0, list(digests))
 
 
-def _compare(tensor: Tensor, chunks: Chunks, first: int, found: list[str]) -> None:
+def _compare(tensor: Tensor, chunks: Chunks, first: int, digests: list[str]) -> None:
     count = -(-as_matrix(tensor.shape)[0] // chunks.rows)
-    if tuple(found) != chunks.digests[first : first + len(found)] or len(chunks.digests) != count:
+    if tuple(digests) != chunks.digests[first : first + len(digests)] or len(chunks.digests) != count:
         raise InputError(f"{tensor.name} in {tensor.path} has changed since it was planned; run `plan` again")
 
 
@@ -145,7 +151,8 @@ def read_run(tensor: Tensor, run: range, chunks: Chunks | None) -> Values:
     each = min(chunks.rows, rows) * columns
     first, last = run.start // each, -(-run.stop // each)
     if each > CHUNK_WEIGHTS:
-        started = windows(rows, chunks.rows)[(first := -(-run.start // each)) : last]
+        first = -(-run.start // each)
+        started = windows(rows, chunks.rows)[first:last]
         _compare(tensor, chunks, first, [_scan_chunk((tensor, chunk))[0] for chunk in started])
         return _items(tensor, run)
     values = _items(tensor, range(first * each, min(last * each, rows * columns)))

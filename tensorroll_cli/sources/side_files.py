@@ -68,19 +68,20 @@ def is_code(name: str) -> bool:
 
 def names_in(folder: Path) -> list[str]:
     """Of its files, and those in the folders that may hold side files. A broken link counts."""
-    inner = (path for pattern in (TEMPLATES, "[0-9]*_*") for one in folder.glob(pattern) for path in one.glob("*"))
+    inner = (path for pattern in (TEMPLATES, "[0-9]*_*") for path in folder.glob(f"{pattern}/*"))
     return sorted(path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *inner) if not path.is_dir())
 
 
 def named_code(folder: Path) -> list[str]:
     """The files that an `auto_map` names, unless it looks for them in another repository."""
-    found: list[object] = []
+    class_names: list[object] = []
     for name in _NAMING_CODE:
         with suppress(InputError):  # Whoever reads the file says what is wrong with it.
-            classes = read_json(folder / name).get("auto_map")
-            for one in classes.values() if isinstance(classes, dict) else [classes]:
-                found += one if isinstance(one, list) else [one]
-    return [f"{match[1]}.py" for one in found if (match := re.fullmatch(r"(\w+)\.\w+", str(one)))]
+            auto_map = read_json(folder / name).get("auto_map")
+            for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+                class_names += entry if isinstance(entry, list) else [entry]
+    local = (re.fullmatch(r"(\w+)\.\w+", str(class_name)) for class_name in class_names)
+    return [f"{match[1]}.py" for match in local if match]
 
 
 def _code(folder: Path) -> Iterator[str]:
@@ -95,7 +96,7 @@ def _code(folder: Path) -> Iterator[str]:
         modules = re.findall(r"(?m)^\s*from\s+\.(\w+)\s+import", text)
         for listed in re.findall(r"(?m)^\s*from\s+\.\s+import\s+(\([^)]*|.*)", text):
             modules += [word for word in re.findall(r"\w+", listed) if is_present(folder / f"{word}.py")]
-        wanted += [file for module in dict.fromkeys(modules) if (file := f"{module}.py") not in wanted]
+        wanted += [f"{module}.py" for module in dict.fromkeys(modules) if f"{module}.py" not in wanted]
 
 
 def companions(folder: Path, paths: Mapping[str, Path], *, needs_tokenizer: bool = False) -> dict[str, bytes]:
@@ -152,7 +153,8 @@ def cleaned(name: str, data: bytes) -> bytes:
     if _SETTINGS.fullmatch(name):
         with suppress(ValueError):
             settings = load_json(data, name)
-            if (public := without_private(settings)) != settings:
+            public = without_private(settings)
+            if public != settings:
                 return json.dumps(public, indent=2).encode()
     return data
 

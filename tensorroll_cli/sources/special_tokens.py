@@ -73,7 +73,7 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
             ids += given if isinstance(given, tuple) else [given]
         return [id for id in dict.fromkeys(ids) if id in tokenizer.tokens]
 
-    ids = {role: found[0] for role in ("bos", "eos", "unk", "pad") if (found := named(role))}
+    ids = {role: named(role)[0] for role in ("bos", "eos", "unk", "pad") if named(role)}
     if tokenizer.wrapping is None:
         add_bos = "bos" in tokenizer.ids if settings[0].add_bos_token is None else settings[0].add_bos_token
         before, after = named("bos")[: int(add_bos)], named("eos")[: int(bool(settings[0].add_eos_token))]
@@ -93,8 +93,14 @@ def _written_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """As in transformers, a file of its own overrides the config."""
     files = {"default": checkpoint.path_of("chat_template.jinja")}
     files |= {path.stem: path for path in checkpoint.side_paths().values() if path.match(f"{TEMPLATES}/[!.]*.jinja")}
-    own = {name: text for name, path in files.items() if is_present(path) and (text := read_text(path)).strip()}
-    for name in () if "default" in own else ("tokenizer_config.json", "chat_template.json"):
-        if found := _settings(checkpoint, name).chat_template:
-            return ({"default": found} if isinstance(found, str) else {one.name: one.template for one in found}) | own
-    return own
+    texts = {name: read_text(path) for name, path in files.items() if is_present(path)}
+    in_files = {name: text for name, text in texts.items() if text.strip()}
+    if "default" in in_files:
+        return in_files
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        stated = _settings(checkpoint, name).chat_template
+        if stated and isinstance(stated, str):
+            return {"default": stated} | in_files
+        if stated and isinstance(stated, tuple):
+            return {entry.name: entry.template for entry in stated} | in_files
+    return in_files

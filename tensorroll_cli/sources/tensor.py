@@ -123,5 +123,6 @@ class Decoded(Tensor):
             for start in range(end - len(rows) * row_bytes, end, _STEP_BYTES):
                 count = min(_STEP_BYTES, end - start)
                 decoded = self.decode(range(start // stride, -(-(start + count) // stride)))
-                rest[:count], rest = decoded.reshape(-1).view(np.uint8)[start % stride :][:count], rest[count:]
+                rest[:count] = decoded.reshape(-1).view(np.uint8)[start % stride :][:count]
+                rest = rest[count:]
         return values

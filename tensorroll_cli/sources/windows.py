@@ -15,7 +15,8 @@ Slices = tuple[tuple[int, int] | None, ...]
 
 
 def spans_of(slices: Slices | None, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    if len(pairs := slices or ()) > len(shape):
+    pairs = slices or ()
+    if len(pairs) > len(shape):
         raise InputError(f"`slices` names {len(pairs)} axes, and {list(shape)} has {len(shape)}")
     for axis, pair in enumerate(pairs):
         if pair and not 0 <= pair[0] < pair[1] <= shape[axis]:

@@ -73,16 +73,16 @@ def test_the_same_bytes_and_no_weights_through_the_scheduler(cli, original, loca
 def test_workers_are_checked_first(cli, original, local, out, monkeypatch):
     command = ("quantize", original, "--bits", 5, "-o", out, "--cluster", local.scheduler_address)
     assert "worker tcp://" in cli(*command, "--memory", "1MB", status=2).stderr
-    terms = clusters.Terms
+    terms = clusters.Requirements
     for change, status, message in (
         (lambda versions, *rest: terms(versions | {"tensorroll": "0.0"}, *rest), 3, "not 0.0"),
         (lambda versions, inputs, *rest: terms(versions, inputs | {out: "1 1"}, *rest), 2, "is not there"),
         (lambda *first: terms(*first[:2], dict.fromkeys(first[2], "another host's"), None), 2, "cannot write"),
     ):
-        monkeypatch.setattr(clusters, "Terms", change)
+        monkeypatch.setattr(clusters, "Requirements", change)
         assert message in cli(*command, status=status).stderr
     assert not list(out.parent.iterdir())
-    monkeypatch.setattr(clusters, "Terms", terms)
+    monkeypatch.setattr(clusters, "Requirements", terms)
     assert "on a worker" in cli(*command, "--backend", "cuda", "--device", 99, status=3).stderr
 
 

@@ -27,7 +27,8 @@ _LONG_ENOUGH_SECONDS = 0.05
 
 def _states(blocks: Floats) -> tuple[Doubles, Doubles]:
     """The norms, and a unit state for each block that is not all zeros: zeros are no state, and stay zeros."""
-    norms = np.linalg.norm(wide := blocks.astype(np.float64), axis=1)
+    wide = blocks.astype(np.float64)
+    norms = np.linalg.norm(wide, axis=1)
     if not np.isfinite(norms).all():
         raise InputError("a block with NaN or infinity is no state; preserve its tensor")
     return norms, wide[norms > 0] / norms[norms > 0, None]
@@ -45,7 +46,9 @@ def block_seeds(blocks: Floats, seed: int) -> list[int]:
     They are far apart, since Q# counts on from a seed, and never 0, which CUDA-Q takes for no seed.
     """
     places = words(seed, len(blocks)).tolist()
-    return [xxhash.xxh3_64_intdigest(one.tobytes(), at) >> 2 | 1 for one, at in zip(blocks, places, strict=True)]
+    return [
+        xxhash.xxh3_64_intdigest(block.tobytes(), place) >> 2 | 1 for block, place in zip(blocks, places, strict=True)
+    ]
 
 
 class SimulatorBackend(CpuBackend):
@@ -72,16 +75,17 @@ class SimulatorBackend(CpuBackend):
     def apply_gates(self, blocks: Floats, gates: Gates) -> Floats:
         """The butterfly costs next to nothing beside a simulator, so every block is compared with it."""
         norms, states = _states(blocks)
-        found = _scaled(self.workers.call("amplitudes", [(one, gates) for one in states]), norms, blocks.shape[1])
+        result = _scaled(self.workers.call("amplitudes", [(state, gates) for state in states]), norms, blocks.shape[1])
         self.simulated.append(len(states))
-        self._compare(found, super().apply_gates(blocks, gates), "the butterfly")
-        return found
+        self._compare(result, super().apply_gates(blocks, gates), "the butterfly")
+        return result
 
     def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
         """Measurements give no signs, so those come from the butterfly."""
         norms, states = _states(blocks)
         seeds = block_seeds(blocks[norms > 0], seed)
-        counts = self.workers.call("counts", [(one, gates, shots, at) for one, at in zip(states, seeds, strict=True)])
+        calls = [(state, gates, shots, block_seed) for state, block_seed in zip(states, seeds, strict=True)]
+        counts = self.workers.call("counts", calls)
         self.simulated.append(len(states))
         magnitudes = _scaled(np.sqrt(np.array(counts) / shots), norms, blocks.shape[1])
         return np.copysign(magnitudes, super().apply_gates(blocks, gates))
@@ -96,32 +100,41 @@ class SimulatorBackend(CpuBackend):
             blocks[circuit.n_qubits, circuit.shots] += circuit.blocks
         processes = min(self.workers.count, usable_cores(), blocks.total())
         seconds = passes * sum(count * self._block_seconds(*kind) for kind, count in blocks.items()) / processes
+        block_noun = "blocks" if blocks.total() > 1 else "block"
+        process_noun = "processes" if processes > 1 else "process"
         estimate = (
-            f"{blocks.total():,} block{'s' * (blocks.total() > 1)} will take about {show_duration(seconds)} "
-            f"in {processes} process{'es' * (processes > 1)} of {self.device}"
+            f"{blocks.total():,} {block_noun} will take about {show_duration(seconds)} "
+            f"in {processes} {process_noun} of {self.device}"
         )
         if seconds > self._time_limit:
             raise InputError(f"{estimate}, and --time-limit is {self._time_limit:g} s; raise it, or {ways_out}")
         note(estimate)
 
     def _block_seconds(self, qubits: int, shots: int | None) -> float:
-        gates, state = Gates(qubits, (1.0,) * qubits, entangled=True), _states(trial_block(qubits))[1][0]
+        gates = Gates(qubits, (1.0,) * qubits, entangled=True)
+        _, (state,) = _states(trial_block(qubits))
 
         def timed(tried: int) -> float:
             started = time.perf_counter()
-            self.workers.call(*(("counts", [(state, gates, tried, 1)]) if shots else ("amplitudes", [(state, gates)])))
+            if shots:
+                self.workers.call("counts", [(state, gates, tried, 1)])
+            else:
+                self.workers.call("amplitudes", [(state, gates)])
             return time.perf_counter() - started
 
         def usual(tried: int) -> float:
             return statistics.median(timed(tried) for _ in range(3))
 
-        fixed = seconds = usual(tried := 1)  # The first call compiles, and any may stall.
+        tried = 1
+        fixed = seconds = usual(tried)  # The first call compiles, and any may stall.
         while shots and tried < shots and seconds < 4 * fixed + _LONG_ENOUGH_SECONDS:
-            seconds = usual(tried := min(4 * tried, shots))
+            tried = min(4 * tried, shots)
+            seconds = usual(tried)
         return fixed + (seconds - fixed) * ((shots or 1) - 1) / max(tried - 1, 1)
 
-    def _compare(self, found: Floats, expected: Floats | Doubles, reference: str) -> None:
-        if (difference := largest_difference(found, expected)) > self.tolerance:
+    def _compare(self, result: Floats, expected: Floats | Doubles, reference: str) -> None:
+        difference = largest_difference(result, expected)
+        if difference > self.tolerance:
             raise TensorRollError(
                 f"{self.device} differs from {reference} by {difference:.2g}, more than {self.tolerance:g}; "
                 "reinstall it, or use --backend cpu"

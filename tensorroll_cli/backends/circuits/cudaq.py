@@ -40,12 +40,12 @@ class CudaQ(Toolchain):
         return simulator.startswith("nvidia")
 
     def amplitudes(self, state: Doubles, gates: Gates) -> Doubles:
-        found: Doubles = self._circuit.amplitudes_after(checked(state, gates), *gates.arguments)
-        return found
+        amplitudes: Doubles = self._circuit.amplitudes_after(checked(state, gates), *gates.arguments)
+        return amplitudes
 
     def counts(self, state: Doubles, gates: Gates, shots: int, seed: int) -> Counts:
-        found: Counts = self._circuit.counts_after(checked(state, gates), *gates.arguments, shots, seed)
-        return found
+        counts: Counts = self._circuit.counts_after(checked(state, gates), *gates.arguments, shots, seed)
+        return counts
 
     def qir(self, gates: Gates) -> str:
         """The base profile takes no arguments, so the kernel is built from the trace's gates."""

@@ -68,12 +68,12 @@ class QSharp(Toolchain):
     @classmethod
     def sources(cls, trace: GateTrace) -> dict[str, str]:
         operations = "".join(
-            f"\noperation Traced{i}(qubits : Qubit[]) : Unit is Adj {{\n{''.join(map(_statement, one.gates))}}}\n"
-            for i, one in enumerate(trace.circuits)
+            f"\noperation Traced{i}(qubits : Qubit[]) : Unit is Adj {{\n{''.join(map(_statement, circuit.gates))}}}\n"
+            for i, circuit in enumerate(trace.circuits)
         )
         calls = ",".join(
-            f"\n        Run({one.n_qubits}, Traced{i}, {_arguments(one.arguments)})"
-            for i, one in enumerate(trace.circuits)
+            f"\n        Run({circuit.n_qubits}, Traced{i}, {_arguments(circuit.arguments)})"
+            for i, circuit in enumerate(trace.circuits)
         )
         main = _MAIN.format(sha256=trace.sha256, operations=operations, calls=calls)
         return super().sources(trace) | {"src/Main.qs": main}
@@ -84,12 +84,13 @@ class QSharp(Toolchain):
         return np.array(shot["dumps"][0].as_dense_state(), complex).real
 
     def counts(self, state: Doubles, gates: Gates, shots: int, seed: int) -> Counts:
-        counts, one = np.zeros(len(state), np.int64), self._qsharp.Result.One
+        counts = np.zeros(len(state), np.int64)
+        set_bit = self._qsharp.Result.One
         arguments = checked(state, gates).tolist(), *gates.arguments
         for first in range(0, shots, _SHOTS_AT_ONCE):  # Q# gives shot i the seed plus i.
             batch = min(shots - first, _SHOTS_AT_ONCE)
             for bits in self._qsharp.run(self._circuit.Shot, batch, *arguments, seed=seed + first):
-                counts[sum(1 << q for q, bit in enumerate(bits) if bit == one)] += 1
+                counts[sum(1 << q for q, bit in enumerate(bits) if bit == set_bit)] += 1
         return counts
 
     def qir(self, gates: Gates) -> str:

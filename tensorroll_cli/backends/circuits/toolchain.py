@@ -41,7 +41,8 @@ class Toolchain(ABC):
     @classmethod
     def installed(cls) -> bool:
         """A folder of the same name, like this project's own, imports as an empty namespace: one without an origin."""
-        return bool((spec := find_spec(cls.package)) and spec.origin)
+        spec = find_spec(cls.package)
+        return bool(spec and spec.origin)
 
     @classmethod
     def sources(cls, trace: GateTrace) -> dict[str, str]:

@@ -45,11 +45,11 @@ def replayed(blocks: Floats, gates: Sequence[Gate]) -> Doubles:
     return states
 
 
-def largest_difference(found: Floats | Doubles, expected: Floats | Doubles) -> float:
+def largest_difference(result: Floats | Doubles, expected: Floats | Doubles) -> float:
     """Between the amplitudes of any block, as a unit state. Infinite if one is not a number."""
     # Below this norm, single precision runs out of exponent and no longer rounds relatively.
     norms = np.maximum(np.linalg.norm(expected.astype(np.float64), axis=1, keepdims=True), 1e-35)
-    largest = float((np.abs(found.astype(np.float64) - expected) / norms).max(initial=0))
+    largest = float((np.abs(result.astype(np.float64) - expected) / norms).max(initial=0))
     return math.inf if math.isnan(largest) else largest
 
 

@@ -70,7 +70,8 @@ class Workers:
 
     def call(self, method: str, calls: Sequence[tuple[object, ...]]) -> list[Any]:
         """The result of the toolchain's method for each list of arguments. Any thread may ask."""
-        size, dropped = min(-(-len(calls) // (4 * self.count)), _MOST_CALLS_A_MESSAGE) or 1, Event()
+        size = min(-(-len(calls) // (4 * self.count)), _MOST_CALLS_A_MESSAGE) or 1
+        dropped = Event()
         messages = [(method, calls[first : first + size]) for first in range(0, len(calls), size)]
         futures = [self._threads.submit(self._ask, message, dropped) for message in messages]
         try:

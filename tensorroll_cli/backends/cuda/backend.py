@@ -46,34 +46,34 @@ class CudaBackend:
         self, values: Values, formats: Sequence[RowFormat], importance: Importance, blocks: Blocks | None
     ) -> Doubles:
         """`blocks` are those of a single format."""
-        (rows, columns), window = values.shape, self.gpu.window
+        rows, columns = values.shape
+        window = self.gpu.window
         for format in formats:
             format.check("values", columns)
         weighed = [kernel_importance(importance, format, columns) for format in formats]
         ordered = [number for number, (weights, _) in enumerate(weighed) if weights.order is not None]
-        plain, losses = (
-            [number for number in range(len(formats)) if number not in ordered],
-            np.zeros((len(formats), rows)),
-        )
+        plain = [number for number in range(len(formats)) if number not in ordered]
+        losses = np.zeros((len(formats), rows))
 
         def store(numbers: list[int], band: slice, run: range, results: Results) -> None:
-            for number, (made, own) in zip(numbers, results, strict=True):
-                losses[number, band] += own
+            for number, (made, row_losses) in zip(numbers, results, strict=True):
+                losses[number, band] += row_losses
                 if blocks is not None:
                     start, stop = (formats[number].bytes_of((column,)) for column in (run.start, run.stop))
-                    blocks[band, start:stop] = made.reshape(len(own), -1)
+                    blocks[band, start:stop] = made.reshape(len(row_losses), -1)
 
         # A row of floats takes 32 partial sums however short it is.
         each = max(window // max(columns, 32) // max(len(ordered), 1), 1)
-        bands = [slice(one.start, one.stop) for one in windows(rows if columns else 0, each)]
-        if ways := [(formats[number], weighed[number][0]) for number in ordered]:
+        bands = [slice(band.start, band.stop) for band in windows(rows if columns else 0, each)]
+        if fed_back := [(formats[number], weighed[number][0]) for number in ordered]:
             with self.gpu.lane() as lane:  # The one lane, as it keeps the factor.
                 for band in bands:
-                    results = feedback.encode_rows(self.gpu, lane, values[band], ways, blocks is not None)
+                    results = feedback.encode_rows(self.gpu, lane, values[band], fed_back, blocks is not None)
                     store(ordered, band, range(columns), results)
         for band, run in product(bands, windows(columns, window // RUN * RUN) if plain else ()):
-            by_column, own = weighed[plain[0]][0].by_column, slice(run.start, run.stop)
-            job = Job(values[band, own], None if by_column is None else by_column[own], blocks is not None)
+            by_column = weighed[plain[0]][0].by_column
+            span = slice(run.start, run.stop)
+            job = Job(values[band, span], None if by_column is None else by_column[span], blocks is not None)
             store(plain, band, run, self._encoder.run(job, tuple(formats[number] for number in plain)))
         losses *= np.array([scale for _, scale in weighed])[:, None]
         return losses
@@ -83,8 +83,8 @@ class CudaBackend:
         stored, flat = blocks.reshape(-1), values.reshape(-1)
         with self.gpu.lane() as lane:
             for run in windows(len(flat), self.gpu.window // RUN * RUN):
-                own = stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]
-                sent = lane.send("inputs", [format.lattice, own])
+                run_bytes = stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]
+                sent = lane.send("inputs", [format.lattice, run_bytes])
                 (target,) = lane.reserve("results", [4 * len(run)])
                 lane.launch("encode.decode", format, -(-len(run) // 16), *sent, len(run), target)
                 flat[run.start : run.stop] = lane.fetch("results")[0].view(np.float32)
@@ -115,7 +115,8 @@ class CudaBackend:
             turns = lane.send("levels", [gates.turns()])[0] if gates.angles else 0
             return [turns, gates.qubits, int(gates.entangled), int(gates.inverse)]
 
-        by_rows(self.gpu, "runs.apply_gates", blocks, out := np.empty(blocks.shape, np.float32), settings)
+        out = np.empty(blocks.shape, np.float32)
+        by_rows(self.gpu, "runs.apply_gates", blocks, out, settings)
         return out
 
     def sample_gates(self, blocks: Floats, gates: Gates, shots: int, seed: int) -> Floats:
@@ -125,7 +126,8 @@ class CudaBackend:
         return gemm.multiply(self.gpu, activations, weights.T, None)
 
     def multiply_packed(self, activations: Floats, blocks: Blocks, format: RowFormat) -> Floats:
-        if (k := activations.shape[1]) % GEMM_TILE:
+        k = activations.shape[1]
+        if k % GEMM_TILE:
             raise InputError(
                 f"a packed GEMM on cuda needs K to be a multiple of {GEMM_TILE}, not {k}; run `lower` again"
             )

@@ -30,12 +30,13 @@ _HEADERS = {
 
 def _libraries() -> dict[int, str]:
     """By major version: one from PyPI, else the name under which the system may have it."""
-    folders = (spec.submodule_search_locations or ()) if (spec := find_spec("nvidia")) else ()
-    found = {major: f"libnvrtc.so.{major}" for major in PACKAGES}
+    spec = find_spec("nvidia")
+    folders = (spec.submodule_search_locations or ()) if spec else ()
+    libraries = {major: f"libnvrtc.so.{major}" for major in PACKAGES}
     for path in sorted(path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")):
         if major := re.fullmatch(r"libnvrtc\.so\.(\d+)", path.name):
-            found[int(major[1])] = str(path)
-    return found
+            libraries[int(major[1])] = str(path)
+    return libraries
 
 
 def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
@@ -64,15 +65,18 @@ class Compiler:
 
     def architecture(self, card: str, capability: tuple[int, int], driver_version: int) -> str:
         """A cubin runs on any driver of its compiler's major version, and on later cards of its major capability."""
-        if self.major > (major := driver_version // 1000):
+        major = driver_version // 1000
+        if self.major > major:
             package = f", or run pip install {PACKAGES[major]}" if major in PACKAGES else ""
             raise UnavailableError(
                 f"{self.name} is too new for the driver, which runs CUDA {major}.{driver_version % 1000 // 10}; "
                 f"upgrade the driver{package}",
                 "toolkit-too-new",
             )
-        self._nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count := ctypes.c_int()))
-        self._nvrtc.nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+        count = ctypes.c_int()
+        self._nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        known = (ctypes.c_int * count.value)()
+        self._nvrtc.nvrtcGetSupportedArchs(known)
         wanted = 10 * capability[0] + capability[1]
         earlier = range(10 * capability[0], wanted)
         if usable := [number for number in known if number == wanted or (number in earlier and number not in _TEGRA)]:
@@ -89,8 +93,10 @@ class Compiler:
         options = [*sources.OPTIONS, "-default-device", f"-arch={architecture}", *more]
 
         def fetched(what: str) -> bytes:
-            getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
-            getattr(nvrtc, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
+            size = ctypes.c_size_t()
+            getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+            buffer = ctypes.create_string_buffer(size.value)
+            getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
             return buffer.raw
 
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), name.encode(), *headers)
@@ -112,5 +118,6 @@ class Compiler:
         with suppress(OSError):
             if not afresh:
                 return path.read_bytes()
-        write_for_all(path, made := self.compile(name, text, architecture)[0])
-        return made
+        cubin, _ = self.compile(name, text, architecture)
+        write_for_all(path, cubin)
+        return cubin

@@ -26,7 +26,8 @@ class Device:
     def __init__(self, index: int) -> None:
         driver, self._compiler = toolchain.import_driver()
         self.driver = driver
-        if index >= (count := driver.Device.count()):
+        count = driver.Device.count()
+        if index >= count:
             choice = f"give --device 0 to {count - 1}" if count else "check `nvidia-smi`"
             raise UnavailableError(f"there is no CUDA device {index}: the driver sees {count}; {choice}", "no-device")
         self.name = f"device {index}"

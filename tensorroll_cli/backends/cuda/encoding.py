@@ -67,9 +67,9 @@ def place_jobs(lane: Lane, jobs: Sequence[Job], formats: Formats) -> list[int]:
                 losses,
                 lattice,
             ]
-            for i, (job, (blocks, losses)) in enumerate(zip(jobs, own, strict=True))
+            for i, (job, (blocks, losses)) in enumerate(zip(jobs, of_format, strict=True))
         ]
-        for own, lattice in zip(results, inputs[2 * len(jobs) :], strict=True)
+        for of_format, lattice in zip(results, inputs[2 * len(jobs) :], strict=True)
     ]
     return lane.send("table", list(np.array(tables, np.uint64)))
 
@@ -82,8 +82,8 @@ def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) 
 
 def fetch_results(lane: Lane) -> Results:
     """They were reserved in pairs: the blocks, then the losses."""
-    found = lane.fetch("results")
-    return [(blocks, losses.view(np.float32)) for blocks, losses in zip(found[::2], found[1::2], strict=True)]
+    arrays = lane.fetch("results")
+    return [(blocks, losses.view(np.float32)) for blocks, losses in zip(arrays[::2], arrays[1::2], strict=True)]
 
 
 class Encoder:
@@ -102,24 +102,24 @@ class Encoder:
                     for format, table in zip(formats, place_jobs(lane, taken, formats), strict=True):
                         launch_jobs(lane, taken, format, table)
                     results = fetch_results(lane)
-                    for number, one in enumerate(taken):
-                        one.results.set_result(results[number :: len(taken)])
+                    for number, shared in enumerate(taken):
+                        shared.results.set_result(results[number :: len(taken)])
         except BaseException as error:
-            for one in taken or self._take(job, formats):
-                if not one.results.done():
-                    one.results.set_exception(error)
+            for shared in taken or self._take(job, formats):
+                if not shared.results.done():
+                    shared.results.set_exception(error)
             raise
         return job.results.result()
 
-    def _take(self, own: Job, formats: Formats) -> list[Job]:
+    def _take(self, own_job: Job, formats: Formats) -> list[Job]:
         """Its own job and whichever others fit beside it; nothing if another thread has taken that job."""
         with self._lock:
             waiting = self._waiting[formats]
-            if own not in waiting:
+            if own_job not in waiting:
                 return []
-            taken, room = [own], self._gpu.window - own.values.size
+            taken, room = [own_job], self._gpu.window - own_job.values.size
             for job in waiting:
-                if job is not own and job.values.size <= room and len(taken) < _MOST_JOBS:
+                if job is not own_job and job.values.size <= room and len(taken) < _MOST_JOBS:
                     taken.append(job)
                     room -= job.values.size
             self._waiting[formats] = [job for job in waiting if job not in taken]

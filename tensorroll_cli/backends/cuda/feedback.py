@@ -27,7 +27,7 @@ def team_size(gpu: Device, format: RowFormat, teams: int) -> int:
 
 
 @dataclass
-class _Way:
+class _FormatJob:
     """One format's share of the work on a matrix."""
 
     lane: Lane
@@ -68,10 +68,11 @@ class _Way:
         if self.weights.panels is None:
             self.launch("round_groups", self.teams * self.team, table)
             self.launch("sum_losses", self.rows, table)
-        elif self.format.block_size > (strip := self.weights.panels.shape[1]):
+        elif self.format.block_size > self.weights.panels.shape[1]:
+            strip = self.weights.panels.shape[1]
             self.launch("round_row", self.rows * self.team, table, *factor, strip, self.rank, sums)
         else:
-            self._feed_back(table, errors, sums, factor, strip)
+            self._feed_back(table, errors, sums, factor, self.weights.panels.shape[1])
         if with_blocks:
             self.launch("pack", blocks, table)
 
@@ -92,10 +93,11 @@ class _Way:
             if start:
                 carry(row(start), stop - start, factor[2] + 4 * start * rank, rank, sums, rank)
             for first in range(start, stop, run):
-                end, own = min(first + run, stop), panels + 4 * PANEL * (first - start)
-                self.launch("round_run", rows * self.team, table, own + 4 * first * strip, strip, first, end)
+                end = min(first + run, stop)
+                panel = panels + 4 * PANEL * (first - start)
+                self.launch("round_run", rows * self.team, table, panel + 4 * first * strip, strip, first, end)
                 if end < stop:
-                    carry(row(end), stop - end, own + 4 * end * strip, strip, row(first), end - first)
+                    carry(row(end), stop - end, panel + 4 * end * strip, strip, row(first), end - first)
             if stop < columns:
                 carry(sums, rank, factor[1] + 4 * PANEL * start, columns, row(start), stop - start)
 
@@ -104,27 +106,36 @@ def encode_rows(
     gpu: Device, lane: Lane, values: Values, asked: list[tuple[RowFormat, KernelImportance]], with_blocks: bool
 ) -> Results:
     """In each of these formats, side by side, from one copy of the values and of the factor."""
-    (rows, columns), (array, facts) = values.shape, as_sent(values)
-    ways = [_Way(lane, format, weights, rows, columns) for format, weights in asked]
-    for way in ways:
-        way.team = team_size(gpu, way.format, way.teams * len(ways))
-    factor = next(
-        (lane.keep([one for one in own[3:] if one is not None]) for _, own in asked if own.panels is not None), []
-    )
-    data, *sent = lane.send("inputs", [array, *(one for way in ways for one in way.inputs)])
-    widened, *states = lane.reserve("scratch", [4 * values.size, *(size for way in ways for size in way.state_bytes)])
-    sizes = [size for way in ways for size in (way.format.bytes_of(values.shape) * with_blocks, 4 * rows)]
-    inputs, state, results = (
-        np.reshape(one, (len(ways), -1)).tolist() for one in (sent, states, lane.reserve("results", sizes))
-    )
-    fields = [
-        [data, *facts, way.format.block_size, way.format.block_bytes, way.team, *own[:3], widened, *held, *out, own[3]]
-        for way, own, held, out in zip(ways, inputs, state, results, strict=True)
-    ]
+    rows, columns = values.shape
+    array, facts = as_sent(values)
+    jobs = [_FormatJob(lane, format, weights, rows, columns) for format, weights in asked]
+    for job in jobs:
+        job.team = team_size(gpu, job.format, job.teams * len(jobs))
+    factor: list[int] = []
+    if factored := [weights for _, weights in asked if weights.panels is not None]:
+        parts = factored[0].panels, factored[0].vectors, factored[0].gains
+        factor = lane.keep([part for part in parts if part is not None])
+    data, *inputs = lane.send("inputs", [array, *(part for job in jobs for part in job.inputs)])
+    widened, *states = lane.reserve("scratch", [4 * values.size, *(size for job in jobs for size in job.state_bytes)])
+    sizes = [size for job in jobs for size in (job.format.bytes_of(values.shape) if with_blocks else 0, 4 * rows)]
+    results = lane.reserve("results", sizes)
+
+    def by_job(addresses: list[int]) -> list[list[int]]:
+        each = len(addresses) // len(jobs)
+        return [addresses[first : first + each] for first in range(0, len(addresses), each)]
+
+    fields, buffers = [], []
+    for job, sent, state, result in zip(jobs, by_job(inputs), by_job(states), by_job(results), strict=True):
+        importance, order, pivots, lattice, sums = sent
+        shape = job.format.block_size, job.format.block_bytes, job.team
+        fields.append([data, *facts, *shape, importance, order, pivots, widened, *state, *result, lattice])
+        buffers.append((state[0], sums))
     tables = lane.send("table", list(np.array(fields, np.uint64)))
-    ways[0].launch("widen", values.size // PANEL, tables[0])
-    each = zip(ways, tables, state, inputs, strict=True)
+    jobs[0].launch("widen", values.size // PANEL, tables[0])
     lane.side_by_side(
-        [partial(way.encode, table, held[0], own[4], factor, with_blocks) for way, table, held, own in each]
+        [
+            partial(job.encode, table, errors, sums, factor, with_blocks)
+            for job, table, (errors, sums) in zip(jobs, tables, buffers, strict=True)
+        ]
     )
     return fetch_results(lane)

@@ -101,13 +101,13 @@ class Lane:
 
     def fetch(self, role: str) -> list[Bytes]:
         """What was reserved under this role."""
-        found = np.empty(self._spans[role][-1].stop, np.uint8)
-        for part in windows(len(found), STAGING_BYTES):
+        fetched = np.empty(self._spans[role][-1].stop, np.uint8)
+        for part in windows(len(fetched), STAGING_BYTES):
             staging = self._staging(role, len(part))
             self._driver.memcpy_dtoh_async(staging, int(self._on_device[role][0]) + part.start, self.stream)
             self.wait()
-            found[part.start : part.stop] = staging
-        return [found[span] for span in self._spans[role]]
+            fetched[part.start : part.stop] = staging
+        return [fetched[span] for span in self._spans[role]]
 
     def launch(self, kernel: str, format: RowFormat | None, threads: int, *arguments: int, height: int = 1) -> None:
         """The kernel gets at least `threads` threads for each blockIdx.y below `height`."""

@@ -25,7 +25,8 @@ def by_rows(gpu: Device, kernel: str, rows: Values, results: Values, settings: C
         arguments = settings(lane)
         for window in windows(len(rows), max(gpu.window // max(rows.shape[1], results.shape[1]), 1)):
             band = slice(window.start, window.stop)
-            (source,), (target,) = lane.send("inputs", [rows[band]]), lane.reserve("results", [results[band].nbytes])
+            (source,) = lane.send("inputs", [rows[band]])
+            (target,) = lane.reserve("results", [results[band].nbytes])
             lane.launch(kernel, None, len(window), source, len(window), *arguments, target)
             results[band] = lane.fetch("results")[0].view(results.dtype).reshape(len(window), -1)
 
@@ -37,10 +38,8 @@ def feed_back(gpu: Device, columns: Floats, scales: Floats, panels: Floats, leve
         (table,) = lane.send(
             "table", [np.array([values, spread, *lane.keep([panels]), errors, count, length], np.uint64)]
         )
-        (code,), (stored,) = (
-            sent_code(lane, levels, format),
-            lane.reserve("results", [columns.size // RUN * format.run_bytes]),
-        )
+        (code,) = sent_code(lane, levels, format)
+        (stored,) = lane.reserve("results", [columns.size // RUN * format.run_bytes])
         for at in range(0, count, STRIP):
             lane.launch("runs.round_strip", None, STRIP * length // RUN, table, code, at, stored)
             if later := (count - at) // STRIP - 1:

@@ -21,7 +21,8 @@ _INCLUDE = re.compile(r'^#include "(.+)"\n|^#pragma once\n', re.MULTILINE)
 
 
 def _inlined(path: Path, seen: set[Path]) -> str:
-    if (path := path.resolve()) in seen:
+    path = path.resolve()
+    if path in seen:
         return ""
     seen.add(path)
     return _INCLUDE.sub(lambda line: _inlined(path.parent / line[1], seen) if line[1] else "", path.read_text())
@@ -52,8 +53,8 @@ def source_for(kernel: str, format: RowFormat | None) -> tuple[str, str]:
 
 def every_kernel(formats: Iterable[RowFormat]) -> dict[str, str]:
     """The text of each source, by its name."""
-    own = (source_for(kernel, format) for format in formats for kernel in sorted(format.native))
-    return dict([source("dense", None), source("runs", None), *own])
+    of_formats = (source_for(kernel, format) for format in formats for kernel in sorted(format.native))
+    return dict([source("dense", None), source("runs", None), *of_formats])
 
 
 def check(text: str) -> str:

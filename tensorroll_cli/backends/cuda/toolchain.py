@@ -29,17 +29,21 @@ def _driver_fault() -> tuple[str, str] | None:
 
 def _driver_major() -> int:
     with suppress(OSError):
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
         return version.value // 1000
     return max(PACKAGES)
 
 
 def import_driver() -> tuple[Any, Compiler]:
     """pycuda.driver, initialised, and a compiler for it. The error lists everything that is missing."""
-    faults = [fault] if (fault := _driver_fault()) else []
+    faults = []
+    if fault := _driver_fault():
+        faults.append(fault)
     if find_spec("pycuda") is None:
         faults.append(("no-pycuda", f"no pycuda: in a clone of tensorroll, run pip install '.[cuda]', {_BUILD_NEEDS}"))
-    if not (compiler := Compiler.find(_driver_major())):
+    compiler = Compiler.find(_driver_major())
+    if not compiler:
         faults.append(
             ("no-nvrtc", f"no NVRTC: run pip install {PACKAGES.get(_driver_major(), PACKAGES[max(PACKAGES)])}")
         )

@@ -24,9 +24,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Item:
-    """A tensor."""
-
+class TensorFacts:
     node: Node
     format: str
     nominal_bits: float | None = None
@@ -56,7 +54,7 @@ class Facts:
     kind: str
     source: str | None = None
     bytes: int | None = None
-    tensors: Sequence[Item] = ()
+    tensors: Sequence[TensorFacts] = ()
     trees: bool = False
     """Whether it is, or is for, a roll container."""
     planned: Planned | None = None
@@ -76,7 +74,7 @@ class Facts:
     def loss(self) -> float:
         return min(sum(self.planned.losses.values()), sys.float_info.max) if self.planned else 0
 
-    def loss_of(self, items: Iterable[Item]) -> float:
+    def loss_of(self, items: Iterable[TensorFacts]) -> float:
         return sum(self.planned.losses.get(item.node.label, 0) for item in items) if self.planned else 0
 
     @property
@@ -84,10 +82,10 @@ class Facts:
         return "estimated KL divergence" if self.planned and self.planned.estimates_kl else "weighted relative error"
 
 
-def bytes_of(items: Iterable[Item]) -> int:
+def bytes_of(items: Iterable[TensorFacts]) -> int:
     return sum(item.node.bytes or 0 for item in items)
 
 
-def mean_bits(items: Sequence[Item]) -> float | None:
+def mean_bits(items: Sequence[TensorFacts]) -> float | None:
     known = [(item.bits, item.weights or 1) for item in items if item.bits is not None]
     return sum(bits * weights for bits, weights in known) / sum(weights for _, weights in known) if known else None

@@ -20,7 +20,7 @@ from ...targets.artifact import Artifact
 from ..subjects import Subject, open_subject, why_no_source
 from ..summaries import counted
 from ..views import view_of
-from .facts import Facts, Item
+from .facts import Facts, TensorFacts
 from .items import ir_items, output_items, plan_items, whole_item
 
 _NOT_FROM_A_PLAN = (
@@ -78,7 +78,7 @@ def _name(source: Source | None) -> str | None:
 
 def _artifact(title: str, artifact: Artifact) -> Facts:
     view = view_of(artifact.target.name)
-    items = [Item(node, format) for node, format in view.artifact_tensors(artifact)]
+    items = [TensorFacts(node, format) for node, format in view.artifact_tensors(artifact)]
     return Facts(title, artifact.target.noun, artifact.source_name, artifact.bytes, items, view.has_trees)
 
 

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from ...runtime.sizes import show_size
 from ..summaries import counted
-from .facts import Facts, Item, bytes_of, mean_bits
+from .facts import Facts, TensorFacts, bytes_of, mean_bits
 from .markup import LEGEND_BITS, colour, remark, swatch, tag, unknown
 
 _STACKS, _KINDS, _COLUMNS, _LOOSE = 12, 64, 128, 24
@@ -16,7 +16,7 @@ _STACKS, _KINDS, _COLUMNS, _LOOSE = 12, 64, 128, 24
 def map_section(facts: Facts) -> list[Element]:
     if not facts.tensors:
         return [unknown(facts.no_tensors)]
-    stacks: dict[str, list[Item]] = defaultdict(list)
+    stacks: dict[str, list[TensorFacts]] = defaultdict(list)
     loose = []
     for item in facts.tensors:
         if item.place.layer is None:
@@ -40,13 +40,13 @@ def map_section(facts: Facts) -> list[Element]:
     ]
 
 
-def _grid(facts: Facts, stack: str, items: Sequence[Item]) -> tuple[Element, int]:
+def _grid(facts: Facts, stack: str, items: Sequence[TensorFacts]) -> tuple[Element, int]:
     """The grid of one stack of layers, and the number of tensors in it."""
     layers = sorted({item.place.layer or 0 for item in items})
     together = -(-len(layers) // _COLUMNS)
     column_of = {layer: index // together for index, layer in enumerate(layers)}
     firsts = layers[::together]
-    kinds = defaultdict[str, list[Item]](list)
+    kinds = defaultdict[str, list[TensorFacts]](list)
     for item in items:
         kinds[item.place.kind].append(item)
     drawn = sorted(kinds, key=lambda kind: (-sum(item.weights for item in kinds[kind]), kind))[:_KINDS]
@@ -67,7 +67,7 @@ def _grid(facts: Facts, stack: str, items: Sequence[Item]) -> tuple[Element, int
     return tag("div", grid, class_="scroll"), sum(len(kinds[kind]) for kind in drawn)
 
 
-def _cell(facts: Facts, items: Sequence[Item]) -> Element:
+def _cell(facts: Facts, items: Sequence[TensorFacts]) -> Element:
     """Several tensors, such as a layer's experts, are bands as tall as their share."""
     if not items:
         return tag("i")
@@ -80,12 +80,12 @@ def _cell(facts: Facts, items: Sequence[Item]) -> Element:
     return tag("i", class_="cell", style=f"background:{fill}", title=_tip(facts, items))
 
 
-def _bits(items: Sequence[Item]) -> str:
+def _bits(items: Sequence[TensorFacts]) -> str:
     bits = mean_bits(items)
     return "" if bits is None else f"{bits:.2f}"
 
 
-def _tip(facts: Facts, items: Sequence[Item]) -> str:
+def _tip(facts: Facts, items: Sequence[TensorFacts]) -> str:
     formats = Counter(item.format for item in items).most_common(6)
     bits = _bits(items)
     parts = [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from xml.etree.ElementTree import Element
 
 from ...runtime.sizes import show_size
-from .facts import Facts, Item, bytes_of, mean_bits
+from .facts import Facts, TensorFacts, bytes_of, mean_bits
 from .markup import Child, remark, swatch, table, tag, unknown
 
 _ROWS = 12
@@ -31,13 +31,13 @@ def _bar(share: float, kind: str, longest: float = 1) -> Element:
     return tag("span", filled, tag("small", f"{share:.1%}"), class_="bar")
 
 
-def _table(facts: Facts, title: str, key: Callable[[Item], str]) -> Element:
+def _table(facts: Facts, title: str, key: Callable[[TensorFacts], str]) -> Element:
     groups = defaultdict(list)
     total = bytes_of(facts.tensors)
     for item in facts.tensors:
         groups[key(item)].append(item)
 
-    def importance(items: list[Item]) -> float:
+    def importance(items: list[TensorFacts]) -> float:
         return max(bytes_of(items) / total, facts.loss_of(items) / (facts.loss or 1))
 
     names = sorted(groups, key=lambda name: -importance(groups[name]))

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from ...runtime.sizes import show_size
 from ..summaries import counted
 from ..trees import show_shape, totals, walk
-from .facts import Facts, Item, bytes_of, mean_bits
+from .facts import Facts, TensorFacts, bytes_of, mean_bits
 from .markup import Child, remark, swatch, table, tag, unknown
 
 _UNFOLDED = 12
@@ -43,7 +43,7 @@ def tree_section(facts: Facts) -> list[Element]:
     ]
 
 
-def _rows(facts: Facts, items: Sequence[Item]) -> Iterator[list[Child]]:
+def _rows(facts: Facts, items: Sequence[TensorFacts]) -> Iterator[list[Child]]:
     for item in items:
         for lead, node in walk(item.node):
             weights = math.prod(node.shape or ())

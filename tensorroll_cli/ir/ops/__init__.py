@@ -41,9 +41,11 @@ OPS: dict[str, type[AnyOp]] = {kind.model_fields["op"].default: kind for kind in
 
 
 def _named(data: object) -> object:
+    """An op's name may be written in any case."""
     if not isinstance(data, dict) or not isinstance(data.get("op"), str):
         return data
-    if (name := data["op"].strip().upper()) not in OPS:
+    name = data["op"].strip().upper()
+    if name not in OPS:
         raise ValueError(f"this release has no op {data['op']!r}; {nearest(name, OPS)}")
     return {**data, "op": name}
 

@@ -21,7 +21,7 @@ class BaseOp(Document):
     by_rows: ClassVar[bool] = True
     """Whether a window of its rows can be made without making them all."""
     takes_forms: ClassVar[bool] = False
-    """Other ops get an input that is in a form reconstructed."""
+    """Whether it takes a value that is in a form as it is. For other ops, that is reconstructed first."""
 
     op: str
     inputs: tuple[str, ...] = ()

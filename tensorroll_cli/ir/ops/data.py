@@ -43,7 +43,7 @@ class LoadParams(Document):
     def _one_origin(self) -> Self:
         if (self.tensor is None) == (self.data is None):
             raise ValueError("LOAD takes either `tensor` or `data`")
-        given = [one for one in (self.band, self.slices, self.form, self.format) if one]
+        given = [option for option in (self.band, self.slices, self.form, self.format) if option]
         if given and not (self.tensor is not None and len(given) == 1 and (self.shape is None) == bool(self.box)):
             raise ValueError("a `tensor` takes either a `band` or `slices`, or a `form` or `format` and a `shape`")
         return self
@@ -71,19 +71,21 @@ class Load(BaseOp):
 
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         if self.params.tensor is None:
-            if not (values := self.params.array()).size:
+            values = self.params.array()
+            if not values.size:
                 raise InputError("`data` has no values")
             return ValueType(values.shape, F32)
         tensor = model.tensor(self.params.tensor)
+        shape = self.params.shape or ()
         if form := self.params.form:
-            if (size := form.bytes_of(shape := self.params.shape or ())) != tensor.bytes:
+            size = form.bytes_of(shape)
+            if size != tensor.bytes:
                 raise InputError(f"that form takes {size} bytes, and {tensor.name} has {tensor.bytes}")
             return ValueType(shape, F32, form=form)
-        if self.params.format:
-            name, shape, dtype = self.params.format, self.params.shape or (), self.params.scale_dtype
-            value = ValueType(
-                shape, group_format(name, as_matrix(shape)[1], dtype) if dtype else row_format_named(name)
-            )
+        if name := self.params.format:
+            scale_dtype = self.params.scale_dtype
+            format = group_format(name, as_matrix(shape)[1], scale_dtype) if scale_dtype else row_format_named(name)
+            value = ValueType(shape, format)
             value.format.check(tensor.name, value.columns)
             if value.bytes != tensor.bytes or not value.bytes:
                 raise InputError(f"those rows take {value.bytes} bytes, and {tensor.name} has {tensor.bytes}")
@@ -133,7 +135,8 @@ class Quantize(BaseOp):
         return [FORMATS[BY_BITS[bits]] if fitting else format_for_bits(bits)]
 
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
-        value, formats = inputs[0], self.formats(inputs[0])
+        value = inputs[0]
+        formats = self.formats(value)
         if isinstance(formats[0], RowFormat) and not (value.form or self.params.formats):
             formats[0].check(self.inputs[0], value.columns)
             return ValueType(value.shape, formats[0])
@@ -143,7 +146,8 @@ class Quantize(BaseOp):
             return Leaf.of(formats[next(turns) % len(formats)], shape, with_feedback=bool(self.params.guide))
 
         result = value.grown(leaf)
-        if (leaves := next(turns)) % len(formats):
+        leaves = next(turns)
+        if leaves % len(formats):
             raise InputError(f"{len(formats)} formats do not go evenly into its {leaves} leaves")
         return result
 
@@ -188,7 +192,9 @@ class Gemm(BaseOp):
     @staticmethod
     def packed_operand(inputs: Sequence[ValueType]) -> int | None:
         """Which input is multiplied without unpacking it: one whose blocks lie along k."""
-        return 1 if inputs[1].packed_along(-2) else 0 if inputs[0].packed_along(-1) else None
+        if inputs[1].packed_along(-2):
+            return 1
+        return 0 if inputs[0].packed_along(-1) else None
 
 
 class EmitParams(Document):

@@ -22,7 +22,8 @@ class GateParams(Document):
 
 def _gated(value: ValueType, wires: Wires, fused: bool | None, shots: int | None = None) -> ValueType:
     def circuit(shape: Shape) -> Circuit:
-        qubits, seed = wires.n_qubits or usual_qubits(shape), (wires.seed or 0) if shots else None
+        qubits = wires.n_qubits or usual_qubits(shape)
+        seed = (wires.seed or 0) if shots else None
         gates = {"angles": wires.angles, "entangled": wires.entangled, "shots": shots, "seed": seed}
         return Circuit.model_validate({"n_qubits": qubits, "parts": (OPEN,), **gates})
 

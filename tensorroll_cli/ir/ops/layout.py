@@ -47,7 +47,8 @@ class ReshapeParams(Document):
     shape: Annotated[tuple[Annotated[int, Field(ge=-1)], ...], POSSIBLE_SHAPE]
 
     def apply(self, value: ValueType) -> ValueType:
-        size, known = math.prod(value.shape), math.prod(length for length in self.shape if length >= 0)
+        size = math.prod(value.shape)
+        known = math.prod(length for length in self.shape if length >= 0)
         shape = tuple(size // max(known, 1) if length < 0 else length for length in self.shape)
         if self.shape.count(-1) > 1 or math.prod(shape) != size:
             raise InputError(f"`shape` {list(self.shape)} does not hold the {size} values of {list(value.shape)}")
@@ -109,20 +110,20 @@ class Pad(BaseOp):
     def origins(self, source: ValueType, span: range) -> NDArray[np.intp]:
         """For these places along its axis, those in its input; -1 for the zeros."""
         runs = self.params.runs or 1
-        (run, within), had = (
-            np.divmod(np.array(span), self.params.length // runs),
-            source.shape[self.params.axis] // runs,
-        )
-        return np.where(within < had, run * had + within, -1)
+        run, within = np.divmod(np.array(span), self.params.length // runs)
+        source_run_length = source.shape[self.params.axis] // runs
+        return np.where(within < source_run_length, run * source_run_length + within, -1)
 
     def source_rows(self, source: ValueType, rows: range) -> range:
-        """Never none, which not every source can read."""
-        wanted = (found := self.origins(source, rows))[found >= 0]
+        """The input's rows that these rows need. At least one, as not every source can read an empty window."""
+        origins = self.origins(source, rows)
+        wanted = origins[origins >= 0]
         return range(int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else range(min(source.rows, 1))
 
 
 def padding_op(value: str, output: str, padding: Padding, inverse: bool = False) -> Pad:
-    length, runs = padding.length if inverse else padding.to, padding.runs if padding.runs > 1 else None
+    length = padding.length if inverse else padding.to
+    runs = padding.runs if padding.runs > 1 else None
     params = PadParams(axis=padding.axis, length=length, runs=runs, inverse=inverse or None)
     return Pad(inputs=(value,), outputs=(output,), params=params)
 

@@ -56,7 +56,9 @@ class Roll(FormOp):
             raise InputError(f"{list(value.shape)} has no axis {axis}")
 
         def halved(shape: Shape, depth: int) -> StorageForm:
-            axes = [one for one, length in enumerate(shape) if length > 1 and axis in (None, one, one - len(shape))]
+            axes = [
+                index for index, length in enumerate(shape) if length > 1 and axis in (None, index, index - len(shape))
+            ]
             if not depth or not axes:
                 return OPEN
             shapes = Split(axis=axes[0]).part_shapes(shape)
@@ -90,7 +92,8 @@ class Prune(FormOp):
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         def sparse(shape: Shape) -> StorageForm:
             keep = first_half(math.prod(shape)) if self.params.keep is None else self.params.keep
-            (form := Sparse(keep=keep, parts=(OPEN,) * bool(keep))).own_bytes(shape)
+            form = Sparse(keep=keep, parts=(OPEN,) if keep else ())
+            form.own_bytes(shape)  # Refuses a `keep` that does not suit the shape.
             return form
 
         return inputs[0].grown(sparse)
@@ -138,10 +141,12 @@ class Route(FormOp):
 
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
         def routed(shape: Shape) -> StorageForm:
-            if (rows := matrix_of(shape)[0]) < 2:
+            rows, _ = matrix_of(shape)
+            if rows < 2:
                 raise InputError(f"it regroups rows, and {list(shape)} has only one")
             counts = self.params.counts or (first_half(rows), rows // 2)
-            (form := Routed(counts=counts, parts=(OPEN,) * len(counts))).inside(shape)
+            form = Routed(counts=counts, parts=(OPEN,) * len(counts))
+            form.inside(shape)  # Refuses counts that do not add up to the rows.
             return form
 
         return inputs[0].grown(routed)

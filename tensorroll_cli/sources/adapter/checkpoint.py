@@ -77,15 +77,17 @@ class AdaptedCheckpoint(Checkpoint):
         return self.side_paths().get(name) or (self._adapter.folder if is_tokenizer_file(name) else self.folder) / name
 
     def side_file(self, name: str) -> dict[str, Any]:
-        found = super().side_file(name)
-        return found | self._config_changes if name == "config.json" and found else found
+        settings = super().side_file(name)
+        return settings | self._config_changes if name == "config.json" and settings else settings
 
     @cached_property
     def _config_changes(self) -> dict[str, Any]:
-        merge, changes = self._merge, dict[str, Any]()
+        merge = self._merge
+        changes: dict[str, Any] = {}
         if merge.untied:
             changes["tie_word_embeddings"] = False
-        if (name := merge.embedding) and merge.tensors[name].shape[0] != merge.base_tokens:
+        name = merge.embedding
+        if name and merge.tensors[name].shape[0] != merge.base_tokens:
             changes["vocab_size"] = merge.tensors[name].shape[0]
         nested = self._base.side_file("config.json").get("text_config")
         return changes | ({"text_config": nested | changes} if isinstance(nested, dict) else {})
@@ -95,5 +97,5 @@ class AdaptedCheckpoint(Checkpoint):
         return [
             *self._base.files(),
             folder / self._config.weights,
-            *(folder / one for one in names_in(folder) if is_side_file(one)),
+            *(folder / name for name in names_in(folder) if is_side_file(name)),
         ]

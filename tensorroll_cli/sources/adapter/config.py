@@ -89,7 +89,8 @@ class PeftConfig(ExternalDocument):
         return sorted(wanted, key=lambda name: (name.startswith("down"), name))
 
     def trained_tokens(self, module: str) -> tuple[int, ...]:
-        if not isinstance(given := self.trainable_token_indices, dict):
+        given = self.trainable_token_indices
+        if not isinstance(given, dict):
             return given or ()
         return next((ids for name, ids in given.items() if module.endswith(name)), ())
 
@@ -137,12 +138,14 @@ def _named(given: str | tuple[str, ...] | None, modules: Sequence[str], origin: 
     return {module for module in modules if f".{module}".endswith(endings)}
 
 
-def _other_kind(found: dict[str, Any]) -> str | None:
-    if (kind := str(found.get("peft_type", "LORA"))).upper() != "LORA":
+def _other_kind(settings: dict[str, Any]) -> str | None:
+    kind = str(settings.get("peft_type", "LORA"))
+    if kind.upper() != "LORA":
         return kind
-    if str(start := found.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
+    start = settings.get("init_lora_weights", True)
+    if str(start).lower() not in _PLAIN_STARTS:
         return f"{start} (init_lora_weights)"
-    return next((f"{name} ({key})" for key, name in _OTHER_KINDS.items() if found.get(key)), None)
+    return next((f"{name} ({key})" for key, name in _OTHER_KINDS.items() if settings.get(key)), None)
 
 
 def _by_pattern(values: "dict[str, Any]", usual: float, modules: Sequence[str], origin: str) -> list[float]:
@@ -150,5 +153,5 @@ def _by_pattern(values: "dict[str, Any]", usual: float, modules: Sequence[str], 
     patterns = [rf"^(.*\.)?({key})$" for key in values]
     for pattern in patterns:
         check_pattern(pattern, origin)
-    found = list(zip(matches(patterns, modules, origin), values.values(), strict=True))
-    return [next((value for names, value in found if module in names), usual) for module in modules]
+    matched = list(zip(matches(patterns, modules, origin), values.values(), strict=True))
+    return [next((value for names, value in matched if module in names), usual) for module in modules]

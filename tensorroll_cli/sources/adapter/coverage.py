@@ -29,7 +29,7 @@ def layer_modules(merge: Merge, trained: Collection[str], untouched_text: bool) 
 
     Only stacks of layers that have some of those count, as the class that was trained may have lacked a tower.
     """
-    spellings = {common_name(found["stack"]): found["stack"] for found in map(IN_LAYER.fullmatch, trained) if found}
+    spellings = {common_name(layer["stack"]): layer["stack"] for layer in map(IN_LAYER.fullmatch, trained) if layer}
     experts_apart = any(re.search(r"\.experts\.\d", module) for module in trained)
     for name, tensor in merge.base.tensors.items():
         layer = IN_LAYER.fullmatch(name.removesuffix(".weight"))

@@ -18,7 +18,8 @@ _BITS = 21
 
 
 def _whole(tensor: Tensor) -> Floats:
-    if not np.isfinite(values := widened(tensor.read(range(as_matrix(tensor.shape)[0])))).all():
+    values = widened(tensor.read(range(as_matrix(tensor.shape)[0])))
+    if not np.isfinite(values).all():
         raise InputError(f"{tensor.path}: {tensor.name} has values that are NaN or infinite; its training diverged")
     return values
 
@@ -131,11 +132,11 @@ class ReplacedRows:
     places: tuple[int, ...]
 
     def __call__(self, rows: range) -> Values:
-        found = self.base.read(rows)
-        for own, place in enumerate(self.places):
+        values = self.base.read(rows)
+        for row, place in enumerate(self.places):
             if place in rows:
-                found[place - rows.start] = narrowed(widened(self.values.read(range(own, own + 1))), self.base.dtype)
-        return found
+                values[place - rows.start] = narrowed(widened(self.values.read(range(row, row + 1))), self.base.dtype)
+        return values
 
 
 @dataclass(frozen=True)

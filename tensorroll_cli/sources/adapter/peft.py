@@ -65,7 +65,8 @@ class PeftAdapter:
             self._merge.refuse_unknown([tensor.name])
         if not parameters:
             return module
-        self._parameters.add(name := f"{module}.{parameters[-1 - depth]}")
+        name = f"{module}.{parameters[-1 - depth]}"
+        self._parameters.add(name)
         return name
 
     def _refuse_gaps(self) -> None:

@@ -51,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
         return read_whole(self.path)
 
     def read_tensors(self) -> dict[str, Tensor]:
-        if twice := [name for name, count in Counter(one.name for one in self.header.tensors).items() if count > 1]:
+        if twice := [name for name, count in Counter(info.name for info in self.header.tensors).items() if count > 1]:
             raise DamagedError(f"{self.path}: it has {some(twice)} twice; convert the model again")
         return {info.name: stored(info) for info in self.header.tensors}
 
@@ -65,9 +65,10 @@ class GgufCheckpoint(Checkpoint):
         return {}
 
     def refuse_quantized(self) -> None:
-        if packed := [f"{name} is {one.dtype}" for name, one in self.tensors.items() if one.dtype not in DTYPE_BITS]:
+        if packed := [tensor for tensor in self.tensors.values() if tensor.dtype not in DTYPE_BITS]:
+            example = f"{packed[0].name} is {packed[0].dtype}"
             raise InputError(
-                f"{self.path} is already quantized in part ({packed[0]}), which only a .gguf can take over; "
+                f"{self.path} is already quantized in part ({example}), which only a .gguf can take over; "
                 "write one, or give the F32, F16 or BF16 original"
             )
 

@@ -92,7 +92,8 @@ class _Reader:
         """Its name, shape, type and offset."""
         name, (axes,) = self.string(), self.numbers("I")
         limits.AXES.check(name, axes)
-        limits.check_shape(name, shape := self.numbers("Q", axes)[::-1])
+        shape = self.numbers("Q", axes)[::-1]
+        limits.check_shape(name, shape)
         return name, shape, self.numbers("I")[0], self.numbers("Q")[0]
 
 

@@ -34,8 +34,10 @@ def _name_and_revision(path: Path, metadata: Mapping[str, Value]) -> tuple[str, 
     name = metadata.get("general.name")
     name = name.strip() if isinstance(name, str) else ""
     if is_private_text(name):  # Some converters write the whole path of the checkpoint.
-        name = "" if is_private_text(last_name := PureWindowsPath(name).name) else last_name
-    if is_commit(name) and (repository := hub.cached_repository(name.lower())):
+        last_name = PureWindowsPath(name).name
+        name = "" if is_private_text(last_name) else last_name
+    repository = hub.cached_repository(name.lower()) if is_commit(name) else None
+    if repository:
         return repository, name.lower()
     revision = str(metadata.get("tensorroll.source_revision"))
     if is_commit(revision) and "/" in name and HUB_ID.fullmatch(name):

@@ -25,11 +25,13 @@ def named_parts(path: Path) -> list[Path]:
     """From any part, or from the name of the whole. A file that is not split is its only part."""
     if not path.exists() and path.parent.is_dir():
         start = part_path(path, "-00001-of-").name
-        firsts = [one for one in path.parent.iterdir() if one.name.startswith(start) and _SUFFIX.search(one.name)]
+        firsts = [file for file in path.parent.iterdir() if file.name.startswith(start) and _SUFFIX.search(file.name)]
         path = firsts[0] if len(firsts) == 1 else path
-    if not path.exists() or not (found := _SUFFIX.search(path.name)) or int(found[2]) < 2:
+    numbered = _SUFFIX.search(path.name)
+    if not path.exists() or not numbered or int(numbered[2]) < 2:
         return [path]
-    return [part_path(whole_path(path), f"-{n + 1:05}-of-{found[2]}.gguf") for n in range(int(found[2]))]
+    count = numbered[2]
+    return [part_path(whole_path(path), f"-{index + 1:05}-of-{count}.gguf") for index in range(int(count))]
 
 
 def gguf_files_in(folder: Path) -> list[Path]:

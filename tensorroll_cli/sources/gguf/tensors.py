@@ -15,7 +15,8 @@ from .types import ggml_type
 
 def stored(info: TensorInfo) -> Tensor:
     """With ggml's name for its type as its dtype."""
-    if not (kind := ggml_type(info.ggml_type)):
+    kind = ggml_type(info.ggml_type)
+    if not kind:
         raise InputError(f"{info.path}: {info.name} is of the unknown type {info.ggml_type}; upgrade `gguf`")
     if as_matrix(info.shape)[1] % kind.block_size:
         raise DamagedError(f"{info.path}: the rows of {info.name} are not whole {kind.name} blocks; build it again")
@@ -34,8 +35,9 @@ def stored_rows(info: TensorInfo) -> Tensor:
 def _dequantized(stored: Tensor, ggml_type: int, rows: range) -> NDArray[np.float32]:
     import gguf
 
+    kind = gguf.GGMLQuantizationType(ggml_type)
     try:
-        return gguf.dequantize(stored.read(rows), kind := gguf.GGMLQuantizationType(ggml_type))
+        return gguf.dequantize(stored.read(rows), kind)
     except NotImplementedError as error:
         cause = f"the `gguf` package cannot decode {kind.name}, the type of {stored.name}"
         raise InputError(f"{stored.path}: {cause}") from error
@@ -43,4 +45,5 @@ def _dequantized(stored: Tensor, ggml_type: int, rows: range) -> NDArray[np.floa
 
 def decoded(info: TensorInfo) -> Decoded:
     """By the `gguf` package."""
-    return Decoded.of(rows := stored_rows(info), info.shape, partial(_dequantized, rows, info.ggml_type))
+    rows = stored_rows(info)
+    return Decoded.of(rows, info.shape, partial(_dequantized, rows, info.ggml_type))

@@ -17,9 +17,10 @@ _FLOATS = GgmlType("F32", 0, 1, 4), GgmlType("F16", 1, 1, 2), GgmlType("BF16", 3
 @cache
 def ggml_type(key: str | int) -> GgmlType | None:
     """By its name or its number."""
-    if found := next((one for one in _FLOATS if key in one[:2]), None):
-        return found
+    for plain in _FLOATS:
+        if key in (plain.name, plain.number):
+            return plain
     from gguf import GGML_QUANT_SIZES
 
     types = (GgmlType(kind.name, kind.value, *block) for kind, block in GGML_QUANT_SIZES.items())
-    return next((one for one in types if key in one[:2]), None)
+    return next((packed for packed in types if key in (packed.name, packed.number)), None)

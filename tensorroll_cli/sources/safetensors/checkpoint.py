@@ -42,16 +42,17 @@ class SafetensorsCheckpoint(Checkpoint):
         """A model that was loaded quantized and saved in floats keeps its config. The index may spare a download."""
         if self.quantization.get("quant_method") in _AT_RUN_TIME or self.quantization.get("transform_config"):
             return False
-        if (index := self.folder / INDEX).is_file() and any(map(_QUANTIZED.search, read_index(index))):
+        index = self.folder / INDEX
+        if index.is_file() and any(map(_QUANTIZED.search, read_index(index))):
             return False
-        weights = [one for name, one in self.stored.items() if not name.endswith(_BUFFERS)]
-        return all(one.numeric and not _QUANTIZED.search(one.name) for one in weights)
+        weights = [tensor for name, tensor in self.stored.items() if not name.endswith(_BUFFERS)]
+        return all(tensor.numeric and not _QUANTIZED.search(tensor.name) for tensor in weights)
 
     @cached_property
     def _multiplied_out(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         if self._mxfp4:
             return unpacked(self.stored)
-        scaled = any(one.dtype.startswith("F8_") or "weight_scale" in one.name for one in self.stored.values())
+        scaled = any(tensor.dtype.startswith("F8_") or "weight_scale" in tensor.name for tensor in self.stored.values())
         return multiplied_out(self.stored, self._fp8) if scaled and not self.unread_quantization else (self.stored, {})
 
     @property

@@ -52,7 +52,8 @@ def read_metadata(path: Path) -> Any:
 
 def own_metadata(path: Path) -> dict[str, str]:
     """Without the keys by which we describe a file."""
-    keys = found if isinstance(found := read_metadata(path), dict) else {}
+    metadata = read_metadata(path)
+    keys = metadata if isinstance(metadata, dict) else {}
     return {key: str(text) for key, text in keys.items() if not key.startswith("tensorroll.")}
 
 
@@ -60,7 +61,8 @@ def _json_bytes(file: BinaryIO, count: int) -> bytes:
     """In steps, so that a wrong length shows where the JSON ends, and not once memory is full."""
     steps = []
     for start in range(0, count, _STEP):
-        steps.append(step := file.read(min(_STEP, count - start)))
+        step = file.read(min(_STEP, count - start))
+        steps.append(step)
         if count > _STEP and step.translate(None, _IN_JSON):
             raise ValueError(f"its length is given as {count:,} bytes, but the JSON ends sooner")
     return b"".join(steps)
@@ -70,11 +72,12 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
-            header_bytes, found = int.from_bytes(file.read(8), "little"), file_type(path)
-            if found.container == "gguf":
+            header_bytes = int.from_bytes(file.read(8), "little")
+            kind = file_type(path)
+            if kind.container == "gguf":
                 raise InputError(f"{path}: it is a GGUF file under another name; end its name in .gguf")
-            if not found.container or header_bytes > max(file_bytes, limits.HEADER_BYTES.most):
-                raise InputError(f"{path}: {found.fault or f'not a safetensors file; check the path, or {AGAIN}'}")
+            if not kind.container or header_bytes > max(file_bytes, limits.HEADER_BYTES.most):
+                raise InputError(f"{path}: {kind.fault or f'not a safetensors file; check the path, or {AGAIN}'}")
             if 8 + header_bytes > file_bytes:
                 raise InputError(f"{path}: cut short inside its header; {AGAIN}")
             limits.HEADER_BYTES.check(path, header_bytes)

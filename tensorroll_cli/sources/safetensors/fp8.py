@@ -47,8 +47,8 @@ class Scheme(ExternalDocument):
         """Those that a matrix may have."""
         if self.weight_block_size:
             return [self.weight_block_size]
-        named = [one.block_structure for one in self.weights if one.block_structure]
-        groups = [(1, one.group_size) for one in self.weights if one.group_size and one.group_size > 0]
+        named = [weights.block_structure for weights in self.weights if weights.block_structure]
+        groups = [(1, weights.group_size) for weights in self.weights if weights.group_size and weights.group_size > 0]
         return [*named, *groups, (rows, columns), (1, columns), _USUAL_BLOCK]
 
 
@@ -113,11 +113,11 @@ def multiplied_out(stored: Mapping[str, Tensor], scheme: Scheme | None) -> tuple
         return dict(stored), {}
     tensors = dict(stored)
     used = {name: "a scale for FP8 activations" for name in stored if name.endswith(_OF_ACTIVATIONS)}
-    for name, found in scales.items():
-        if found is None:
+    for name, scale in scales.items():
+        if scale is None:
             raise InputError(f"{name}: it is FP8, but has no {name}_scale_inv or {name}_scale; is a shard missing?")
-        tensors[name] = _multiplied(stored[name], found, scheme or Scheme())
-        used[found.name] = f"multiplied into {name}"
+        tensors[name] = _multiplied(stored[name], scale, scheme or Scheme())
+        used[scale.name] = f"multiplied into {name}"
     if stray := [name for name in stored if name.endswith((".weight_scale", ".weight_scale_inv")) and name not in used]:
         raise InputError(f"{stray[0]}: it scales no FP8 weight; remove it if that weight is already multiplied out")
     return {name: tensor for name, tensor in tensors.items() if name not in used}, used

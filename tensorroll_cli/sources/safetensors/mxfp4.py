@@ -31,17 +31,17 @@ class _Blocks:
 
     def values(self, rows: range) -> NDArray[np.float32]:
         _, outputs, count = self.scales.shape
-        found = []
+        bands = []
         for block in range(rows.start // _BLOCK, -(-rows.stop // _BLOCK)):
-            codes, scales = (one[:, block % count] for one in _expert(self, block // count))
+            codes, scales = (array[:, block % count] for array in _expert(self, block // count))
             with np.errstate(over="ignore"):  # The scan counts what is not finite.
-                found.append(np.ldexp(FP4_LEVELS[_halves(codes)], scales.astype(np.int32) - 127).T)
-        return np.ascontiguousarray(np.concatenate(found)[rows.start % _BLOCK :][: len(rows)]).reshape(-1, outputs)
+                bands.append(np.ldexp(FP4_LEVELS[_halves(codes)], scales.astype(np.int32) - 127).T)
+        return np.ascontiguousarray(np.concatenate(bands)[rows.start % _BLOCK :][: len(rows)]).reshape(-1, outputs)
 
     def repacked(self, outputs: range, rows: range) -> Values:
         """A block of ggml's is its exponent, and then values i and i + 16 in byte i."""
         wanted = outputs[rows.start : rows.stop]
-        codes, scales = (one[:: wanted.step] for one in self.read(range(wanted.start, wanted[-1] + 1)))
+        codes, scales = (array[:: wanted.step] for array in self.read(range(wanted.start, wanted[-1] + 1)))
         values = _halves(codes)
         return np.concatenate([scales, values[..., :16] | values[..., 16:] << 4], axis=-1)
 
@@ -64,12 +64,11 @@ class Mxfp4Stack(Decoded):
     def packed(self, name: str, expert: int, outputs: range) -> Tensor:
         """Those outputs of one expert, as the rows of a matrix in ggml's MXFP4, with no value changed."""
         _, height, count = self.blocks.scales.shape
-        own, stride = (
-            range(expert * height, (expert + 1) * height)[outputs.start : outputs.stop : outputs.step],
-            17 * count,
-        )
-        shape, rows = (len(own), count * _BLOCK), partial(self.blocks.repacked, own)
-        return Decoded(name, "MXFP4", shape, self.path, self.offset, len(own) * stride, stride, rows)
+        rows = range(expert * height, (expert + 1) * height)[outputs.start : outputs.stop : outputs.step]
+        stride = 17 * count
+        shape = len(rows), count * _BLOCK
+        decode = partial(self.blocks.repacked, rows)
+        return Decoded(name, "MXFP4", shape, self.path, self.offset, len(rows) * stride, stride, decode)
 
 
 def _stack(name: str, codes: Tensor, scales: Tensor | None) -> Mxfp4Stack:

@@ -87,7 +87,8 @@ def _each_once(paths: list[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in paths:
         for tensor in read_tensors(path):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            first = tensors.setdefault(tensor.name, tensor)
+            if first is not tensor:
                 raise InputError(
                     f"{tensor.name} is in both {first.path} and {path.name}, and no index says which counts; "
                     f"restore {INDEX}, or move the extra file away"

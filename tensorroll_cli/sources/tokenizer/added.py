@@ -34,7 +34,8 @@ def add(tokenizer: Tokenizer, id: int, token: Added) -> None:
 
 def add_from_side_files(tokenizer: Tokenizer, checkpoint: Checkpoint, rows: int | None) -> None:
     """As in transformers, a token that is known keeps its id, and one without a free id comes last."""
-    id_of, unnumbered = {text: id for id, text in tokenizer.tokens.items()}, []
+    id_of = {text: id for id, text in tokenizer.tokens.items()}
+    unnumbered = []
     has_code = "auto_map" in checkpoint.side_file("tokenizer_config.json")  # That is what numbers its tokens.
     for id, token in sorted(_numbered(checkpoint).items()):
         if token.content in id_of:
@@ -68,8 +69,11 @@ def _named(checkpoint: Checkpoint) -> list[Added]:
     """Those that have a role, in the order in which transformers adds them, and then those in lists."""
     settings = checkpoint.side_file("special_tokens_map.json") | checkpoint.side_file("tokenizer_config.json")
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-    found = [settings.get(key) for key in dict.fromkeys([*roles, *settings]) if key.endswith("_token")]
+    tokens = [settings.get(key) for key in dict.fromkeys([*roles, *settings]) if key.endswith("_token")]
     for several in map(settings.get, ("extra_special_tokens", "additional_special_tokens")):
-        found += several.values() if isinstance(several, dict) else several if isinstance(several, list) else ()
-    texts = (one.get("content") if isinstance(one, dict) else one for one in found)
+        if isinstance(several, dict):
+            tokens += several.values()
+        elif isinstance(several, list):
+            tokens += several
+    texts = (token.get("content") if isinstance(token, dict) else token for token in tokens)
     return [Added(content=text, special=True) for text in texts if isinstance(text, str) and text]

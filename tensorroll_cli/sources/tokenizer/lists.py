@@ -19,17 +19,18 @@ def read_vocab_and_merges(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     settings = checkpoint.side_file("tokenizer_config.json")
     family = str(settings.get("tokenizer_class") or checkpoint.side_file("config.json").get("model_type"))
     rule = _RULES.get(family.lower()[:4], f"whatever {family} implies")
-    found = Tokenizer(
+    tokenizer = Tokenizer(
         path.name,
         BYTE_LEVEL,
         {id: text for text, id in vocab.items()},
         merges=merges,
-        split_rules=(*["a space before the text"] * (settings.get("add_prefix_space") is True), rule),
+        split_rules=("a space before the text", rule) if settings.get("add_prefix_space") is True else (rule,),
         normalizer=Normalizer(nfc=rule == QWEN2_RULE),
     )
-    if (end := "<|endoftext|>") in vocab:
-        add(found, vocab[end], Added(content=end))
-    return found
+    end = "<|endoftext|>"
+    if end in vocab:
+        add(tokenizer, vocab[end], Added(content=end))
+    return tokenizer
 
 
 def read_word_pieces(path: Path, checkpoint: Checkpoint) -> Tokenizer:

@@ -56,29 +56,34 @@ class _Tekken(_Configured):
 def _ranked(path: Path, encoded: Iterable[str], rule: str, specials: Sequence[str] = ()) -> Tokenizer:
     """Any two tokens that spell a third are merged, as early as that third ranks."""
     try:
-        texts = [base64.b64decode(one, validate=True).decode("latin-1").translate(_SPELLING) for one in encoded]
+        texts = [base64.b64decode(token, validate=True).decode("latin-1").translate(_SPELLING) for token in encoded]
     except ValueError as error:
         raise InputError(f"{path}: a token is not in Base64; {AGAIN}") from error
-    ranks, merges = {text: rank for rank, text in enumerate(texts)}, []
+    ranks = {text: rank for rank, text in enumerate(texts)}
+    merges = []
     for text in texts:
         cuts = [(ranks[text[:at]], at) for at in range(1, len(text)) if text[:at] in ranks and text[at:] in ranks]
         merges += [f"{text[:at]} {text[at:]}" for _, at in sorted(cuts)]
-    tokens, types = dict(enumerate([*specials, *texts])), dict.fromkeys(range(len(specials)), TokenType.CONTROL)
+    tokens = dict(enumerate([*specials, *texts]))
+    types = dict.fromkeys(range(len(specials)), TokenType.CONTROL)
     return Tokenizer(path.name, BYTE_LEVEL, tokens, types, merges, (one_line(rule),), ignore_merges=True)
 
 
 def read_tekken(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     """The special tokens come first, and the file may list more of the others than the model has."""
     file = parse(_Tekken, read_json(path), path)
-    listed = {one.rank: one.token_str for one in file.special_tokens or ()} or dict(enumerate(_FIRST_TEKKEN_SPECIALS))
+    listed = {token.rank: token.token_str for token in file.special_tokens or ()} or dict(
+        enumerate(_FIRST_TEKKEN_SPECIALS)
+    )
     count = file.config.default_num_special_tokens or max(listed) + 1
     limits.SPECIAL_TOKENS.check(f"{path}: default_num_special_tokens", count)
     specials = [listed.get(rank, f"<SPECIAL_{rank}>") for rank in range(count)]
-    used = file.vocab[: max(size - count, 0)] if (size := file.config.default_vocab_size) else file.vocab
-    found = _ranked(path, (one.token_bytes for one in used), file.config.pattern, specials)
+    size = file.config.default_vocab_size
+    used = file.vocab[: max(size - count, 0)] if size else file.vocab
+    tokenizer = _ranked(path, (token.token_bytes for token in used), file.config.pattern, specials)
     ids = {role: specials.index(text) for role, text in _TEKKEN_ROLES.items() if text in specials}
     version = file.config.version or (None if file.special_tokens else "v3")
-    return replace(found, ids=ids, template=mistral_template(version, specials))
+    return replace(tokenizer, ids=ids, template=mistral_template(version, specials))
 
 
 def with_tekkens_rule(tokenizer: Tokenizer, path: Path) -> Tokenizer:

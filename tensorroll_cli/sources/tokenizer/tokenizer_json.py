@@ -106,38 +106,46 @@ class _File(ExternalDocument):
 
 def read(path: Path, checkpoint: Checkpoint) -> Tokenizer:
     file = parse(_File, read_json(path), path)
-    model, steps = file.model, [leaf for step in (file.normalizer, file.pre_tokenizer) if step for leaf in step.leaves]
-    listed = model.vocab.items() if isinstance(model.vocab, dict) else ((t, n) for n, (t, _) in enumerate(model.vocab))
-    found = Tokenizer(
+    model = file.model
+    steps = [leaf for step in (file.normalizer, file.pre_tokenizer) if step for leaf in step.leaves]
+    if isinstance(model.vocab, dict):
+        tokens = {id: text for text, id in model.vocab.items()}
+    else:
+        tokens = {id: text for id, (text, _) in enumerate(model.vocab)}
+    tokenizer = Tokenizer(
         path.name,
         model.algorithm,
-        {id: text for text, id in listed},
+        tokens,
         merges=_merges(path, model.merges or []),
         normalizer=Normalizer(nfc=any(step.type == "NFC" for step in steps)),
         wrapping=_wrapping(file.post_processor.leaves if file.post_processor else []),
     )
     if any(step.type == "ByteLevel" for step in steps):
         rules = tuple(rule for step in steps for rule in _split_rule(step))
-        found = replace(
-            found, algorithm=f"byte-level {found.algorithm}", split_rules=rules, ignore_merges=model.ignore_merges
+        tokenizer = replace(
+            tokenizer,
+            algorithm=f"byte-level {tokenizer.algorithm}",
+            split_rules=rules,
+            ignore_merges=model.ignore_merges,
         )
     else:
-        id_of = {text: id for id, text in found.tokens.items()}
+        id_of = {text: id for id, text in tokenizer.tokens.items()}
         whole = [piece for step in steps for piece in step.isolated_pieces(id_of)]
         steps = [step for step in steps if not step.isolated_pieces(id_of)]
-        found = replace(found, normalizer=_normalizer(path, steps), scores=_scores(found, model))
-        found.types.update((id_of[piece], TokenType.USER_DEFINED) for piece in whole)
-        found.types.update(_types(found, model))
-        found.ids.update(("unk", id) for id, kind in found.types.items() if kind == TokenType.UNKNOWN)
+        tokenizer = replace(tokenizer, normalizer=_normalizer(path, steps), scores=_scores(tokenizer, model))
+        tokenizer.types.update((id_of[piece], TokenType.USER_DEFINED) for piece in whole)
+        tokenizer.types.update(_types(tokenizer, model))
+        tokenizer.ids.update(("unk", id) for id, kind in tokenizer.types.items() if kind == TokenType.UNKNOWN)
     for token in file.added_tokens:
-        add(found, token.id, token)
-    return found
+        add(tokenizer, token.id, token)
+    return tokenizer
 
 
 def _split_rule(step: _Step) -> list[str]:
     """What a step does, as the regular expressions that it splits by; otherwise its name."""
     if step.type == "ByteLevel":
-        return ["a space before the text"] * bool(step.add_prefix_space) + [GPT2_RULE] * step.use_regex
+        rules = ["a space before the text"] if step.add_prefix_space else []
+        return [*rules, GPT2_RULE] if step.use_regex else rules
     if step.type == "Digits":
         return [r"\p{N}" if step.individual_digits else r"\p{N}+"]
     if step.type == "Split" and (step.behavior, step.invert) in (("Isolated", False), ("Removed", True)):
@@ -173,10 +181,10 @@ def _scores(tokenizer: Tokenizer, model: _Model) -> dict[int, float]:
 
 def _types(tokenizer: Tokenizer, model: _Model) -> dict[int, TokenType]:
     tokens = tokenizer.tokens.items()
-    found = {
+    of_bytes = {
         id: TokenType.BYTE for id, text in tokens if model.byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
     }
-    return found | {id: TokenType.UNKNOWN for id, text in tokens if text == model.unk_token or id == model.unk_id}
+    return of_bytes | {id: TokenType.UNKNOWN for id, text in tokens if text == model.unk_token or id == model.unk_id}
 
 
 def _normalizer(path: Path, steps: list[_Step]) -> Normalizer:
@@ -185,7 +193,7 @@ def _normalizer(path: Path, steps: list[_Step]) -> Normalizer:
     except ValueError as error:
         raise InputError(f"{path}: precompiled_charsmap is not in Base64; {AGAIN}") from error
     joins = any(step.joins_spaces for step in steps)
-    known = ("NFC", "Precompiled", *["Strip"] * joins)
+    known = ("NFC", "Precompiled", "Strip") if joins else ("NFC", "Precompiled")
     space_prefix = any(
         step.type == "Prepend"
         or (step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False)
