@@ -145,7 +145,7 @@ def _score(folder: ReleaseFolder, others: dict[Path, Row], scorer: Scorer) -> No
     while True:
         release = folder.release
         compared = {(row.name, row.files) for row in release.rows if row.score and not row.budget}
-        unscored = [(folder.path / row.name, row) for row in release.own if not row.score]
+        unscored = [(folder.path / row.name, row) for row in release.own_rows if not row.score]
         unscored += [(path, row) for path, row in others.items() if (row.name, row.files) not in compared]
         if not unscored:
             return
@@ -154,7 +154,7 @@ def _score(folder: ReleaseFolder, others: dict[Path, Row], scorer: Scorer) -> No
         scoring = Scoring.model_validate(evaluation.model_dump(include=set(Scoring.model_fields)))
         if release.scoring not in (None, scoring):
             note("the earlier files were measured on another text, so they are measured again")
-            rows = tuple(earlier.model_copy(update={"score": None}) for earlier in release.own)
+            rows = tuple(earlier.model_copy(update={"score": None}) for earlier in release.own_rows)
             release = release.model_copy(update={"rows": rows})
         score = evaluation.artifacts[0].model_copy(update={"path": row.name})
         folder.save(release.with_rows(row.model_copy(update={"score": score})).model_copy(update={"scoring": scoring}))

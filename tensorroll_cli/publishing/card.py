@@ -114,7 +114,7 @@ def _method(release: Release) -> str:
 
 def _running_it(release: Release, publishing: Publishing) -> list[str]:
     """The commands that download and run the usual size."""
-    rows = release.own
+    rows = release.own_rows
     usual = next((row for row in rows if row.label and row.label == publishing.usual), rows[len(rows) // 2])
     pattern = usual.name.replace("-00001-of-", "-*-of-")
     if any("/" in file.path for file in usual.files):
@@ -125,7 +125,7 @@ def _running_it(release: Release, publishing: Publishing) -> list[str]:
 
 
 def card(release: Release, source: Source, publishing: Publishing, commands: Sequence[Sequence[str]]) -> bytes:
-    rows = release.own
+    rows = release.own_rows
     merged = f", with the LoRA adapter {_named(source.adapter)} merged in" if source.adapter else ""
     blocks = [
         _front_matter(source, publishing),

@@ -52,7 +52,7 @@ class ReleaseFolder(ExitStack):
 
     @property
     def _earlier_rows(self) -> list[Row]:
-        return self._earlier.own if self._earlier else []
+        return self._earlier.own_rows if self._earlier else []
 
     def _files_of(self, rows: Iterable[Row]) -> list[Path]:
         return [self.path / file.path for row in rows for file in row.files]
@@ -64,7 +64,7 @@ class ReleaseFolder(ExitStack):
             return set(read_bytes(path).splitlines()) <= set(self._earlier.checksums().splitlines())
         if path == self.path / plot.NAME:
             return MARKUP_SEAL.is_intact(path) or read_bytes(path) == plot.plot(self._earlier.rows)
-        digests = {self.path / file.path: file.sha256 for row in self._earlier.own for file in row.files}
+        digests = {self.path / file.path: file.sha256 for row in self._earlier.own_rows for file in row.files}
         return path in digests and sha256_of(path) == digests[path]
 
     @property
@@ -96,7 +96,7 @@ class ReleaseFolder(ExitStack):
                     f"{self.path} holds a release for which {some(changed)} differed, and its files would not be "
                     "comparable; give what its card's command gives, another -o, or --force to replace it"
                 )
-            self.release, self._superseded = fresh, self.release.own
+            self.release, self._superseded = fresh, self.release.own_rows
         # Those of a replaced release may be another model's.
         self._licences = {name: text for name, text in licences.items() if changed or not is_present(self.path / name)}
         self.work = self._work.for_recipe(self.release.recipe)
@@ -105,7 +105,7 @@ class ReleaseFolder(ExitStack):
         for ending in ladder:
             self.take_in(ending)
         self._drop_incomplete()
-        for ending in set(ladder) - {row.ending for row in self.release.own}:
+        for ending in set(ladder) - {row.ending for row in self.release.own_rows}:
             self._claim.check(self._occupants(full_name(self.release.stem, ending, None) + self._suffix))
 
     def _occupants(self, name: str) -> list[Path]:
@@ -149,7 +149,7 @@ class ReleaseFolder(ExitStack):
         record = Record.read(recorded)
         budget = record.planned and record.planned.budget
         made = [staged.parent / file.path for file in record.artifacts]
-        known = next((row for row in self.release.own if row.budget == budget), None)
+        known = next((row for row in self.release.own_rows if row.budget == budget), None)
         if all(path.exists() for path in made):
             row = self._row(record, ending, made[0] if self._suffix else staged)
             replaced = [*self._files_of([row]), *self._occupants(row.name)]
@@ -184,7 +184,7 @@ class ReleaseFolder(ExitStack):
     def _drop_incomplete(self) -> None:
         """A size leaves the release once its files have been deleted. Under --force, so does one that has changed."""
         kept = [row for row in self.release.rows if not row.budget]
-        for row in self.release.own:
+        for row in self.release.own_rows:
             files = self._files_of([row])
             present = list(filter(is_present, files))
             sizes = [path.stat().st_size for path in present]
@@ -201,7 +201,7 @@ class ReleaseFolder(ExitStack):
         self.release = self.release.model_copy(update={"rows": tuple(row for row in self.release.rows if row in kept)})
 
     def lacking(self, ladder: Mapping[str, Budget]) -> dict[str, Budget]:
-        return _lacking(ladder, self.release.own)
+        return _lacking(ladder, self.release.own_rows)
 
     def clear_staged(self) -> None:
         remove(self.work / "staged")

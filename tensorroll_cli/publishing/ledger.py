@@ -54,7 +54,8 @@ class Release(Document):
     """Smallest first."""
 
     @property
-    def own(self) -> list[Row]:
+    def own_rows(self) -> list[Row]:
+        """Without those that are only compared."""
         return [row for row in self.rows if row.budget]
 
     @property
@@ -70,4 +71,4 @@ class Release(Document):
 
     def checksums(self) -> bytes:
         """As `sha256sum -c` reads them."""
-        return "".join(f"{file.sha256}  {file.path}\n" for row in self.own for file in row.files).encode()
+        return "".join(f"{file.sha256}  {file.path}\n" for row in self.own_rows for file in row.files).encode()
