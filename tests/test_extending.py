@@ -37,7 +37,8 @@ def toys(monkeypatch):
 
 @pytest.fixture
 def mixer(tmp_path):
-    (folder := tmp_path / "mixer").mkdir()
+    folder = tmp_path / "mixer"
+    folder.mkdir()
     shutil.copy(ROOT / "tests/fixtures/0.1/model/tokenizer.json", folder)
     config = {"model_type": "mixer", "hidden_size": WIDTH, "num_hidden_layers": 2, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config))
@@ -68,7 +69,7 @@ def test_the_planner_weighs_the_new_format_against_the_others(cli, mixer):
     assert plan["tensors"]["stack.1.mix.weight"]["guide"] == {"gain": "stack.1.norm.weight"}
     (made,) = cli.json("run", "plan.json", "-o", "m.crate")["artifacts"]
     assert made["formats"].keys() == {"Q8_0", "DOZEN", "F32"} and made["bytes"] <= plan["budget_bytes"]
-    assert {one["format"] for one in cli.json("inspect", "m.crate")["tensors"]} == made["formats"].keys()
+    assert {tensor["format"] for tensor in cli.json("inspect", "m.crate")["tensors"]} == made["formats"].keys()
     cli("inspect", "m.crate", "--html", "report.html")
 
 
@@ -82,7 +83,8 @@ def test_the_new_format_takes_statistics(cli, tmp_path, output):
 
 
 def test_verify_finds_damage_in_the_new_target(cli, mixer, tmp_path):
-    cli("quantize", mixer, "--type", "Q8_0", "-o", crate := tmp_path / "m.crate")
+    crate = tmp_path / "m.crate"
+    cli("quantize", mixer, "--type", "Q8_0", "-o", crate)
     crate.write_bytes(crate.read_bytes()[:-1] + b"?")
     assert "do not match their checksums: norm.weight" in cli("verify", crate, status=1).stderr
 

@@ -23,7 +23,8 @@ def row_format_named(text: str) -> RowFormat:
     if name in FORMATS:
         return FORMATS[name]
     if name in PRESETS or re.fullmatch(r"Q\d_K_(S|M|L|XL)", name):
-        like = name if name in PRESETS else next((one for one in reversed(PRESETS) if one[:4] == name[:4]), "Q8_0")
+        similar = (preset for preset in reversed(PRESETS) if preset[:4] == name[:4])
+        like = name if name in PRESETS else next(similar, "Q8_0")
         raise InputError(f"{text} is a mix of formats; give --preset {like}, or the format {PRESETS[like].mostly}")
     if codebook_format(name):
         raise InputError(f"{name} needs a roll container (.safetensors), or --target compressed-tensors")

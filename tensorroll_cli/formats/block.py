@@ -27,7 +27,8 @@ class BlockFormat(RowFormat):
 
     @property
     def native(self) -> frozenset[str]:
-        return frozenset(("encode", "decode", "feedback", *["gemm"] * self.packed_gemm))
+        kernels = frozenset(("encode", "decode", "feedback"))
+        return kernels | {"gemm"} if self.packed_gemm else kernels
 
     @property
     def team(self) -> int:
@@ -69,7 +70,7 @@ class TernaryFormat(OctetFormat):
 
 
 def is_ternary(values: Values) -> bool:
-    """Whether, in each whole block, all those that are not zero have one magnitude. Some must not be zero."""
+    """Whether the nonzero values of each whole block have one magnitude. False if all values are zero."""
     sizes = np.abs(widened(values)[:, : values.shape[1] // 256 * 256]).reshape(-1, 256)
     return bool(sizes.any() and np.all((sizes == 0) | (sizes == sizes.max(1, keepdims=True))))
 

@@ -24,8 +24,9 @@ def cached_rows(shape: tuple[int, ...], block: int = 1, batch_values: int = 0) -
     They are larger if a back end wants its values in larger batches.
     """
     rows, columns = shape
-    each = rounded(max(max(_CACHED_VALUES, batch_values) // max(columns, 1), 1), block // math.gcd(block, columns))
-    return [slice(one.start, one.stop) for one in windows(rows, each)]
+    fitting_rows = max(max(_CACHED_VALUES, batch_values) // max(columns, 1), 1)
+    window_rows = rounded(fitting_rows, block // math.gcd(block, columns))
+    return [slice(window.start, window.stop) for window in windows(rows, window_rows)]
 
 
 def _lies_transposed(matrix: Floats) -> bool:
@@ -46,20 +47,23 @@ def transpose_into(matrix: Floats, out: Floats) -> None:
 def contiguous(matrix: Floats) -> Floats:
     if not _lies_transposed(matrix):
         return np.ascontiguousarray(matrix)
-    transpose_into(matrix.T, out := np.empty(matrix.shape, np.float32))
+    out = np.empty(matrix.shape, np.float32)
+    transpose_into(matrix.T, out)
     return out
 
 
 def row_squares(matrix: Floats, weights: Floats | None = None) -> Doubles:
     """Each row's sum of squares, with a weight for each column."""
-    sums, along_rows = np.empty(len(matrix)), not _lies_transposed(matrix)
+    sums = np.empty(len(matrix))
+    along_rows = not _lies_transposed(matrix)
     _native.sum_squares(_FASTEST, matrix if along_rows else matrix.T, along_rows, weights, sums)
     return sums
 
 
 def narrow_into(values: Floats, out: Values) -> None:
     """To the nearest of a contiguous array's dtype, with saturation."""
-    if (dtype := dtype_of(out)) == "F32":
+    dtype = dtype_of(out)
+    if dtype == "F32":
         out[...] = values
     else:
         _native.narrow(_FASTEST, values.reshape(-1), dtype == "BF16", out.reshape(-1).view(np.uint16))
@@ -67,7 +71,8 @@ def narrow_into(values: Floats, out: Values) -> None:
 
 def places_beyond(values: Floats, bound: float) -> NDArray[np.intp]:
     """Of the flattened values whose magnitude is above it."""
-    flat, limit = values.reshape(-1), np.float32(bound)
+    flat = values.reshape(-1)
+    limit = np.float32(bound)
     return np.concatenate(
-        [np.flatnonzero(np.abs(flat[own]) > limit) + own.start for own in cached_rows((len(flat), 1))]
+        [np.flatnonzero(np.abs(flat[window]) > limit) + window.start for window in cached_rows((len(flat), 1))]
     )

@@ -49,7 +49,9 @@ class GroupFormat(PlanarFormat):
 
     @property
     def team(self) -> int:
-        return 1 if self.bare else 4 if self.floating else 32
+        if self.bare:
+            return 1
+        return 4 if self.floating else 32
 
     @property
     def by_rows(self) -> bool:
@@ -92,38 +94,44 @@ class GroupFormat(PlanarFormat):
 
 
 def unsigned(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Along the last axis, which is one stream of bits, lowest first."""
+    """Unpacks codes along the last axis, which is one stream of bits, lowest first."""
     if bits == 8:
         return codes
     padded = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, -codes.shape[-1] % bits)])
     runs = padded.reshape(-1, bits)
-    found = np.empty((len(runs), 8), np.uint8)
+    unpacked = np.empty((len(runs), 8), np.uint8)
     for place in range(8):
         byte, shift = divmod(place * bits, 8)
         above = runs[:, byte + 1] << 8 - shift if shift + bits > 8 else 0
-        found[:, place] = (runs[:, byte] >> shift | above) & (1 << bits) - 1
-    return found.reshape(*codes.shape[:-1], -1)[..., : codes.shape[-1] * 8 // bits]
+        unpacked[:, place] = (runs[:, byte] >> shift | above) & (1 << bits) - 1
+    return unpacked.reshape(*codes.shape[:-1], -1)[..., : codes.shape[-1] * 8 // bits]
 
 
 def integers(codes: NDArray[np.uint8], bits: int) -> Floats:
-    """Those that are stored with half their range added."""
+    """Unpacks signed codes, which are stored with half their range added."""
     return np.subtract(unsigned(codes, bits), 1 << bits - 1, dtype=np.float32)
 
 
 def affine_name(text: str) -> str | None:
     """None if it is not meant as one. `4bit` is what MLX's users call AFFINE4."""
-    if not (found := _AFFINE.fullmatch(text.strip().upper())):
+    match = _AFFINE.fullmatch(text.strip().upper())
+    if not match:
         return None
-    if (name := f"AFFINE{found[1] or found[2]}" + f":{found[3]}" * (found[3] not in (None, "64"))) not in AFFINE_NAMES:
+    bits = match[1] or match[2]
+    group = match[3]
+    name = f"AFFINE{bits}" if group in (None, "64") else f"AFFINE{bits}:{group}"
+    if name not in AFFINE_NAMES:
         raise InputError(f"{text}: affine codes have 2, 3, 4, 5, 6 or 8 bits, in groups of 32, 64 or 128: AFFINE4:32")
     return name
 
 
 def group_format_name(text: str) -> str:
     """Of the symmetric ones, which compressed-tensors has."""
-    if (name := text.strip().upper()) in FP4_FORMATS:
+    name = text.strip().upper()
+    if name in FP4_FORMATS:
         return name
-    if not (code := codebook_format(text)) or code.name not in NAMES:
+    code = codebook_format(text)
+    if not code or code.name not in NAMES:
         raise InputError(
             f"compressed-tensors has no format {text!r}; choose from INT2 to INT8, each alone or with :64, :128 or "
             ":channel, and FP8, NVFP4, MXFP4, F16, BF16 and F32"
@@ -134,20 +142,25 @@ def group_format_name(text: str) -> str:
 @cache
 def group_format(text: str, columns: int, scale_dtype: ScaleDtype) -> PlanarFormat:
     """For rows of that length, which decides the block of a format with a scale a row."""
-    if (name := affine_name(text) or group_format_name(text)) in FP4_FORMATS:
+    name = affine_name(text) or group_format_name(text)
+    if name in FP4_FORMATS:
         return FP4_FORMATS[name]
     if scale_dtype not in ("F16", "BF16") and (name, scale_dtype) != ("FP8", "none"):
         raise InputError(f"{name} needs scales; give a `scale_dtype` of F16 or BF16")
-    largest, scale_bytes = _LARGEST[scale_dtype], 2 * (scale_dtype != "none")
+    largest = _LARGEST[scale_dtype]
+    scale_bytes = 0 if scale_dtype == "none" else 2
     if name in AFFINE_NAMES:
-        bits, group = int(name[len("AFFINE")]), int(name.partition(":")[2] or 64)
+        bits = int(name[len("AFFINE")])
+        group = int(name.partition(":")[2] or 64)
         return GroupFormat(
             name, group, group * bits // 8 + 2 * scale_bytes, largest, bits, scale_dtype, "AFFINE", False
         )
     code = codebook_format(name)
     assert code
-    bits, per_channel = int(code.bits), code.scales == "channel"
+    bits = int(code.bits)
+    per_channel = code.scales == "channel"
     group = max(columns, 8) if per_channel else int(code.scales)
     family: Literal["INT", "FP8"] = "FP8" if name == "FP8" else "INT"
-    largest *= 5 if scale_dtype == "F16" and bits > 3 else 1  # A scale is a value over the end of the grid.
+    if scale_dtype == "F16" and bits > 3:
+        largest *= 5  # A scale is a value divided by the end of the grid.
     return GroupFormat(name, group, group * bits // 8 + scale_bytes, largest, bits, scale_dtype, family, per_channel)

@@ -63,10 +63,11 @@ class Factor:
 
 
 class Hessian:
-    """Damped already."""
+    """A whole Hessian that is damped already. Its factors are made when they are first asked for."""
 
     def __init__(self, matrix: Floats) -> None:
-        self.matrix, self.level = matrix, float(matrix.diagonal().mean(dtype=np.float64))
+        self.matrix = matrix
+        self.level = float(matrix.diagonal().mean(dtype=np.float64))
 
     @lazy
     def factor(self) -> Factor | None:
@@ -88,7 +89,9 @@ def with_idle_columns(importance: Importance, count: int) -> Importance:
         return importance
     if not isinstance(importance, Factor):
         return np.pad(importance, (0, count))
-    factor, columns, strip = importance, len(importance.order) + count, importance.panels.shape[1]
+    factor = importance
+    columns = len(importance.order) + count
+    strip = importance.panels.shape[1]
     longer = (columns if factor.gains is None else min(STRIP, columns)) - strip
     return replace(
         factor,
@@ -131,7 +134,8 @@ def factorize(
     reorder: bool = True,
 ) -> Factor | None:
     """For a step that rounds `width` neighbouring columns at once: 1, 4 or 8. None if damping cannot mend H."""
-    columns, diagonal = len(hessian), hessian.diagonal().astype(np.float64)
+    columns = len(hessian)
+    diagonal = hessian.diagonal().astype(np.float64)
     order = rounding_order(diagonal, group, width) if reorder else np.arange(columns, dtype=np.int32)
     for extra in _RETRIES if damping or floor else _RETRIES[:1]:
         damped = diagonal + extra * added_damping(diagonal, damping, floor)
@@ -140,25 +144,26 @@ def factorize(
                 assert width == 1, "the gains would have to be widened too"
                 panels, squares, *between = _in_strips(hessian.vectors, order, damped, min(STRIP, columns))
             else:
-                (panels, squares), between = (
-                    _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN),
-                    [],
-                )
+                panels, squares = _unit_upper(hessian, order, damped, _SPAN if width == 1 else _SHORT_SPAN)
+                between = []
         except np.linalg.LinAlgError:
             continue
         scale = math.ldexp(1, math.frexp(squares.max())[1])
         pivots = (squares[:, None] / scale).astype(np.float32)
-        panels, pivots = (
-            _widen_steps(panels, pivots, width) if width > 1 else (panels, np.maximum(pivots, _LEAST_PIVOT))
-        )
+        if width > 1:
+            panels, pivots = _widen_steps(panels, pivots, width)
+        else:
+            pivots = np.maximum(pivots, _LEAST_PIVOT)
         return Factor(order, panels, pivots, scale, damped.astype(np.float32), extra, *between)
     return None
 
 
 def _widen_steps(panels: Floats, pivots: Floats, width: int) -> tuple[Floats, Floats]:
     """U / B and B D B', where B is the diagonal blocks of U."""
-    each, step = np.arange(len(panels)), np.arange(PANEL) // width
-    blocks = panels.reshape(len(panels), -1, PANEL, PANEL)[each, each] * (same_step := step == step[:, None])
+    each = np.arange(len(panels))
+    step = np.arange(PANEL) // width
+    same_step = step == step[:, None]
+    blocks = panels.reshape(len(panels), -1, PANEL, PANEL)[each, each] * same_step
     wide = (blocks * pivots.reshape(-1, 1, PANEL)) @ blocks.swapaxes(1, 2)
     return panels @ np.linalg.inv(blocks), wide[:, same_step].reshape(-1, width)
 
@@ -170,24 +175,31 @@ def _in_strips(
 
     With the later strips eliminated, what is left of H is still a diagonal plus V C V'; only C changes.
     """
-    columns, rank, level = len(order), rounded(vectors.shape[1], PANEL), float(diagonal.mean())
+    columns = len(order)
+    rank = rounded(vectors.shape[1], PANEL)
+    level = float(diagonal.mean())
     v = np.zeros((columns, rank), np.float32)
     v[:, : vectors.shape[1]] = vectors[order] / np.float32(math.sqrt(level))
     rest = diagonal[order] / level - np.einsum("ij,ij->i", v, v)
-    panels, squares = np.zeros((columns // PANEL, strip, PANEL), np.float32), np.empty(columns)
-    gains, left = np.empty((columns // PANEL, rank, PANEL), np.float32), np.eye(rank, dtype=np.float32)
+    panels = np.zeros((columns // PANEL, strip, PANEL), np.float32)
+    squares = np.empty(columns)
+    gains = np.empty((columns // PANEL, rank, PANEL), np.float32)
+    left = np.eye(rank, dtype=np.float32)
     for first in reversed(range(0, columns, strip)):
         check_wanted()
-        own, these = slice(first, first + strip), slice(first // PANEL, (first + strip) // PANEL)
-        block = (seen := v[own] @ left) @ v[own].T
+        positions = slice(first, first + strip)
+        of_panels = slice(first // PANEL, (first + strip) // PANEL)
+        seen = v[positions] @ left
+        block = seen @ v[positions].T
         within, pivots = _unit_upper(
-            block, np.arange(len(block), dtype=np.int32), block.diagonal() + rest[own], _SHORT_SPAN
+            block, np.arange(len(block), dtype=np.int32), block.diagonal() + rest[positions], _SHORT_SPAN
         )
-        panels[these, : len(block)], squares[own] = within, pivots * level
+        panels[of_panels, : len(block)] = within
+        squares[positions] = pivots * level
         if first:
             through = _solved(np.hstack(list(within)), seen)
             gain = through / pivots[:, None].astype(np.float32)
-            gains[these] = gain.reshape(-1, PANEL, rank).swapaxes(1, 2)
+            gains[of_panels] = gain.reshape(-1, PANEL, rank).swapaxes(1, 2)
             left -= np.matmul(through.T, gain)
     gains[: strip // PANEL] = 0
     return panels, squares, v.reshape(columns, -1, PANEL).swapaxes(0, 1).copy(), gains
@@ -196,8 +208,9 @@ def _in_strips(
 def _solved(upper: Floats, values: Floats) -> Floats:
     """Overwrites `values` with the inverse of a unit upper triangular matrix times them. NumPy has no call for it."""
     for first in reversed(range(0, len(upper), 32)):
-        own, later = slice(first, first + 32), slice(first + 32, None)
-        values[own] = np.linalg.inv(upper[own, own]) @ (values[own] - upper[own, later] @ values[later])
+        block = slice(first, first + 32)
+        later = slice(first + 32, None)
+        values[block] = np.linalg.inv(upper[block, block]) @ (values[block] - upper[block, later] @ values[later])
     return values
 
 
@@ -207,16 +220,20 @@ def _unit_upper(
     """U's panels and D, a span of columns at a time, so that only that strip is ever in double precision."""
     order = order[::-1]  # Cholesky gives a lower factor; of the reversed matrix, that is the upper one reversed.
     hessian = np.ascontiguousarray(hessian)  # Otherwise `take` copies all of it each time.
-    lower, squares = np.zeros(hessian.shape, np.float32), np.empty(len(hessian))
+    lower = np.zeros(hessian.shape, np.float32)
+    squares = np.empty(len(hessian))
     for first in range(0, len(hessian), span):
         check_wanted()
-        width = len(own := order[first : (end := first + span)])
-        strip = hessian.take(own, 0).take(order[first:], 1).T.astype(np.float64)
-        strip[range(width), range(width)] = diagonal[own]
+        end = first + span
+        columns = order[first:end]
+        width = len(columns)
+        strip = hessian.take(columns, 0).take(order[first:], 1).T.astype(np.float64)
+        strip[range(width), range(width)] = diagonal[columns]
         level = squares[:first].max(initial=1e-300)  # Taken out, as D may be beyond single precision.
         strip -= level * (lower[first:, :first] @ (lower[first:end, :first] * (squares[:first] / level).astype("f")).T)
         top = np.linalg.cholesky(strip[:width])
-        squares[first:end] = (roots := top.diagonal()) ** 2
+        roots = top.diagonal()
+        squares[first:end] = roots**2
         lower[first:end, first:end] = top / roots
         if end < len(hessian):
             lower[end:, first:end] = strip[width:] @ (np.linalg.inv(top).T / roots)

@@ -22,7 +22,8 @@ def _merged(goes_with: NDArray[np.float32]) -> list[list[int]]:
     merges = []
     for slot in range(_HALVES, _HALVES + _MOST_MERGES):
         crowded = goes_with * (goes_with.sum(1, keepdims=True) > 3)
-        np.fill_diagonal(shared := crowded.T @ crowded, 0)
+        shared = crowded.T @ crowded
+        np.fill_diagonal(shared, 0)
         three = list(divmod(int(shared.argmax()), len(shared)))
         others = crowded[crowded[:, three].all(1)].sum(0)
         others[three] = 0
@@ -39,12 +40,16 @@ def _merged(goes_with: NDArray[np.float32]) -> list[list[int]]:
 def lattice_of(name: str) -> NDArray[np.uint32]:
     from gguf import quants  # It is slow to import.
 
-    (kind := getattr(quants, name)).init_grid()
-    digits, base = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)), len(kind.grid_map)
+    kind = getattr(quants, name)
+    kind.init_grid()
+    digits = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    base = len(kind.grid_map)
     count, width = digits.shape
-    places, goes_with = digits @ base ** np.arange(width), np.zeros((_HALVES, _HALVES + _MOST_MERGES), np.float32)
+    places = digits @ base ** np.arange(width)
+    goes_with = np.zeros((_HALVES, _HALVES + _MOST_MERGES), np.float32)
     goes_with[np.divmod(places, base ** (width // 2))] = 1
-    merges, bundles = _merged(goes_with), list[list[int]]()
+    merges = _merged(goes_with)
+    bundles = list[list[int]]()
     for second, firsts in enumerate(map(np.flatnonzero, goes_with)):
         bundles += ([second, *three] for three in np.resize(firsts, (-(-len(firsts) // 3), 3)))
 

@@ -35,7 +35,8 @@ AnyHessian = Floats | LowRank
 def whole(hessian: AnyHessian) -> Floats:
     if not isinstance(hessian, LowRank):
         return hessian
-    np.fill_diagonal(matrix := hessian.vectors @ hessian.vectors.T, hessian.entries)
+    matrix = hessian.vectors @ hessian.vectors.T
+    np.fill_diagonal(matrix, hessian.entries)
     return matrix
 
 
@@ -47,14 +48,15 @@ def reordered(hessian: AnyHessian, order: NDArray[np.intp]) -> AnyHessian:
 
 def weighted_sum(terms: Sequence[tuple[float, AnyHessian]]) -> AnyHessian:
     """Its rank is the highest of theirs. Matrices that are joined have one input, and so much the same vectors."""
-    low = [(np.float32(weight), one) for weight, one in terms if isinstance(one, LowRank)]
+    low = [(np.float32(weight), hessian) for weight, hessian in terms if isinstance(hessian, LowRank)]
     if len(low) < len(terms):
         total = np.float32(terms[0][0]) * whole(terms[0][1])
-        for weight, one in terms[1:]:
-            total += np.float32(weight) * whole(one)
+        for weight, hessian in terms[1:]:
+            total += np.float32(weight) * whole(hessian)
         return total
-    entries = np.sum([weight * one.entries for weight, one in low], 0)
-    vectors, rank = np.hstack([np.sqrt(w) * one.vectors for w, one in low]), max(one.rank for _, one in low)
+    entries = np.sum([weight * hessian.entries for weight, hessian in low], 0)
+    vectors = np.hstack([np.sqrt(weight) * hessian.vectors for weight, hessian in low])
+    rank = max(hessian.rank for _, hessian in low)
     if vectors.shape[1] > rank and is_finite(LowRank(entries, vectors)):
         unit = vectors / np.sqrt(np.where(entries > 0, entries, 1))[:, None]
         vectors = vectors @ np.linalg.eigh(unit.T @ unit)[1][:, -rank:]
@@ -63,4 +65,4 @@ def weighted_sum(terms: Sequence[tuple[float, AnyHessian]]) -> AnyHessian:
 
 def is_finite(hessian: AnyHessian) -> bool:
     arrays = (hessian.entries, hessian.vectors) if isinstance(hessian, LowRank) else (hessian,)
-    return all(np.isfinite(one).all() for one in arrays)
+    return all(np.isfinite(array).all() for array in arrays)

@@ -16,13 +16,14 @@ class ErrorMetric:
     shares: Doubles | float = 1.0
     hessian: Hessian | None = None
     transposed: bool = False
-    """Whether it speaks of the matrix's transpose."""
+    """Whether its rows and columns are those of the matrix's transpose."""
 
     def blurred(self) -> Self:
         """For values whose rows and columns it no longer knows: every error costs the average."""
         return type(self)(float(np.mean(self.shares)) * (self.hessian.level if self.hessian else 1))
 
     def facing(self, transposed: bool) -> Self:
+        """For the matrix or for its transpose. Turned the other way than it was measured, it knows only averages."""
         return type(self)(self.shares, self.hessian) if transposed == self.transposed else self.blurred()
 
     def of_rows(self, rows: NDArray[np.intp] | slice) -> Self:

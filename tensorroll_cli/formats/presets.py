@@ -46,8 +46,9 @@ _SHORT = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 def preset_named(text: str) -> str:
     name = text.strip().upper()
-    if (name := _SHORT.get(name, name)) not in PRESETS:
-        like = [one for one in PRESETS if one.startswith(name[:4])]
+    name = _SHORT.get(name, name)
+    if name not in PRESETS:
+        like = [preset for preset in PRESETS if preset.startswith(name[:4])]
         remedy = f"choose from {', '.join(like)}" if like else nearest(name, PRESETS)
         if name in BLOCK_FORMATS:
             remedy = "it is one format, so give --type"

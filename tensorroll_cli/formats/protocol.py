@@ -41,7 +41,8 @@ def blockwise(decode: Callable[[slice], Floats], size: int, shape: Shape) -> Row
     columns = matrix_of(shape)[1]
 
     def read(rows: slice) -> Floats:
-        start, stop = rows.start * columns, rows.stop * columns
+        start = rows.start * columns
+        stop = rows.stop * columns
         values = decode(slice(start // size, -(-stop // size))).reshape(-1)
         return values[start % size :][: stop - start].reshape(-1, columns)
 
@@ -183,16 +184,16 @@ class RowFormat(Format):
         return None
 
     def has_blocks_of(self, other: "RowFormat") -> bool:
-        """Whether that one's blocks are this one's as they are."""
+        """Whether blocks of the other format are valid in this one, and mean the same."""
         return False
 
     def alternatives(self, columns: int) -> Iterable["RowFormat"]:
-        """Those to suggest in its place."""
+        """The formats to suggest when it refuses a tensor."""
         return ()
 
     def check(self, name: str, columns: int, largest: float = 0) -> None:
         if refusal := self.refusal(columns, largest):
-            fitting = ", ".join(one.name for one in legal(self.alternatives(columns), columns, largest))
+            fitting = ", ".join(format.name for format in legal(self.alternatives(columns), columns, largest))
             raise InputError(f"{name}: {refusal}; {f'these fit: {fitting}' if fitting else 'choose another format'}")
 
     def usable(self, importance: Importance) -> Importance:
@@ -215,7 +216,7 @@ class RowFormat(Format):
 
     def row_reader(self, kernels: Kernels, data: Blocks, shape: Shape, by_columns: bool) -> RowReader:
         blocks = data.reshape(-1, self.block_bytes)
-        return blockwise(lambda own: self.decode(kernels, blocks[own].reshape(1, -1)), self.block_size, shape)
+        return blockwise(lambda span: self.decode(kernels, blocks[span].reshape(1, -1)), self.block_size, shape)
 
     @property
     def plane_widths(self) -> tuple[int, ...]:

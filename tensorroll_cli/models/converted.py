@@ -37,7 +37,8 @@ class ConvertedModel(Description):
     has_standard_names, runs_in_transformers = True, False
 
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
-        self.checkpoint, self.parameters = checkpoint, _parameters_of(checkpoint)
+        self.checkpoint = checkpoint
+        self.parameters = _parameters_of(checkpoint)
 
     @classmethod
     def applies_to(cls, checkpoint: Checkpoint) -> bool:
@@ -68,15 +69,18 @@ def _is_matrix(tensor: Tensor, has_narrower: bool) -> bool:
 
 def _parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
     """In the order of the file. Each matrix of a stack is a parameter of its own, as it has its own inputs."""
-    tensors, parameters = checkpoint.tensors, []
+    tensors = checkpoint.tensors
+    parameters = []
     has_narrower = any(
         tensor.dtype not in DTYPE_BITS or (tensor.dtype != "F32" and _is_matrix(tensor, False))
         for tensor in checkpoint.stored.values()
     )
     for name, tensor in tensors.items():
-        whole, parts = Parameter(name, name, tensor.shape, EXACT, source=tensor), _NAME.fullmatch(name)
+        whole = Parameter(name, name, tensor.shape, EXACT, source=tensor)
+        parts = _NAME.fullmatch(name)
         if parts and _is_matrix(checkpoint.stored[name], has_narrower):
-            role, layer = _ROLES.get(parts["kind"], MATRIX), int(parts["layer"]) if parts["layer"] else None
+            role = _ROLES.get(parts["kind"], MATRIX)
+            layer = int(parts["layer"]) if parts["layer"] else None
             tied = role == EMBEDDING and "output.weight" not in tensors
             norm = tensors.get("output_norm.weight" if tied or role == HEAD else f"{parts['stack']}{role.norm}.weight")
             fits = norm is not None and norm.numeric and norm.shape == tensor.shape[-1:]
@@ -87,7 +91,8 @@ def _parameters_of(checkpoint: GgufCheckpoint) -> list[Parameter]:
 
 
 def _unstacked(stack: Parameter) -> list[Parameter]:
-    (count, rows, columns), parameters = stack.shape, []
+    count, rows, columns = stack.shape
+    parameters = []
     for number in range(count):
         part = stack.source.part(f"{stack.name}#{number}", range(number * rows, (number + 1) * rows))
         view = View(part, stack.name, ((number, number + 1), (0, rows), (0, columns)))

@@ -87,7 +87,8 @@ class LanguageModel(Description):
             model = checkpoint.source.model
             raise InputError(f"{model}: config.json has {family.layers} layers, more than there are tensors")
         try:
-            self.constants, _ = family.constants(), family.settings()
+            self.constants = family.constants()
+            _ = family.settings()
         except ArithmeticError as error:
             config = checkpoint.folder / "config.json"
             raise InputError(f"{config}: a RoPE setting is out of range; correct it") from error
@@ -95,9 +96,9 @@ class LanguageModel(Description):
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in wholes}
         tensors |= {name: view.tensor for name, view in views.items()}
         self.parameters = self._fill(self._by_bare_name(tensors))
-        self.labels = next((one.shape[0] for one in self.parameters if one.name == _CLASSIFIER), 0)
+        self.labels = next((parameter.shape[0] for parameter in self.parameters if parameter.name == _CLASSIFIER), 0)
         """How many its classification head tells apart."""
-        used = {one.source.name for one in self.parameters}
+        used = {parameter.source.name for parameter in self.parameters}
         cut = {views[name].whole for name in used & views.keys()}
         left = checkpoint.tensors | {name: view.tensor for name, view in views.items() if view.whole in cut}
         self.unused = {name: tensor for name, tensor in left.items() if name not in used and name not in cut}
@@ -107,31 +108,39 @@ class LanguageModel(Description):
     @property
     def settings(self) -> Settings:
         """What, beside the tensors, decides its outputs."""
-        name, own = self.family.architecture, self.family.settings()
-        return {f"{name}.{key}": value for key, value in own.items() if key != "context_length"}
+        name = self.family.architecture
+        keys = self.family.settings()
+        return {f"{name}.{key}": value for key, value in keys.items() if key != "context_length"}
 
     @cached_property
     def modules(self) -> list[Parameter]:
         """The parameters as transformers loads them: in the source's shapes, and whole where it takes no pieces."""
-        found: dict[str, Parameter] = {}
-        for one in self.parameters:
-            if one.within and not one.within.module:
-                whole = self.checkpoint.tensors[one.within.whole]
-                role, name = one.role if len(whole.shape) == 2 else EXACT, self.family.bare_name(whole.name)
-                standard, gain = (name, None) if one.expert else (one.standard_name, one.gain)
-                one = Parameter(name, standard, whole.shape, role, layer=one.layer, source=whole, gain=gain)
-            found.setdefault(one.source.name, one.as_saved())
-        return list(found.values())
+        by_source: dict[str, Parameter] = {}
+        for parameter in self.parameters:
+            if parameter.within and not parameter.within.module:
+                whole = self.checkpoint.tensors[parameter.within.whole]
+                role = parameter.role if len(whole.shape) == 2 else EXACT
+                name = self.family.bare_name(whole.name)
+                standard, gain = (name, None) if parameter.expert else (parameter.standard_name, parameter.gain)
+                parameter = Parameter(name, standard, whole.shape, role, layer=parameter.layer, source=whole, gain=gain)
+            by_source.setdefault(parameter.source.name, parameter.as_saved())
+        return list(by_source.values())
 
-    def apart(self, one: Parameter) -> list[Parameter]:
-        """Each of its runs, where the family has views of those; or else itself."""
-        bare_name, views = self.family.bare_name, self._runs.get(one.source.name, ())
+    def split_runs(self, parameter: Parameter) -> list[Parameter]:
+        """The matrices joined in it, such as a gate and an up, if the family has views of them; else itself."""
+        bare_name = self.family.bare_name
+        views = self._runs.get(parameter.source.name, ())
         return [
             replace(
-                one, name=bare_name(view.tensor.name), shape=view.tensor.shape, runs=1, source=view.tensor, within=view
+                parameter,
+                name=bare_name(view.tensor.name),
+                shape=view.tensor.shape,
+                runs=1,
+                source=view.tensor,
+                within=view,
             )
             for view in views
-        ] or [one]
+        ] or [parameter]
 
     @cached_property
     def draft_layers(self) -> tuple[str, ...]:
@@ -148,7 +157,8 @@ class LanguageModel(Description):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Gemma 3's text-only models share the tokenizer of the others, but have no row for its last token."""
-        tokenizer = read_tokenizer(self.checkpoint, rows := self.embedding.shape[0])
+        rows = self.embedding.shape[0]
+        tokenizer = read_tokenizer(self.checkpoint, rows)
         if tokenizer.tokens.get(rows) == "<image_soft_token>":
             del tokenizer.tokens[rows]
             tokenizer.types.pop(rows, None)
@@ -156,7 +166,8 @@ class LanguageModel(Description):
             tokenizer.types.update(
                 {id: TokenType.USER_DEFINED for id in tokenizer.types if tokenizer.tokens[id] in visible}
             )
-        if (count := max(tokenizer.tokens, default=-1) + 1) > rows:
+        count = max(tokenizer.tokens, default=-1) + 1
+        if count > rows:
             raise InputError(
                 f"{tokenizer.file} has {count} tokens, but the embedding has only {rows} rows; "
                 "use the tokenizer that belongs to these weights, or resize the embedding"
@@ -168,19 +179,21 @@ class LanguageModel(Description):
         return special_tokens(self.checkpoint, self.tokenizer)
 
     def _by_bare_name(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
+        by_name: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
-            if (first := found.setdefault(self.family.bare_name(name), tensor)) is not tensor:
+            first = by_name.setdefault(self.family.bare_name(name), tensor)
+            if first is not tensor:
                 model = self.checkpoint.source.model
                 raise InputError(f"{model}: {first.name} and {name} name the same weight; remove one")
-        return found
+        return by_name
 
     def _fill(self, tensors: dict[str, Tensor]) -> list[Parameter]:
         """The embedding comes first, and the head last, if there is one."""
         model, family = self.checkpoint.source.model, self.family
         if any(".lora_" in name for name in tensors):
             raise InputError(f"{model} holds LoRA tensors; merge them (peft's `merge_and_unload`) and give the result")
-        embedding, head = family.embedding(), family.head()
+        embedding = family.embedding()
+        head = family.head()
         # transformers ties a vision model's head by the top level of its config.
         ties = family.tie_word_embeddings or self.checkpoint.side_file("config.json").get("tie_word_embeddings") is True
         if ties and embedding.name not in tensors and head.name in tensors:
@@ -196,19 +209,21 @@ class LanguageModel(Description):
                 "is a shard missing?"
             )
 
-        parts = [embedding, *family.body(), *self._classifier(tensors), *[head] * (head.name in tensors)]
+        parts = [embedding, *family.body(), *self._classifier(tensors)]
+        if head.name in tensors:
+            parts.append(head)
         if missing := [part.name for part in parts if part.name not in tensors]:
             raise InputError(f"{model}: its config.json calls for {some(missing)}, which it lacks; is a shard missing?")
         _refuse_contradictions(model, family, tensors.keys() - {part.name for part in parts}, parts)
         parameters = [self._parameter(part, tensors[part.name], tensors[embedding.name]) for part in parts]
-        norms = {one.standard_name: one for one in parameters if not one.role.matrix}
+        norms = {parameter.standard_name: parameter for parameter in parameters if not parameter.role.matrix}
         tied = head.name not in tensors or family.tie_word_embeddings
 
         def norm_before(part: Part) -> Parameter | None:
             last = part.role == HEAD or (part.role == EMBEDDING and tied)
             return norms.get("output_norm.weight" if last else f"blk.{part.layer}.{family.norm_before(part)}.weight")
 
-        return [replace(one, gain=norm) if (norm := norm_before(one)) else one for one in parameters]
+        return [replace(parameter, gain=norm_before(parameter)) for parameter in parameters]
 
     def _classifier(self, tensors: dict[str, Tensor]) -> list[Part]:
         if self.purpose.task != CLASSIFICATION:
@@ -239,7 +254,8 @@ class LanguageModel(Description):
 def _refuse_contradictions(model: str, family: Family, unused: set[str], parts: list[Part]) -> None:
     """Other unused tensors can be dropped; without these the model would quietly be another one."""
     names = {part.name for part in parts}
-    after, inner = f"{family.layers_source}.{family.layers}.", [part for part in parts if part.layer is not None]
+    after = f"{family.layers_source}.{family.layers}."
+    inner = [part for part in parts if part.layer is not None]
     counts = Counter(part.name.removeprefix(f"{family.layers_source}.{part.layer}.") for part in inner)
     in_all = {after + name for name, count in counts.items() if count == family.layers}
     if in_all <= unused and after + _DRAFT_INPUT not in unused:

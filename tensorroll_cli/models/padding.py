@@ -14,7 +14,8 @@ from .parameters import Padding, Parameter, Part
 
 
 def _widths(language: LanguageModel) -> dict[str, int]:
-    return {key: width for key in language.family.width_keys if (width := getattr(language.family, key, None))}
+    widths = {key: getattr(language.family, key, None) for key in language.family.width_keys}
+    return {key: width for key, width in widths.items() if width}
 
 
 def _padded_part(parameter: Parameter, wide: Part | None) -> Parameter:
@@ -30,32 +31,36 @@ def padded(language: LanguageModel, widths: Mapping[str, int]) -> LanguageModel:
     """`widths` has new values for keys of its config."""
     if not widths:
         return language
-    own = _widths(language)
+    unpadded = _widths(language)
     for key, width in widths.items():
-        if key not in own:
-            raise InputError(f"{key} cannot be padded; this model's widths are {some(own) or 'all fixed'}")
-        if width < own[key]:
-            raise InputError(f"{key} is {own[key]}, so it cannot be padded to {width}; give a larger width")
+        if key not in unpadded:
+            raise InputError(f"{key} cannot be padded; this model's widths are {some(unpadded) or 'all fixed'}")
+        if width < unpadded[key]:
+            raise InputError(f"{key} is {unpadded[key]}, so it cannot be padded to {width}; give a larger width")
     wide = copy(language)
     wide.family = language.family.model_copy(update=widths)
     parts = {part.name: part for part in wide.family.body()}
-    wide.parameters = [_padded_part(one, parts.get(one.name)) for one in language.parameters]
+    wide.parameters = [_padded_part(parameter, parts.get(parameter.name)) for parameter in language.parameters]
     return wide
 
 
-def whole_widths(language: LanguageModel, multiple: int) -> dict[str, int]:
-    """For each width that is in use, can be padded and is no such multiple: the next one."""
-    found = {}
+def rounded_widths(language: LanguageModel, multiple: int) -> dict[str, int]:
+    """The config's widths, rounded up to the multiple. Only those that are in use, can be padded and would change."""
+    wider = {}
     for key, width in _widths(language).items():
         if width % multiple:
             wide = language.family.model_copy(update={key: rounded(width, multiple)})
             shapes = {part.name: part.shape for part in wide.body()}
-            changed = [one for one in language.parameters if shapes.get(one.name, one.shape) != one.shape]
-            if changed and all(one.source.numeric for one in changed):
-                found[key] = rounded(width, multiple)
-    return found
+            changed = [
+                parameter
+                for parameter in language.parameters
+                if shapes.get(parameter.name, parameter.shape) != parameter.shape
+            ]
+            if changed and all(parameter.source.numeric for parameter in changed):
+                wider[key] = rounded(width, multiple)
+    return wider
 
 
-def described(language: LanguageModel, widths: Mapping[str, int]) -> str:
+def padding_note(language: LanguageModel, widths: Mapping[str, int]) -> str:
     changes = ", ".join(f"{key} from {_widths(language)[key]} to {width}" for key, width in widths.items())
     return f"padded with zero units: {changes}. LoRA adapters made for the source will not fit; --pad off avoids that"

@@ -14,21 +14,23 @@ from .roll import RollTarget
 from .target import Target
 
 TARGETS: dict[str, type[Target]] = {
-    one.name: one for one in (GgufTarget, RollTarget, CompressedTensorsTarget, MlxTarget)
+    target.name: target for target in (GgufTarget, RollTarget, CompressedTensorsTarget, MlxTarget)
 }
 """An IR that names none goes to the first that can hold it."""
-_OF_RESTORE = {one.name: one for one in (RestoredTarget, RestoredFolderTarget)}
+_OF_RESTORE = {target.name: target for target in (RestoredTarget, RestoredFolderTarget)}
 
 
 def target_named(name: str) -> type[Target]:
-    if name not in (known := TARGETS | _OF_RESTORE):
+    known = TARGETS | _OF_RESTORE
+    if name not in known:
         raise InputError(f"this release has no target {name!r}; {nearest(name, TARGETS)}")
     return known[name]
 
 
 def holds_trees(name: str | None) -> bool:
     """Whether a document for that target, or for none, may hold trees of decisions."""
-    return target.holds_trees if (target := TARGETS.get(name or "")) else name not in _OF_RESTORE
+    target = TARGETS.get(name or "")
+    return target.holds_trees if target else name not in _OF_RESTORE
 
 
 def usual_target(model: Model, trees: bool = False) -> type[Target]:
@@ -42,7 +44,7 @@ def preset_bytes(target: Target, preset: str) -> int:
 
 
 def implied_target(output: Path) -> type[Target] | None:
-    return next((one for one in TARGETS.values() if one.suffix == (output.suffix.lower() or None)), None)
+    return next((target for target in TARGETS.values() if target.suffix == (output.suffix.lower() or None)), None)
 
 
 def target_for(output: Path, named: str | None) -> type[Target]:
@@ -50,15 +52,17 @@ def target_for(output: Path, named: str | None) -> type[Target]:
     implied = implied_target(output)
     if named is None:
         if implied is None:
-            folders = " or ".join(name for name, one in TARGETS.items() if not one.suffix)
+            folders = " or ".join(name for name, kind in TARGETS.items() if not kind.suffix)
             raise InputError(
                 f"{output}: end the name in .gguf, or in .safetensors for a roll container; "
                 f"for a folder, give --target {folders}"
             )
         return implied
-    if (named := named.strip().lower().replace("_", "-")) not in TARGETS:
+    named = named.strip().lower().replace("_", "-")
+    if named not in TARGETS:
         raise InputError(f"this release has no target {named!r}; {nearest(named, TARGETS)}")
-    if implied not in (None, target := TARGETS[named]):
+    target = TARGETS[named]
+    if implied not in (None, target):
         remedy = f"end it in {target.suffix}" if target.suffix else "name a folder"
         raise InputError(f"{output}: the target is {named}, which this name contradicts; {remedy}")
     return target
@@ -66,8 +70,11 @@ def target_for(output: Path, named: str | None) -> type[Target]:
 
 def find_artifact(path: Path) -> Artifact | None:
     """Any part stands for the whole. Where several targets would read it, the one that wrote it does."""
-    found = [one.reader(one, files) for one in TARGETS.values() if (files := one.reader.find(path))]
-    return max(found, key=lambda artifact: (bool(artifact.ours), artifact.recognised), default=None)
+    readings = []
+    for target in TARGETS.values():
+        if files := target.reader.find(path):
+            readings.append(target.reader(target, files))
+    return max(readings, key=lambda artifact: (bool(artifact.ours), artifact.recognised), default=None)
 
 
 def open_artifact(path: Path, whole: bool = True) -> Artifact:

@@ -70,8 +70,11 @@ class Checksums(NamedTuple):
     of_header: tuple[str, ...] = ()
 
     def problems(self, digests: dict[str, bytes]) -> list[str]:
-        wrong = [name for name, found in digests.items() if found.hex().encode() != self.wanted[name]]
-        return [*self.of_header, *[f"these tensors do not match their checksums: {some(wrong)}"] * bool(wrong)]
+        wrong = [name for name, digest in digests.items() if digest.hex().encode() != self.wanted[name]]
+        problems = list(self.of_header)
+        if wrong:
+            problems.append(f"these tensors do not match their checksums: {some(wrong)}")
+        return problems
 
 
 class Files(NamedTuple):
@@ -190,11 +193,13 @@ class Artifact(ABC):
 
     def stored_tensors(self) -> list[StoredTensor]:
         return [
-            StoredTensor(name=one.name, format=format.name if format else data.dtype, shape=one.shape, bytes=data.bytes)
-            for one in self.restorables()
-            for data, format, *_ in one.parts
+            StoredTensor(
+                name=tensor.name, format=format.name if format else data.dtype, shape=tensor.shape, bytes=data.bytes
+            )
+            for tensor in self.restorables()
+            for data, format, *_ in tensor.parts
         ]
 
     def listing(self) -> dict[str, Any]:
         """What `inspect --json` adds to its kind and its size."""
-        return {"tensors": [one.as_json() for one in self.stored_tensors()]}
+        return {"tensors": [tensor.as_json() for tensor in self.stored_tensors()]}

@@ -90,7 +90,8 @@ class Origins(Document):
     padded: Widths | None = None
 
     def of(self, name: str) -> Origin | None:
-        if name in self.tensors or not (layer := re.search(r"\.(\d+)\.", name)):
+        layer = re.search(r"\.(\d+)\.", name)
+        if name in self.tensors or not layer:
             return self.tensors.get(name)
         general = self.tensors.get(name.replace(layer[0], ".*.", 1))
         return general and general.model_copy(update={"source": general.source.replace("*", layer[1], 1)})
@@ -99,7 +100,8 @@ class Origins(Document):
 def _place_in_source(parameter: Parameter, heights: Mapping[str, int]) -> dict[str, object]:
     view, expert = parameter.within, parameter.expert
     if view:
-        rows, in_matrix = view.slices and view.slices[-2], len(view.slices or ()) == 2
+        rows = view.slices and view.slices[-2]
+        in_matrix = len(view.slices or ()) == 2
         step = heights[view.whole] // expert.of if expert and in_matrix else None
         turned = {"transposed": True} if view.transposed else {}
         return {"source": view.whole, "rows": rows, "step": step, "parity": view.parity, **turned}
@@ -111,7 +113,8 @@ def _place_in_source(parameter: Parameter, heights: Mapping[str, int]) -> dict[s
 def describe(parameters: Sequence[Parameter], named: Callable[[Parameter], str], padded: Widths | None = None) -> str:
     """`named` gives a parameter's name in the file."""
     names = {parameter.source.name: named(parameter) for parameter in parameters}
-    dtypes, heights = defaultdict(set), Counter[str]()
+    dtypes = defaultdict(set)
+    heights = Counter[str]()
     for parameter in parameters:
         dtypes[named(parameter)].add(parameter.source.dtype if parameter.source.numeric else "F32")
         heights[parameter.source_names[-1]] += parameter.source.shape[0]
@@ -139,7 +142,7 @@ def read_origins(path: Path, text: object) -> Origins:
         raise InputError(f"{path}: its {KEY} is damaged; copy or build it again") from error
 
 
-class Held(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor of the file."""
 
     shape: tuple[int, ...]
@@ -147,7 +150,7 @@ class Held(NamedTuple):
     """Of all of it, or of one matrix of a stack."""
 
 
-def restorables_of(path: Path, origins: Origins, held: Mapping[str, Held]) -> list[Restorable]:
+def restorables_of(path: Path, origins: Origins, held: Mapping[str, FileTensor]) -> list[Restorable]:
     """A file that does not say where its tensors came from gives them in F32, under its own names."""
     tensors = dict(held)
     for name, twin in ((name, origin.twin) for name, origin in origins.tensors.items()):
@@ -163,7 +166,7 @@ def restorables_of(path: Path, origins: Origins, held: Mapping[str, Held]) -> li
     return [band for of_one_source in bands.values() for band in _in_order(of_one_source)]
 
 
-def _of_origin(tensor: Held, origin: Origin) -> Iterator[Restorable]:
+def _of_origin(tensor: FileTensor, origin: Origin) -> Iterator[Restorable]:
     shape = tensor.shape
     whole = Restorable(origin.source, origin.dtype, shape, (tensor.encoding(None),), origin.steps(shape))
     if not (origin.experts or origin.rows):
@@ -174,20 +177,27 @@ def _of_origin(tensor: Held, origin: Origin) -> Iterator[Restorable]:
         yield replace(whole, slices=(origin.rows, columns))
         return
     for number in range(shape[0]):
-        name, parts = origin.source.replace("#", str(number), 1), (tensor.encoding(number),)
+        name = origin.source.replace("#", str(number), 1)
+        parts = (tensor.encoding(number),)
         slices: Slices | None = origin.rows and ((number, number + 1), origin.rows, columns)
-        if origin.rows and (step := origin.step):
-            slices = (number * step + origin.rows[0], number * step + origin.rows[1]), columns
+        if origin.rows and origin.step:
+            first = number * origin.step
+            slices = (first + origin.rows[0], first + origin.rows[1]), columns
         yield _as_half(replace(whole, name=name, shape=shape[1:], parts=parts, slices=slices), origin.parity, 0)
 
 
 def _as_half(tensor: Restorable, parity: int | None, axis: int) -> Restorable:
-    """Of one with twice the outputs: all the even ones, and then all the odd ones. `axis` is the first or the last."""
+    """Places it in a tensor with twice the outputs, stored as all the even ones and then all the odd ones.
+
+    `axis` is that of the outputs: the first or the last.
+    """
     if parity is None:
         return tensor
-    shape, slices = list(tensor.shape), list[tuple[int, int] | None]([None] * len(tensor.shape))
+    shape = list(tensor.shape)
+    slices = list[tuple[int, int] | None]([None] * len(tensor.shape))
     length = shape[axis]
-    shape[axis], slices[axis] = 2 * length, (parity * length, (parity + 1) * length)
+    shape[axis] = 2 * length
+    slices[axis] = (parity * length, (parity + 1) * length)
     order = (*range(0, 2 * length, 2), *range(1, 2 * length, 2))
     half = replace(tensor, shape=tuple(shape), parts=(tensor.parts[0]._replace(slices=tuple(slices)),))
     return replace(half, steps=(*tensor.steps, ColumnsReordered(order) if axis else RowsReordered(order)))

@@ -14,7 +14,7 @@ from ..sources.safetensors.shards import SINGLE
 from .artifact import Artifact
 from .layout import Layout, Stored
 from .safetensors_header import Entry, lay_out, native_entry
-from .shards import Shard, joined
+from .shards import Shard, joined, small_files
 from .target import Target
 
 
@@ -41,15 +41,18 @@ class RestoredTarget(Target):
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         """A tensor may come in bands, in the order of the file, whose `slices` name every axis."""
-        wholes, within = dict[str, Entry](), []
+        wholes = dict[str, Entry]()
+        within = []
         for tensor in tensors:
             if entry := native_entry(tensor):
-                within.append(before := wholes[entry.key].bytes if entry.key in wholes else 0)
+                before = wholes[entry.key].bytes if entry.key in wholes else 0
+                within.append(before)
                 shape = tuple(pair[1] for pair in tensor.slices if pair) if tensor.slices else entry.shape
                 wholes[entry.key] = entry._replace(shape=shape, bytes=before + entry.bytes)
         layout = lay_out(self.model.checkpoint.metadata, list(wholes.values()))
         starts = dict(zip(wholes, layout.offsets, strict=True))
-        return replace(layout, offsets=tuple(starts[one.name] + at for one, at in zip(tensors, within, strict=True)))
+        offsets = tuple(starts[tensor.name] + before for tensor, before in zip(tensors, within, strict=True))
+        return replace(layout, offsets=offsets)
 
 
 class RestoredFolderTarget(RestoredTarget):
@@ -57,8 +60,8 @@ class RestoredFolderTarget(RestoredTarget):
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         files = self.model.checkpoint.small_files()
-        beside = [Shard(name, Layout(data, (), len(data))) for name, data in files.items()]
-        return joined([Shard(SINGLE, super().layout(_loadable(tensors, files.get("config.json")))), *beside])
+        weights = super().layout(_loadable(tensors, files.get("config.json")))
+        return joined([Shard(SINGLE, weights), *small_files(files)])
 
 
 def _loadable(tensors: Sequence[Stored], config: bytes | None) -> Sequence[Stored]:

@@ -47,9 +47,11 @@ def lay_out(
     metadata: Mapping[str, str], entries: Sequence[Entry], in_file: Sequence[Entry] = (), header_bytes: int = 0
 ) -> Layout:
     """Unless `in_file` gives an order, the widest dtypes come first."""
-    starts, reached = {}, 0
+    starts = {}
+    reached = 0
     for entry in in_file or widest_first(entries):
-        starts[entry.key], reached = reached, reached + entry.bytes
+        starts[entry.key] = reached
+        reached = reached + entry.bytes
     fields: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     for key, dtype, shape, size in entries:
         fields[key] = {"dtype": dtype, "shape": shape, "data_offsets": (starts[key], starts[key] + size)}
@@ -71,8 +73,10 @@ def _slots_at(key: str) -> int:
 
 def seal(key: str, header: bytes, digests: Sequence[bytes]) -> bytes:
     """The header's own checksum is taken with the tensors' filled in and its own digits 0."""
-    slots, at = b"".join(digests).hex().encode(), _slots_at(key)
-    before, after = header[:at], slots + header[at + DIGITS + len(slots) :]
+    slots = b"".join(digests).hex().encode()
+    at = _slots_at(key)
+    before = header[:at]
+    after = slots + header[at + DIGITS + len(slots) :]
     return before + hashlib.sha256(before + b"0" * DIGITS + after).hexdigest().encode() + after
 
 
@@ -82,17 +86,18 @@ def damaged(path: Path, cause: str) -> DamagedError:
 
 def sealed_checksums(key: str, path: Path, tensors: Sequence[Tensor]) -> Checksums:
     """`tensors` are in the order of their slots. All that lies before them is header, and must be intact."""
-    size, at = path.stat().st_size, _slots_at(key)
+    size = path.stat().st_size
+    at = _slots_at(key)
     with path.open("rb") as file:
-        header = file.read(min([size, limits.HEADER_BYTES.most, *(one.offset for one in tensors)]))
+        header = file.read(min([size, limits.HEADER_BYTES.most, *(tensor.offset for tensor in tensors)]))
 
     def slot(index: int) -> bytes:
         return header[at + DIGITS * index : at + DIGITS * (index + 1)]
 
     if hashlib.sha256(header[:at] + b"0" * DIGITS + header[at + DIGITS :]).hexdigest().encode() != slot(0):
         raise damaged(path, "its header does not match its checksum")
-    if size != len(header) + sum(one.bytes for one in tensors):
+    if size != len(header) + sum(tensor.bytes for tensor in tensors):
         raise damaged(path, "it has bytes that belong to no tensor")
 
-    spans = {one.name: range(one.offset, one.offset + one.bytes) for one in tensors}
+    spans = {tensor.name: range(tensor.offset, tensor.offset + tensor.bytes) for tensor in tensors}
     return Checksums(spans, {name: slot(index) for index, name in enumerate(spans, 1)})

@@ -1,6 +1,6 @@
 """Dividing an artifact's tensors among files of a given size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -17,8 +17,13 @@ class Shard(NamedTuple):
     layout: Layout
 
 
+def small_files(files: Mapping[str, bytes]) -> list[Shard]:
+    """Files whose bytes are known already, and so are all header."""
+    return [Shard(name, Layout(data, (), len(data))) for name, data in files.items()]
+
+
 def most_shards(total_bytes: int, split_bytes: int | None, tensors: int) -> int:
-    """Any two neighbours are together larger than one may be."""
+    """A bound on their number, which holds as any two neighbouring shards together exceed `split_bytes`."""
     return min(2 * total_bytes // split_bytes + 2, tensors + 1) if split_bytes else 1
 
 
@@ -28,16 +33,22 @@ def divide(
     """In order. `adds` bounds what a tensor adds to a file; `first` and `later` bound the files when empty."""
     if split_bytes is None:
         return [list(tensors)]
-    shards, size, oversized = [list[Stored]()], first, []
+    shards = [list[Stored]()]
+    size = first
+    oversized = []
     for name, group in groupby(tensors, key=lambda tensor: tensor.name):
-        more = sum(map(adds, parts := list(group)))
+        parts = list(group)
+        more = sum(map(adds, parts))
         if size + more > split_bytes and size > later:
             shards.append([])
             size = later
         shards[-1] += parts
-        if (size := size + more) > split_bytes:
+        size += more
+        if size > split_bytes:
             oversized.append(name)
-    if oversized := ["the metadata"] * (first > split_bytes) + oversized:
+    if first > split_bytes:
+        oversized.insert(0, "the metadata")
+    if oversized:
         warn(f"--split-size {show_size(split_bytes)} cannot hold {some(oversized)}; each gets a larger file of its own")
     if len(shards) > MOST_SHARDS:
         raise InputError(f"--split-size {show_size(split_bytes)} makes {len(shards):,} files; give a larger size")
@@ -53,7 +64,9 @@ def joined(shards: Sequence[Shard]) -> Layout:
         files=tuple(File(name=name, bytes=layout.bytes, header_bytes=len(layout.header)) for name, layout in shards),
         homes=tuple(index for index, (_, layout) in enumerate(shards) for _ in layout.offsets),
         planes={
-            at + n: own for (_, layout), at in zip(shards, before, strict=False) for n, own in layout.planes.items()
+            first + number: offsets
+            for (_, layout), first in zip(shards, before, strict=False)
+            for number, offsets in layout.planes.items()
         },
     )
 

@@ -21,7 +21,7 @@ def stacked(tensors: Sequence[Stored], holder: str) -> list[tuple[Stored, int]]:
         places = [part.slices for part in parts]
         if name in stacks or places not in ([None], list(map(place_in_stack, range(len(parts))))):
             raise InputError(f"{name}: EMIT its experts one after another, from the slices [[0, 1], null, null] on")
-        if odd := next((one for one in others if (one.format, one.shape) != (whole.format, whole.shape)), None):
+        if odd := next((part for part in others if (part.format, part.shape) != (whole.format, whole.shape)), None):
             raise InputError(
                 f"{name}: {holder} stacks a layer's experts, so they need one format and shape, but the first is "
                 f"{whole.format.name} {list(whole.shape)} and expert {parts.index(odd)} is {odd.format.name} "

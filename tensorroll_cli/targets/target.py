@@ -68,7 +68,9 @@ class Target(ArtifactKind, ABC):
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         """`source` is the identity that a document gives the model."""
-        self.model, self.source, self.options = model, source or model.source, options or TargetOptions()
+        self.model = model
+        self.source = source or model.source
+        self.options = options or TargetOptions()
         self.dropped = dict(model.checkpoint.dropped) if model.source.model else {}
         """Source tensor to reason."""
         if self.options.padded and not self.pads:
@@ -83,7 +85,7 @@ class Target(ArtifactKind, ABC):
         return self
 
     def with_options(self, options: TargetOptions) -> Self:
-        """Those that the planner has made of its own, by padding and labelling."""
+        """The same target with other options, such as the padding and the label that the planner chose."""
         return self if options == self.options else type(self)(self.model, self.source, options)
 
     def labelled(self, name: str | None, data_bytes: int) -> TargetOptions:
@@ -100,7 +102,7 @@ class Target(ArtifactKind, ABC):
 
     @classmethod
     def check_container_flags(cls, flags: Sequence[str]) -> None:
-        """Those that were given, of the flags that only a roll container can obey."""
+        """Refuses the given flags, which only a roll container can obey, for any other target."""
         if flags and not cls.holds_trees:
             raise InputError(
                 f"a {cls.noun} is no roll container, so it has no use for {', '.join(flags)}; give --target roll"
@@ -151,7 +153,7 @@ class TreeTarget(Target):
     @property
     @abstractmethod
     def carried_bytes(self) -> int:
-        """What those take of `fixed_bytes`."""
+        """What the carried files take of `fixed_bytes`."""
 
     @property
     @abstractmethod
@@ -219,7 +221,7 @@ class FlatTarget(Target):
         return None
 
     def together(self, parameter: Parameter) -> str | None:
-        """Parameters with the same word here must have the same format."""
+        """A key, or None. Parameters with the same key must have the same format."""
         return None
 
     def padded_variants(self) -> Sequence[Self]:
@@ -244,23 +246,29 @@ class FlatTarget(Target):
         """For a matrix, under --type `wanted` and --formats `among`. `refusal` says why it cannot have a format."""
         if wanted and not refusal(wanted):
             return Candidates([wanted], "--type asks for it")
-        formats, source = self.formats(parameter), FORMATS[parameter.source.dtype]
+        formats = self.formats(parameter)
+        source = FORMATS[parameter.source.dtype]
         legal = [format for name, format in formats.items() if not refusal(name)]
-        if not wanted and (chosen := [format for format in legal if not among or format.name in among]):
-            # Nothing as wide as the source can beat the source itself.
-            useful = (one for one in chosen if source not in chosen or one.bits < source.bits or one == source)
-            return Candidates([one.name for one in useful])
+        chosen = [format for format in legal if not among or format.name in among]
+        if chosen and not wanted:
+            if source in chosen:  # Nothing as wide as the source can beat the source itself.
+                chosen = [format for format in chosen if format.bits < source.bits or format == source]
+            return Candidates([format.name for format in chosen])
         refused = wanted or next(name for name in formats if name in among)
-        return Candidates([one.name for one in no_narrower(formats[refused], legal, among)], refusal(refused), refused)
+        substitutes = no_narrower(formats[refused], legal, among)
+        return Candidates([format.name for format in substitutes], refusal(refused), refused)
 
     def faults(self, tensors: Sequence[Stored], merged: Sequence[str]) -> list[str]:
         by_place = {(tensor.name, tensor.slices): tensor for tensor in tensors}
         faults = [f"{name} is missing" for name in self.constants if not by_place.pop((name, None), None)]
         for parameter in self.parameters:
-            name = (place := self.place(parameter)).tensor
-            if (tensor := by_place.pop((name, place.slices), None)) is None:
+            place = self.place(parameter)
+            name = place.tensor
+            tensor = by_place.pop((name, place.slices), None)
+            if tensor is None:
                 expert = f"expert {parameter.expert.number} of " if parameter.expert else ""
-                faults += [f"{expert}{name} is missing"] * (parameter.source.name not in merged)
+                if parameter.source.name not in merged:
+                    faults.append(f"{expert}{name} is missing")
             elif tensor.shape != parameter.stored_shape:
                 faults.append(f"{name} must have the shape {list(parameter.stored_shape)}")
             elif self.exact and not parameter.role.matrix and tensor.format != self.exact:

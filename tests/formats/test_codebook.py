@@ -72,11 +72,11 @@ def test_any_shape_and_layout_is_as_specified(shape, name, layout, by_columns, s
     leaf, values = Leaf(format=name + layout, by_columns=by_columns), np.resize(GAUSSIAN, shape) * np.float32(size)
     values = np.asarray(values)
     data = ENCODER.encode(leaf, values)
-    found = ENCODER.decode(leaf, values.shape, data)
-    assert len(data) == leaf.bytes_of(values.shape) and np.isfinite(found).all()
-    assert_allclose(found, Stream(data).read(leaf.as_json(), shape), rtol=1e-6, atol=1e-44)
+    decoded = ENCODER.decode(leaf, values.shape, data)
+    assert len(data) == leaf.bytes_of(values.shape) and np.isfinite(decoded).all()
+    assert_allclose(decoded, Stream(data).read(leaf.as_json(), shape), rtol=1e-6, atol=1e-44)
     if size >= 1 and values.size > 50:
-        assert np.square((found - values) / size).mean() < 0.3
+        assert np.square((decoded - values) / size).mean() < 0.3
 
 
 def test_a_layout_with_ragged_edges():
@@ -91,8 +91,11 @@ def test_a_layout_with_ragged_edges():
 @pytest.mark.parametrize("name", ["TCQ4", "INT4"])
 def test_feedback_between_strips_gains_what_the_pivots_promise(name):
     inputs = RANDOM.normal(size=(512, 40)) @ RANDOM.normal(size=(40, 900)) + RANDOM.normal(size=(512, 900))
-    metric = ErrorMetric(1.0, hessian := Hessian(np.cov(inputs).astype(np.float32)))
-    plain, fed = (metric.row_losses(round_trip(GAUSSIAN, name, one) - GAUSSIAN).sum() for one in (None, metric))
+    hessian = Hessian(np.cov(inputs).astype(np.float32))
+    metric = ErrorMetric(1.0, hessian)
+    plain, fed = (
+        metric.row_losses(round_trip(GAUSSIAN, name, weighing) - GAUSSIAN).sum() for weighing in (None, metric)
+    )
     assert hessian.strip_factor.mean_pivot < 0.2 * hessian.level
     assert fed / plain == pytest.approx(hessian.strip_factor.mean_pivot / hessian.level, rel=0.25)
 
@@ -105,7 +108,8 @@ def test_a_seed_means_the_same_for_good():
         [[0.90361, -0.318208, 0.286763], [-0.384359, -0.897833, 0.214856], [0.189096, -0.304366, -0.933597]],
         atol=1e-6,
     )
-    assert_allclose((q := seeded.haar_matrix(1, 64)) @ q.T, np.eye(64), atol=1e-6)
+    q = seeded.haar_matrix(1, 64)
+    assert_allclose(q @ q.T, np.eye(64), atol=1e-6)
     # Without the fixed signs, QR's first entry has always the same sign.
     assert abs(np.mean([seeded.haar_matrix(seed, 4)[0, 0] for seed in range(400)])) < 3 * 0.5 / math.sqrt(400)
 

@@ -21,12 +21,12 @@ def everywhere(monkeypatch):
     """The result, once every instruction set has given the same bits."""
 
     def result(call):
-        found = []
+        results = []
         for name in _native.instruction_sets():
             monkeypatch.setattr(dense, "_FASTEST", name)
-            found.append(call())
-            assert_array_equal(found[-1], found[0])
-        return found[0]
+            results.append(call())
+            assert_array_equal(results[-1], results[0])
+        return results[0]
 
     return result
 
@@ -34,9 +34,9 @@ def everywhere(monkeypatch):
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (9, 30, 17), (259, 7, 49), (3, 1030, 100), (0, 3, 2), (2, 0, 3)])
 def test_products(everywhere, m, k, n):
     left, right = normal(m, k), normal(k, n, seed=1)
-    found = everywhere(lambda: dense.product(left, right))
-    assert_allclose(found, left.astype(np.float64) @ right, atol=2e-4)
-    assert_array_equal(everywhere(lambda: dense.product(np.asfortranarray(left), np.asfortranarray(right))), found)
+    result = everywhere(lambda: dense.product(left, right))
+    assert_allclose(result, left.astype(np.float64) @ right, atol=2e-4)
+    assert_array_equal(everywhere(lambda: dense.product(np.asfortranarray(left), np.asfortranarray(right))), result)
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (65, 130), (300, 33), (3, 9000)])
@@ -53,9 +53,10 @@ def test_narrowing_rounds_as_torch_does_and_saturates(ours, theirs):
     values = np.append(
         normal(999) * np.float32(10) ** np.linspace(-9, 6, 999, dtype="f"), np.float32([3.4e38, -np.inf])
     )
-    dense.narrow_into(values, found := np.empty(len(values), ours))
+    result = np.empty(len(values), ours)
+    dense.narrow_into(values, result)
     expected = torch.from_numpy(values).clamp(torch.finfo(theirs).min, torch.finfo(theirs).max).to(theirs)
-    assert_array_equal(found.view(np.int16), expected.view(torch.int16))
+    assert_array_equal(result.view(np.int16), expected.view(torch.int16))
 
 
 TCQ, INT = Leaf(format="TCQ4.5"), Leaf(format="INT3:7")
@@ -71,7 +72,8 @@ FORMS = [
 @pytest.mark.parametrize("form", FORMS)
 def test_windows_change_nothing(form, monkeypatch):
     values, encoder = normal(48, 80), FormEncoder(CpuBackend())
-    whole = encoder.decode(form, values.shape, data := encoder.encode(form, values))
+    data = encoder.encode(form, values)
+    whole = encoder.decode(form, values.shape, data)
     assert_allclose(whole, Stream(data).read(form.as_json(), values.shape), atol=1e-5)
     monkeypatch.setattr(dense, "_CACHED_VALUES", 400)
     assert_array_equal(encoder.encode(form, values), data)
@@ -82,5 +84,5 @@ def test_windows_change_nothing(form, monkeypatch):
 def test_a_sparse_form_keeps_the_greatest_whatever_a_sample_shows(every):
     values, encoder, form = normal(20_000), FormEncoder(CpuBackend()), Sparse(keep=50, parts=(Leaf(format="F32"),))
     values[::every] *= 100
-    found = encoder.decode(form, values.shape, encoder.encode(form, values))
-    assert_array_equal(np.flatnonzero(found), np.sort(np.argsort(-np.abs(values))[:50]))
+    result = encoder.decode(form, values.shape, encoder.encode(form, values))
+    assert_array_equal(np.flatnonzero(result), np.sort(np.argsort(-np.abs(values))[:50]))

@@ -170,9 +170,9 @@ def test_bytes_depend_on_values_alone(format, rows, blocks, narrow, arrange, wei
     values, importance = narrow(WEIGHTS[:rows, :columns].copy()), IMPORTANCE[:columns] if weighted else None
     expected = PLAIN.encode(widened(values), format, importance)
     for name in _native.instruction_sets():
-        found = CpuBackend(name).encode(arrange(values), format, importance)
-        assert_array_equal(found.blocks, expected.blocks)
-        assert_array_equal(found.losses, expected.losses)
+        actual = CpuBackend(name).encode(arrange(values), format, importance)
+        assert_array_equal(actual.blocks, expected.blocks)
+        assert_array_equal(actual.losses, expected.losses)
 
 
 @pytest.mark.parametrize("importance", [None, np.zeros(256, np.float32), np.eye(256, dtype=np.float32)[5] * 1e30])
@@ -209,8 +209,8 @@ def test_half_precisions_round_as_numpy_and_torch_do(backend):
 def test_the_scan_counts(narrow):
     values = np.zeros(200_003, np.float32)
     values[[5, 9, 70_000, 150_000, -1]] = np.nan, -np.inf, -96, np.inf, 0.5
-    found = extent(narrow(values))
-    assert (found.largest, found.non_finite, found.zeros) == (96, 3, 199_998)
+    actual = extent(narrow(values))
+    assert (actual.largest, actual.non_finite, actual.zeros) == (96, 3, 199_998)
 
 
 def test_the_native_module_refuses_buffers_of_the_wrong_size():

@@ -51,7 +51,7 @@ def low_rank(columns, rank):
 @pytest.mark.parametrize(("columns", "rank", "group"), [(1056, 40, None), (576, 3, 128), (64, 8, None), (512, 8, 128)])
 def test_a_low_rank_factor_is_the_whole_one(columns, rank, group):
     hessian = low_rank(columns, rank)
-    ours, dense = (factorize(one, 0.1, group=group) for one in (hessian, whole(hessian)))
+    ours, dense = (factorize(given, 0.1, group=group) for given in (hessian, whole(hessian)))
     upper, strip = np.hstack(ours.vectors) @ np.hstack(ours.gains), ours.panels.shape[1]
     for first in range(0, columns, strip):
         upper[first:, first : first + strip] = 0
@@ -66,7 +66,7 @@ def test_a_low_rank_factor_is_the_whole_one(columns, rank, group):
 def test_feedback_through_a_low_rank_factor_reports_its_real_loss(name):
     hessian, values, backend = low_rank(1280, 20), np.resize(WEIGHTS, (19, 1280)), CpuBackend()
     format = FORMATS.get(name) or group_format(name, 1280, "BF16")
-    factor, dense = (factorize(one, 0.1, group=format.ordered_in) for one in (hessian, whole(hessian)))
+    factor, dense = (factorize(given, 0.1, group=format.ordered_in) for given in (hessian, whole(hessian)))
     encoded = backend.encode(values, format, factor)
     errors, damped = format.decode(backend, encoded.blocks) - values, whole(LowRank(factor.diagonal, hessian.vectors))
     assert_allclose(encoded.losses, ((errors @ damped) * errors).sum(1), rtol=5e-3)

@@ -51,7 +51,8 @@ def test_bare_fp8_rounds_as_torch_does():
 @every_format
 def test_it_decodes_as_the_library_does_and_beats_scaling_by_the_largest_value(format):
     encoded = CpuBackend().encode(WEIGHTS, format)
-    assert_array_equal(decoded := judged(encoded.blocks, format), format.decode(CpuBackend(), encoded.blocks))
+    decoded = judged(encoded.blocks, format)
+    assert_array_equal(decoded, format.decode(CpuBackend(), encoded.blocks))
     assert_allclose(encoded.losses, ((decoded - WEIGHTS) ** 2).sum(1), rtol=1e-4)
     if not format.floating:
         groups, top = WEIGHTS.reshape(-1, format.block_size), 1 << format.code_bits - 1

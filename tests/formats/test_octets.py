@@ -25,17 +25,17 @@ def test_no_other_codeword_is_nearer(name):
     # A factor of a diagonal Hessian feeds nothing back, and the unit is then not fitted again afterwards.
     factor = factorize(np.diag(IMPORTANCE[:256]), 0.01)
     decoded = judged(CPU.encode(values, format, factor).blocks, format)
-    runs = (one.reshape(-1, grid.shape[1]) for one in (values, decoded, np.tile(factor.diagonal, 2)))
-    for wanted, found, weights in zip(*runs, strict=True):
-        candidates = [grid + 0.125, grid - 0.125] if name.startswith("IQ1") else [grid * np.sign(found)]
+    runs = (array.reshape(-1, grid.shape[1]) for array in (values, decoded, np.tile(factor.diagonal, 2)))
+    for wanted, chosen, weights in zip(*runs, strict=True):
+        candidates = [grid + 0.125, grid - 0.125] if name.startswith("IQ1") else [grid * np.sign(chosen)]
         # Several codewords may be multiples of one another, so any step that gives these values will do.
         least = max(
             (np.square(step * words - wanted) @ weights).min()
             for words in candidates
-            for step in found[0] / words[np.ptp(found / words, axis=1) < 1e-5 * np.abs(found / words).max(1), 0]
+            for step in chosen[0] / words[np.ptp(chosen / words, axis=1) < 1e-5 * np.abs(chosen / words).max(1), 0]
             if step > 0
         )
-        assert np.square(found - wanted) @ weights <= least * 1.001
+        assert np.square(chosen - wanted) @ weights <= least * 1.001
 
 
 @pytest.mark.parametrize("name", TERNARY)

@@ -25,7 +25,9 @@ PLAIN |= {"qwen2": test_llama_cpp.MODELS["qwen2-yarn"], "gpt2": {"n_ctx": 256, "
 OTHERS = test_families.MODELS | test_newer_families.MODELS
 # The converter takes only a tokenizer.model for these, and only experts that were saved apart for those.
 OTHERS |= {name: OTHERS[name] | {"tokenizer": "sentencepiece"} for name in ("gemma3", "gemma3_text", "phi3")}
-OTHERS = {name: one for name, one in OTHERS.items() if not re.match("(mixtral|glm4_moe|deepseek_v3)-stacked", name)}
+OTHERS = {
+    name: settings for name, settings in OTHERS.items() if not re.match("(mixtral|glm4_moe|deepseek_v3)-stacked", name)
+}
 
 ANY, ATTENTION_ONLY = "", "granitemoehybrid attention"
 DELIBERATE = [
@@ -111,17 +113,17 @@ def contents(path):
     """Keys, without the architecture, and tensors: each with its type and its values."""
     reader = gguf.GGUFReader(path)
     prefix = f"{reader.fields['general.architecture'].contents()}."
-    fields = {key.removeprefix(prefix): one for key, one in reader.fields.items() if not key.startswith("GGUF.")}
-    found = {key: (one.types, np.array(one.contents())) for key, one in fields.items()}
-    found |= {one.name: (one.tensor_type, one.data) for one in reader.tensors}
-    if "tokenizer.ggml.scores" in found:  # Those of the padding are never read.
-        found["tokenizer.ggml.scores"][1][found["tokenizer.ggml.token_type"][1] == gguf.TokenType.UNUSED] = 0
-    return found
+    fields = {key.removeprefix(prefix): field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values = {key: (field.types, np.array(field.contents())) for key, field in fields.items()}
+    values |= {tensor.name: (tensor.tensor_type, tensor.data) for tensor in reader.tensors}
+    if "tokenizer.ggml.scores" in values:  # Those of the padding are never read.
+        values["tokenizer.ggml.scores"][1][values["tokenizer.ggml.token_type"][1] == gguf.TokenType.UNUSED] = 0
+    return values
 
 
 def differences(ours, theirs):
     for name in theirs:
-        if joined := next((one for one in FUSED if f".{one}." in name), None):
+        if joined := next((fused for fused in FUSED if f".{fused}." in name), None):
             kinds, parts = zip(*(ours.pop(name.replace(joined, part)) for part in FUSED[joined]), strict=True)
             ours[name] = kinds[0], np.concatenate(parts)
     for name in ours.keys() | theirs.keys():
@@ -142,15 +144,15 @@ def alike(name, kind, values, other_kind, others):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     source, root = converter(), tmp_path_factory.mktemp("converted")
-    found = {name: write(root / name, name) for name in PLAIN | OTHERS}
-    command = [sys.executable, Path(tiny.__file__).with_name("convert.py"), source, *found.values()]
+    by_name = {name: write(root / name, name) for name in PLAIN | OTHERS}
+    command = [sys.executable, Path(tiny.__file__).with_name("convert.py"), source, *by_name.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    return found
+    return by_name
 
 
 @pytest.fixture(scope="module")
-def found(folders):
+def compared(folders):
     for folder in folders.values():
         tensorroll.quantize(folder, folder / "ours.gguf", tensorroll.Budget(type="F32"))
     return {
@@ -164,11 +166,15 @@ def explains(entry, name, difference):
 
 
 @pytest.mark.parametrize("name", PLAIN | OTHERS)
-def test_each_difference_is_deliberate(name, found):
-    assert {one for one in found[name] if not any(explains(entry, name, one) for entry in DELIBERATE)} == set()
+def test_each_difference_is_deliberate(name, compared):
+    assert {
+        difference
+        for difference in compared[name]
+        if not any(explains(entry, name, difference) for entry in DELIBERATE)
+    } == set()
 
 
-def test_each_family_is_compared_and_each_reason_is_needed(folders, found):
+def test_each_family_is_compared_and_each_reason_is_needed(folders, compared):
     assert {open_model(folder).family for folder in folders.values()} == set(FAMILIES.values())
-    differences = [(name, one) for name, own in found.items() for one in own]
-    assert [entry for entry in DELIBERATE if not any(explains(entry, *one) for one in differences)] == []
+    differences = [(name, difference) for name, listed in compared.items() for difference in listed]
+    assert [entry for entry in DELIBERATE if not any(explains(entry, *pair) for pair in differences)] == []

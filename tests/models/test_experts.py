@@ -48,7 +48,8 @@ def stats(mixture, cli, tmp_path):
 def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path, monkeypatch):
     """With fewer such tokens than columns, its Hessian spans their inputs and nothing else."""
     monkeypatch.setattr("tensorroll_cli.calibration.experts.SharedTokens.show_to_every_expert", lambda self: None)
-    (tmp_path / "short.txt").write_text(text := tiny.CORPUS[0] + tiny.CORPUS[1])
+    text = tiny.CORPUS[0] + tiny.CORPUS[1]
+    (tmp_path / "short.txt").write_text(text)
     cli("calibrate", mixture, "--text", "short.txt", "--threads", 1, "-o", "m.stats")
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(mixture), []
     model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: seen.extend(given))
@@ -56,12 +57,14 @@ def test_an_expert_is_measured_on_the_tokens_routed_to_it(mixture, cli, tmp_path
         model(torch.tensor([tiny.token_ids(mixture, text)[:64]]))
     inputs, chosen = seen[0].numpy(), seen[1].numpy()
     for expert in range(3):
-        found = StatisticsFile(tmp_path / "m.stats").read(f"model.layers.0.mlp.experts.gate_up_proj#{expert}", (64, 64))
+        measured = StatisticsFile(tmp_path / "m.stats").read(
+            f"model.layers.0.mlp.experts.gate_up_proj#{expert}", (64, 64)
+        )
         routed = (chosen == expert).any(1)
         assert 0 < routed.sum() < len(routed)
         unseen = np.linalg.svd(inputs[routed])[2][routed.sum() :]
-        assert np.abs(found.hessian @ unseen.T).max() < 1e-5 * np.abs(found.hessian).max()
-        assert np.linalg.matrix_rank(found.hessian, rtol=1e-6) > routed.sum() / 2
+        assert np.abs(measured.hessian @ unseen.T).max() < 1e-5 * np.abs(measured.hessian).max()
+        assert np.linalg.matrix_rank(measured.hessian, rtol=1e-6) > routed.sum() / 2
 
 
 def test_a_budget_holds_and_an_idle_expert_gets_feedback(mixture, stats, cli, out):
@@ -83,17 +86,22 @@ def test_statistics_lower_the_divergence_of_the_experts(mixture, stats, cli):
     cli("quantize", mixture, *only_experts, "-o", "plain.gguf")
     cli("quantize", mixture, *only_experts, "--stats", stats, "--memory", "2GB", "-o", "guided.gguf")
     judged = ("--against", mixture, "--text", mixture / "text.txt", "--threads", 1)
-    plain, with_feedback = (one["kl"] for one in cli.json("eval", "plain.gguf", "guided.gguf", *judged)["artifacts"])
+    plain, with_feedback = (
+        artifact["kl"] for artifact in cli.json("eval", "plain.gguf", "guided.gguf", *judged)["artifacts"]
+    )
     assert 0 < with_feedback < 0.5 * plain
 
 
 def test_each_expert_gets_its_own_part_of_an_importance_matrix(mixture, cli, built, out):
     built(mixture, "--type", "F32")
-    call("llama-imatrix", "-m", out, "-f", mixture / "text.txt", "-c", 32, "-t", 1, "-o", path := out.with_stem("im"))
+    path = out.with_stem("im")
+    call("llama-imatrix", "-m", out, "-f", mixture / "text.txt", "-c", 32, "-t", 1, "-o", path)
     said = cli("quantize", mixture, "--type", "Q4_0", "--imatrix", path, "-o", out).stderr
     assert f"{IDLE}.gate_proj.weight" in said and "no token reached it" in said
     before = weights(out)["blk.1.ffn_up_exps.weight"]
-    sums = next(one for one in gguf.GGUFReader(path, "r+").tensors if one.name == "blk.1.ffn_up_exps.weight.in_sum2")
+    sums = next(
+        tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "blk.1.ffn_up_exps.weight.in_sum2"
+    )
     sums.data[2, ::4] *= 1000
     built(mixture, "--type", "Q4_0", "--imatrix", path)
     assert (weights(out)["blk.1.ffn_up_exps.weight"] != before).any(axis=(1, 2)).tolist() == [False, False, True, False]
@@ -119,7 +127,8 @@ def test_a_run_resumes_within_a_stack(mixture, cli, built, out, monkeypatch):
         write(*arguments)
 
     monkeypatch.setattr(piece_writer, "write_at", fail_once)
-    command = ("quantize", mixture, "--type", "Q8_0", "--threads", 1, "-o", again := out.with_stem("again"))
+    again = out.with_stem("again")
+    command = ("quantize", mixture, "--type", "Q8_0", "--threads", 1, "-o", again)
     cli(*command, status=1)
     cli(*command)
     assert again.read_bytes() == whole
@@ -156,4 +165,6 @@ def test_stacked_sources_are_calibrated_and_evaluated_in_every_target(tmp_path, 
     outputs = {"m.gguf": ("gguf", "Q8_0"), "m.safetensors": ("roll", "INT8"), "m": ("compressed-tensors", "INT8")}
     for name, (target, format) in outputs.items():
         cli("quantize", folder, "--stats", "m.stats", "--target", target, "--type", format, "-o", name)
-    assert all(0 < one["kl"] < 2e-3 for one in cli.json("eval", *outputs, "--against", folder, *text)["artifacts"])
+    assert all(
+        0 < artifact["kl"] < 2e-3 for artifact in cli.json("eval", *outputs, "--against", folder, *text)["artifacts"]
+    )

@@ -45,9 +45,12 @@ def written(tmp_path, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, tmp_path, cli, built, out):
-    built(folder := written(tmp_path, name), "--type", "F32")
+    folder = written(tmp_path, name)
+    built(folder, "--type", "F32")
     assert_faithful(folder, out, GELU_TABLE.get(name, SINGLE_PRECISION))
-    text = {key: one for key, one in families.source(folder).items() if "vision" not in key and "modal" not in key}
+    text = {
+        key: values for key, values in families.source(folder).items() if "vision" not in key and "modal" not in key
+    }
     torch.testing.assert_close(families.restored(cli, out), text, rtol=0, atol=0)
 
 
@@ -58,12 +61,14 @@ def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
     with torch_session(1):
         network = Network(open_model(folder), "tested", torch.device("cpu"))
         network.trace()
-        network.embed([tokens := torch.tensor([ids])], [states := torch.empty(1, len(ids), 64)])
+        tokens = torch.tensor([ids])
+        states = torch.empty(1, len(ids), 64)
+        network.embed([tokens], [states])
         for held, run in network.stages:
             with network.holding(held):
                 states = run(tokens, states)
-        found = network.logits.of(states[0], network.read(network.head))
-    torch.testing.assert_close(found, families.logits(folder, ids), rtol=1e-3, atol=1e-4)
+        logits = network.logits.of(states[0], network.read(network.head))
+    torch.testing.assert_close(logits, families.logits(folder, ids), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +158,8 @@ def test_gemma_writes_its_own_text_past_its_window_and_is_evaluated(tmp_path, cl
     ],
 )
 def test_older_spellings_give_the_same_file(name, older, tmp_path, built):
-    first = built(folder := written(tmp_path, name))
+    folder = written(tmp_path, name)
+    first = built(folder)
     tiny.edit_json(folder / "config.json", remove=["rope_parameters", "layer_types"], **older)
     assert built(folder) == first
 
@@ -172,5 +178,6 @@ def test_older_spellings_give_the_same_file(name, older, tmp_path, built):
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_refused(name, change, said, tmp_path, refused):
-    tiny.edit_json((folder := written(tmp_path, name)) / "config.json", **change)
+    folder = written(tmp_path, name)
+    tiny.edit_json(folder / "config.json", **change)
     assert said in refused(folder)

@@ -88,14 +88,16 @@ def written(tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_its_ids_and_logits_and_restore_its_tensors(name, written, cli, built, out):
-    built(folder := written(name), "--type", "F32")
-    ids = tiny.token_ids(folder, text := tiny.PROBES[0])
+    folder = written(name)
+    built(folder, "--type", "F32")
+    text = tiny.PROBES[0]
+    ids = tiny.token_ids(folder, text)
     assert llama_ids(out, text) == ids
     expected = families.logits(folder, ids)[-1].numpy()
     miss = np.linalg.norm(llama_logits(out, text) - expected) / np.linalg.norm(expected - expected.mean())
     assert miss < LOOSER.get(name, SINGLE_PRECISION)
     source = families.load(folder).state_dict() if "mxfp4" in name else families.source(folder)
-    text_model = {key: one for key, one in source.items() if not NOT_TEXT.search(key) or "gemma4_text" in name}
+    text_model = {key: values for key, values in source.items() if not NOT_TEXT.search(key) or "gemma4_text" in name}
     back = families.restored(cli, out)
     for key in filter(re.compile("A_log|norm.weight").search, back):  # These went through arithmetic.
         torch.testing.assert_close(back[key], text_model[key], rtol=0, atol=2e-7)
@@ -176,7 +178,9 @@ def test_statistics_lower_the_divergence_in_each_target(name, written, cli, tmp_
             requests |= {f"plain{suffix}": asked, f"guided{suffix}": (*asked, "--stats", "m.stats")}
     for path, asked in requests.items():
         cli("quantize", folder, *asked, "--set", "embed_tokens|lm_head=F32", "--threads", 1, "-o", path)
-    exact, *others = (one["kl"] for one in cli.json("eval", *requests, "--against", folder, *text)["artifacts"])
+    exact, *others = (
+        artifact["kl"] for artifact in cli.json("eval", *requests, "--against", folder, *text)["artifacts"]
+    )
     assert exact < 1e-6 and not open_artifact(tmp_path / "exact.gguf").differences(
         open_model(folder).language("tested")
     )
@@ -217,7 +221,8 @@ def test_the_plan_says_why_each_tensor_is_dropped(name, pattern, reason, written
 
 def test_gemma_4_as_the_hub_has_it_gives_the_same_file(editable, built, cli, tmp_path):
     """Its config has the older spelling of the head sizes, and the layers that reuse keys have unused matrices."""
-    first = built(folder := editable("gemma4"))
+    folder = editable("gemma4")
+    first = built(folder)
     text = json.loads((folder / "config.json").read_text())["text_config"]
     del text["per_layer_config"]
     tiny.edit_json(
@@ -235,7 +240,7 @@ def test_an_fp8_source_gives_the_tensors_of_its_products(name, editable, built, 
     folder, scaled = editable(name), {}
 
     def round_to_fp8(tensors):
-        for key in [key for key, one in tensors.items() if "proj" in key and one.dim() == 2]:
+        for key in [key for key, values in tensors.items() if "proj" in key and values.dim() == 2]:
             rows, columns = tensors[key].shape
             scales = torch.rand(-(-rows // 48), -(-columns // 48)) / 100 + 0.01
             factors = scales.repeat_interleave(48, 0).repeat_interleave(48, 1)[:rows, :columns]
@@ -262,9 +267,10 @@ def test_mxfp4_experts_are_copied_within_a_budget(written, cli, out):
 @pytest.mark.parametrize("name", ["gpt_oss", "gpt_oss-mxfp4"])
 def test_views_of_experts_can_be_sent_to_a_cluster_and_read_in_any_run(name, written):
     language = open_model(written(name)).language("tested")
-    views = [one.source for one in language.parameters if one.within and one.layer]
+    views = [parameter.source for parameter in language.parameters if parameter.within and parameter.layer]
     for tensor in pickle.loads(pickle.dumps([*views, *language.checkpoint.tensors.values()])):
-        data = (raw := tensor.raw()).read(range(1))[0]
+        raw = tensor.raw()
+        data = raw.read(range(1))[0]
         column, run = replace(raw, shape=(raw.bytes, 1)), range(raw.bytes // 3 + 1, raw.bytes - 5)
         assert np.array_equal(column.read(run)[:, 0], data[run.start : run.stop])
 
@@ -277,9 +283,8 @@ def test_views_of_experts_can_be_sent_to_a_cluster_and_read_in_any_run(name, wri
     ],
 )
 def test_damaged_mxfp4_is_refused(change, said, editable, refused):
-    tiny.edit_weights(
-        folder := editable("gpt_oss-mxfp4"), lambda tensors: change(tensors, "model.layers.1.mlp.experts.down_proj")
-    )
+    folder = editable("gpt_oss-mxfp4")
+    tiny.edit_weights(folder, lambda tensors: change(tensors, "model.layers.1.mlp.experts.down_proj"))
     assert said in refused(folder)
 
 
@@ -311,5 +316,6 @@ def test_gpt_oss_is_refused_as_compressed_tensors(written, cli):
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_refused(name, change, said, editable, refused):
-    tiny.edit_json((folder := editable(name)) / "config.json", **change)
+    folder = editable(name)
+    tiny.edit_json(folder / "config.json", **change)
     assert said in refused(folder)

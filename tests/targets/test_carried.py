@@ -34,8 +34,8 @@ def source(tmp_path):
 
 
 def files_in(folder):
-    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {name: path.read_bytes() for name, path in found.items() if name not in ("model.safetensors", "notes.txt")}
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in paths.items() if name not in ("model.safetensors", "notes.txt")}
 
 
 def manifest():
@@ -50,15 +50,15 @@ def test_transformers_loads_the_restored_folder(cli, source):
         assert files_in(Path("plain")) == files_in(source)
     assert cli.json("verify", ROLL)["ok"] and "tokenizer.json" in cli("inspect", ROLL).stdout
     ids = transformers.AutoTokenizer.from_pretrained("plain")("the cat sat").input_ids
-    found = transformers.AutoModelForCausalLM.from_pretrained("plain", dtype=torch.float32)(torch.tensor([ids]))
-    torch.testing.assert_close(found.logits[0], families.logits(source, ids), atol=0.15, rtol=0)
+    outputs = transformers.AutoModelForCausalLM.from_pretrained("plain", dtype=torch.float32)(torch.tensor([ids]))
+    torch.testing.assert_close(outputs.logits[0], families.logits(source, ids), atol=0.15, rtol=0)
 
 
 def test_any_safetensors_reader_finds_them_as_the_format_says(cli, source):
     cli("quantize", source, "--type", "INT8", "-o", ROLL)
     with safe_open(ROLL, "np") as opened:
-        streams = {name: opened.get_tensor(one["data"]).tobytes() for name, one in manifest()["files"].items()}
-    assert {name: bz2.BZ2Decompressor().decompress(one) for name, one in streams.items()} == files_in(source)
+        streams = {name: opened.get_tensor(file["data"]).tobytes() for name, file in manifest()["files"].items()}
+    assert {name: bz2.BZ2Decompressor().decompress(stream) for name, stream in streams.items()} == files_in(source)
     assert manifest()["roll_version"] == 2 and not any("json" in name for name in tensorroll.load(ROLL))
 
 
@@ -68,7 +68,7 @@ def test_they_count_towards_the_size_unless_they_are_left_out(cli, source):
     for carry in ("auto", "off"):
         said = cli("quantize", source, "--size", "400kB", "--carry", carry, "-o", ROLL).stderr
         assert 396_000 <= ROLL.stat().st_size <= 400_000 and ("--carry off" in said) == (carry == "auto")
-        losses.append(sum(one.loss or 0 for one in plan_of(source, carry).tensors.values()))
+        losses.append(sum(tensor.loss or 0 for tensor in plan_of(source, carry).tensors.values()))
     assert losses[1] < losses[0] and manifest()["roll_version"] == 1 and "files" not in manifest()
     assert "carries no config" in cli("restore", ROLL, "-o", "plain/").stderr
     assert [path.name for path in Path("plain").iterdir()] == ["model.safetensors"]
@@ -147,7 +147,8 @@ def test_a_byte_order_mark_changes_nothing(cli, source):
 
 
 def test_the_config_goes_only_with_the_weights_that_it_describes(cli, source):
-    cli("quantize", other := save(source / "other.safetensors", {"w": normal(64, 64)}), "--type", "INT8", "-o", ROLL)
+    other = save(source / "other.safetensors", {"w": normal(64, 64)})
+    cli("quantize", other, "--type", "INT8", "-o", ROLL)
     assert "files" not in manifest()
     tiny.edit_json(source / "config.json", transformers_weights=other.name)
     cli("quantize", other, "--type", "INT8", "-o", ROLL)

@@ -76,8 +76,8 @@ def schemes():
 )
 def test_each_type(cli, folder, original, name, most):
     folder(original, "--type", name)
-    source, found = load_file(original / "model.safetensors"), assert_loads_as_restored(cli, original)
-    assert most / 3 < max(relative_error(found[name], source[name]) for name in source) < most
+    source, quantized = load_file(original / "model.safetensors"), assert_loads_as_restored(cli, original)
+    assert most / 3 < max(relative_error(quantized[name], source[name]) for name in source) < most
 
 
 @pytest.mark.parametrize(
@@ -94,16 +94,17 @@ def test_a_mix_fits_its_budget_and_fused_modules_share_a_scheme(cli, folder, tmp
     folder(source, "--bits", 10.5 if "intermediate_size" in settings else 7)
     weights = sum(tensor.numel() for tensor in assert_loads_as_restored(cli, source).values())
     assert (OUT / "model.safetensors").stat().st_size * 8 / weights <= (10.5 if "intermediate_size" in settings else 7)
-    assert len(set((found := schemes()).values())) > 1
+    by_module = schemes()
+    assert len(set(by_module.values())) > 1
     for layer in range(2):
         for fused in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
-            assert len({found[f"model.layers.{layer}.{name}_proj"] for name in fused}) == 1
+            assert len({by_module[f"model.layers.{layer}.{name}_proj"] for name in fused}) == 1
     assert all((OUT / path.name).read_bytes() == path.read_bytes() for path in source.glob("tokenizer*"))
 
 
 def test_other_widths_come_only_when_they_are_named(folder, original):
     def widths():
-        return {json.loads(one)["num_bits"] for one in schemes().values()}
+        return {json.loads(scheme)["num_bits"] for scheme in schemes().values()}
 
     assert "vLLM" not in folder(original, "--bits", 6).stderr and widths() == {4, 8}
     assert "--formats 'INT*'" in folder(original, "--bits", 4.5, status=2).stderr
@@ -117,7 +118,7 @@ def test_other_widths_come_only_when_they_are_named(folder, original):
 def test_experts_get_only_what_the_runtimes_load(cli, folder, tmp_path, name, instead):
     source = families.write(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64)
     said = folder(source, "--type", name).stderr
-    experts = next(json.loads(one) for target, one in schemes().items() if "experts" in target)
+    experts = next(json.loads(scheme) for target, scheme in schemes().items() if "experts" in target)
     assert ("instead of" in said) == bool(instead)
     assert not instead or (experts["num_bits"], experts["type"], experts["strategy"]) == (instead, "int", "group")
     ours = restored(cli, OUT.absolute())["model.layers.1.mlp.experts.2.down_proj.weight"]
@@ -137,7 +138,7 @@ def test_eval_reads_them_without_our_header(cli, folder, original, name):
 
 def test_set_moves_a_whole_fused_set_and_a_plan_cannot_part_it(cli, folder, original):
     folder(original, "--type", "INT4", "--set", r"0\.self_attn\.k_proj=FP8")
-    assert {name for name, one in schemes().items() if "float" in one} == {
+    assert {name for name, scheme in schemes().items() if "float" in scheme} == {
         f"model.layers.0.self_attn.{name}_proj" for name in "qkv"
     }
     assert_loads_as_restored(cli, original)
@@ -170,7 +171,7 @@ def test_groups_split_over_as_many_gpus_as_the_rows_allow(folder, tmp_path, kind
     source = families.write(tmp_path / "model", kind, **sizes, moe_intermediate_size=rows)
     assert said in folder(source, "--bits", 7.5, "--set", "lm_head=INT4").stderr
     scales = load_file(OUT / "model.safetensors")
-    groups = {one.shape[1] for name, one in scales.items() if re.search(r"(o|down)_proj.weight_scale", name)}
+    groups = {values.shape[1] for name, values in scales.items() if re.search(r"(o|down)_proj.weight_scale", name)}
     assert groups - {1} and all(count == 1 or count % gpus == 0 for count in groups)
     assert ("1 GPU only" in folder(source, "--type", "INT4:64").stderr) == (rows == 576)
 
@@ -226,16 +227,17 @@ def test_a_head_is_stored_only_where_it_differs(cli, folder, model, tied, equal)
 
 def test_statistics_help_and_eval_agrees_with_transformers(cli, folder, original, monkeypatch):
     monkeypatch.setattr(calibrate, "LENGTH", 32)
-    Path("text.txt").write_text(text := " ".join(tiny.CORPUS[:4]))
+    text = " ".join(tiny.CORPUS[:4])
+    Path("text.txt").write_text(text)
     folder(original, "--type", "INT4", out="plain")
     folder(original, "--type", "INT4", "--text", "text.txt")
     plain, ours = cli.json("eval", "plain", "out", "--against", original, "--text", "text.txt")["artifacts"]
     tokens = torch.tensor([tiny.token_ids(original, text)])
     with torch.no_grad():
-        source, found = (
-            loaded(one)(tokens).logits[0, tokens.shape[1] // 2 : -1].log_softmax(-1) for one in (original, OUT)
+        source, quantized = (
+            loaded(path)(tokens).logits[0, tokens.shape[1] // 2 : -1].log_softmax(-1) for path in (original, OUT)
         )
-    assert ours["kl"] == pytest.approx(float((source.exp() * (source - found)).sum(-1).mean()), rel=1e-3)
+    assert ours["kl"] == pytest.approx(float((source.exp() * (source - quantized)).sum(-1).mean()), rel=1e-3)
     assert ours["kl"] < 0.8 * plain["kl"]
 
 
@@ -277,7 +279,8 @@ def test_verify_notices_any_file(cli, folder, original, name, blamed):
     folder(original)
     Path("out.run.json").unlink()
     assert tensorroll.verify(OUT).ok
-    (OUT / name).write_bytes((data := (OUT / name).read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    data = (OUT / name).read_bytes()
+    (OUT / name).write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
     assert blamed in cli("verify", OUT, status=1).stderr
 
 

@@ -85,7 +85,8 @@ def test_every_format_runs_as_it_decodes(name, model, built, out):
         )
     tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
     assert relative_miss(model, out) < activation_rounding(FORMATS[name])
-    call("llama-quantize", "--allow-requantize", out, widened := out.with_stem("widened"), "F32", 1)
+    widened = out.with_stem("widened")
+    call("llama-quantize", "--allow-requantize", out, widened, "F32", 1)
     assert relative_miss(model, widened) < SINGLE_PRECISION
 
 

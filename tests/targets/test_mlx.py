@@ -70,25 +70,28 @@ def mlx_logits(path, ids):
 
 def mlx_divergence(source, path):
     ids = tiny.token_ids(source, TEXT)
-    wanted, found = (
-        one[len(ids) // 2 : -1].log_softmax(-1) for one in (families.logits(source, ids), mlx_logits(path, ids))
+    wanted, in_mlx = (
+        logits[len(ids) // 2 : -1].log_softmax(-1) for logits in (families.logits(source, ids), mlx_logits(path, ids))
     )
-    return float((wanted.exp() * (wanted - found)).sum(-1).mean())
+    return float((wanted.exp() * (wanted - in_mlx)).sum(-1).mean())
 
 
 def evaluated(cli, source, *paths):
     Path("text.txt").write_text(TEXT)
-    return [one["kl"] for one in cli.json("eval", *paths, "--against", source, "--text", "text.txt")["artifacts"]]
+    return [
+        artifact["kl"] for artifact in cli.json("eval", *paths, "--against", source, "--text", "text.txt")["artifacts"]
+    ]
 
 
 def schemes():
     stated = json.loads((OUT / "config.json").read_text())["quantization"]
-    return {(one["bits"], one["group_size"]) for one in (stated, *stated.values()) if isinstance(one, dict)}
+    return {(scheme["bits"], scheme["group_size"]) for scheme in (stated, *stated.values()) if isinstance(scheme, dict)}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_runs_as_its_source_and_comes_back(cli, folder, written, name):
-    folder(source := written(name), "--type", "F32")
+    source = written(name)
+    folder(source, "--type", "F32")
     assert relative_error(mlx_logits(OUT, IDS), families.logits(source, IDS)) < 1e-7
     assert load_tokenizer(OUT).eos_token_ids
     folder(source, "--bits", 7)
@@ -103,7 +106,8 @@ def test_each_family_runs_as_its_source_and_comes_back(cli, folder, written, nam
 
 
 def test_experts_that_come_in_mxfp4_keep_every_value(cli, folder, written):
-    folder(source := written("gpt_oss-mxfp4"))
+    source = written("gpt_oss-mxfp4")
+    folder(source)
     back, saved = families.restored(cli, OUT), families.load(source).state_dict()
     stacks = [name for name in saved if name.endswith("_proj")]
     assert len(stacks) == 4 and all(torch.equal(back[name], saved[name].float()) for name in stacks)
@@ -112,16 +116,18 @@ def test_experts_that_come_in_mxfp4_keep_every_value(cli, folder, written):
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_5_moe", "deepseek_v3", "gemma4_text experts", "gpt_oss-mxfp4"])
 def test_eval_reads_what_mlx_lm_converts(cli, folder, written, name):
     """With routers and tables quantized, and norms and convolutions as it has adjusted them."""
-    folder(source := written(name), "--type", "F32", out="plain")
+    source = written(name)
+    folder(source, "--type", "F32", out="plain")
     mlx_lm.convert("plain", "theirs", quantize=True, q_group_size=32, q_bits=5)
     assert evaluated(cli, source, "theirs") == pytest.approx([mlx_divergence(source, "theirs")], rel=0.02)
 
 
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
 def test_eval_reads_its_other_modes(cli, written, mode):
-    mlx_lm.convert(str(source := written("llama tied")), "theirs", quantize=True, q_mode=mode)
+    source = written("llama tied")
+    mlx_lm.convert(str(source), "theirs", quantize=True, q_mode=mode)
     assert evaluated(cli, source, "theirs") == pytest.approx([mlx_divergence(source, "theirs")], rel=0.02)
-    assert {one["format"] for one in cli.json("inspect", "theirs")["tensors"]} == {mode.upper(), "BF16"}
+    assert {tensor["format"] for tensor in cli.json("inspect", "theirs")["tensors"]} == {mode.upper(), "BF16"}
 
 
 @pytest.mark.parametrize("name", AFFINE_NAMES[::2])
@@ -131,7 +137,7 @@ def test_each_type_decodes_as_mlx_does_and_beats_its_rounding(cli, folder, origi
     stored, weight = mx.load(str(OUT / "model.safetensors")), load_file(original / "model.safetensors")[f"{key}.weight"]
 
     def decoded(codes, *others):
-        floats = (one.astype(mx.bfloat16).astype(mx.float32) for one in others)
+        floats = (array.astype(mx.bfloat16).astype(mx.float32) for array in others)
         return torch.from_numpy(np.array(mx.dequantize(codes, *floats, group_size=group, bits=bits)))
 
     ours = decoded(*(stored[f"{key}.{part}"] for part in ("weight", "scales", "biases")))
@@ -161,7 +167,7 @@ def test_without_statistics_two_bits_are_a_last_resort(folder, original):
 def test_it_computes_in_the_sources_type_and_generates(folder, written):
     folder(written("llama tied"))
     model, tokenizer = mlx_lm.load(str(OUT))
-    assert {one.dtype for _, one in tree_flatten(model.parameters())} == {mx.uint32, mx.bfloat16}
+    assert {array.dtype for _, array in tree_flatten(model.parameters())} == {mx.uint32, mx.bfloat16}
     assert model(mx.array([IDS])).dtype == mx.bfloat16
     assert mlx_lm.generate(model, tokenizer, "The", max_tokens=4)
 
@@ -184,7 +190,8 @@ def test_the_stages_shards_and_a_resumed_run_agree(cli, folder, written, stopped
 def test_verify_blames_a_stack_or_the_config(cli, folder, written):
     folder(written("mixtral"), "--type", "AFFINE4:32")
     Path("out.run.json").unlink()
-    data = bytearray((path := OUT / "model.safetensors").read_bytes())
+    path = OUT / "model.safetensors"
+    data = bytearray(path.read_bytes())
     length = int.from_bytes(data[:8], "little")
     stack = "model.layers.1.block_sparse_moe.switch_mlp.up_proj"
     data[8 + length + json.loads(data[8 : 8 + length])[f"{stack}.biases"]["data_offsets"][1] - 1] ^= 1
@@ -270,7 +277,8 @@ def test_it_is_the_source_within_the_context_that_it_states(folder, tmp_path, ki
     ],
 )
 def test_floats_that_mlx_lm_saved_are_the_source_or_refused(cli, folder, written, name, readable):
-    folder(source := written(name), "--type", "F32", out="plain")
+    source = written(name)
+    folder(source, "--type", "F32", out="plain")
     mlx_lm.convert("plain", "theirs")
     said = cli("quantize", "theirs", "--type", "F32", "-o", "m.gguf", status=0 if readable else 2).stderr
     assert evaluated(cli, source, "m.gguf")[0] < 1e-6 if readable else "MLX" in said
@@ -283,7 +291,8 @@ def test_a_vision_model_that_mlx_lm_saved_is_no_folder_for_vllm(cli, written):
 
 
 def test_eval_reads_its_mixed_recipes(cli, written):
-    mlx_lm.convert(str(source := written("llama tied")), "theirs", quantize=True, quant_predicate="mixed_3_6")
+    source = written("llama tied")
+    mlx_lm.convert(str(source), "theirs", quantize=True, quant_predicate="mixed_3_6")
     assert evaluated(cli, source, "theirs") == pytest.approx([mlx_divergence(source, "theirs")], rel=0.02)
 
 

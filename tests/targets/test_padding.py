@@ -45,17 +45,21 @@ def test_a_padded_model_computes_the_same_and_is_restored_as_it_was(name, cli, t
     settings, keys = MODELS[name]
     write = tiny.write_model if name == "gpt2" else families.write
     folder = write(tmp_path / "model", name.split()[0], **settings)
-    cli("plan", folder, "--type", "F32", "-o", path := tmp_path / "plan.json")
-    cli("run", path, "-o", plain := tmp_path / "plain.gguf")
+    path = tmp_path / "plan.json"
+    cli("plan", folder, "--type", "F32", "-o", path)
+    plain = tmp_path / "plain.gguf"
+    cli("run", path, "-o", plain)
     tiny.edit_json(path, target_options={"padded": dict.fromkeys(keys.split(), 256)})
-    said = cli("run", path, "-o", wide := tmp_path / "wide.gguf").stderr
+    wide = tmp_path / "wide.gguf"
+    said = cli("run", path, "-o", wide).stderr
     assert "can run" not in said and wide.stat().st_size > plain.stat().st_size
     assert_allclose(llama_logits(wide, tiny.PROBES[0]), llama_logits(plain, tiny.PROBES[0]), atol=2e-5)
     torch.testing.assert_close(families.restored(cli, wide), families.restored(cli, plain), rtol=0, atol=0)
 
 
 def test_a_size_is_padded_where_that_pays_and_the_plan_says_so(odd, cli, tmp_path, out):
-    cli("plan", odd, "--bits", 2.6, "-o", path := tmp_path / "plan.json")
+    path = tmp_path / "plan.json"
+    cli("plan", odd, "--bits", 2.6, "-o", path)
     plan = json.loads(path.read_text())
     assert plan["target_options"]["padded"] == {"intermediate_size": 768}
     assert "from 704 to 768" in plan["padding"] and "LoRA" in plan["padding"] and "LoRA" in cli("inspect", path).stdout
@@ -66,8 +70,8 @@ def test_a_size_is_padded_where_that_pays_and_the_plan_says_so(odd, cli, tmp_pat
     assert metadata(out)["llama.feed_forward_length"] == 768
     assert FORMATS[formats(out)["blk.0.ffn_down.weight"]].block_size == 256
     assert not weights(out)["blk.1.ffn_up.weight"][704:].any()
-    assert {name: one.shape for name, one in families.restored(cli, out).items()} == {
-        name: one.shape for name, one in families.source(odd).items()
+    assert {name: values.shape for name, values in families.restored(cli, out).items()} == {
+        name: values.shape for name, values in families.source(odd).items()
     }
 
 
@@ -103,14 +107,15 @@ def test_eval_strips_it_and_statistics_serve_it(odd, cli, tmp_path):
             not in cli("quantize", odd, "--type", "Q3_K", "--pad", "auto", *flags, "-o", f"{name}.gguf").stderr
         )
     result = cli("eval", "plain.gguf", "fed.gguf", "--against", odd, "--text", text, "--json")
-    plain, fed = (one["kl"] for one in json.loads(result.stdout)["artifacts"])
+    plain, fed = (artifact["kl"] for artifact in json.loads(result.stdout)["artifacts"])
     assert fed < 0.7 * plain and "differs" not in result.stderr
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3"])
 def test_windows_of_rows_change_nothing(kind, tmp_path, built, out, monkeypatch, cli):
     folder = tiny.write_model(tmp_path / "model", kind, intermediate_size=96, pad_token_id=0)
-    built(folder, *(asked := ("--type", "Q4_K", "--pad", "auto")))
+    asked = ("--type", "Q4_K", "--pad", "auto")
+    built(folder, *asked)
     whole, restored = weights(out), families.restored(cli, out)
     monkeypatch.setattr(scan, "CHUNK_WEIGHTS", 64 * 64)
     built(folder, *asked)
@@ -123,7 +128,8 @@ def test_windows_of_rows_change_nothing(kind, tmp_path, built, out, monkeypatch,
     ("padded", "message"), [({"hidden_size": 512}, "cannot be padded"), ({"intermediate_size": 512}, "a larger width")]
 )
 def test_an_edited_plan_is_checked(odd, cli, tmp_path, out, padded, message):
-    cli("plan", odd, "--type", "Q8_0", "-o", path := tmp_path / "plan.json")
+    path = tmp_path / "plan.json"
+    cli("plan", odd, "--type", "Q8_0", "-o", path)
     tiny.edit_json(path, target_options={"padded": padded})
     assert message in cli("run", path, "-o", out, status=2).stderr
 

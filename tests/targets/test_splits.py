@@ -19,7 +19,8 @@ def parts(cli, original, out):
 
 
 def test_parts_hold_the_same_model(cli, original, parts, out):
-    cli("quantize", original, "--type", "Q8_0", "-o", whole := out.with_name("whole.gguf"))
+    whole = out.with_name("whole.gguf")
+    cli("quantize", original, "--type", "Q8_0", "-o", whole)
     files, _ = parts("400kB")
     assert [file.name for file in files] == [f"out-0000{n}-of-00005.gguf" for n in range(1, 6)]
     assert all(file.stat().st_size <= 400_000 for file in files)
@@ -51,8 +52,8 @@ def test_metadata_takes_the_types_that_llama_cpp_demands(built, original, out):
     given = {"general.name": "Zo\u00eb=1", "llama.context_length": "128", "my.text": "7", "my.number": "int:7"}
     given |= {"llama.rope.freq_base": "5e4", "tokenizer.ggml.add_bos_token": "bool:False"}
     built(original, "--size", "1MB", *(f"--metadata={key}={value}" for key, value in given.items()))
-    found = metadata(out)
-    assert [found[key] for key in given] == ["Zo\u00eb=1", 128, "7", 7, 5e4, False] and out.stat().st_size <= 1e6
+    stated = metadata(out)
+    assert [stated[key] for key in given] == ["Zo\u00eb=1", 128, "7", 7, 5e4, False] and out.stat().st_size <= 1e6
     assert gguf.GGUFReader(out).fields["llama.context_length"].types == [gguf.GGUFValueType.UINT32]
     assert len(llama_logits(out, "The fox")) == tiny.VOCABULARY
 

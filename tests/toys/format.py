@@ -15,7 +15,8 @@ class Dozen(RowFormat):
         blocks = np.empty(groups.shape[:2], BLOCK)
         blocks["scale"] = np.abs(groups).max(2) / 127 + 1e-30
         blocks["codes"] = np.round(groups / blocks["scale"][..., None])
-        errors = self.decode(kernels, blocks := blocks.view(np.uint8)) - widened(values)
+        blocks = blocks.view(np.uint8)
+        errors = self.decode(kernels, blocks) - widened(values)
         return Encoded(blocks, (np.square(errors, dtype=np.float64) * (1 if importance is None else importance)).sum(1))
 
     def decode(self, kernels, blocks):

@@ -20,10 +20,10 @@ class CrateFile(Artifact):
         return header.sealed_checksums(MARK, file, read_tensors(file))
 
     def restorables(self, language=None):
-        table, found = json.loads(read_metadata(self.path)["table"]), []
+        table, tensors = json.loads(read_metadata(self.path)["table"]), []
         for data in read_tensors(self.path):
             format, shape, transposed = table[data.name]
-            found.append(
+            tensors.append(
                 Restorable(
                     data.name,
                     "F32",
@@ -32,7 +32,7 @@ class CrateFile(Artifact):
                     (Transposed(),) if transposed else (),
                 )
             )
-        return found
+        return tensors
 
 
 class CrateTarget(FlatTarget):
@@ -57,11 +57,11 @@ class CrateTarget(FlatTarget):
         return "Q8_0"
 
     def fixed_bytes(self, parameters, limit):
-        tensors = [Stored(one.source.name, FORMATS["F32"], one.shape) for one in parameters]
+        tensors = [Stored(parameter.source.name, FORMATS["F32"], parameter.shape) for parameter in parameters]
         return len(self.layout(tensors).header) + 8 * len(tensors)
 
     def layout(self, tensors):
-        turned = {one.source.name for one in self.parameters if one.transposed}
-        table = {one.name: (one.format.name, one.shape, one.name in turned) for one in tensors}
-        entries = [header.Entry(one.name, "U8", (size := one.format.bytes_of(one.shape),), size) for one in tensors]
+        turned = {parameter.source.name for parameter in self.parameters if parameter.transposed}
+        table = {tensor.name: (tensor.format.name, tensor.shape, tensor.name in turned) for tensor in tensors}
+        entries = [header.Entry(tensor.name, "U8", (tensor.bytes,), tensor.bytes) for tensor in tensors]
         return header.lay_out(header.blank_slots(MARK, len(tensors)) | {"table": json.dumps(table)}, entries)

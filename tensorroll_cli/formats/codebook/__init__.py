@@ -19,6 +19,7 @@ LARGEST = 1e15
 
 _NAME = re.compile(r"(INT|CB|TCQ|FP)(\d+(?:\.\d+)?)(?:_?E4M3)?(?::(.*))?", re.ASCII)
 _PRESETS = {"W4A16": "INT4:128", "W8A16": "INT8:128"}
+_STEP_OF_BITS = {"INT": 1, "CB": 1, "FP": 8, "TCQ": 1 / 8}
 _USUAL_SCALES = {"INT": "32", "CB": "32", "FP": "channel", "TCQ": "channel"}
 
 
@@ -35,7 +36,7 @@ class CodebookFormat(Codebook, Format):
     @property
     def label(self) -> str:
         """The trellis comes in too many widths to list."""
-        return self.family + f"{self.bits:g}" * (not self.trellis)
+        return self.family if self.trellis else f"{self.family}{self.bits:g}"
 
     def bytes_of(self, shape: Shape, by_columns: bool = False) -> int:
         head = self.table_bytes + scale_bytes(self.layout(shape).count)
@@ -56,11 +57,13 @@ class CodebookFormat(Codebook, Format):
 def codebook_format(text: str) -> CodebookFormat | None:
     """None if the name is not of these families."""
     text = _PRESETS.get(text.strip().upper(), text)
-    if not (found := _NAME.fullmatch(text.strip().upper())) or found[0] in ("FP16", "FP32"):
+    match = _NAME.fullmatch(text.strip().upper())
+    if not match or match[0] in ("FP16", "FP32"):
         return None
-    family, bits = found[1], float(found[2])
-    scales = (found[3] or _USUAL_SCALES[family]).lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(" ", "")
-    if not 2 <= bits <= 8 or bits % (1 / 8 if family == "TCQ" else 8 if family == "FP" else 1):
+    family = match[1]
+    bits = float(match[2])
+    scales = (match[3] or _USUAL_SCALES[family]).lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(" ", "")
+    if not 2 <= bits <= 8 or bits % _STEP_OF_BITS[family]:
         raise InputError(f"{text}: there are INT2 to INT8, CB2 to CB8, FP8, and TCQ2 to TCQ8 in steps of 0.125")
     if not re.fullmatch(r"tensor|channel|[1-9]\d{0,8}(x[1-9]\d{0,8})*", scales, re.ASCII):
         raise InputError(f"{text}: after the colon write tensor, channel, a length such as 32, or a block, 128x128")

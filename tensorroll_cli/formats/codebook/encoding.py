@@ -18,10 +18,12 @@ _LEAST_DEVIATION = 1e-37
 
 
 def encode(values: Floats, format: Codebook, by_columns: bool, factor: Factor | None, kernels: Kernels) -> Blocks:
-    layout, matrix = format.layout(values.shape), matrix_of(values.shape)
+    layout = format.layout(values.shape)
+    matrix = matrix_of(values.shape)
     values = values.reshape(layout.shape)
     if format.trellis:
-        levels, growth = trellis_levels(format.level_count), factor.growth if factor else 0
+        levels = trellis_levels(format.level_count)
+        growth = factor.growth if factor else 0
         deviations = _deviations(values, layout, 1 + growth * gaussian_error(len(levels)))
         top, steps = rounded_up(np.maximum(deviations, _LEAST_DEVIATION).astype(np.float32))
         # The trellis has no level at zero, so values far under its least scale would come back as noise of that size.
@@ -32,7 +34,8 @@ def encode(values: Floats, format: Codebook, by_columns: bool, factor: Factor | 
     scales = layout.spread(scales_of(top, steps))
 
     if factor:
-        columns, spread = _turned(values.reshape(matrix)), np.broadcast_to(scales, layout.shape).reshape(matrix)
+        columns = _turned(values.reshape(matrix))
+        spread = np.broadcast_to(scales, layout.shape).reshape(matrix)
         stored = kernels.feed_back_runs(columns, _turned(spread, 1), factor.panels, levels, format)
     elif by_columns:
         stored = kernels.encode_runs(in_rows(_turned((values / scales).reshape(matrix)), RUN), levels, format)
@@ -48,7 +51,8 @@ def encode(values: Floats, format: Codebook, by_columns: bool, factor: Factor | 
 
 
 def row_reader(data: Blocks, format: Codebook, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
-    layout, (rows, columns) = format.layout(shape), matrix_of(shape)
+    layout = format.layout(shape)
+    rows, columns = matrix_of(shape)
     if format.table_bytes:
         levels = data[: format.table_bytes].view("<f2" if format.trellis else "<f4").astype(np.float32)
     else:
@@ -62,21 +66,24 @@ def row_reader(data: Blocks, format: Codebook, by_columns: bool, shape: Shape, k
     read = blockwise(decode, RUN, shape)
     if by_columns:
         turned = blockwise(decode, RUN, (columns, rounded(rows, RUN // STRIP)))(slice(0, columns))
-        dense.transpose_into(turned[:, :rows], unscaled := np.empty((rows, columns), np.float32))
+        unscaled = np.empty((rows, columns), np.float32)
+        dense.transpose_into(turned[:, :rows], unscaled)
         read = reader_of(unscaled)
     if layout.shape != (rows, columns) or layout.block[0] > 1:
         return reader_of((read(slice(0, rows)).reshape(layout.shape) * layout.spread(scales)).reshape(shape))
     by_row = scales.reshape(rows, -1)
 
-    def scaled(own: slice) -> Floats:
-        values = read(own)
-        return np.multiply(values, ScaleLayout(values.shape, layout.block).spread(by_row[own]), out=values)
+    def scaled(window: slice) -> Floats:
+        values = read(window)
+        return np.multiply(values, ScaleLayout(values.shape, layout.block).spread(by_row[window]), out=values)
 
     return scaled
 
 
 def _deviations(values: Floats, layout: ScaleLayout, growth: float) -> Floats:
-    unit, energies = 1.0, dense.row_squares(blocks := layout.blocks(values, 0))
+    blocks = layout.blocks(values, 0)
+    unit = 1.0
+    energies = dense.row_squares(blocks)
     if energies.max() < 1e-24:  # The squares are running out of exponent.
         unit = 2.0**-70
         energies = dense.row_squares(blocks / np.float32(unit))
@@ -84,6 +91,7 @@ def _deviations(values: Floats, layout: ScaleLayout, growth: float) -> Floats:
 
 
 def _turned(matrix: Floats, padding: float = 0) -> Floats:
+    """Its transpose, padded so that a strip of columns is whole runs."""
     turned = np.empty((matrix.shape[1], rounded(len(matrix), RUN // STRIP)), np.float32)
     dense.transpose_into(np.ascontiguousarray(matrix), turned[:, : len(matrix)])
     turned[:, len(matrix) :] = padding
@@ -94,7 +102,8 @@ def _search(values: Floats, format: Codebook, layout: ScaleLayout, kernels: Kern
     """Levels, and for each block the scale that errs least."""
     blocks = layout.blocks(values, np.nan, PIECE)
     by_place = dense.contiguous(blocks.T) if len(blocks) > blocks.shape[1] else blocks.T
-    lowest, highest = np.fmin.reduce(by_place), np.fmax.reduce(by_place)
+    lowest = np.fmin.reduce(by_place)
+    highest = np.fmax.reduce(by_place)
     if format.family == "CB":
         peaks = np.maximum(highest, -lowest)
         # A lone scale is a power of two, so that a few distinct values are kept exactly.
@@ -106,14 +115,18 @@ def _search(values: Floats, format: Codebook, layout: ScaleLayout, kernels: Kern
         top, steps = rounded_up(np.maximum(highest / levels[-1], lowest / levels[0]))
 
     def errors(steps: Steps) -> Doubles:
-        each = scales_of(top, steps).repeat(blocks.shape[1] // PIECE)
-        found = kernels.piece_errors(blocks.reshape(-1, PIECE), each, levels)
-        return np.asarray(found.reshape(len(blocks), -1).sum(1, np.float64))
+        piece_scales = scales_of(top, steps).repeat(blocks.shape[1] // PIECE)
+        by_piece = kernels.piece_errors(blocks.reshape(-1, PIECE), piece_scales, levels)
+        return np.asarray(by_piece.reshape(len(blocks), -1).sum(1, np.float64))
 
-    best, least = steps, errors(steps)
+    best = steps
+    least = errors(steps)
     for shrink in _SHRINKS:
-        found = errors(smaller := np.minimum(steps, 255 - shrink) + np.uint8(shrink))
-        before, best, least = least, np.where(found < least, smaller, best), np.minimum(found, least)
+        smaller = np.minimum(steps, 255 - shrink) + np.uint8(shrink)
+        tried = errors(smaller)
+        before = least
+        best = np.where(tried < least, smaller, best)
+        least = np.minimum(tried, least)
         if least.sum() >= 0.995 * before.sum():
             break
     return levels, top, best

@@ -27,26 +27,32 @@ def e4m3() -> tuple[Floats, NDArray[np.uint8]]:
 def trellis_levels(count: int) -> Floats:
     """For a unit Gaussian: its quantiles, stretched most at the ends, by constants fitted to random numbers."""
     bits = math.log2(count)
-    margin, stretch = 0.2 + 0.22 * bits, 0.09 - 0.004 * bits
+    margin = 0.2 + 0.22 * bits
+    stretch = 0.09 - 0.004 * bits
     quantiles = [NormalDist().inv_cdf((i + margin) / (count - 1 + 2 * margin)) for i in range(count)]
     return np.array([1.4 * z * (1 + stretch * z * z) for z in quantiles], "f2").astype(np.float32)
 
 
 def fitted_levels(scaled: Floats, weights: Floats, count: int) -> Floats:
     """Lloyd's algorithm on a sample; or the values themselves, if there are few enough."""
-    every = max(scaled.size // _SAMPLE, 1) | 1
-    sample, weight = scaled.flat[::every], weights.flat[::every].astype(np.float64)
-    if len(np.unique(sample)) <= count and len(distinct := np.unique(scaled)) <= count:
-        return np.pad(distinct, (0, count - len(distinct)), "edge")
+    stride = max(scaled.size // _SAMPLE, 1) | 1
+    sample = scaled.flat[::stride]
+    weight = weights.flat[::stride].astype(np.float64)
+    if len(np.unique(sample)) <= count:
+        distinct = np.unique(scaled)
+        if len(distinct) <= count:
+            return np.pad(distinct, (0, count - len(distinct)), "edge")
     order = np.argsort(sample, kind="stable")
-    sample, weight = sample[order].astype(np.float64), weight[order]
+    sample = sample[order].astype(np.float64)
+    weight = weight[order]
     mass, moment = (np.concatenate([[0], np.cumsum(terms)]) for terms in (weight, weight * sample))
     # Halfway between equal shares and equal steps is near the density of the best levels.
     places = (np.arange(count) + 0.5) / count
     levels = (sample[(places * len(sample)).astype(int)] + sample[0] + places * (sample[-1] - sample[0])) / 2
     for _ in range(_ROUNDS):
         edges = np.r_[0, np.searchsorted(sample, (levels[1:] + levels[:-1]) / 2), len(sample)]
-        np.divide(np.diff(moment[edges]), held := np.diff(mass[edges]), out=levels, where=held > 1e-9 * mass[-1])
+        cell_mass = np.diff(mass[edges])
+        np.divide(np.diff(moment[edges]), cell_mass, out=levels, where=cell_mass > 1e-9 * mass[-1])
     return np.sort(levels).astype(np.float32)
 
 

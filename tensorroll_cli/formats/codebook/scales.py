@@ -31,8 +31,10 @@ class ScaleLayout:
     def blocks(self, values: Floats, padding: float, multiple: int = 1) -> Floats:
         """A row for each block, padded to a multiple of so many values."""
         sides = [min(side, length) for side, length in zip(self.block, self.shape, strict=True)]
-        values, axes = values.reshape(self.shape), 2 * len(sides)
-        if any(short := [-length % side for length, side in zip(self.shape, sides, strict=True)]):
+        values = values.reshape(self.shape)
+        axes = 2 * len(sides)
+        short = [-length % side for length, side in zip(self.shape, sides, strict=True)]
+        if any(short):
             values = np.pad(values, [(0, count) for count in short], constant_values=padding)
         tiled = values.reshape([length for pair in zip(self.grid, sides, strict=True) for length in pair])
         rows = tiled.transpose(*range(0, axes, 2), *range(1, axes, 2)).reshape(self.count, -1)

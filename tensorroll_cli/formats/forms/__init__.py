@@ -1,4 +1,4 @@
-"""A storage form says how an array is stored: some bytes of its own, then its parts, which are forms too."""
+"""A storage form says how an array is stored: a section of bytes for itself, then its parts, which are forms too."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,7 +44,8 @@ class BaseForm(Document):
         return []
 
     def inside(self, shape: Shape) -> list[tuple["StorageForm", Shape]]:
-        if len(shapes := self.part_shapes(shape)) != len(self.parts):
+        shapes = self.part_shapes(shape)
+        if len(shapes) != len(self.parts):
             raise InputError(f"a {self.form} form has {len(shapes)} parts, not {len(self.parts)}")
         return list(zip(self.parts, shapes, strict=True))
 
@@ -63,7 +64,8 @@ class Raw(BaseForm):
     def own_bytes(self, shape: Shape) -> int:
         if self.dtype in DTYPE_BITS:
             return math.prod(shape) * DTYPE_BITS[self.dtype] // 8
-        if not (kind := ggml_type(self.dtype)):
+        kind = ggml_type(self.dtype)
+        if not kind:
             raise InputError(f"neither safetensors nor GGUF has the dtype {self.dtype!r}")
         return math.prod(shape) // kind.block_size * kind.block_bytes
 
@@ -271,5 +273,5 @@ def decision_of(form: StorageForm, dtype: str) -> str:
     """Forms combine. The decision is named after the first of these that is there."""
     if isinstance(form, Raw) or (isinstance(form, Leaf) and form.format == dtype):
         return "PRESERVE"
-    there = {one.form for one in every_form(form)}
-    return next((decision for name, decision in _DECISIONS.items() if name in there), "QUANTIZE")
+    present = {inner.form for inner in every_form(form)}
+    return next((decision for name, decision in _DECISIONS.items() if name in present), "QUANTIZE")

@@ -18,10 +18,14 @@ Part = tuple[StorageForm, Shape, Blocks]
 
 def sections(form: StorageForm, shape: Shape, data: Blocks) -> tuple[Blocks, list[Part]]:
     """Its own bytes, and its parts."""
-    at, parts = form.own_bytes(shape), []
+    head_bytes = form.own_bytes(shape)
+    end = head_bytes
+    parts = []
     for part, inner in form.inside(shape):
-        parts.append((part, inner, data[rounded(at, 4) : (at := rounded(at, 4) + part.bytes_of(inner))]))
-    return data[: form.own_bytes(shape)], parts
+        start = rounded(end, 4)
+        end = start + part.bytes_of(inner)
+        parts.append((part, inner, data[start:end]))
+    return data[:head_bytes], parts
 
 
 def windows_for(kernels: Kernels, matrix: Shape) -> list[slice]:
@@ -29,7 +33,8 @@ def windows_for(kernels: Kernels, matrix: Shape) -> list[slice]:
 
 
 def decoded(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> Floats:
-    read, windows = row_reader(form, shape, data, kernels), windows_for(kernels, matrix_of(shape))
+    read = row_reader(form, shape, data, kernels)
+    windows = windows_for(kernels, matrix_of(shape))
     if len(windows) == 1:
         return read(windows[0]).reshape(shape)
     values = np.empty(matrix_of(shape), np.float32)
@@ -41,7 +46,8 @@ def decoded(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> 
 def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) -> RowReader:
     if isinstance(form, Leaf):
         return format_named(form.format).row_reader(kernels, data, shape, bool(form.by_columns))
-    (own, parts), matrix = sections(form, shape, data), matrix_of(shape)
+    head, parts = sections(form, shape, data)
+    matrix = matrix_of(shape)
 
     def readers() -> list[RowReader]:
         return [row_reader(*part, kernels) for part in parts]
@@ -51,7 +57,7 @@ def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) 
 
     match form:
         case Balanced():
-            scaled = _scaled(readers()[0], transforms.column_scales(form, own, parts[0][1][1]))
+            scaled = _scaled(readers()[0], transforms.column_scales(form, head, parts[0][1][1]))
             return reader_of(_transposed(scaled, parts[0][1], kernels)) if form.transposed else scaled
         case Circuit() | Haar() if parts[0][1] == matrix:
             (read,) = readers()
@@ -60,23 +66,35 @@ def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) 
             padded = transforms.rotated(form, wholes()[0], kernels, inverse=True)
             return reader_of(padded.reshape(-1)[: math.prod(shape)].reshape(matrix))
         case Routed():
-            return _routed(readers(), transforms.routes(form, own), matrix[1])
+            return _routed(readers(), transforms.routes(form, head), matrix[1])
         case Product():
             left, right = wholes()
             return lambda rows: dense.product(np.ascontiguousarray(left[:, rows].T), right)
         case Sparse():
             kept = wholes()[0] if form.keep else np.empty(0, np.float32)
-            return _scattered(kept, _positions(form, own, shape), matrix[1])
+            return _scattered(kept, _positions(form, head, shape), matrix[1])
         case Sum():
-            first, second = readers()
-            return lambda rows: np.add(first(rows), values := second(rows), out=values)
+            return _summed(*readers())
         case Split():
             return reader_of(np.concatenate(wholes(), form.axis))
     raise InputError(f"a {form.form} form holds no values to compute with")
 
 
-def _scaled(read: RowReader, scales: Floats) -> RowReader:
-    return lambda rows: np.multiply(values := read(rows), scales, out=values)
+def _summed(first: RowReader, second: RowReader) -> RowReader:
+    def read(rows: slice) -> Floats:
+        first_stage = first(rows)
+        values = second(rows)
+        return np.add(first_stage, values, out=values)
+
+    return read
+
+
+def _scaled(unscaled: RowReader, scales: Floats) -> RowReader:
+    def read(rows: slice) -> Floats:
+        values = unscaled(rows)
+        return np.multiply(values, scales, out=values)
+
+    return read
 
 
 def _transposed(read: RowReader, shape: Shape, kernels: Kernels) -> Floats:
@@ -89,10 +107,10 @@ def _transposed(read: RowReader, shape: Shape, kernels: Kernels) -> Floats:
 def _routed(readers: list[RowReader], routes: list[NDArray[np.intp]], columns: int) -> RowReader:
     def read(rows: slice) -> Floats:
         values = np.empty((rows.stop - rows.start, columns), np.float32)
-        for own, route in zip(readers, routes, strict=True):
+        for read_group, route in zip(readers, routes, strict=True):
             first, end = route.searchsorted((rows.start, rows.stop)).tolist()
             if first < end:
-                values[route[first:end] - rows.start] = own(slice(first, end))
+                values[route[first:end] - rows.start] = read_group(slice(first, end))
         return values
 
     return read
@@ -104,16 +122,19 @@ def _scattered(kept: Floats, positions: NDArray[np.intp], columns: int) -> RowRe
 
     def read(rows: slice) -> Floats:
         values = np.zeros((rows.stop - rows.start) * columns, np.float32)
-        own = slice(*positions.searchsorted((rows.start * columns, rows.stop * columns)))
-        values[positions[own] - rows.start * columns] = kept[own]
+        within = slice(*positions.searchsorted((rows.start * columns, rows.stop * columns)))
+        values[positions[within] - rows.start * columns] = kept[within]
         return values.reshape(-1, columns)
 
     return read
 
 
-def _positions(form: Sparse, own: Blocks, shape: Shape) -> NDArray[np.intp]:
+def _positions(form: Sparse, head: Blocks, shape: Shape) -> NDArray[np.intp]:
     size = math.prod(shape)
-    at = own.view("<u4") if form.listed(shape) else np.flatnonzero(np.unpackbits(own, count=size, bitorder="little"))
-    if len(at) != form.keep or at.max(initial=0) >= size:
+    if form.listed(shape):
+        positions = head.view("<u4")
+    else:
+        positions = np.flatnonzero(np.unpackbits(head, count=size, bitorder="little"))
+    if len(positions) != form.keep or positions.max(initial=0) >= size:
         raise InputError("the positions of a sparse form do not fit it")
-    return at.astype(np.intp)
+    return positions.astype(np.intp)

@@ -18,7 +18,7 @@ SQUARED_ERROR = ErrorMetric()
 
 def joined(sections: Iterable[Blocks]) -> Blocks:
     """Each padded to a multiple of 4 bytes."""
-    runs = [run for one in sections for run in (one, np.zeros(-len(one) % 4, np.uint8)) if len(run)]
+    runs = [run for section in sections for run in (section, np.zeros(-len(section) % 4, np.uint8)) if len(run)]
     return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, np.uint8), *runs])
 
 
@@ -36,12 +36,13 @@ class FormEncoder:
             hessian = metric.facing(False).hessian
             yield format_named(form.format).encode_array(self.kernels, values, hessian, bool(form.by_columns))
         elif isinstance(form, Sum):
-            yield (first := self.encode(form.parts[0], values))
+            first = self.encode(form.parts[0], values)
+            yield first
             yield from self._encoded(form.parts[1], self.residual(values, form.parts[0], first), metric)
         else:
-            own, parts = transforms.split(form, values, metric, self.kernels)
-            yield own
-            metrics = transforms.part_metrics(form, own, values.shape, metric, self.kernels)
+            head, parts = transforms.split(form, values, metric, self.kernels)
+            yield head
+            metrics = transforms.part_metrics(form, head, values.shape, metric, self.kernels)
             for part in zip(form.parts, parts, metrics, strict=True):
                 yield from self._encoded(*part)
 
@@ -61,9 +62,9 @@ class FormEncoder:
             values = data.view(np.float32).reshape(shape) if before == OPEN else self.decode(before, shape, data)
             yield from self._encoded(after, values, metric)
         else:
-            own, parts = sections(before, shape, data)
-            yield own
-            metrics = transforms.part_metrics(before, own, shape, metric, self.kernels)
+            head, parts = sections(before, shape, data)
+            yield head
+            metrics = transforms.part_metrics(before, head, shape, metric, self.kernels)
             for (old, inner, held), new, within in zip(parts, after.parts, metrics, strict=True):
                 yield from self._refined(old, new, inner, held, within)
 
@@ -72,7 +73,8 @@ class FormEncoder:
 
     def residual(self, values: Floats, form: StorageForm, data: Blocks) -> Floats:
         """What the form's bytes miss of the values."""
-        read, matrix = row_reader(form, values.shape, data, self.kernels), values.reshape(matrix_of(values.shape))
+        read = row_reader(form, values.shape, data, self.kernels)
+        matrix = values.reshape(matrix_of(values.shape))
         missed = np.empty(matrix.shape, np.float32)
         for rows in windows_for(self.kernels, matrix.shape):
             np.subtract(matrix[rows], read(rows), out=missed[rows])
@@ -82,7 +84,8 @@ class FormEncoder:
         """Bit for bit, if that is how they are stored."""
         if isinstance(form, Leaf) and form.format == dtype:
             return data.view(ARRAY_TYPES[dtype]).reshape(shape)
-        read, values = row_reader(form, shape, data, self.kernels), np.empty(matrix_of(shape), ARRAY_TYPES[dtype])
+        read = row_reader(form, shape, data, self.kernels)
+        values = np.empty(matrix_of(shape), ARRAY_TYPES[dtype])
         for rows in windows_for(self.kernels, values.shape):
             dense.narrow_into(read(rows), values[rows])
         return values.reshape(shape)

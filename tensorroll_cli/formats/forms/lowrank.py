@@ -23,8 +23,10 @@ def factors(matrix: Floats, rank: int, rounds: int = 2, largest: float | None = 
     """[rank, rows] and [rank, columns], the strongest first. Each has the root of the singular value as its norm."""
     if matrix.shape[1] > matrix.shape[0]:
         return factors(matrix.T, rank, rounds, largest)[::-1]
-    columns, unit = matrix.shape[1], np.float32(1 / power_above(largest or extent(matrix).largest))
-    if columns <= 2 * (width := rounded(rank + _SPARE, _VECTOR)):
+    columns = matrix.shape[1]
+    unit = np.float32(1 / power_above(largest or extent(matrix).largest))
+    width = rounded(rank + _SPARE, _VECTOR)
+    if columns <= 2 * width:
         basis = np.eye(columns, dtype=np.float32)
     else:
         basis = _start(columns, width)
@@ -32,5 +34,6 @@ def factors(matrix: Floats, rank: int, rounds: int = 2, largest: float | None = 
             basis = np.linalg.qr(product(matrix.T, product(matrix, basis) * unit) * unit)[0]
     seen = product(matrix, basis).astype(np.float64)
     squares, turn = np.linalg.eigh(seen.T @ seen)
-    roots, turn = np.maximum(squares[::-1][:rank], 1e-60) ** 0.25, turn[:, ::-1][:, :rank]
+    roots = np.maximum(squares[::-1][:rank], 1e-60) ** 0.25
+    turn = turn[:, ::-1][:, :rank]
     return (seen @ turn / roots).T.astype(np.float32, order="C"), (basis @ turn * roots).T.astype(np.float32, order="C")

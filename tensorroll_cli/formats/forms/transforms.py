@@ -21,13 +21,13 @@ _NOTHING = np.empty(0, np.uint8)
 
 
 def split(form: StorageForm, values: Floats, metric: ErrorMetric, kernels: Kernels) -> tuple[Blocks, list[Floats]]:
-    """The form's own bytes, and its parts' values."""
+    """The head, which is the form's own bytes, and its parts' values."""
     matrix = values.reshape(matrix_of(values.shape))
     match form:
         case Balanced():
             matrix = dense.contiguous(matrix.T) if form.transposed else matrix
-            own = balance(form, matrix, metric)
-            return own, [matrix / column_scales(form, own, matrix.shape[1])]
+            head = balance(form, matrix, metric)
+            return head, [matrix / column_scales(form, head, matrix.shape[1])]
         case Circuit() | Haar():
             blocks = in_rows(values, _size(form))
             if isinstance(form, Circuit) and form.shots:
@@ -40,17 +40,19 @@ def split(form: StorageForm, values: Floats, metric: ErrorMetric, kernels: Kerne
             order = np.argsort(-metric.facing(False).row_weights(matrix), kind="stable")
             groups[order] = np.repeat(range(len(form.counts)), form.counts)
             bits = np.unpackbits(groups[:, None], axis=1, count=form.index_bits, bitorder="little")
-            own = np.packbits(bits, bitorder="little")
-            return own, [matrix[rows] for rows in routes(form, own)]
+            head = np.packbits(bits, bitorder="little")
+            return head, [matrix[rows] for rows in routes(form, head)]
         case Product():
             return _NOTHING, list(factors(matrix, form.rank))
         case Sparse():
             if not form.keep:
                 return _NOTHING, []
-            kept = [values.reshape(-1)[places := _greatest(values, form.keep)]]
+            places = _greatest(values, form.keep)
+            kept = [values.reshape(-1)[places]]
             if form.listed(values.shape):
                 return places.astype("<u4").view(np.uint8), kept
-            (mask := np.zeros(values.size, bool))[places] = True
+            mask = np.zeros(values.size, bool)
+            mask[places] = True
             return np.packbits(mask, bitorder="little"), kept
         case Split():
             return _NOTHING, np.split(values, [first_half(values.shape[form.axis])], form.axis)
@@ -58,7 +60,7 @@ def split(form: StorageForm, values: Floats, metric: ErrorMetric, kernels: Kerne
 
 
 def part_metrics(
-    form: StorageForm, own: Blocks, shape: Shape, metric: ErrorMetric, kernels: Kernels
+    form: StorageForm, head: Blocks, shape: Shape, metric: ErrorMetric, kernels: Kernels
 ) -> list[ErrorMetric]:
     if isinstance(form, Sum):
         return [metric, metric]
@@ -66,7 +68,7 @@ def part_metrics(
     hessian = metric.hessian
     match form:
         case Balanced() if hessian:
-            scales = column_scales(form, own, len(hessian.matrix))
+            scales = column_scales(form, head, len(hessian.matrix))
             return [ErrorMetric(metric.shares, Hessian(hessian.matrix * scales * scales[:, None]))]
         case Circuit() | Haar() if hessian and form.part_shapes(shape) == [matrix_of(shape)]:
             matrix = hessian.matrix
@@ -74,7 +76,7 @@ def part_metrics(
                 matrix = rotated(form, dense.contiguous(matrix), kernels).T
             return [ErrorMetric(metric.shares, Hessian(dense.contiguous(matrix)))]
         case Routed():
-            return [metric.of_rows(rows) for rows in routes(form, own)]
+            return [metric.of_rows(rows) for rows in routes(form, head)]
     return [metric.blurred()] * len(form.parts)
 
 
@@ -109,30 +111,33 @@ def balance(form: Balanced, matrix: Floats, metric: ErrorMetric) -> Blocks:
 
     The matrix is that of the form's part.
     """
-    energies, hessian = dense.row_squares(matrix), metric.facing(bool(form.transposed)).hessian
+    energies = dense.row_squares(matrix)
+    hessian = metric.facing(bool(form.transposed)).hessian
     variances = dense.row_squares(matrix.T, (1 / (energies + 1e-3 * energies.mean() + 1e-37)).astype(np.float32))
     variances += 1e-4 * variances.mean() + 1e-30
     wanted = np.sqrt(variances / (hessian.matrix.diagonal() if hessian else 1))
-    if (block := form.block) and len(wanted) % block == 0:
+    block = form.block
+    if block and len(wanted) % block == 0:
         wanted *= (variances / wanted).reshape(-1, block).mean(1).repeat(block)
     return pack_scales(*rounded_up(np.sqrt(wanted / wanted.mean()).astype(np.float32) * HALF_STEP))
 
 
-def column_scales(form: Balanced, own: Blocks, columns: int) -> Floats:
-    return unpack_scales(own, columns) * signs(form.seed, columns)
+def column_scales(form: Balanced, head: Blocks, columns: int) -> Floats:
+    return unpack_scales(head, columns) * signs(form.seed, columns)
 
 
-def routes(form: Routed, own: Blocks) -> list[NDArray[np.intp]]:
+def routes(form: Routed, head: Blocks) -> list[NDArray[np.intp]]:
     """The rows of each group."""
     rows = sum(form.counts)
-    bits = np.unpackbits(own, count=rows * form.index_bits, bitorder="little").reshape(rows, form.index_bits)
+    bits = np.unpackbits(head, count=rows * form.index_bits, bitorder="little").reshape(rows, form.index_bits)
     order = np.argsort(bits @ (1 << np.arange(form.index_bits)), kind="stable")
     return np.split(order, np.cumsum(form.counts)[:-1])
 
 
 def _greatest(values: Floats, keep: int) -> NDArray[np.intp]:
     """The places of those of greatest magnitude, in order. Ties go to the earliest."""
-    flat, every = values.reshape(-1), _SAMPLE_STEP
+    flat = values.reshape(-1)
+    every = _SAMPLE_STEP
     sample = np.abs(flat[::every])
     above = 2 * keep // every + 8
     places = dense.places_beyond(flat, np.partition(sample, -above)[-above]) if above < len(sample) // 4 else None

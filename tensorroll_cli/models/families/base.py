@@ -88,7 +88,7 @@ class Family(MlxTraits, ExternalDocument):
 
     @property
     def dense_layers(self) -> int:
-        """So many come before the first with experts."""
+        """How many layers come before the first with experts."""
         return 0
 
     @property
@@ -97,12 +97,12 @@ class Family(MlxTraits, ExternalDocument):
 
     @property
     def experts(self) -> int:
-        """In each layer."""
+        """How many each layer has."""
         return 0
 
     @abstractmethod
     def settings(self) -> Settings:
-        """Under their standard names."""
+        """The keys of a GGUF file, without the architecture's name before them."""
 
     @abstractmethod
     def layer_parts(self, layer: int) -> Iterator[Part]: ...
@@ -115,7 +115,7 @@ class Family(MlxTraits, ExternalDocument):
         return None
 
     def divides_among(self, devices: int) -> bool:
-        """Whether each of so many can have whole heads of attention."""
+        """Whether its heads of attention can be shared out evenly among that many devices."""
         return True
 
     def norm_before(self, part: Part) -> str | None:
@@ -136,6 +136,7 @@ class Family(MlxTraits, ExternalDocument):
     def body(self) -> Iterator[Part]:
         for layer in range(self.layers):
             for part in self.layer_parts(layer):
-                name, standard = f"{self.layers_source}.{layer}.{part.name}", f"blk.{layer}.{part.standard_name}"
+                name = f"{self.layers_source}.{layer}.{part.name}"
+                standard = f"blk.{layer}.{part.standard_name}"
                 yield replace(part, name=name, standard_name=standard, layer=layer)
         yield from self.outer_parts()

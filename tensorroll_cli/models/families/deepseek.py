@@ -15,7 +15,7 @@ from .base import Settings, linear, stacked
 from .llama import paired
 from .mixtures import EXPERT_COUNT
 from .mlx_traits import Config
-from .routed import Routed
+from .routed import SigmoidMixture
 from .views import band
 
 _TO_LATENT = Role("to_latent", "attn_norm", "to_latent")
@@ -24,7 +24,7 @@ _LATENT_VALUE = Role("latent_value", "attn_kv_a_norm")
 _LAYERS_OF_LITE = 26, 27
 
 
-class DeepseekV3(Routed):
+class DeepseekV3(SigmoidMixture):
     name: ClassVar[str] = "deepseek2"
     implied: ClassVar[Mapping[str, str]] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
@@ -66,25 +66,29 @@ class DeepseekV3(Routed):
 
     def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         """`kv_b_proj` has each head's keys, and then its values."""
-        views, keys, step = super().views(tensors), self.qk_nope_head_dim, self.qk_nope_head_dim + self.v_head_dim
+        views = super().views(tensors)
+        keys = self.qk_nope_head_dim
+        step = self.qk_nope_head_dim + self.v_head_dim
         for name, whole in tensors.items():
             if not (name.endswith(".self_attn.kv_b_proj.weight") and whole.numeric):
                 continue
-            if whole.shape != (shape := (self.num_attention_heads * step, self.kv_lora_rank)):
+            shape = (self.num_attention_heads * step, self.kv_lora_rank)
+            if whole.shape != shape:
                 raise InputError(
                     f"{name}: its shape is {list(whole.shape)}, but config.json implies {list(shape)}; "
                     "use the config that belongs to these weights"
                 )
             for head, first in enumerate(range(0, shape[0], step)):
                 for kind, rows in ("k", range(first, first + keys)), ("v", range(first + keys, first + step)):
-                    own = name.replace("kv_b_proj", f"kv_b_proj.{head}.{kind}")
-                    views[own] = band(whole, own, rows)
+                    view_name = name.replace("kv_b_proj", f"kv_b_proj.{head}.{kind}")
+                    views[view_name] = band(whole, view_name, rows)
         return views
 
     def refusal(self) -> str | None:
         if self.q_lora_rank and self.layers in _LAYERS_OF_LITE:
             return f"llama.cpp's deepseek2 ignores q_lora_rank in a model of {self.layers} layers"
-        if (rope := self.rope).rope_type != "yarn":
+        rope = self.rope
+        if rope.rope_type != "yarn":
             return None
         if (rope.beta_fast or 32, rope.beta_slow or 1) != (32, 1):
             return "llama.cpp's deepseek2 needs YaRN's beta_fast to be 32 and its beta_slow 1"
@@ -113,7 +117,8 @@ class DeepseekV3(Routed):
 
     def attention_parts(self) -> Iterator[Part]:
         width, heads, latent = self.hidden_size, self.num_attention_heads, self.kv_lora_rank
-        queries, order = heads * self.head_size, self._order(self.qk_nope_head_dim)
+        queries = heads * self.head_size
+        order = self._order(self.qk_nope_head_dim)
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         if rank := self.q_lora_rank:
             yield from linear("self_attn.q_a_proj", "attn_q_a", (rank, width), _TO_LATENT, False)

@@ -55,7 +55,8 @@ class Gemma3(Llama):
     def _by_layer_type(cls, config: dict[str, object]) -> dict[str, object]:
         """Gemma reads `hidden_activation`, and never `hidden_act`."""
         config = {key: value for key, value in config.items() if key != "hidden_act"}
-        if isinstance(ropes := config.get("rope_parameters"), dict):
+        ropes = config.get("rope_parameters")
+        if isinstance(ropes, dict):
             config |= {"rope_parameters": ropes.get("full_attention"), "local_rope": ropes.get("sliding_attention")}
         return config
 
@@ -70,7 +71,8 @@ class Gemma3(Llama):
     @property
     def uneven(self) -> bool:
         """Whether layer_types says something else than the period does."""
-        kinds, period = self.layer_types or (), self.period
+        kinds = self.layer_types or ()
+        period = self.period
         return any((kind == "full_attention") != (number % period == 0) for number, kind in enumerate(kinds, 1))
 
     @property

@@ -95,7 +95,8 @@ class Gemma4(Layered):
     @classmethod
     def _by_layer_type(cls, config: dict[str, object]) -> dict[str, object]:
         """Gemma reads `hidden_activation`, and never `hidden_act`."""
-        ropes = {"ropes": given} if (given := config.get("rope_parameters")) else {}
+        given = config.get("rope_parameters")
+        ropes = {"ropes": given} if given else {}
         return {key: value for key, value in config.items() if key not in ("hidden_act", "rope_parameters")} | ropes
 
     @model_validator(mode="after")
@@ -117,20 +118,20 @@ class Gemma4(Layered):
 
     @property
     def experts(self) -> int:
-        return (self.num_experts or 0) * self.enable_moe_block
+        return (self.num_experts or 0) if self.enable_moe_block else 0
 
     @property
     def _own_keys(self) -> int:
-        """So many layers compute their keys and values."""
+        """How many layers compute keys and values. The later ones reuse theirs."""
         return self.layers - self.num_kv_shared_layers
 
     def heads(self, layer: int) -> tuple[int, int]:
-        """Their size, and how many have keys."""
-        own = (self.per_layer_config or {}).get(layer, _Heads())
+        """The size of a layer's heads, and how many of them have keys."""
+        stated = (self.per_layer_config or {}).get(layer, _Heads())
         if self.per_layer_config is None and self.is_full(layer):
             count = self.num_global_key_value_heads if self.attention_k_eq_v else None
-            own = _Heads(head_dim=self.global_head_dim, num_key_value_heads=count)
-        return own.head_dim or self.head_size, own.num_key_value_heads or self.kv_heads
+            stated = _Heads(head_dim=self.global_head_dim, num_key_value_heads=count)
+        return stated.head_dim or self.head_size, stated.num_key_value_heads or self.kv_heads
 
     def _inner(self, layer: int) -> int:
         return self.intermediate_size * (2 if self.use_double_wide_mlp and layer >= self._own_keys else 1)
@@ -138,25 +139,29 @@ class Gemma4(Layered):
     def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         views = list[View]()
         for name, stack in tensors.items():
-            if (found := _STACK.fullmatch(name)) and len(stack.shape) == 3 and stack.numeric:
-                views += (own := list(unstacked(stack, found["experts"], [found["matrix"]], module=False)))
-                halves = unstacked(stack, found["experts"], ["gate_proj", "up_proj"], module=False)
-                if found["matrix"] == "gate_up_proj":
-                    views += (half._replace(within=own[n // 2].tensor.name) for n, half in enumerate(halves))
+            match = _STACK.fullmatch(name)
+            if match and len(stack.shape) == 3 and stack.numeric:
+                matrices = list(unstacked(stack, match["experts"], [match["matrix"]], module=False))
+                views += matrices
+                halves = unstacked(stack, match["experts"], ["gate_proj", "up_proj"], module=False)
+                if match["matrix"] == "gate_up_proj":
+                    views += (half._replace(within=matrices[n // 2].tensor.name) for n, half in enumerate(halves))
         return {view.tensor.name: view for view in views}
 
     def refusal(self) -> str | None:
-        own, full_size = self._own_keys, self.heads(self.layers - 1)[0]
+        keyed = self._own_keys
+        full_size = self.heads(self.layers - 1)[0]
         if any(self.heads(n)[0] != (full_size if self.is_full(n) else self.head_size) for n in range(self.layers)):
             return "llama.cpp's gemma4 needs one head_dim for each type of layer"
-        if own < 2 or (own < self.layers and (self.is_full(own - 2) or not self.is_full(own - 1))):
+        if keyed < 2 or (keyed < self.layers and (self.is_full(keyed - 2) or not self.is_full(keyed - 1))):
             return "llama.cpp's gemma4 needs the layers with keys of their own to end in a sliding one and a full one"
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input != self.vocab_size:
             return "llama.cpp's gemma4 needs vocab_size_per_layer_input to be vocab_size"
         return None
 
     def settings(self) -> Settings:
-        layers, full_size = range(self.layers), self.heads(self.layers - 1)[0]
+        layers = range(self.layers)
+        full_size = self.heads(self.layers - 1)[0]
         keys = super().settings() | {
             "feed_forward_length": _one_or_each([self._inner(layer) for layer in layers]),
             "attention.head_count_kv": _one_or_each([self.heads(layer)[1] for layer in layers]),
@@ -203,7 +208,8 @@ class Gemma4(Layered):
         yield Part("layer_scalar", "layer_output_scale.weight", (1,))
 
     def _attention(self, layer: int) -> Iterator[Part]:
-        width, (size, kv_heads) = self.hidden_size, self.heads(layer)
+        width = self.hidden_size
+        size, kv_heads = self.heads(layer)
         yield from linear("q_proj", "attn_q", (self.num_attention_heads * size, width), QUERY, False)
         yield Part("q_norm.weight", "attn_q_norm.weight", (size,))
         if layer < self._own_keys:
@@ -215,7 +221,8 @@ class Gemma4(Layered):
 
     def _mixture(self) -> Iterator[Part]:
         """It runs beside the dense block."""
-        width, inner = self.hidden_size, self.moe_intermediate_size or 0
+        width = self.hidden_size
+        inner = self.moe_intermediate_size or 0
         yield Part("router.proj.weight", "ffn_gate_inp.weight", (self.experts, width), ROUTER)
         yield Part("router.scale", "ffn_gate_inp.scale", (width,))
         yield Part("router.per_expert_scale", "ffn_down_exps.scale", (self.experts,))
@@ -228,10 +235,8 @@ class Gemma4(Layered):
 
     def outer_parts(self) -> Iterator[Part]:
         if size := self.hidden_size_per_layer_input:
-            table, projection = (
-                (self.vocab_size_per_layer_input, self.layers * size),
-                (self.layers * size, self.hidden_size),
-            )
+            table = (self.vocab_size_per_layer_input, self.layers * size)
+            projection = (self.layers * size, self.hidden_size)
             yield Part("embed_tokens_per_layer.weight", "per_layer_token_embd.weight", table, LAYER_EMBEDDING)
             yield from linear("per_layer_model_projection", "per_layer_model_proj", projection, _LAYER_INPUT, False)
             yield Part("per_layer_projection_norm.weight", "per_layer_proj_norm.weight", (size,))

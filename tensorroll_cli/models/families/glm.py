@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from ..parameters import Part
 from .mixtures import EXPERT_COUNT
 from .rope import Share
-from .routed import Routed
+from .routed import SigmoidMixture
 
 
-class Glm4Moe(Routed):
+class Glm4Moe(SigmoidMixture):
     name: ClassVar[str] = "glm4moe"
     ffn_norm: ClassVar[str] = "post_attention_norm"
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")

@@ -26,15 +26,20 @@ _HELD: dict[str, dict[str, int | None]] = {"gate_up": {"gate_proj": 0, "up_proj"
 def _matrices(stack: Tensor, name: str, parity: int | None) -> Iterator[View]:
     """A `#` in `name` stands for the number of each expert."""
     experts, inputs, outputs = stack.shape
-    own = stack if parity is None else every_other_column(stack, name, parity)
+    selected = stack if parity is None else every_other_column(stack, name, parity)
     for expert in range(experts):
-        called, slices = name.replace("#", str(expert)), ((expert, expert + 1), (0, inputs), (0, outputs))
+        view_name = name.replace("#", str(expert))
+        slices = ((expert, expert + 1), (0, inputs), (0, outputs))
         if isinstance(stack, Mxfp4Stack):
             rows = range(outputs) if parity is None else range(parity, outputs, 2)
-            yield View(stack.packed(called, expert, rows), stack.name, slices, False, parity, transposed=True)
+            yield View(stack.packed(view_name, expert, rows), stack.name, slices, False, parity, transposed=True)
         else:
             yield View(
-                own.part(called, range(expert * inputs, (expert + 1) * inputs)), stack.name, slices, False, parity
+                selected.part(view_name, range(expert * inputs, (expert + 1) * inputs)),
+                stack.name,
+                slices,
+                False,
+                parity,
             )
 
 
@@ -75,16 +80,17 @@ class GptOss(Mixture, Layered):
     def views(self, tensors: Mapping[str, Tensor]) -> dict[str, View]:
         views = list[View]()
         for name, stack in tensors.items():
-            if not ((found := _STACK.fullmatch(name)) and stack.numeric) or len(stack.shape) < 2:
+            match = _STACK.fullmatch(name)
+            if not (match and stack.numeric) or len(stack.shape) < 2:
                 continue
-            for matrix, parity in _HELD[found["kind"]].items():
+            for matrix, parity in _HELD[match["kind"]].items():
                 if parity is not None and stack.shape[-1] % 2:
                     continue
-                if found["bias"] and parity is not None:
-                    half = every_other_column(stack, f"{found['experts']}.{matrix}_bias", parity)
+                if match["bias"] and parity is not None:
+                    half = every_other_column(stack, f"{match['experts']}.{matrix}_bias", parity)
                     views.append(View(half, name, None, False, parity))
-                elif not found["bias"] and len(stack.shape) == 3:
-                    views += _matrices(stack, f"{found['experts']}.#.{matrix}.weight", parity)
+                elif not match["bias"] and len(stack.shape) == 3:
+                    views += _matrices(stack, f"{match['experts']}.#.{matrix}.weight", parity)
         return {view.tensor.name: view for view in views}
 
     def refusal(self) -> str | None:

@@ -88,8 +88,8 @@ class GraniteHybrid(GraniteMoe, Layered):
             if name.endswith(".shared_mlp.input_linear.weight") and len(whole.shape) == 2 and whole.numeric:
                 half = whole.shape[0] // 2
                 for matrix, rows in ("gate_proj", range(half)), ("up_proj", range(half, whole.shape[0])):
-                    own = name.replace("input_linear", matrix)
-                    views[own] = band(whole, own, rows)
+                    view_name = name.replace("input_linear", matrix)
+                    views[view_name] = band(whole, view_name, rows)
         return views
 
     @property
@@ -98,7 +98,9 @@ class GraniteHybrid(GraniteMoe, Layered):
 
     @property
     def architecture(self) -> str:
-        return self.name if self.period != 1 else GraniteMoe.name if self.experts else Granite.name
+        if self.period != 1:
+            return self.name
+        return GraniteMoe.name if self.experts else Granite.name
 
     @property
     def state_width(self) -> int:
@@ -124,7 +126,7 @@ class GraniteHybrid(GraniteMoe, Layered):
         if self.architecture != self.name:
             return keys
         return keys | {
-            "attention.head_count_kv": [self.kv_heads * self.is_full(layer) for layer in range(self.layers)],
+            "attention.head_count_kv": [self.kv_heads if self.is_full(layer) else 0 for layer in range(self.layers)],
             "ssm.conv_kernel": self.mamba_d_conv,
             "ssm.state_size": self.mamba_d_state,
             "ssm.group_count": self.mamba_n_groups,
@@ -137,11 +139,13 @@ class GraniteHybrid(GraniteMoe, Layered):
         yield self.feed_forward_norm()
         if self.experts:
             yield from self.feed_forward_parts()
-        yield from gated("shared_mlp", "_shexp" * bool(self.experts), self.hidden_size, self.shared_intermediate_size)
+        suffix = "_shexp" if self.experts else ""
+        yield from gated("shared_mlp", suffix, self.hidden_size, self.shared_intermediate_size)
 
     def _mamba_parts(self) -> Iterator[Part]:
         width, inner, heads, groups = self.hidden_size, self.state_width, self.mamba_n_heads, self.mamba_n_groups
-        channels, taps = inner + 2 * groups * self.mamba_d_state, self.mamba_d_conv
+        channels = inner + 2 * groups * self.mamba_d_state
+        taps = self.mamba_d_conv
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         yield Part("mamba.in_proj.weight", "ssm_in.weight", (inner + channels + heads, width), STATE_IN)
         yield _reshaped("mamba.conv1d.weight", "ssm_conv1d.weight", (channels, 1, taps), (channels, taps))

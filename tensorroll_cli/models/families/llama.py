@@ -117,8 +117,10 @@ class Llama(Family, RopeConfig):
         return Part("post_attention_layernorm.weight", f"{self.ffn_norm}.weight", (self.hidden_size,))
 
     def attention_parts(self) -> Iterator[Part]:
-        width, order = self.hidden_size, self.rotary_order()
-        queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        width = self.hidden_size
+        order = self.rotary_order()
+        queries = self.num_attention_heads * self.head_size
+        keys = self.kv_heads * self.head_size
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         yield from linear("self_attn.q_proj", "attn_q", (queries, width), QUERY, self.qkv_bias, order)
         yield from linear("self_attn.k_proj", "attn_k", (keys, width), KEY, self.qkv_bias, order)

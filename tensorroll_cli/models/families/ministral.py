@@ -31,7 +31,8 @@ class Ministral3(Mistral):
     sliding_window: PositiveInt | None = None
 
     def rope_settings(self, context: int) -> Settings:
-        keys, rope = super().rope_settings(context), self.rope
+        keys = super().rope_settings(context)
+        rope = self.rope
         if beta := rope.llama_4_scaling_beta:
             keys["attention.temperature_scale"] = beta
             keys["rope.scaling.original_context_length"] = rope.original_max_position_embeddings or context

@@ -41,12 +41,15 @@ class Mixture(Llama):
         """Experts that were saved stacked, as transformers holds them, under the names that they have on the Hub."""
         views = list[View]()
         for name, stack in tensors.items():
-            if not (found := self.stacks.fullmatch(name)) or len(stack.shape) != 3 or not stack.numeric:
+            match = self.stacks.fullmatch(name)
+            if not match or len(stack.shape) != 3 or not stack.numeric:
                 continue
-            layer, own = found["layer"], self.matrices[-1:] if found["down"] else self.matrices[:-1]
+            layer = match["layer"]
+            matrices = self.matrices[-1:] if match["down"] else self.matrices[:-1]
             if self.bare_name(layer).startswith(self.layers_source):
-                views += unstacked(stack, f"{layer}.{self.block}.experts", own, self.loads_experts_apart)
-                if self.block != "mlp" and (router := tensors.get(f"{layer}.mlp.gate.weight")):
+                views += unstacked(stack, f"{layer}.{self.block}.experts", matrices, self.loads_experts_apart)
+                router = tensors.get(f"{layer}.mlp.gate.weight")
+                if router and self.block != "mlp":
                     views.append(View(replace(router, name=f"{layer}.{self.block}.gate.weight"), router.name, None))
         return {view.tensor.name: view for view in views if view.tensor.name not in tensors}
 

@@ -66,12 +66,14 @@ class Phi3(Windowed):
         return super().settings() | {"attention.sliding_window": self.sliding_window or 0}
 
     def constants(self) -> dict[str, tuple[float, ...]]:
-        if (rope := self.rope).rope_type == "default":
+        rope = self.rope
+        if rope.rope_type == "default":
             return {}
         return {"rope_factors_long.weight": rope.long_factor, "rope_factors_short.weight": rope.short_factor}
 
     def attention_parts(self) -> Iterator[Part]:
-        width, keys = self.hidden_size, self.kv_heads * self.head_size
+        width = self.hidden_size
+        keys = self.kv_heads * self.head_size
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         yield from linear("self_attn.qkv_proj", "attn_qkv", (width + 2 * keys, width), QKV, bias=False)
         yield from linear("self_attn.o_proj", "attn_output", (width, width), ATTENTION_OUT, bias=False)

@@ -98,15 +98,19 @@ class Qwen35(MultiAxis, Layered):
         """For heads of `size` rows, after other rows. The value heads that share a key head are neighbours in
         transformers, and llama.cpp has the first of every group, then the second, and so on."""
         heads = self.linear_num_value_heads
-        if (group := heads // self.linear_num_key_heads) == 1:
+        group = heads // self.linear_num_key_heads
+        if group == 1:
             return ()
         tiled = (head for first in range(group) for head in range(first, heads, group))
         return *range(before), *(before + head * size + row for head in tiled for row in range(size))
 
     def _delta_parts(self) -> Iterator[Part]:
         width, heads, size = self.hidden_size, self.linear_num_value_heads, self.linear_value_head_dim
-        channels, taps = 2 * self._keys + self._values, self.linear_conv_kernel_dim
-        by_head, by_value, by_channel = (self._value_order(*one) for one in ((1, 0), (size, 0), (size, 2 * self._keys)))
+        channels = 2 * self._keys + self._values
+        taps = self.linear_conv_kernel_dim
+        by_head = self._value_order(1)
+        by_value = self._value_order(size)
+        by_channel = self._value_order(size, before=2 * self._keys)
         yield Part("input_layernorm.weight", "attn_norm.weight", (width,))
         for part in (
             *linear("in_proj_qkv", "attn_qkv", (channels, width), STATE_IN, False, by_channel),

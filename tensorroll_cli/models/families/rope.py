@@ -103,7 +103,8 @@ class RopeConfig(ExternalDocument):
         rope = self.rope
         if rope.rope_type != "llama3":
             return {}
-        factor, context = rope.factor or 8.0, rope.original_max_position_embeddings or _LLAMA3_CONTEXT
+        factor = rope.factor or 8.0
+        context = rope.original_max_position_embeddings or _LLAMA3_CONTEXT
 
         def divisor(pair: int) -> float:
             turns = context / (2 * math.pi * self.theta ** (2 * pair / head_size))

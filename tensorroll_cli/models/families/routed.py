@@ -13,7 +13,7 @@ from .mlx_traits import Config
 _SIGMOID = 2
 
 
-class Routed(Mixture):
+class SigmoidMixture(Mixture):
     mlx_ties: ClassVar[bool] = False
 
     moe_intermediate_size: PositiveInt
@@ -43,7 +43,8 @@ class Routed(Mixture):
         return self.moe_intermediate_size
 
     def settings(self) -> Settings:
-        groups, used = self.n_group or 1, self.topk_group or 1
+        groups = self.n_group or 1
+        used = self.topk_group or 1
         return super().settings() | {
             "leading_dense_block_count": self.dense_layers,
             "expert_feed_forward_length": self.expert_size,

@@ -16,7 +16,8 @@ def band(whole: Tensor, name: str, rows: range) -> View:
 
 def every_other_column(whole: Tensor, name: str, parity: int) -> Tensor:
     rows, columns = as_matrix(whole.shape)
-    shape, size = (*whole.shape[:-1], columns // 2), whole.bytes // 2
+    shape = (*whole.shape[:-1], columns // 2)
+    size = whole.bytes // 2
     return Decoded(
         name, whole.dtype, shape, whole.path, whole.offset, size, size // rows, partial(_every_other, whole, parity)
     )
@@ -31,7 +32,8 @@ def unstacked(stack: Tensor, prefix: str, matrices: Sequence[str], module: bool)
     experts, height, columns = stack.shape
     for expert in range(experts):
         for at, matrix in enumerate(matrices):
-            low, high = at * height // len(matrices), (at + 1) * height // len(matrices)
+            low = at * height // len(matrices)
+            high = (at + 1) * height // len(matrices)
             part = stack.part(
                 f"{prefix}.{expert}.{matrix}.weight", range(expert * height + low, expert * height + high)
             )

@@ -24,7 +24,7 @@ from ..target import Candidates, Publishing, TargetOptions
 from . import modules, runtimes
 from .config import quantization_config
 from .names import Names, left_out
-from .parallel import Splits
+from .parallel import TensorParallelism
 from .reader import SOURCE_DTYPES, CompressedFolder
 
 _BY_BITS = {bits: tuple(f"INT{bits}{group}" for group in (":128", ":64", "", ":channel")) for bits in range(2, 9)}
@@ -46,32 +46,40 @@ class CompressedTensorsTarget(FolderTarget):
                 f"{self.source.model}: {self.name} quantizes Linear modules, and {language.family.name} has "
                 f"{unlike} instead; write a .gguf or a roll container"
             )
-        own = [one if one.role.packs else replace(one, role=EXACT) for one in language.modules]
-        wholes = {one.within.whole for one in language.parameters if one.within}
-        self._stacks = {one.source.name for one in own if one.source.name in wholes and len(one.shape) == 3}
+        loaded = [
+            parameter if parameter.role.packs else replace(parameter, role=EXACT) for parameter in language.modules
+        ]
+        wholes = {parameter.within.whole for parameter in language.parameters if parameter.within}
+        self._stacks = {
+            parameter.source.name
+            for parameter in loaded
+            if parameter.source.name in wholes and len(parameter.shape) == 3
+        }
         """Experts that transformers loads only so, in floats."""
         self._names = Names(language)
         self.dropped = left_out(language) | self.dropped
-        others = [one for name, one in language.unused.items() if name not in self.dropped]
-        self.parameters = [*own, *(Parameter(one.name, "", one.shape, source=one) for one in others)]
-        self._splits = Splits(language.family, self.parameters)
+        others = [tensor for name, tensor in language.unused.items() if name not in self.dropped]
+        self.parameters = [*loaded, *(Parameter(tensor.name, "", tensor.shape, source=tensor) for tensor in others)]
+        self._parallelism = TensorParallelism(language.family, self.parameters)
 
     @classmethod
     def format_name(cls, text: str) -> str:
-        return name if (name := format_name(text)) in FLOATS else group_format_name(text)
+        name = format_name(text)
+        return name if name in FLOATS else group_format_name(text)
 
     def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
         if parameter.role == EMBEDDING:  # transformers loads none that is packed, but casts any float.
             return {"FP8": group_format("FP8", parameter.shape[-1], "none")} | FLOATS
         names = (*NAMES, *FP4_FORMATS) if parameter.role.matrix else ()
         formats = [group_format(name, parameter.shape[-1], self.scale_dtype) for name in names]
-        return {one.name: one for one in sorted(formats, key=lambda one: one.bits)} | FLOATS
+        return {format.name: format for format in sorted(formats, key=lambda format: format.bits)} | FLOATS
 
     def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
         """The longest groups that its rows allow."""
         if bits not in _BY_BITS:
             raise InputError(f"{self.name} has 2 to 8, 16 and 32 bits, not {bits}")
-        formats, names = self.formats(parameter), _BY_BITS[bits]
+        formats = self.formats(parameter)
+        names = _BY_BITS[bits]
         fitting = (name for name in names if name in formats and not formats[name].refusal(parameter.shape[-1]))
         return next(fitting, names[0]) if parameter.shape else names[0]
 
@@ -90,12 +98,15 @@ class CompressedTensorsTarget(FolderTarget):
 
     def together(self, parameter: Parameter) -> str | None:
         """vLLM wants one scheme for the matrices that it fuses, and transformers one for the experts of all layers."""
-        return "experts" if parameter.expert else parameter.role.fused and f"{parameter.layer}.{parameter.role.fused}"
+        if parameter.expert:
+            return "experts"
+        return parameter.role.fused and f"{parameter.layer}.{parameter.role.fused}"
 
     def caveat(self, parameter: Parameter, format: RowFormat) -> str | None:
         if not (isinstance(format, PlanarFormat) and format.bare):
             return runtimes.failure(parameter, format) or runtimes.requirement(format, self.dtype)
-        stored, loaded = (show_size(one.bytes_of(parameter.shape)) for one in (format, FORMATS[self.dtype]))
+        stored = show_size(format.bytes_of(parameter.shape))
+        loaded = show_size(FORMATS[self.dtype].bytes_of(parameter.shape))
         return (
             f"{parameter.source.name} is FP8 in the file, but runtimes widen it as they load it, from {stored} to "
             f"{loaded}; --set 'embed_tokens=BF16' rules that out"
@@ -106,24 +117,28 @@ class CompressedTensorsTarget(FolderTarget):
     ) -> Candidates:
         if parameter.role == EMBEDDING:
             return self._of_embedding(parameter, refusal, wanted, among)
-        formats, asked = self.formats(parameter), [wanted] if wanted else among
+        formats = self.formats(parameter)
+        asked = [wanted] if wanted else among
 
         def avoided(name: str) -> str | None:
             format = formats[name]
-            cause = refusal(name) or runtimes.failure(parameter, format) or runtimes.unasked(format, formats, asked)
-            return cause or (None if name in asked else self._splits.objection(parameter, format))
+            cause = (
+                refusal(name) or runtimes.failure(parameter, format) or runtimes.why_left_out(format, formats, asked)
+            )
+            return cause or (None if name in asked else self._parallelism.objection(parameter, format))
 
-        found = super().candidates(parameter, avoided, wanted, () if wanted else among)
-        if found.instead_of:
-            found = found._replace(formats=found.formats[:1])
+        allowed = super().candidates(parameter, avoided, wanted, () if wanted else among)
+        if allowed.instead_of:
+            allowed = allowed._replace(formats=allowed.formats[:1])
         if not parameter.expert or (asked and all(name in FLOATS for name in asked)):
-            return found
-        if not (packed := [name for name in found.formats if name not in FLOATS]):
+            return allowed
+        packed = [name for name in allowed.formats if name not in FLOATS]
+        if not packed:
             raise InputError(
                 f"{parameter.source.name}: transformers loads no experts in floats beside quantized modules, and these "
-                f"cannot be packed: {avoided('INT8') or found.why}; write a .gguf or a roll container"
+                f"cannot be packed: {avoided('INT8') or allowed.why}; write a .gguf or a roll container"
             )
-        return found._replace(formats=packed)
+        return allowed._replace(formats=packed)
 
     def _of_embedding(
         self, parameter: Parameter, refusal: Callable[[str], str | None], wanted: str | None, among: Sequence[str]
@@ -143,35 +158,49 @@ class CompressedTensorsTarget(FolderTarget):
 
     def origins(self) -> dict[str, str]:
         others = {
-            self.place(one).tensor: one.source.dtype
-            for one in self.parameters
-            if one.source.dtype != self.dtype or one.twin
+            self.place(parameter).tensor: parameter.source.dtype
+            for parameter in self.parameters
+            if parameter.source.dtype != self.dtype or parameter.twin
         }
         return {SOURCE_DTYPES: compact({"": self.dtype} | others)}
 
-    def _state_splits(self, stored: Mapping[str, Stored]) -> None:
-        places = ((one, stored.get(self.place(one).tensor)) for one in self.parameters)
-        text, limited = self._splits.statement([(one, tensor.format) for one, tensor in places if tensor])
+    def _report_parallelism(self, stored: Mapping[str, Stored]) -> None:
+        places = ((parameter, stored.get(self.place(parameter).tensor)) for parameter in self.parameters)
+        text, limited = self._parallelism.statement(
+            [(parameter, tensor.format) for parameter, tensor in places if tensor]
+        )
         (warn if limited else note)(text)
 
+    def _check_formats_agree(self, stored: Mapping[str, Stored]) -> None:
+        formats_by_group = defaultdict(set)
+        for parameter in self.parameters:
+            group = self.together(parameter)
+            name = self.place(parameter).tensor
+            if not group or name not in stored:
+                continue
+            formats_by_group[group].add(stored[name].format.name)
+            if len(formats_by_group[group]) > 1:
+                rule = "transformers reads experts alike" if parameter.expert else "vLLM fuses it with its neighbours"
+                raise InputError(f"{name}: {rule}; give them all one format")
+
     def config(self, tensors: Sequence[Stored]) -> dict[str, Any]:
-        config, stored = self.model.checkpoint.side_file("config.json"), {tensor.name: tensor for tensor in tensors}
-        sets = defaultdict(set)
-        for one in self.parameters:
-            if (together := self.together(one)) and (name := self.place(one).tensor) in stored:
-                sets[together].add(stored[name].format.name)
-                if len(sets[together]) > 1:
-                    rule = "transformers reads experts alike" if one.expert else "vLLM fuses it with its neighbours"
-                    raise InputError(f"{name}: {rule}; give them all one format")
+        config = self.model.checkpoint.side_file("config.json")
+        stored = {tensor.name: tensor for tensor in tensors}
+        self._check_formats_agree(stored)
         # A head is left out only where it is the embedding, and a different one must not be tied over.
-        tied = not any(one.role == HEAD and self.place(one).tensor in stored for one in self.parameters)
+        tied = not any(
+            parameter.role == HEAD and self.place(parameter).tensor in stored for parameter in self.parameters
+        )
         schemes = quantization_config(tensors, self.parameters, self._names)
-        self._state_splits(stored)
+        self._report_parallelism(stored)
         config = config | dict(self.language.family.implied)
         config |= {"tie_word_embeddings": tied, "quantization_config": schemes}
-        if not config["quantization_config"]["config_groups"] and any(one.expert for one in self.parameters):
+        if not config["quantization_config"]["config_groups"] and any(
+            parameter.expert for parameter in self.parameters
+        ):
             del config["quantization_config"]  # transformers would look for the experts' scheme in it.
-        if isinstance(nested := config.get("text_config"), dict):
+        nested = config.get("text_config")
+        if isinstance(nested, dict):
             nested = {key: value for key, value in nested.items() if key != "quantization_config"}
             config["text_config"] = nested | {"tie_word_embeddings": tied}
         return config

@@ -21,11 +21,12 @@ def _unique(names: Iterable[str]) -> list[str]:
 
 def _weights(format: PlanarFormat) -> dict[str, object]:
     per_channel = isinstance(format, GroupFormat) and format.per_channel
+    by_groups = "tensor_group" if format.name == "NVFP4" else "group"
     weights: dict[str, object] = {
         "num_bits": format.code_bits,
         "type": "float" if format.name in _STORAGE else "int",
         "symmetric": True,
-        "strategy": "channel" if per_channel else "tensor_group" if format.name == "NVFP4" else "group",
+        "strategy": "channel" if per_channel else by_groups,
         "group_size": None if per_channel else format.block_size,
         "dynamic": False,
         "actorder": None,
@@ -37,9 +38,10 @@ def _weights(format: PlanarFormat) -> dict[str, object]:
 
 def quantization_config(tensors: Sequence[Stored], parameters: Sequence[Parameter], names: Names) -> dict[str, object]:
     """vLLM wants every Linear module to be a target or ignored."""
-    schemes, targets = dict[str, PlanarFormat](), defaultdict(list)
-    by_name = {names.stored(one.source.name): one for one in parameters}
-    embeddings = {name for name, one in by_name.items() if one.role == EMBEDDING}
+    schemes = dict[str, PlanarFormat]()
+    targets = defaultdict(list)
+    by_name = {names.stored(parameter.source.name): parameter for parameter in parameters}
+    embeddings = {name for name, parameter in by_name.items() if parameter.role == EMBEDDING}
     ignored = [] if any(tensor.name.endswith("lm_head.weight") for tensor in tensors) else ["re:.*lm_head$"]
     for tensor in tensors:
         parameter = by_name.get(tensor.name)

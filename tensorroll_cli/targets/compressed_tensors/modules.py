@@ -29,7 +29,8 @@ _SCALE_DTYPES: dict[str, ScaleDtype] = {"F16": "F16", "BF16": "BF16", "F8_E4M3":
 
 def run_of(tensor: Stored) -> Run:
     name, format = tensor.name, tensor.format
-    if (entry := native_entry(tensor)) and not tensor.also:
+    entry = native_entry(tensor)
+    if entry and not tensor.also:
         return Run([entry])
     held = isinstance(format, fp4.PlanarFp4) or (isinstance(format, GroupFormat) and format.family != "AFFINE")
     if not (held and len(tensor.shape) == 2 and name.endswith(".weight") and not tensor.also):
@@ -47,7 +48,7 @@ def run_of(tensor: Stored) -> Run:
     if isinstance(format, fp4.PlanarFp4):
         divisor = Entry(f"{name}_global_scale", "F32", (1,), 4), struct.pack("<f", format.divisor)
         packed = Entry(f"{name}_packed", "U8", (rows, code_bytes), rows * code_bytes)
-        return Run([packed, scales], [divisor] * (format.name == "NVFP4"))
+        return Run([packed, scales], [divisor] if format.name == "NVFP4" else [])
     if format.name == "FP8":
         return Run([Entry(name, "F8_E4M3", tensor.shape, rows * code_bytes), scales])
     shape = Entry(f"{name}_shape", "I64", (2,), 16), struct.pack("<2q", rows, columns)
@@ -55,7 +56,7 @@ def run_of(tensor: Stored) -> Run:
 
 
 class CompressedModule(Module):
-    """The part `""` is the one with its own name."""
+    """Its parts are keyed by what follows `.weight` in their names, which may be nothing."""
 
     @property
     def planes(self) -> list[Tensor]:
@@ -75,8 +76,10 @@ class CompressedModule(Module):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if "_packed" not in self.parts or self._is_fp4:
-            return (self.codes.shape[0], 2 * self.codes.shape[1]) if self._is_fp4 else self.codes.shape
+        if self._is_fp4:
+            return self.codes.shape[0], 2 * self.codes.shape[1]
+        if "_packed" not in self.parts:
+            return self.codes.shape
         stated = self.parts.get("_shape")
         shape = tuple(stated.raw().read(range(1))[0].view("<i8").tolist()) if stated and stated.bytes == 16 else (0, 0)
         if self.codes.shape not in [(shape[0], -(-shape[1] * bits // 32)) for bits in range(2, 9)] or min(shape) < 1:
@@ -101,7 +104,8 @@ class CompressedModule(Module):
     def encoding(self, ours: bool) -> Encoding:
         if not self.quantized:
             return Encoding(self.codes)
-        if ours and (dtype := _SCALE_DTYPES.get(self.scales.dtype if self.scales else "")):
+        dtype = _SCALE_DTYPES.get(self.scales.dtype if self.scales else "")
+        if ours and dtype:
             return Encoding(self.whole, group_format(self.format, self.shape[-1], dtype))
         return Encoding(self.decoded())
 
@@ -127,7 +131,8 @@ class CompressedModule(Module):
             levels = FP4_LEVELS[unsigned(codes, 4)] if self._is_fp4 else e4m3()[0][codes]
         if self.scales:
             groups = levels.reshape(len(rows), self.scales.shape[1], -1)
-            if (zeros := self.parts.get("_zero_point")) and zeros.dtype == "I32":  # Packed along the rows.
+            zeros = self.parts.get("_zero_point")
+            if zeros and zeros.dtype == "I32":  # Packed along the rows.
                 by_groups = np.ascontiguousarray(bytes_of(zeros, range(zeros.shape[0])).view("<u4").T).view(np.uint8)
                 groups -= integers(by_groups, self._bits).T[rows.start : rows.stop, :, None]
             groups *= scales_of(self.scales, rows, powers=self.scales.dtype == "U8")
@@ -138,11 +143,12 @@ class CompressedModule(Module):
 
 def modules_of(tensors: Sequence[Tensor]) -> dict[str, CompressedModule]:
     """In the order in which their codes are given."""
-    names, parts = {tensor.name for tensor in tensors}, dict[str, dict[str, Tensor]]()
+    names = {tensor.name for tensor in tensors}
+    parts = dict[str, dict[str, Tensor]]()
     for tensor in sorted(tensors, key=lambda tensor: tensor.name.endswith(_CONSTANTS)):
-        suffix = next((one for one in _SUFFIXES if tensor.name.endswith(f".weight{one}")), "")
+        suffix = next((ending for ending in _SUFFIXES if tensor.name.endswith(f".weight{ending}")), "")
         name = tensor.name.removesuffix(suffix)
         if f"{name}_scale" not in names or not names & {name, f"{name}_packed"}:
             name, suffix = tensor.name, ""
         parts.setdefault(name, {})[suffix] = tensor
-    return {name: CompressedModule(name, own) for name, own in parts.items()}
+    return {name: CompressedModule(name, by_suffix) for name, by_suffix in parts.items()}

@@ -10,7 +10,7 @@ from ...models.prefixes import TOWER, Prefixes
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
 from ...sources.safetensors.file import own_metadata
-from ..unused import idle_in, strangers_in, towers_of
+from ..unused import harmless_tensors, unknown_tensors, vision_tensors
 
 EXPERTS, _ROUTERS = r"re:.*\.experts\.\d+\.\w+$", r"re:.*\.(mlp|block_sparse_moe)\.gate$"
 """The runtimes name these each in their own way, and transformers finds the experts' scheme by the word in it."""
@@ -23,7 +23,9 @@ _EMBEDDERS = ("vision_embedder", "embed_vision")
 def left_out(language: LanguageModel) -> dict[str, str]:
     """vLLM refuses a folder with a tensor that its model lacks. A model's own code may want it."""
     checkpoint = language.checkpoint
-    config, strangers, towers = checkpoint.side_file("config.json"), strangers_in(language), towers_of(language)
+    config = checkpoint.side_file("config.json")
+    unknown = unknown_tensors(language)
+    towers = vision_tensors(language)
     wrapped = Prefixes(config, headless=False).wrapped
     if wrapped and own_metadata(language.embedding.source.path).get("format") == "mlx":
         raise InputError(
@@ -31,11 +33,11 @@ def left_out(language: LanguageModel) -> dict[str, str]:
             "folder needs; give the checkpoint that it was converted from"
         )
     if not wrapped:
-        strangers += towers
-    if strangers and not config.get("auto_map"):
-        warn(f"dropped, because vLLM and transformers have no place for them: {some(strangers)}")
-        return idle_in(language, "the model") | dict.fromkeys(strangers, "the model has no place for it")
-    return idle_in(language, "the model")
+        unknown += towers
+    if unknown and not config.get("auto_map"):
+        warn(f"dropped, because vLLM and transformers have no place for them: {some(unknown)}")
+        return harmless_tensors(language, "the model") | dict.fromkeys(unknown, "the model has no place for it")
+    return harmless_tensors(language, "the model")
 
 
 class Names:
@@ -45,7 +47,7 @@ class Names:
         vision_model = vision_model_of(config)
         self._has_siglip = bool(vision_model and vision_model.has_siglip)
         self._aliases = language.family.vllm_aliases
-        self._with_values = {one.layer for one in language.parameters if one.role == VALUE}
+        self._with_values = {parameter.layer for parameter in language.parameters if parameter.role == VALUE}
         self._draft_layers = language.draft_layers
 
     def stored(self, name: str) -> str:
@@ -59,7 +61,8 @@ class Names:
 
     def target(self, name: str, parameter: Parameter | None) -> str:
         """A module's name, or a pattern where that depends on the class that loads it."""
-        module, bare = name.removesuffix(".weight"), Family.bare_name(name).removesuffix(".weight")
+        module = name.removesuffix(".weight")
+        bare = Family.bare_name(name).removesuffix(".weight")
         if not (parameter and parameter.standard_name):
             return self._of_another_part(bare)
         if parameter.expert:

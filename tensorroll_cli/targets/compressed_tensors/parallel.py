@@ -25,10 +25,12 @@ def _listed(counts: Sequence[int]) -> str:
     return f"{', '.join(others)} or {last} GPUs" if others else "1 GPU only"
 
 
-class Splits:
+class TensorParallelism:
     def __init__(self, family: Family, parameters: Sequence[Parameter]) -> None:
         self._counts = [count for count in _COUNTS if family.divides_among(count)]
-        self._of_experts = next((one for one in parameters if one.expert and one.role == DOWN), None)
+        self._of_experts = next(
+            (parameter for parameter in parameters if parameter.expert and parameter.role == DOWN), None
+        )
 
     def objection(self, parameter: Parameter, format: RowFormat) -> str | None:
         """Groups must split over 8 GPUs if any do, and else over as many as the rows and the heads allow."""
@@ -44,15 +46,18 @@ class Splits:
 
     def statement(self, formats: Sequence[tuple[Parameter, RowFormat]]) -> tuple[str, bool]:
         """The counts that work, and whether the formats rule out any that the source allows."""
-        cut = [(one, format) for one, format in formats if one.role in _CUT]
+        cut = [(parameter, format) for parameter, format in formats if parameter.role in _CUT]
         in_the_way = {
-            count: next(((one, format) for one, format in cut if not _splits(one.shape[-1], format, count)), None)
+            count: next(
+                ((parameter, format) for parameter, format in cut if not _splits(parameter.shape[-1], format, count)),
+                None,
+            )
             for count in self._counts[1:]
         }
         text = f"tensor parallelism can use {_listed([count for count in self._counts if not in_the_way.get(count)])}"
         for count, obstacle in in_the_way.items():
             if obstacle:
-                one, format = obstacle
-                rows = f"{one.source.name} has rows of {one.shape[-1]:,}"
+                parameter, format = obstacle
+                rows = f"{parameter.source.name} has rows of {parameter.shape[-1]:,}"
                 return f"{text}: {rows}, which do not split over {count} in {format.name}", True
         return text, False

@@ -31,7 +31,8 @@ class CompressedFolder(Folder):
             modules = {name: module for name, module in modules.items() if language.family.bare_name(name) in wanted}
         if embedding := next(filter(is_embedding_module, modules), None):
             modules |= {name: modules[embedding] for name in dtypes if name and name not in modules}
-        usual_dtype, ours = dtypes.get("", ""), bool(self.ours)
+        usual_dtype = dtypes.get("", "")
+        ours = bool(self.ours)
         return [
             Restorable(name, dtypes.get(name, usual_dtype), module.shape, (module.encoding(ours),))
             for name, module in modules.items()

@@ -35,13 +35,14 @@ def requirement(format: RowFormat, dtype: str) -> str | None:
     return None
 
 
-def unasked(format: RowFormat, formats: Mapping[str, RowFormat], asked: Sequence[str]) -> str | None:
+def why_left_out(format: RowFormat, formats: Mapping[str, RowFormat], asked: Sequence[str]) -> str | None:
     """Why the planner leaves out a format that neither --type nor --formats names."""
     if format.name in asked or not isinstance(format, PlanarFormat):
         return None
     if not format.name.startswith("INT"):
         return f"integers lose less than {format.name} in its bytes"
-    widths = {one.code_bits for name in asked if isinstance(one := formats[name], PlanarFormat)}
+    named = [formats[name] for name in asked]
+    widths = {other.code_bits for other in named if isinstance(other, PlanarFormat)}
     if format.code_bits not in (*_USUAL_WIDTHS, *widths):
         return "fewer runtimes load its width"
     return None

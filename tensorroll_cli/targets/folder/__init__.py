@@ -18,7 +18,7 @@ from ...sources.private import without_private
 from ...sources.safetensors.shards import INDEX, SINGLE
 from ..layout import Layout, Stored
 from ..safetensors_header import seal
-from ..shards import Shard, divide, joined, most_shards
+from ..shards import Shard, divide, joined, most_shards, small_files
 from ..stacks import stacked
 from ..target import FlatTarget, TargetOptions
 from . import weights_file
@@ -35,7 +35,7 @@ class FolderTarget(FlatTarget):
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         self.language = model.language(f"written as {self.name}")
         super().__init__(model, source, options)
-        dtypes = Counter(one.source.dtype for one in self.language.parameters if one.role.matrix)
+        dtypes = Counter(parameter.source.dtype for parameter in self.language.parameters if parameter.role.matrix)
         self.dtype = dtypes.most_common(1)[0][0]
         self.scale_dtype: ScaleDtype = "F16" if list(dtypes) == ["F16"] else "BF16"
 
@@ -61,13 +61,17 @@ class FolderTarget(FlatTarget):
         return seal(cls.reader.marks[0], header, digests)
 
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
-        most = limit or sum(2 * one.source.bytes for one in parameters)
+        most = limit or sum(2 * parameter.source.bytes for parameter in parameters)
         shards = most_shards(most, self.options.split_bytes, len(parameters))
-        # A stack has as many matrices as its last one's slices reach.
-        stacks = {(place := self.place(one)).tensor: (one, place.slices and place.slices[0]) for one in parameters}
+        shapes = {}
+        # A stack's last matrix overwrites the others, and its slices say how many there are.
+        for parameter in parameters:
+            place = self.place(parameter)
+            last = place.slices and place.slices[0]
+            shape = (last[1], *parameter.shape) if last else parameter.shape
+            shapes[place.tensor] = shape, parameter.role.matrix or bool(last)
         return shards * self._empty_bytes + sum(
-            weights_file.entry_bytes(name, (*(last or ())[1:], *one.shape), one.role.matrix or bool(last), most)
-            for name, (one, last) in stacks.items()
+            weights_file.entry_bytes(name, shape, quantizable, most) for name, (shape, quantizable) in shapes.items()
         )
 
     @cached_property
@@ -83,7 +87,8 @@ class FolderTarget(FlatTarget):
     @cached_property
     def _metadata(self) -> dict[str, str]:
         ours = {f"tensorroll.source_{key}": value for key, value in self.source.facts.items()}
-        if "format" in (given := dict(self.options.metadata or ())):
+        given = dict(self.options.metadata or ())
+        if "format" in given:
             raise InputError("--metadata format: runtimes read this key, so it cannot be set")
         return {"format": self.framework} | ours | self.origins() | given
 
@@ -92,26 +97,28 @@ class FolderTarget(FlatTarget):
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         stacks = stacked(tensors, self.name)
-        wholes, runs = [one for one, _ in stacks], {one.name: self.run_of(one)._replace(parts=n) for one, n in stacks}
+        wholes = [tensor for tensor, _ in stacks]
+        runs = {tensor.name: self.run_of(tensor)._replace(parts=count) for tensor, count in stacks}
         most = sum(run.bytes for run in runs.values())
 
-        def adds(one: Stored) -> int:
-            return runs[one.name].bytes + weights_file.entry_bytes(one.name, one.shape, True, most)
+        def adds(tensor: Stored) -> int:
+            return runs[tensor.name].bytes + weights_file.entry_bytes(tensor.name, tensor.shape, True, most)
 
         parts = divide(wholes, self.options.split_bytes, adds, self._empty_bytes, self._empty_bytes)
-        names = (
-            [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))] if parts[1:] else [SINGLE]
-        )
-        named = {name: [runs[one.name] for one in own] for name, own in zip(names, parts, strict=True)}
+        is_split = len(parts) > 1
+        names = [SINGLE]
+        if is_split:
+            names = [f"model-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))]
+        named = {name: [runs[tensor.name] for tensor in part] for name, part in zip(names, parts, strict=True)}
         config = without_private(self.config(wholes))
         if not (config.get("dtype") or config.get("torch_dtype")):  # A runtime would guess it from the stored ones.
             config["dtype"] = {"F16": "float16", "BF16": "bfloat16"}.get(self.dtype, "float32")
         companions = {"config.json": _json(config)} | self._companions
-        if parts[1:]:
-            homes = {entry.key: name for name, own in named.items() for run in own for entry in run.entries}
+        if is_split:
+            homes = {entry.key: name for name, file_runs in named.items() for run in file_runs for entry in run.entries}
             companions[INDEX] = _json({"metadata": {"total_size": most}, "weight_map": homes})
-        shards = [Shard(name, self._lay_out(own, companions)) for name, own in named.items()]
-        return joined([*shards, *(Shard(name, Layout(data, (), len(data))) for name, data in companions.items())])
+        shards = [Shard(name, self._lay_out(file_runs, companions)) for name, file_runs in named.items()]
+        return joined([*shards, *small_files(companions)])
 
 
 def _json(data: object) -> bytes:

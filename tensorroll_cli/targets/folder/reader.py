@@ -33,14 +33,15 @@ class Folder(Artifact):
             path = path.parent
         path = path.resolve() if path.name in ("", "..") else path
         files = sorted(path.glob("model*.safetensors"))
-        if not (files := list(filter(cls.marked, files)) or files):
+        files = list(filter(cls.marked, files)) or files
+        if not files:
             return None
         if count := re.search(r"-of-(\d{5})\.safetensors$", files[0].name):
             files = sorted({*files, *(path / f"model-{n + 1:05}{count[0]}" for n in range(int(count[1])))})
         return Files(path, path, files)
 
     def stated(self, key: str) -> str:
-        """In the metadata of our files."""
+        """The value of a key in the metadata of our files."""
         try:
             return str(read_metadata(self.ours[0])[key])
         except (InputError, KeyError, TypeError) as error:
@@ -71,6 +72,12 @@ class Folder(Artifact):
 
     def stored_tensors(self) -> list[StoredTensor]:
         return [
-            StoredTensor(name=name, format=one.format, shape=one.shape, bytes=one.whole.bytes, file=one.codes.path.name)
-            for name, one in self.modules.items()
+            StoredTensor(
+                name=name,
+                format=module.format,
+                shape=module.shape,
+                bytes=module.whole.bytes,
+                file=module.codes.path.name,
+            )
+            for name, module in self.modules.items()
         ]

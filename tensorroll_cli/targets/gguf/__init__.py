@@ -13,7 +13,7 @@ from ...models import Model
 from ...models.architectures import architecture_named
 from ...models.converted import ConvertedModel
 from ...models.language import LanguageModel
-from ...models.padding import described, padded, whole_widths
+from ...models.padding import padded, padding_note, rounded_widths
 from ...models.parameters import EMBEDDING, LAYER_EMBEDDING, Parameter
 from ...runtime.errors import InputError, some
 from ...runtime.observer import warn
@@ -30,10 +30,11 @@ from ..substitutes import block_format_for_bits
 from ..target import FlatTarget, Publishing, TargetOptions
 from ..unused import dropped_for
 from . import container, labels, memory, metadata, sizes, splits
-from .outline import Outline, Shaped
+from .outline import Outline, TensorOutline
 from .reader import GgufFile
 
 _LONGEST_BLOCK, _TERNARY_ROWS = 256, 4
+_POPULAR_PRESETS = ("IQ2_M", "Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 _NOT_LOOKED_UP = ("TQ1_0", "TQ2_0", "NVFP4")
 
 
@@ -43,7 +44,8 @@ def _is_bare(model: Model, source: Source | None) -> bool:
 
 
 def _file_type(options: TargetOptions) -> int | None:
-    return None if (given := dict(options.metadata or ()).get(labels.KEY)) is None else labels.file_type_named(given)
+    given = dict(options.metadata or ()).get(labels.KEY)
+    return None if given is None else labels.file_type_named(given)
 
 
 class GgufTarget(FlatTarget):
@@ -52,7 +54,7 @@ class GgufTarget(FlatTarget):
     exact: RowFormat | None = F32
     why_exact = "the runtime reads it only as F32"
     publishing = Publishing(
-        tuple(("preset", one) for one in ("IQ2_M", "Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")),
+        tuple(("preset", preset) for preset in _POPULAR_PRESETS),
         "GGUF",
         ("gguf", "llama.cpp", "tensorroll"),
         ("llama-cli -m {path} -c {context}", "llama-server -m {path} -c {context} -np 1"),
@@ -67,9 +69,9 @@ class GgufTarget(FlatTarget):
             self._language = model.language("written as GGUF")
         super().__init__(model, source, options)
         if self._language:
-            self._place(self._language)
+            self._take_from_family(self._language)
         elif self._converted:
-            self._take_over(self._converted.parameters)
+            self._take_from_gguf(self._converted.parameters)
         self._ternary = dict[str, bool]()
         if self.options.padded:
             self._pad()
@@ -90,20 +92,20 @@ class GgufTarget(FlatTarget):
         return other
 
     def padded_variants(self) -> list[Self]:
-        widths = whole_widths(self._language, _LONGEST_BLOCK).items() if self._language else ()
-        choices = [dict(own) for count in range(len(widths)) for own in combinations(widths, count + 1)]
-        return [self.with_options(self.options.model_copy(update={"padded": own})) for own in choices]
+        widths = rounded_widths(self._language, _LONGEST_BLOCK).items() if self._language else ()
+        choices = [dict(choice) for count in range(len(widths)) for choice in combinations(widths, count + 1)]
+        return [self.with_options(self.options.model_copy(update={"padded": choice})) for choice in choices]
 
     @cached_property
     def _outline(self) -> Outline:
         """Without padding, and without a head that only repeats the embedding."""
         tensors = {}
-        for one in self._counted:
-            stack = one.expert.of if one.expert else 1
-            shape = (stack, *one.shape) if one.expert else one.shape
-            size = F32.bytes_of(shape) if self.exact and one.source.numeric else one.source.bytes * stack
-            encoded = one.role.matrix and one.standard_name not in self._spared_bits
-            tensors[one.standard_name] = Shaped(one.standard_name, shape, None if encoded else size)
+        for parameter in self._counted:
+            stack = parameter.expert.of if parameter.expert else 1
+            shape = (stack, *parameter.shape) if parameter.expert else parameter.shape
+            size = F32.bytes_of(shape) if self.exact and parameter.source.numeric else parameter.source.bytes * stack
+            encoded = parameter.role.matrix and parameter.standard_name not in self._spared_bits
+            tensors[parameter.standard_name] = TensorOutline(parameter.standard_name, shape, None if encoded else size)
         if self._language:
             family = self.model.language("measured").family
             return Outline(family.architecture, family.settings(), list(tensors.values()))
@@ -123,7 +125,7 @@ class GgufTarget(FlatTarget):
     @property
     def _counted(self) -> list[Parameter]:
         tied = self.model.checkpoint.config.get("tie_word_embeddings")
-        return [one for one in self.parameters if not (one.twin and tied)]
+        return [parameter for parameter in self.parameters if not (parameter.twin and tied)]
 
     def preset_bytes(self, preset: str) -> int:
         return self.fixed_bytes(self._counted, None) + sizes.preset_bytes(self._outline, preset)
@@ -133,25 +135,28 @@ class GgufTarget(FlatTarget):
 
     def labelled(self, name: str | None, data_bytes: int) -> TargetOptions:
         given = dict(self.options.metadata or ())
-        if labels.KEY in given or not (name := name or sizes.nearest_preset(self._outline, data_bytes)):
+        if labels.KEY in given:
+            return self.options
+        name = name or sizes.nearest_preset(self._outline, data_bytes)
+        if not name:
             return self.options
         return self.options.model_copy(update={"metadata": (*given.items(), (labels.KEY, name.strip().upper()))})
 
     @property
     def padding_note(self) -> str | None:
-        return described(self.model.language("padded"), self.options.padded) if self.options.padded else None
+        return padding_note(self.model.language("padded"), self.options.padded) if self.options.padded else None
 
-    def _take_over(self, parameters: Sequence[Parameter]) -> None:
+    def _take_from_gguf(self, parameters: Sequence[Parameter]) -> None:
         self.parameters, self.exact, self.why_exact = parameters, None, "it is no plain matrix of floats"
-        narrow = [one.source for one in parameters if one.source.dtype not in DTYPE_BITS]
-        types = ", ".join(dict.fromkeys(one.dtype for one in narrow))
-        if not any(one.role.matrix for one in parameters):
+        narrow = [parameter.source for parameter in parameters if parameter.source.dtype not in DTYPE_BITS]
+        types = ", ".join(dict.fromkeys(tensor.dtype for tensor in narrow))
+        if not any(parameter.role.matrix for parameter in parameters):
             cause = f"it is already quantized ({types})" if narrow else "it has no matrices"
             raise InputError(f"{self.source.model}: {cause}, so nothing is left to encode; give one in BF16 or Q8_0")
         if narrow:
-            warn(f"copied, as they are already quantized ({types}): {some([one.name for one in narrow])}")
+            warn(f"copied, as they are already quantized ({types}): {some([tensor.name for tensor in narrow])}")
 
-    def _place(self, language: LanguageModel) -> None:
+    def _take_from_family(self, language: LanguageModel) -> None:
         self.parameters, self.constants = language.parameters, language.constants
         self.dropped = dropped_for("llama.cpp", language, "reads from a separate mmproj file") | self.dropped
 
@@ -162,7 +167,7 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def can_hold(cls, model: Model, source: Source | None, tensors: Sequence[Stored]) -> bool:
-        whole = not any(container.refusal(one) or (one.form and model.runs_in_transformers) for one in tensors)
+        whole = not any(container.refusal(tensor) or (tensor.form and model.runs_in_transformers) for tensor in tensors)
         return (model.has_standard_names or _is_bare(model, source)) and whole
 
     @classmethod
@@ -175,23 +180,29 @@ class GgufTarget(FlatTarget):
 
     @classmethod
     def format_name(cls, text: str) -> str:
-        if not isinstance(format := row_format_named(text), BlockFormat):
+        format = row_format_named(text)
+        if not isinstance(format, BlockFormat):
             raise InputError(f"GGUF cannot hold {format.name}; write a roll container (.safetensors)")
         return format.name
 
     def formats(self, parameter: Parameter) -> dict[str, RowFormat]:
         if parameter.role.matrix:
             return self._block_formats
-        return {(exact := self.exact or FORMATS.get(parameter.source.dtype, F32)).name: exact}
+        exact = self.exact or FORMATS.get(parameter.source.dtype, F32)
+        return {exact.name: exact}
 
     @cached_property
     def _block_formats(self) -> dict[str, RowFormat]:
-        blocks = sorted((one for one in FORMATS.values() if isinstance(one, BlockFormat)), key=lambda one: one.bits)
-        return {one.name: one for one in blocks}
+        blocks = sorted(
+            (format for format in FORMATS.values() if isinstance(format, BlockFormat)), key=lambda format: format.bits
+        )
+        return {format.name: format for format in blocks}
 
     def for_bits(self, parameter: Parameter, bits: int, largest: float) -> str:
-        format = block_format_for_bits(bits, columns := parameter.stored_shape[-1], largest)
-        if parameter.role.matrix and (refusal := FORMATS[BY_BITS[bits]].refusal(columns, largest)):
+        columns = parameter.stored_shape[-1]
+        format = block_format_for_bits(bits, columns, largest)
+        refusal = FORMATS[BY_BITS[bits]].refusal(columns, largest)
+        if refusal and parameter.role.matrix:
             warn(f"{parameter.source.name}: {format.name} instead of {bits} bits: {refusal}")
         return format.name
 
@@ -202,7 +213,8 @@ class GgufTarget(FlatTarget):
             return "it is small and steers a whole layer, so it stays in floats, as with llama-quantize"
         if not isinstance(format, TernaryFormat):
             return None
-        if (source := parameter.source).name not in self._ternary:  # Measuring then has the last word.
+        source = parameter.source
+        if source.name not in self._ternary:  # Measuring then has the last word.
             self._ternary[source.name] = is_ternary(source.read(range(min(source.shape[0], _TERNARY_ROWS))))
         return None if self._ternary[source.name] else "its weights are not ternary"
 
@@ -225,7 +237,8 @@ class GgufTarget(FlatTarget):
     def _entries(self) -> list[bytes]:
         if self._language:
             return metadata.language_entries(self._language, self.source, self.options)
-        if isinstance(checkpoint := self.model.checkpoint, GgufCheckpoint):
+        checkpoint = self.model.checkpoint
+        if isinstance(checkpoint, GgufCheckpoint):
             return metadata.carried_entries(checkpoint, self.source, self.options)
         return metadata.bare_entries()
 
@@ -235,8 +248,12 @@ class GgufTarget(FlatTarget):
     def fixed_bytes(self, parameters: Sequence[Parameter], limit: int | None) -> int:
         """Exact, unless it may be split, as a header does not depend on the formats."""
         constants = [Stored(name, F32, (len(values),)) for name, values in self.constants.items()]
-        tensors = [Stored(one.standard_name, F32, one.shape, slices=self.place(one).slices) for one in parameters]
-        whole, split = container.lay_out(self._entries, [*tensors, *constants]), self.options.split_bytes
-        fixed = len(whole.header) + sum(rounded(F32.bytes_of(one.shape), ALIGNMENT) for one in constants)
-        count = len({one.name for one in (*tensors, *constants)})
+        tensors = [
+            Stored(parameter.standard_name, F32, parameter.shape, slices=self.place(parameter).slices)
+            for parameter in parameters
+        ]
+        whole = container.lay_out(self._entries, [*tensors, *constants])
+        split = self.options.split_bytes
+        fixed = len(whole.header) + sum(rounded(F32.bytes_of(tensor.shape), ALIGNMENT) for tensor in constants)
+        count = len({tensor.name for tensor in (*tensors, *constants)})
         return fixed + (most_shards(limit or whole.bytes, split, count) * splits.PART_BYTES if split else 0)

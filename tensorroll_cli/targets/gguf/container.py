@@ -22,7 +22,8 @@ _DIGEST_BYTES = 32
 
 def _type_number(tensor: Stored) -> int | None:
     if isinstance(tensor.form, Raw):
-        return kind.number if (kind := ggml_type(tensor.form.dtype)) else None
+        kind = ggml_type(tensor.form.dtype)
+        return kind.number if kind else None
     return tensor.format.ggml_type if isinstance(tensor.format, BlockFormat) and not tensor.form else None
 
 
@@ -52,12 +53,15 @@ def file_type(tensors: Sequence[Stored]) -> int:
 
 def lay_out(entries: Sequence[bytes], tensors: Sequence[Stored], mostly: int | None = None) -> Layout:
     """The checksum slots come first, where `seal` can find them without parsing."""
-    infos, offsets, data_bytes = [], list[int](), 0
+    infos = []
+    offsets = list[int]()
+    data_bytes = 0
     for tensor in tensors:
         if cause := refusal(tensor):
             raise InputError(f"{tensor.name}: {cause}")
     for tensor, parts in stacked(tensors, "GGUF"):
-        rank, size = len(tensor.shape), tensor.bytes
+        rank = len(tensor.shape)
+        size = tensor.bytes
         fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), _type_number(tensor), data_bytes)
         infos.append(encode_strings([tensor.name]) + fields)
         offsets += range(data_bytes, data_bytes + size, size // parts)

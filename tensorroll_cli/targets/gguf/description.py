@@ -7,7 +7,8 @@ from ...sources.location import Source
 
 def description(source: Source, weights: int) -> dict[str, Value | None]:
     """A document that has no card for its source gets none of them, and so the bytes that it always has."""
-    if not (card := source.card):
+    card = source.card
+    if not card:
         return {}
     keys: dict[str, Value | None] = {
         **name_parts(source.title, weights),

@@ -5,12 +5,13 @@ from ...formats.presets import PRESETS
 from ...runtime.errors import InputError, nearest
 
 KEY = "general.file_type"
-_NUMBERS = {name: one.file_type for table in (PRESETS, BLOCK_FORMATS) for name, one in table.items()}
+_NUMBERS = {name: entry.file_type for table in (PRESETS, BLOCK_FORMATS) for name, entry in table.items()}
 
 
 def file_type_named(text: str) -> int:
     word = text.strip().upper().removeprefix("INT:")
-    if (number := (_NUMBERS | {str(number): number for number in _NUMBERS.values()}).get(word)) is None:
+    number = (_NUMBERS | {str(number): number for number in _NUMBERS.values()}).get(word)
+    if number is None:
         raise InputError(f"--metadata {KEY}={text}: give a preset's name or its number; {nearest(word, _NUMBERS)}")
     return number
 

@@ -21,25 +21,30 @@ def overhead(outline: Outline, context: int | None) -> Overhead:
     context = context or min(USUAL_CONTEXT, trained or USUAL_CONTEXT)
     cells = rounded(context, _CELLS)
     near = min(cells, rounded(outline.number("attention.sliding_window") + _BATCH, _CELLS))
-    sliding, recurring = _sliding(outline), len(_layers_with(outline, _RECURS))
+    sliding = _sliding(outline)
+    recurring = len(_layers_with(outline, _RECURS))
     widths = _cached_widths(outline)
     cache = sum(2 * width * (near if sliding[layer] else cells) for layer, width in widths.items())
     only_slides = bool(widths) and all(sliding[layer] for layer in widths)
-    masked = near if only_slides else cells + near * any(sliding)
+    masked = near if only_slides else cells
+    if any(sliding) and not only_slides:
+        masked += near
     cache += 4 * recurring * _state(outline)
     return Overhead(context=context, trained=trained, cache=cache, compute=_compute(outline, masked))
 
 
 def _layers_with(outline: Outline, rule: re.Pattern[str]) -> set[int]:
-    found = {int(match[1]) for one in outline.tensors if (match := rule.fullmatch(one.name))}
-    return {layer for layer in found if layer < outline.layers - outline.number("nextn_predict_layers")}
+    matches = (rule.fullmatch(tensor.name) for tensor in outline.tensors)
+    layers = {int(match[1]) for match in matches if match}
+    return {layer for layer in layers if layer < outline.layers - outline.number("nextn_predict_layers")}
 
 
 def _sliding(outline: Outline) -> list[bool]:
     """An architecture that is not known to slide is taken not to, which errs on the safe side."""
-    key, windowed = "attention.sliding_window_pattern", bool(outline.number("attention.sliding_window"))
+    key = "attention.sliding_window_pattern"
+    windowed = bool(outline.number("attention.sliding_window"))
     if outline.is_by_layer(key):
-        return [windowed and bool(one) for one in outline.by_layer(key)]
+        return [windowed and bool(slides) for slides in outline.by_layer(key)]
     usual_period = architecture_named(outline.architecture).sliding_period
     period = 1 if usual_period is None else outline.number(key, usual_period)
     return [windowed and (not period or layer % period < period - 1) for layer in range(outline.layers)]
@@ -47,7 +52,9 @@ def _sliding(outline: Outline) -> list[bool]:
 
 def _cached_widths(outline: Outline) -> dict[int, int]:
     """The values that a token leaves in each layer that has a cache of its own."""
-    heads, sliding, widths = outline.by_layer("attention.head_count"), _sliding(outline), {}
+    heads = outline.by_layer("attention.head_count")
+    sliding = _sliding(outline)
+    widths = {}
     kv_heads = outline.by_layer("attention.head_count_kv") if "attention.head_count_kv" in outline.keys else heads
     usual_length = outline.number("embedding_length") // next(filter(None, heads), 1)
     sides = ("key",) if outline.number("attention.key_length_mla") else ("key", "value")
@@ -75,9 +82,14 @@ def _compute(outline: Outline, masked: int) -> int:
 
     The multiples are bounds on what llama.cpp b9222 reserves on a processor, for the shapes in benchmarks/budgets.py.
     """
-    width, used = outline.number("embedding_length"), outline.number("expert_used_count")
-    rows = {one.name: one.shape[-2] for one in outline.tensors if len(one.shape) > 1}
-    inner = {one.shape[-1] * (used if len(one.shape) == 3 else 1) for one in outline.tensors if "ffn_down" in one.name}
+    width = outline.number("embedding_length")
+    used = outline.number("expert_used_count")
+    rows = {tensor.name: tensor.shape[-2] for tensor in outline.tensors if len(tensor.shape) > 1}
+    inner = {
+        tensor.shape[-1] * (used if len(tensor.shape) == 3 else 1)
+        for tensor in outline.tensors
+        if "ffn_down" in tensor.name
+    }
     queries = outline.number("attention.head_count") * outline.number("attention.key_length")
     inner |= {count for name, count in rows.items() if "shortconv.in_proj" in name}
     step = max(*inner, 2 * outline.number("ssm.inner_size"), queries) + used * width // 3

@@ -36,13 +36,16 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
         remedy = "write compressed-tensors or a roll container instead"
         raise InputError(f"{language.checkpoint.folder / 'config.json'}: {cause}; {remedy}")
     usage = usage_metadata(language)
-    name, vocabulary = language.family.architecture, vocabulary_metadata(language, options)
+    name = language.family.architecture
+    vocabulary = vocabulary_metadata(language, options)
     general: dict[str, Value | None] = {
         "general.architecture": name,
         "general.type": "model",
         "general.name": loadable_name(source.title, language.tokenizer),
         "general.license": source.facts.get("license"),
-        **description(source, sum(math.prod(one.shape) for one in language.parameters if not one.twin)),
+        **description(
+            source, sum(math.prod(parameter.shape) for parameter in language.parameters if not parameter.twin)
+        ),
         **_OURS,
         "tensorroll.source_revision": source.revision,
         origins.KEY: origins.describe(language.parameters, attrgetter("standard_name"), options.padded),
@@ -59,7 +62,8 @@ def language_entries(language: LanguageModel, source: Source, options: TargetOpt
 
 def carried_entries(checkpoint: GgufCheckpoint, source: Source, options: TargetOptions) -> list[bytes]:
     """Byte for byte, so that each key keeps its type, and text that is not UTF-8 stays as it is."""
-    header, given = checkpoint.header, dict(options.metadata or ())
+    header = checkpoint.header
+    given = dict(options.metadata or ())
     given |= {"tokenizer.ggml.pre": f"str:{options.pre_tokenizer}"} if options.pre_tokenizer else {}
     kept = {key: value for key, value in header.metadata.items() if not _OF_THE_ENCODING.fullmatch(key)}
     for key in _OF_THE_IDENTITY:
@@ -84,7 +88,8 @@ def carried_entries(checkpoint: GgufCheckpoint, source: Source, options: TargetO
 def _in_its_type(key: str, value: Value, before: bytes | None) -> bytes:
     """llama.cpp refuses a number of another width than it expects."""
     at = len(encode_strings([key])) + 4
-    if not (before and (code := NUMBERS.get(before[at - 4]))):
+    code = NUMBERS.get(before[at - 4]) if before else None
+    if not (before and code):
         return encode_metadata({key: value})[0]
     try:
         return before[:at] + struct.pack(f"<{code}", value)

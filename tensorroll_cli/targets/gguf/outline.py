@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...runtime.errors import InputError
 
 
-class Shaped(NamedTuple):
+class TensorOutline(NamedTuple):
     name: str
     shape: tuple[int, ...]
     kept_bytes: int | None = None
@@ -20,12 +20,14 @@ class Outline:
     architecture: str
     keys: Mapping[str, object]
     """Those of its architecture, without that prefix."""
-    tensors: Sequence[Shaped]
+    tensors: Sequence[TensorOutline]
 
     @classmethod
-    def of(cls, metadata: Mapping[str, object], tensors: Sequence[Shaped]) -> "Outline":
-        prefix = f"{(name := str(metadata.get('general.architecture')))}."
-        return cls(name, {key[len(prefix) :]: one for key, one in metadata.items() if key.startswith(prefix)}, tensors)
+    def of(cls, metadata: Mapping[str, object], tensors: Sequence[TensorOutline]) -> "Outline":
+        architecture = str(metadata.get("general.architecture"))
+        prefix = f"{architecture}."
+        keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        return cls(architecture, keys, tensors)
 
     def is_by_layer(self, key: str) -> bool:
         """A family gives such values as a list, and a file as a tuple or, if each is a byte, as bytes."""

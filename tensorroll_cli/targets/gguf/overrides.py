@@ -21,25 +21,27 @@ _EXAMPLES = {int: "a whole number from 0 to 4294967295", float: "a number", bool
 
 def overridden(metadata: Mapping[str, Value], given: Mapping[str, str]) -> dict[str, Value]:
     """A value has the type named before it, as in `int:5`; else that of the key it replaces; else it is text."""
-    typed, found = (f"{metadata.get('general.architecture')}.", "tokenizer.ggml."), dict(metadata)
+    typed_prefixes = (f"{metadata.get('general.architecture')}.", "tokenizer.ggml.")
+    keys = dict(metadata)
     for key, text in given.items():
         if key == labels.KEY:  # The container writes it.
             continue
-        fixed = _RESERVED.fullmatch(key) or key in (typed[0] + name for name in _OF_SHAPES)
-        if fixed or not isinstance(before := metadata.get(key, ""), Scalar):
+        fixed = _RESERVED.fullmatch(key) or key in (typed_prefixes[0] + name for name in _OF_SHAPES)
+        before = metadata.get(key, "")
+        if fixed or not isinstance(before, Scalar):
             raise InputError(f"--metadata {key}: it follows from the checkpoint, and cannot be set")
         name, colon, rest = text.partition(":")
         if colon and name in _TYPES:
-            found[key] = _parsed(key, rest, _TYPES[name])
-            if key in metadata and type(found[key]) is not type(before):
+            keys[key] = _parsed(key, rest, _TYPES[name])
+            if key in metadata and type(keys[key]) is not type(before):
                 raise InputError(f"--metadata {key}: llama.cpp reads it as {type(before).__name__}, not {name}")
-        elif key not in metadata and key.startswith(typed):
+        elif key not in metadata and key.startswith(typed_prefixes):
             raise InputError(f"--metadata {key}: llama.cpp checks its type; write int:, float:, bool: or str: first")
         else:
-            found[key] = _parsed(key, text, type(before))
+            keys[key] = _parsed(key, text, type(before))
         if re.fullmatch(r"tokenizer\.ggml\.\w+_token_id", key):
-            _check_token(key, found[key], metadata.get("tokenizer.ggml.tokens"))
-    return found
+            _check_token(key, keys[key], metadata.get("tokenizer.ggml.tokens"))
+    return keys
 
 
 def _check_token(key: str, value: Value, tokens: Value | None) -> None:

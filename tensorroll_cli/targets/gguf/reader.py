@@ -24,10 +24,10 @@ from ...sources.gguf.tensors import decoded, stored_rows
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
 from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Overhead, Restorable, StoredTensor
-from ..origins import KEY, Held, Origins, read_origins, restorables_of
+from ..origins import KEY, FileTensor, Origins, read_origins, restorables_of
 from . import labels, memory
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
-from .outline import Outline, Shaped
+from .outline import Outline, TensorOutline
 
 _SCALING = re.compile(r"\.scaling\.(?!yarn_beta|yarn_truncate|finetuned)")
 """The keys that change a model by being left out."""
@@ -40,7 +40,8 @@ class GgufFile(Artifact):
     def find(cls, path: Path) -> Files | None:
         if path.is_dir() or not (path.suffix == ".gguf" or file_type(path).container == "gguf" or cls.marked(path)):
             return None
-        return Files(path, whole_path(path) if (parts := named_parts(path))[1:] else path, parts)
+        parts = named_parts(path)
+        return Files(path, whole_path(path) if parts[1:] else path, parts)
 
     @cached_property
     def _header(self) -> Header:
@@ -51,7 +52,7 @@ class GgufFile(Artifact):
         return labels.label_of(self._header.metadata.get(labels.KEY))
 
     def overhead(self, context: int | None) -> Overhead:
-        tensors = [Shaped(info.name, info.shape) for info in self._header.tensors]
+        tensors = [TensorOutline(info.name, info.shape) for info in self._header.tensors]
         return memory.overhead(Outline.of(self._header.metadata, tensors), context)
 
     @cached_property
@@ -60,32 +61,38 @@ class GgufFile(Artifact):
 
     @cached_property
     def _formats(self) -> dict[int, BlockFormat]:
-        return {one.ggml_type: one for one in FORMATS.values() if isinstance(one, BlockFormat)}
+        return {format.ggml_type: format for format in FORMATS.values() if isinstance(format, BlockFormat)}
 
     @cached_property
     def _origins(self) -> Origins:
         return read_origins(self.path, self._header.metadata.get(KEY))
 
     def _padding(self, info: TensorInfo) -> Padding | None:
-        padding = origin.padding if (origin := self._origins.of(info.name)) else None
+        origin = self._origins.of(info.name)
+        padding = origin.padding if origin else None
         if padding and (len(info.shape) < -padding.axis or info.shape[padding.axis] != padding.to):
             raise InputError(f"{info.path}: {info.name} is not of the shape that it was padded to; build it again")
         return padding
 
     def _shape(self, info: TensorInfo) -> tuple[int, ...]:
-        return padding.stripped(info.shape) if (padding := self._padding(info)) else info.shape
+        padding = self._padding(info)
+        return padding.stripped(info.shape) if padding else info.shape
 
     def checksums(self, file: Path) -> Checksums:
         header = read_header(file)
-        own, slots = header.metadata.get(HEADER_CHECKSUM), header.metadata.get(TENSOR_CHECKSUMS)
+        header_digest = header.metadata.get(HEADER_CHECKSUM)
+        slots = header.metadata.get(TENSOR_CHECKSUMS)
         if any(span.start >= header.file_bytes for span in header.spans().values()):
             raise DamagedError("it is cut short")
-        if not isinstance(own, bytes) or not isinstance(slots, bytes):
+        if not isinstance(header_digest, bytes) or not isinstance(slots, bytes):
             raise DamagedError("its checksums are missing")
         with file.open("rb") as opened:
-            blank = opened.read(min(header.bytes, header.file_bytes)).replace(own, bytes(len(own)), 1)
-        in_header = ("its header does not match its checksum",) * (hashlib.sha256(blank).digest() != own)
-        wanted = {one.name: slots[32 * i : 32 * i + 32].hex().encode() for i, one in enumerate(header.tensors)}
+            blank = opened.read(min(header.bytes, header.file_bytes)).replace(
+                header_digest, bytes(len(header_digest)), 1
+            )
+        intact = hashlib.sha256(blank).digest() == header_digest
+        in_header = () if intact else ("its header does not match its checksum",)
+        wanted = {info.name: slots[32 * i : 32 * i + 32].hex().encode() for i, info in enumerate(header.tensors)}
         return Checksums(header.spans(), wanted, in_header)
 
     def _encoding(self, info: TensorInfo, expert: int | None = None) -> Encoding:
@@ -102,19 +109,22 @@ class GgufFile(Artifact):
         """A file that does not say where its tensors came from gives them in F32, under its own names."""
         if language:
             return list(self._of_model(language))
-        found = {name: Held(self._shape(info), partial(self._encoding, info)) for name, info in self._infos.items()}
-        return restorables_of(self.path, self._origins, found)
+        in_file = {
+            name: FileTensor(self._shape(info), partial(self._encoding, info)) for name, info in self._infos.items()
+        }
+        return restorables_of(self.path, self._origins, in_file)
 
     def _of_model(self, language: LanguageModel) -> Iterator[Restorable]:
-        parts: list[Part] = [one for one in language.parameters if one.role != HEAD]
-        if (head := language.family.head()).standard_name in self._infos:
+        parts: list[Part] = [parameter for parameter in language.parameters if parameter.role != HEAD]
+        head = language.family.head()
+        if head.standard_name in self._infos:
             parts.append(replace(head, shape=language.embedding.shape))
         for part in parts:
             info = self._infos.get(part.standard_name)
             shape = (part.expert.of, *part.shape) if part.expert else part.shape
             if info is None or self._shape(info) != shape:
-                found = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
-                raise InputError(f"{self.path}: {part.standard_name} {found}; {AGAINST}")
+                fault = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
+                raise InputError(f"{self.path}: {part.standard_name} {fault}; {AGAINST}")
             encoding = self._encoding(info, part.expert.number if part.expert else None)
             yield Restorable(part.name, "F32", part.shape, (encoding,), part.steps)
         known = {part.standard_name for part in parts}
@@ -122,24 +132,32 @@ class GgufFile(Artifact):
             raise InputError(f"{self.path}: the source has no {extra[0]}; {AGAINST}")
 
     def differences(self, language: LanguageModel) -> list[str]:
-        def differs(found: object, wanted: object) -> bool:
-            if isinstance(found, list | tuple):  # One for each layer, or for each axis.
-                each = wanted if isinstance(wanted, list) else [wanted] * len(found)
-                return len(each) != len(found) or any(map(differs, found, each))
-            if isinstance(found, float) and isinstance(wanted, float):
-                return not math.isclose(found, wanted, rel_tol=1e-5)
-            return found != wanted
+        def differs(stated: object, wanted: object) -> bool:
+            if isinstance(stated, list | tuple):  # One for each layer, or for each axis.
+                each = wanted if isinstance(wanted, list) else [wanted] * len(stated)
+                return len(each) != len(stated) or any(map(differs, stated, each))
+            if isinstance(stated, float) and isinstance(wanted, float):
+                return not math.isclose(stated, wanted, rel_tol=1e-5)
+            return stated != wanted
 
-        own, tokens = self._header.metadata, language.tokenizer.tokens
-        settings = padded(language, self._origins.padded or {}).settings.items()
-        wrong = [key for key, one in settings if differs(own.get(key, None if _SCALING.search(key) else one), one)]
+        metadata = self._header.metadata
+        tokens = language.tokenizer.tokens
+        wrong = []
+        for key, wanted in padded(language, self._origins.padded or {}).settings.items():
+            if_absent = None if _SCALING.search(key) else wanted
+            if differs(metadata.get(key, if_absent), wanted):
+                wrong.append(key)
         for name, values in language.constants.items():
             info = self._infos.get(name)
-            found = decoded(info).read(range(as_matrix(info.shape)[0])) if info else np.empty(0)
-            wrong += [name] * (found.shape != (1, len(values)) or not np.allclose(found, values, rtol=1e-4))
-        known = dict(enumerate(listed)) if isinstance(listed := own.get("tokenizer.ggml.tokens"), list) else {}
+            stored = decoded(info).read(range(as_matrix(info.shape)[0])) if info else np.empty(0)
+            if stored.shape != (1, len(values)) or not np.allclose(stored, values, rtol=1e-4):
+                wrong.append(name)
+        listed = metadata.get("tokenizer.ggml.tokens")
+        known = dict(enumerate(listed)) if isinstance(listed, list) else {}
         # Converters spell a few added tokens each in their own way.
-        return wrong + ["the tokens"] * (sum(known.get(id) != text for id, text in tokens.items()) > len(tokens) / 20)
+        if sum(known.get(id) != text for id, text in tokens.items()) > len(tokens) / 20:
+            wrong.append("the tokens")
+        return wrong
 
     @property
     def source_name(self) -> str:
@@ -160,7 +178,9 @@ class GgufFile(Artifact):
 
     def listing(self) -> dict[str, Any]:
         metadata = self._header.metadata.items()
-        keys = {key: one if isinstance(one, Scalar) else f"[{len(one)} items]" for key, one in metadata}
+        keys = {key: value if isinstance(value, Scalar) else f"[{len(value)} items]" for key, value in metadata}
         # JSON has no NaN.
-        keys |= {key: str(one) for key, one in keys.items() if isinstance(one, float) and not math.isfinite(one)}
+        keys |= {
+            key: str(value) for key, value in keys.items() if isinstance(value, float) and not math.isfinite(value)
+        }
         return {"metadata": keys} | super().listing()

@@ -10,7 +10,7 @@ from ...formats import FORMATS
 from ...formats.presets import PRESETS
 from ...runtime.sizes import rounded
 from ...sources.gguf.header import ALIGNMENT
-from .outline import Outline, Shaped
+from .outline import Outline, TensorOutline
 
 _KINDS = {
     "head": r"^output\.weight",
@@ -41,7 +41,9 @@ _EARLY_DOWN = _STEP_UP | {"Q2_K_S": "Q4_K", "IQ3_M": "Q4_K", "Q4_K_S": "Q5_K", "
 _FAVOURED = {"Q4_K_M": "Q6_K", "Q5_K_M": "Q6_K"}
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
+    """How far through the model a tensor is, among its like or by its layer."""
+
     at: int
     of: int
 
@@ -59,31 +61,39 @@ class _Place(NamedTuple):
 
 
 class _Mix:
+    """The format that llama-quantize gives each tensor under one preset."""
+
     def __init__(self, outline: Outline, preset: str) -> None:
         self._outline, self._preset, self._usual = outline, preset, PRESETS[preset].mostly
-        self._experts, self._low = outline.number("expert_count"), preset in _UNDER_3_BITS
+        self._experts = outline.number("expert_count")
+        self._low = preset in _UNDER_3_BITS
         heads = outline.by_layer("attention.head_count")[:1] or [0]
         kv_heads = outline.by_layer("attention.head_count_kv", heads[0])[:1] or [0]
         self._sharing = heads[0] // kv_heads[0] if kv_heads[0] else 0
 
-    def formats(self) -> Iterator[tuple[Shaped, str]]:
+    def formats(self) -> Iterator[tuple[TensorOutline, str]]:
         kinds = defaultdict(list)
-        for one in sorted(self._outline.tensors, key=lambda one: (_layer(one), one.name)):
-            if one.kept_bytes is None:
-                kinds[next((kind for kind, rule in _KINDS.items() if re.search(rule, one.name)), "")].append(one)
+        for tensor in sorted(self._outline.tensors, key=lambda tensor: (_layer(tensor), tensor.name)):
+            if tensor.kept_bytes is None:
+                matching = (kind for kind, rule in _KINDS.items() if re.search(rule, tensor.name))
+                kinds[next(matching, "")].append(tensor)
         if "head" not in kinds:
             kinds["head"] = kinds.pop("embedding", [])
         for kind, tensors in kinds.items():
-            for at, one in enumerate(tensors):
+            for at, tensor in enumerate(tensors):
                 by_layer = kind == "up" or (kind == "down" and self._experts > 1 and not self._low)
-                place = _Place(
-                    _layer(one) if by_layer else at, len(tensors) if kind == "value" else self._outline.layers
+                place = _Position(
+                    _layer(tensor) if by_layer else at, len(tensors) if kind == "value" else self._outline.layers
                 )
-                wanted = self._wanted(kind, place, one) if self._preset != "Q8_0" else None
-                yield one, "F16" if _NEVER_ENCODED.search(one.name) else _legal(wanted or self._usual, one.shape[-1])
+                wanted = self._wanted(kind, place, tensor) if self._preset != "Q8_0" else None
+                if _NEVER_ENCODED.search(tensor.name):
+                    yield tensor, "F16"
+                else:
+                    yield tensor, _legal(wanted or self._usual, tensor.shape[-1])
 
-    def _wanted(self, kind: str, place: _Place, tensor: Shaped) -> str | None:
-        preset, eight = self._preset, self._experts == 8
+    def _wanted(self, kind: str, place: _Position, tensor: TensorOutline) -> str | None:
+        preset = self._preset
+        eight = self._experts == 8
         match kind:
             case "head" if tensor.shape[-1] % FORMATS[self._usual].block_size:
                 return "Q8_0"
@@ -107,40 +117,42 @@ class _Mix:
                 return "IQ3_XXS"
         return None
 
-    def _value(self, place: _Place) -> str:
+    def _value(self, place: _Position) -> str:
         preset = self._preset
         shared = self._sharing >= 4 or (self._low and self._experts >= 4)
-        found = (_VALUE | (_SHARED_VALUE if shared else {}) | (_FAVOURED if place.favoured else {})).get(preset)
+        steps_up = _VALUE | (_SHARED_VALUE if shared else {}) | (_FAVOURED if place.favoured else {})
+        format = steps_up.get(preset, self._usual)
         like_70b = self._outline.layers == 80 and self._sharing > 1 and not self._low
         first_few = place.at < {"Q3_K_M": 2, "Q4_K_S": 4}.get(preset, 0)
-        return (
-            "Q5_K" if first_few or (like_70b and (found or self._usual) in ("Q3_K", "Q4_K")) else found or self._usual
-        )
+        return "Q5_K" if first_few or (like_70b and format in ("Q3_K", "Q4_K")) else format
 
-    def _down(self, place: _Place) -> str | None:
+    def _down(self, place: _Position) -> str | None:
         if self._preset == "Q3_K_M" and place.at < place.of // 16:
             return "Q5_K"
         favoured = _FAVOURED | ({"IQ3_M": "Q4_K"} if self._experts == 8 else {})
         return (_DOWN | (_EARLY_DOWN if place.early else {}) | (favoured if place.favoured else {})).get(self._preset)
 
 
-def _layer(tensor: Shaped) -> int:
-    return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", tensor.name)) else -1
+def _layer(tensor: TensorOutline) -> int:
+    match = re.match(r"blk\.(\d{1,9})\.", tensor.name)
+    return int(match[1]) if match else -1
 
 
 def _legal(name: str, columns: int) -> str:
     choices = name, _FOR_ODD_ROWS.get(name, "IQ4_NL"), "F16"
-    return next(one for one in choices if columns % FORMATS[one].block_size == 0)
+    return next(choice for choice in choices if columns % FORMATS[choice].block_size == 0)
 
 
 def preset_bytes(outline: Outline, preset: str) -> int:
-    encoded = (FORMATS[name].bytes_of(one.shape) for one, name in _Mix(outline, preset).formats())
-    return sum(rounded(size, ALIGNMENT) for size in (*encoded, *(one.kept_bytes or 0 for one in outline.tensors)))
+    encoded = (FORMATS[name].bytes_of(tensor.shape) for tensor, name in _Mix(outline, preset).formats())
+    return sum(rounded(size, ALIGNMENT) for size in (*encoded, *(tensor.kept_bytes or 0 for tensor in outline.tensors)))
 
 
 def nearest_preset(outline: Outline, size: int) -> str | None:
     """None where plain 16-bit floats are nearer. Of presets that have one size, the name that promises least."""
-    floats = sum(2 * math.prod(one.shape) if one.kept_bytes is None else one.kept_bytes for one in outline.tensors)
+    floats = sum(
+        2 * math.prod(tensor.shape) if tensor.kept_bytes is None else tensor.kept_bytes for tensor in outline.tensors
+    )
     sizes: dict[str | None, int] = {name: preset_bytes(outline, name) for name in PRESETS}
     sizes[None] = floats
     return min(sizes, key=lambda name: abs(sizes[name] - size))

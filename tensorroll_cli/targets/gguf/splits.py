@@ -35,19 +35,17 @@ def lay_out(
 
     def adds(tensor: Stored) -> int:
         first = tensor.slices in (None, place_in_stack(0))
-        return rounded(tensor.bytes, ALIGNMENT) + first * _ENTRY_BYTES
+        return rounded(tensor.bytes, ALIGNMENT) + (_ENTRY_BYTES if first else 0)
 
     parts = divide(tensors, split_bytes, adds, PART_BYTES + sum(map(len, entries)), PART_BYTES)
-    count, mostly = (
-        len({tensor.name for tensor in tensors}),
-        container.file_type(tensors) if file_type is None else file_type,
-    )
+    count = len({tensor.name for tensor in tensors})
+    mostly = container.file_type(tensors) if file_type is None else file_type
     return joined(
         [
             Shard(
                 f"-{index + 1:05}-of-{len(parts):05}.gguf",
-                container.lay_out([*(() if index else entries), *_keys(index, len(parts), count)], own, mostly),
+                container.lay_out([*(() if index else entries), *_keys(index, len(parts), count)], part, mostly),
             )
-            for index, own in enumerate(parts)
+            for index, part in enumerate(parts)
         ]
     )

@@ -31,7 +31,9 @@ def _sampling(language: LanguageModel) -> dict[str, Value]:
         numbers["top_k"] = max(given.top_k, 0)
     if given.do_sample is False:
         numbers["temperature"] = 0.0
-    keys: dict[str, Value] = {f"general.sampling.{_SAMPLING_NAMES.get(key, key)}": one for key, one in numbers.items()}
+    keys: dict[str, Value] = {
+        f"general.sampling.{_SAMPLING_NAMES.get(key, key)}": number for key, number in numbers.items()
+    }
     return keys | ({"tokenizer.ggml.suppress_tokens": given.suppress_tokens} if given.suppress_tokens else {})
 
 

@@ -35,7 +35,9 @@ def loadable_name(name: str, tokenizer: Tokenizer) -> str:
 
 
 def vocabulary_metadata(language: LanguageModel, options: TargetOptions) -> dict[str, Value]:
-    tokenizer, pre_tokenizer, given = language.tokenizer, options.pre_tokenizer, dict(options.metadata or ())
+    tokenizer = language.tokenizer
+    pre_tokenizer = options.pre_tokenizer
+    given = dict(options.metadata or ())
     for id in tokenizer.after_gaps[:1]:
         raise InputError(
             f"{language.checkpoint.folder}: its configs give {tokenizer.tokens[id]} the id {id}, but no token has "
@@ -61,7 +63,8 @@ def vocabulary_metadata(language: LanguageModel, options: TargetOptions) -> dict
 
 def _needed_template(language: LanguageModel, pre_tokenizer: Value | None) -> dict[str, str]:
     """A model like Mistral's needs one: llama.cpp would put a bare name in its place, and give that as the prompt."""
-    tokenizer, has_tekken = language.tokenizer, language.checkpoint.path_of(TEKKEN).exists()
+    tokenizer = language.tokenizer
+    has_tekken = language.checkpoint.path_of(TEKKEN).exists()
     like_mistral = pre_tokenizer == "tekken" and language.family.layers == _MISTRAL_SMALL_LAYERS
     if not (has_tekken or like_mistral):
         return {}
@@ -86,7 +89,8 @@ def _listed(tokenizer: Tokenizer, rows: int) -> tuple[list[str], list[TokenType]
     if len(set(tokens)) < rows:
         kept = {tokens[id]: id for id in sorted(range(rows), key=tokenizer.tokens.__contains__)}
         for id in (id for id in range(rows) if kept[tokens[id]] != id):
-            tokens[id], kinds[id] = f"[PAD{id}, as {kept[tokens[id]]} has its text]", TokenType.UNUSED
+            tokens[id] = f"[PAD{id}, as {kept[tokens[id]]} has its text]"
+            kinds[id] = TokenType.UNUSED
     return tokens, kinds
 
 
@@ -130,11 +134,14 @@ def _by_characters(tokenizer: Tokenizer, rows: int, family: Family, pre_tokenize
 
 def _special(language: LanguageModel, tokens: list[str], template: str, given: Mapping[str, str]) -> dict[str, Value]:
     special, generates = language.special_tokens, language.purpose.generates
-    ids, before, after = dict(special.ids), special.before, special.after
+    ids = dict(special.ids)
+    before = special.before
+    after = special.after
     if generates:
         if after:
             warn(f"the tokenizer ends every text with {tokens[after[0]]}, as for training; llama.cpp is told not to")
-        ids, after = ids | stop_ids(language, tokens, template, given), ()
+        ids = ids | stop_ids(language, tokens, template, given)
+        after = ()
     if before[1:] or after[1:]:
         added = some(tokens[id] for id in (*before, *after))
         cause = f"{language.tokenizer.file} adds {added} to a text, and llama.cpp adds only one token at each end"

@@ -54,7 +54,8 @@ class MlxTarget(FolderTarget):
 
     @classmethod
     def format_name(cls, text: str) -> str:
-        if (name := format_name(text)) not in (*AFFINE_NAMES, *FLOATS):
+        name = format_name(text)
+        if name not in (*AFFINE_NAMES, *FLOATS):
             raise InputError(
                 f"MLX has no format {text!r}; choose from AFFINE2 to AFFINE6 and AFFINE8, each alone or with :32 or "
                 ":128, and F16, BF16 and F32"
@@ -72,7 +73,8 @@ class MlxTarget(FolderTarget):
             return self.scale_dtype if bits == 16 else "F32"
         if f"AFFINE{bits}" not in AFFINE_NAMES:
             raise InputError(f"MLX has 2, 3, 4, 5, 6, 8, 16 and 32 bits, not {bits}")
-        return f"AFFINE{bits}" + ":32" * bool(parameter.shape and parameter.shape[-1] % 64)
+        needs_short_groups = parameter.shape and parameter.shape[-1] % 64
+        return f"AFFINE{bits}:32" if needs_short_groups else f"AFFINE{bits}"
 
     def place(self, parameter: Parameter) -> Place:
         return Place(tensor=self._named(parameter), slices=parameter.expert and place_in_stack(parameter.expert.number))
@@ -105,7 +107,7 @@ class MlxTarget(FolderTarget):
 
     def config(self, tensors: Sequence[Stored]) -> dict[str, Any]:
         stored = {tensor.name for tensor in tensors}
-        tied = not any(one.role == HEAD and self._named(one) in stored for one in self.parameters)
+        tied = not any(parameter.role == HEAD and self._named(parameter) in stored for parameter in self.parameters)
         family = self.language.family
         if not tied and family.mlx_head_refusal:
             raise InputError(f"{family.head().name}: {family.mlx_head_refusal}; choose another --target")
@@ -116,6 +118,8 @@ class MlxTarget(FolderTarget):
         }
         settings = config.model_config(self.language, tied)
         for usual, _ in Counter(schemes.values()).most_common(1):
-            stated = usual.model_dump() | {name: one.model_dump() for name, one in schemes.items() if one != usual}
+            stated = usual.model_dump() | {
+                name: scheme.model_dump() for name, scheme in schemes.items() if scheme != usual
+            }
             settings |= {"quantization": stated, "quantization_config": stated}  # The Hub reads the second.
         return settings

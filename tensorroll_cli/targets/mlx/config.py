@@ -37,7 +37,8 @@ def _saved_text_config(language: LanguageModel) -> Config:
 
 
 def model_config(language: LanguageModel, tied: bool) -> Config:
-    family, saved = language.family, _saved_text_config(language)
+    family = language.family
+    saved = _saved_text_config(language)
     config = {key: value for key, value in saved.items() if key not in _LEFT_OUT}
     config |= dict.fromkeys(family.mlx_nulls)
     config |= {key: value for key, value in vars(family).items() if isinstance(value, int | float | str)}

@@ -38,7 +38,7 @@ class Scheme(ExternalDocument):
     def _as_usual_for_the_mode(cls, stated: dict[str, object]) -> dict[str, object]:
         """mlx-lm's mixed recipes write null for what they leave to it."""
         size, bits = _USUAL.get(str(stated.get("mode")), (64, 4))
-        return {"group_size": size, "bits": bits} | {key: one for key, one in stated.items() if one is not None}
+        return {"group_size": size, "bits": bits} | {key: value for key, value in stated.items() if value is not None}
 
     @classmethod
     def of(cls, format: PlanarFormat) -> "Scheme":
@@ -48,7 +48,8 @@ class Scheme(ExternalDocument):
 
 def run_of(tensor: Stored) -> Run:
     name, format = tensor.name, tensor.format
-    if (entry := native_entry(tensor)) and not tensor.also:
+    entry = native_entry(tensor)
+    if entry and not tensor.also:
         return Run([entry])
     held = format == fp4.FP4_FORMATS["MXFP4"] or (isinstance(format, GroupFormat) and format.family == "AFFINE")
     if not (held and len(tensor.shape) in (2, 3) and name.endswith(".weight") and not tensor.also):
@@ -57,7 +58,9 @@ def run_of(tensor: Stored) -> Run:
             "with a `scale_dtype`"
         )
     assert isinstance(format, PlanarFormat)
-    (rows, columns), dtypes, planes = as_matrix(tensor.shape), ("U32", format.scale_dtype, format.scale_dtype), []
+    rows, columns = as_matrix(tensor.shape)
+    dtypes = ("U32", format.scale_dtype, format.scale_dtype)
+    planes = []
     for suffix, dtype, width in zip(_SUFFIXES, dtypes, format.plane_widths, strict=False):
         row_bytes = columns // format.block_size * width
         shape = (*tensor.shape[:-1], 8 * row_bytes // DTYPE_BITS[dtype])
@@ -83,10 +86,11 @@ class MlxModule(Module):
         codes, *others = self.planes
         if not others:
             return codes.shape
-        groups, (size, bits, mode) = others[0].shape, self.scheme.model_dump().values()
-        dtypes = [one.numeric if mode == "affine" else one.dtype == "U8" for one in others]
+        groups = others[0].shape
+        size, bits, mode = self.scheme.model_dump().values()
+        dtypes = [plane.numeric if mode == "affine" else plane.dtype == "U8" for plane in others]
         known = bits <= 8 if mode == "affine" else _USUAL.get(mode) == (size, bits)
-        alike = len(groups) > 1 and all(one.shape == groups for one in others) and codes.dtype == "U32"
+        alike = len(groups) > 1 and all(plane.shape == groups for plane in others) and codes.dtype == "U32"
         fits = alike and codes.shape == (*groups[:-1], groups[-1] * size * bits / 32) and codes.bytes
         if not (
             fits and known and dtypes == [True] * (2 if mode == "affine" else 1) and "global_scale" not in self.parts
@@ -117,20 +121,25 @@ class MlxModule(Module):
     def _rows(self, rows: range) -> Floats:
         (codes, scales, *biases), mode = self.planes, self.scheme.mode
         stored = unsigned(bytes_of(codes, rows), self.scheme.bits)
-        levels = stored.astype(np.float32) if biases else (e4m3()[0] if mode == "mxfp8" else FP4_LEVELS)[stored]
+        if biases:
+            levels = stored.astype(np.float32)
+        else:
+            table = e4m3()[0] if mode == "mxfp8" else FP4_LEVELS
+            levels = table[stored]
         groups = levels.reshape(len(rows), -1, self.scheme.group_size)
         groups *= scales_of(scales, rows, powers=mode != "nvfp4")
-        for one in biases:
-            groups += scales_of(one, rows, powers=False)
+        for bias in biases:
+            groups += scales_of(bias, rows, powers=False)
         return levels
 
 
 def modules_of(tensors: Sequence[Tensor], schemes: Callable[[str], Scheme]) -> dict[str, MlxModule]:
-    names, parts = {tensor.name for tensor in tensors}, dict[str, dict[str, Tensor]]()
+    names = {tensor.name for tensor in tensors}
+    parts = dict[str, dict[str, Tensor]]()
     for tensor in tensors:
         module, _, suffix = tensor.name.rpartition(".")
         if suffix in (*_SUFFIXES, "global_scale") and {f"{module}.weight", f"{module}.scales"} <= names:
             parts.setdefault(f"{module}.weight", {})[suffix] = tensor
         else:
             parts[tensor.name] = {"weight": tensor}
-    return {name: MlxModule(name, own, schemes) for name, own in parts.items()}
+    return {name: MlxModule(name, by_suffix, schemes) for name, by_suffix in parts.items()}

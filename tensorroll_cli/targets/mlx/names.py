@@ -13,7 +13,7 @@ def parameters_of(language: LanguageModel) -> list[Parameter]:
     for parameter in language.parameters:
         if parameter.within and family.mlx_keeps_whole(parameter):
             parameter = wholes[parameter.within.whole]
-        for run in language.apart(parameter):
+        for run in language.split_runs(parameter):
             by_source[run.source.name] = run.as_saved()
     stacks = dict[str, list[Parameter]]()
     for parameter in by_source.values():

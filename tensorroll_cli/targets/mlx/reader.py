@@ -16,7 +16,7 @@ from ...sources.safetensors.file import own_metadata
 from ...sources.tensor import Tensor
 from ..artifact import AGAINST, Files, Restorable
 from ..folder.reader import Folder
-from ..origins import KEY, Held, read_origins, restorables_of
+from ..origins import KEY, FileTensor, read_origins, restorables_of
 from .modules import MlxModule, Scheme, modules_of
 from .names import parameters_of
 
@@ -26,7 +26,8 @@ class MlxFolder(Folder):
 
     @classmethod
     def find(cls, path: Path) -> Files | None:
-        if not (files := super().find(path)) or any(map(cls.marked, files.weights)):
+        files = super().find(path)
+        if not files or any(map(cls.marked, files.weights)):
             return files
         with suppress(InputError):
             return files if own_metadata(files.weights[0]).get("format") == "mlx" else None
@@ -34,10 +35,11 @@ class MlxFolder(Folder):
 
     @cached_property
     def _schemes(self) -> dict[str, Scheme]:
-        stated = read_json(path := self.path / "config.json").get("quantization")
+        path = self.path / "config.json"
+        stated = read_json(path).get("quantization")
         stated = stated if isinstance(stated, dict) else {}
-        own = {name: one for name, one in stated.items() if isinstance(one, dict)}
-        return {name: parse(Scheme, one, path) for name, one in (own | {"": stated}).items()}
+        by_module = {name: scheme for name, scheme in stated.items() if isinstance(scheme, dict)}
+        return {name: parse(Scheme, scheme, path) for name, scheme in (by_module | {"": stated}).items()}
 
     def _scheme(self, module: str) -> Scheme:
         return self._schemes.get(module) or self._schemes[""]
@@ -47,24 +49,25 @@ class MlxFolder(Folder):
 
     @property
     def _modules(self) -> dict[str, MlxModule]:
-        return {name: one for name, one in self.modules.items() if isinstance(one, MlxModule)}
+        return {name: module for name, module in self.modules.items() if isinstance(module, MlxModule)}
 
     def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
         if language:
             return self._of_model(language)
         origins = read_origins(self.path, self.stated(KEY) if self.ours else None)
-        held = {name: Held(one.shape, one.matrix) for name, one in self._modules.items()}
+        held = {name: FileTensor(module.shape, module.matrix) for name, module in self._modules.items()}
         return restorables_of(self.path, origins, held)
 
     def _of_model(self, language: LanguageModel) -> list[Restorable]:
-        modules, family = {Family.bare_name(name): one for name, one in self._modules.items()}, language.family
+        modules = {Family.bare_name(name): module for name, module in self._modules.items()}
+        family = language.family
         # mlx-lm turns the convolutions round and adds 1 to such a family's norms, when it loads or converts a model.
-        raised = any(name.endswith("conv1d.weight") and one.shape[-1:] == (1,) for name, one in modules.items())
-        added = {one.source.name: amount_raised(one.steps) for one in language.parameters if raised}
-        parts = [one for one in parameters_of(language) if one.role != HEAD]
+        raised = any(name.endswith("conv1d.weight") and module.shape[-1:] == (1,) for name, module in modules.items())
+        added = {parameter.source.name: amount_raised(parameter.steps) for parameter in language.parameters if raised}
+        parts = [parameter for parameter in parameters_of(language) if parameter.role != HEAD]
         if family.head().name in modules:
             parts.append(replace(language.embedding, name=family.head().name, role=HEAD))
-        found = {}
+        by_name = {}
         for part in parts:
             name = family.mlx_name(part.name)
             module = modules.get(name)
@@ -75,12 +78,13 @@ class MlxFolder(Folder):
             encoding = module.matrix(part.expert.number if part.expert else None, shape)
             amount = added.get(part.source.name)
             steps = (*part.steps, Raised(amount)) if amount else part.steps
-            found[part.name] = Restorable(part.name, "F32", part.shape, (encoding,), steps)
+            by_name[part.name] = Restorable(part.name, "F32", part.shape, (encoding,), steps)
         for whole in language.parameters:
-            if (runs := language.apart(whole))[1:]:
-                bands = [((n * one.shape[0], (n + 1) * one.shape[0]), None) for n, one in enumerate(runs)]
-                own = (
-                    found.pop(one.name).parts[0]._replace(slices=band) for one, band in zip(runs, bands, strict=True)
-                )
-                found[whole.name] = Restorable(whole.name, "F32", whole.shape, tuple(own))
-        return list(found.values())
+            runs = language.split_runs(whole)
+            if len(runs) > 1:
+                encodings = []
+                for number, run in enumerate(runs):
+                    band = (number * run.shape[0], (number + 1) * run.shape[0]), None
+                    encodings.append(by_name.pop(run.name).parts[0]._replace(slices=band))
+                by_name[whole.name] = Restorable(whole.name, "F32", whole.shape, tuple(encodings))
+        return list(by_name.values())

@@ -17,7 +17,7 @@ from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, n
 from ..target import TreeTarget
 from .carried import compressed
 from .container import MANIFEST, Container
-from .manifest import Carried, ContainerManifest, Described, Part
+from .manifest import CarriedFile, ContainerManifest, ManifestTensor, Part
 
 
 class RollTarget(TreeTarget):
@@ -29,7 +29,7 @@ class RollTarget(TreeTarget):
         return seal(CONTAINER, header[:end], digests) + header[end:]
 
     @cached_property
-    def _carried(self) -> tuple[dict[str, Carried], dict[str, bytes]]:
+    def _carried(self) -> tuple[dict[str, CarriedFile], dict[str, bytes]]:
         """What the manifest says of each file, and the streams by their keys."""
         present = self.model.checkpoint.small_files() if self.options.carried else {}
         if missing := [name for name in self.options.carried or () if name not in present]:
@@ -38,23 +38,27 @@ class RollTarget(TreeTarget):
                 "put that back, or remove it from `carried` in `target_options`"
             )
         files = {name: present[name] for name in self.options.carried or ()}
-        described = {name: Carried(data=f"#{name}", bytes=len(data)) for name, data in files.items()}
+        described = {name: CarriedFile(data=f"#{name}", bytes=len(data)) for name, data in files.items()}
         return described, {described[name].data: stream for name, stream in compressed(files).items()}
 
     def layout(self, tensors: Sequence[Stored]) -> Layout:
         taken = {place.tensor for tensor in tensors for place in (tensor.place, *tensor.also)}
-        entries, parts, wholes = [], dict[str, list[Part]](), dict[str, tuple[str, tuple[int, ...]]]()
+        entries = []
+        parts = dict[str, list[Part]]()
+        wholes = dict[str, tuple[str, tuple[int, ...]]]()
         for tensor in tensors:
             if isinstance(tensor.format, PlanarFormat):
                 raise InputError(f"{tensor.name}: `scale_dtype` is for compressed-tensors and MLX; leave it out")
-            form, entry = tensor.form or Leaf(format=tensor.format.name), native_entry(tensor)
+            form = tensor.form or Leaf(format=tensor.format.name)
+            entry = native_entry(tensor)
             native = entry and not tensor.slices and entry.dtype == self._whole(tensor.place, tensor, form)[0]
             if not (entry and native):
                 key = f"{tensor.name}#{len(parts.get(tensor.name, ()))}"
                 while key in taken:
                     key += "#"
                 taken.add(key)
-                entry = Entry(key, "U8", (size := form.bytes_of(tensor.shape),), size)
+                size = form.bytes_of(tensor.shape)
+                entry = Entry(key, "U8", (size,), size)
             entries.append(entry)
             for place in tensor.also if native else (tensor.place, *tensor.also):
                 wholes[place.tensor] = self._whole(place, tensor, form)
@@ -62,13 +66,14 @@ class RollTarget(TreeTarget):
         for entry in entries:
             if entry.key in parts or entry.key == "__metadata__" or entry.key in self._carried[1]:
                 raise InputError(f"{entry.key}: it is stored twice, or its name is reserved")
-        for name, found in parts.items():
+        for name, tiles in parts.items():
             try:
-                check_tiling(wholes[name][1], [part.slices for part in found])
+                check_tiling(wholes[name][1], [part.slices for part in tiles])
             except InputError as error:
                 raise InputError(f"{name}: {error}; EMIT each slice of it once") from error
         described = {
-            name: Described(dtype=d, shape=shape, parts=tuple(parts[name])) for name, (d, shape) in wholes.items()
+            name: ManifestTensor(dtype=dtype, shape=shape, parts=tuple(parts[name]))
+            for name, (dtype, shape) in wholes.items()
         }
         return self._lay_out(described, entries)
 
@@ -83,7 +88,7 @@ class RollTarget(TreeTarget):
             raise InputError(f"{place.tensor}: `slices` must mark {list(tensor.shape)} values of a source tensor")
         return dtype, tensor.shape
 
-    def _lay_out(self, described: dict[str, Described], entries: Sequence[Entry]) -> Layout:
+    def _lay_out(self, described: dict[str, ManifestTensor], entries: Sequence[Entry]) -> Layout:
         """The carried files are known already, so they are written with the header. Their slots are the last."""
         files, streams = self._carried
         manifest = ContainerManifest(
@@ -114,11 +119,13 @@ class RollTarget(TreeTarget):
     def index_bytes(
         self, tensor: Tensor, slices: Slices | None, form: StorageForm | None, shares: Tensor | None = None
     ) -> int:
-        key, offsets = f"{(shares or tensor).name}{'#0000' * bool(form)}", [self._most_bytes] * 2
+        name = (shares or tensor).name
+        key = f"{name}#0000" if form else name
+        offsets = [self._most_bytes] * 2
         entry = {"dtype": "U8", "shape": offsets[:1]} if form else {"dtype": tensor.dtype, "shape": tensor.shape}
         size = 0 if shares else len(compact({key: entry | {"data_offsets": offsets}})) + DIGITS
         if form:
             part = Part(data=key, slices=slices, form=form)
-            described = Described(dtype=tensor.dtype, shape=tensor.shape, parts=(part,))
+            described = ManifestTensor(dtype=tensor.dtype, shape=tensor.shape, parts=(part,))
             size += len(compact(compact({tensor.name: described.as_json()})))
         return size

@@ -11,7 +11,7 @@ from ...runtime import limits
 from ...runtime.errors import InputError
 from ...runtime.sizes import rounded
 from ...sources.tensor import Tensor
-from .manifest import Carried
+from .manifest import CarriedFile
 
 
 def compressed(files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -22,7 +22,7 @@ def compressed(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {name: stream.ljust(rounded(len(stream), 8), b"\0") for name, stream in streams.items()}
 
 
-def expanded(carried: Carried, stored: Tensor) -> bytes:
+def expanded(carried: CarriedFile, stored: Tensor) -> bytes:
     stream = bz2.BZ2Decompressor()
     try:
         data = stream.decompress(stored.raw().read(range(1)).tobytes(), carried.bytes + 1)

@@ -3,7 +3,7 @@
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...formats.forms import Raw, every_form
 from ...models.language import LanguageModel
@@ -19,16 +19,22 @@ from ..artifact import Artifact, Checksums, Encoding, Restorable
 from ..layout import FILE_NAME
 from ..safetensors_header import damaged, sealed_checksums
 from .carried import expanded
-from .manifest import ContainerManifest, Described, Part
+from .manifest import ContainerManifest, ManifestTensor, Part
 
 MANIFEST = "tensorroll.roll"
+
+
+class _Header(NamedTuple):
+    stored: dict[str, Tensor]
+    manifest: ContainerManifest
+    checksums: Checksums
 
 
 class Container(Artifact):
     marks, only_ours = (CONTAINER,), True
 
     @cached_property
-    def _header(self) -> tuple[dict[str, Tensor], ContainerManifest, Checksums]:
+    def _header(self) -> _Header:
         path = self.path
         try:
             stored = {tensor.name: tensor for tensor in read_tensors(path)}
@@ -40,60 +46,63 @@ class Container(Artifact):
             raise damaged(path, "its manifest cannot be read") from error
         if version > 2:
             raise InputError(f"{path}: roll_version {version} is newer than this release reads; upgrade tensorroll")
-        checksums, manifest = (
-            sealed_checksums(CONTAINER, path, list(stored.values())),
-            parse(ContainerManifest, fields, path),
-        )
+        checksums = sealed_checksums(CONTAINER, path, list(stored.values()))
+        manifest = parse(ContainerManifest, fields, path)
         for name, described in manifest.tensors.items():
             try:
                 _check(described, stored)
             except InputError as error:
                 raise damaged(path, f"{name}: {error}") from error
         files = manifest.files or {}
-        limits.CARRIED_BYTES.check(path, sum(one.bytes for one in files.values()))
+        limits.CARRIED_BYTES.check(path, sum(file.bytes for file in files.values()))
         if wrong := [
             name
-            for name, one in files.items()
-            if not (is_small_file(name) and re.fullmatch(FILE_NAME, name) and one.data in stored)
+            for name, file in files.items()
+            if not (is_small_file(name) and re.fullmatch(FILE_NAME, name) and file.data in stored)
         ]:
             raise damaged(path, f"it cannot carry {some(wrong)}")
-        return stored, manifest, checksums
+        return _Header(stored, manifest, checksums)
 
     @cached_property
-    def _tensors(self) -> dict[str, Described]:
+    def _tensors(self) -> dict[str, ManifestTensor]:
         """Those of the manifest, and those that safetensors itself describes."""
         stored, manifest, _ = self._header
         parts = [part for described in manifest.tensors.values() for part in described.parts]
         blobs = {part.data for part in parts if stored[part.data].dtype == "U8" and part.form != Raw(dtype="U8")}
-        blobs |= {one.data for one in (manifest.files or {}).values()}
+        blobs |= {file.data for file in (manifest.files or {}).values()}
         native = {
-            name: Described(dtype=one.dtype, shape=one.shape, parts=(Part(data=name, form=Raw(dtype=one.dtype)),))
-            for name, one in stored.items()
+            name: ManifestTensor(
+                dtype=tensor.dtype, shape=tensor.shape, parts=(Part(data=name, form=Raw(dtype=tensor.dtype)),)
+            )
+            for name, tensor in stored.items()
             if name not in blobs
         }
         return dict(sorted((native | manifest.tensors).items()))
 
     def checksums(self, file: Path) -> Checksums:
-        return self._header[2]
+        return self._header.checksums
 
     def restorables(self, language: LanguageModel | None = None) -> list[Restorable]:
-        """Its runtime is `restore`, so a model changes nothing."""
-        stored = self._header[0]
+        """`language` makes no difference, as a container keeps the source's names and layout."""
+        stored = self._header.stored
         return [
             Restorable(
-                name, one.dtype, one.shape, tuple(Encoding(stored[p.data], None, p.form, p.slices) for p in one.parts)
+                name,
+                tensor.dtype,
+                tensor.shape,
+                tuple(Encoding(stored[part.data], None, part.form, part.slices) for part in tensor.parts),
             )
-            for name, one in self._tensors.items()
+            for name, tensor in self._tensors.items()
         ]
 
     @property
     def carried(self) -> dict[str, Tensor]:
         stored, manifest, _ = self._header
-        return {name: stored[one.data] for name, one in (manifest.files or {}).items()}
+        return {name: stored[file.data] for name, file in (manifest.files or {}).items()}
 
     def carried_file(self, name: str) -> bytes:
         try:
-            return expanded((self._header[1].files or {})[name], self.carried[name])
+            return expanded((self._header.manifest.files or {})[name], self.carried[name])
         except InputError as error:
             raise damaged(self.path, str(error)) from error
 
@@ -102,13 +111,15 @@ class Container(Artifact):
 
     @property
     def source_name(self) -> str | None:
-        return self._header[1].name
+        return self._header.manifest.name
 
     def listing(self) -> dict[str, Any]:
-        return self._header[1].as_json() | {"tensors": {name: one.as_json() for name, one in self._tensors.items()}}
+        return self._header.manifest.as_json() | {
+            "tensors": {name: tensor.as_json() for name, tensor in self._tensors.items()}
+        }
 
 
-def _check(described: Described, stored: dict[str, Tensor]) -> None:
+def _check(described: ManifestTensor, stored: dict[str, Tensor]) -> None:
     check_tiling(described.shape, [part.slices for part in described.parts])
     for part in described.parts:
         size = part.form.bytes_of(shape_of(part.slices, described.shape))

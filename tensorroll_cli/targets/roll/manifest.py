@@ -15,13 +15,13 @@ class Part(Document):
     form: StorageForm
 
 
-class Described(Document):
+class ManifestTensor(Document):
     dtype: str
     shape: StatedShape
     parts: tuple[Part, ...]
 
 
-class Carried(Document):
+class CarriedFile(Document):
     data: str
     """The key of its bzip2 stream in the file."""
     bytes: StatedSize
@@ -34,5 +34,5 @@ class ContainerManifest(Document):
     name: str | None = None
     revision: str | None = None
     license: str | None = None
-    tensors: Annotated[dict[str, Described], within(limits.TENSORS)]
-    files: dict[str, Carried] | None = None
+    tensors: Annotated[dict[str, ManifestTensor], within(limits.TENSORS)]
+    files: dict[str, CarriedFile] | None = None
