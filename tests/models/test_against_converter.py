@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, decoders
 import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.models.families import FAMILIES
+from tensorroll_cli.models.language import family_of
 
 PLAIN = {name: test_llama_cpp.MODELS[name] for name in ("llama-3", "llama-biases", "llama-yarn", "mistral", "qwen3")}
 PLAIN |= {"qwen2": test_llama_cpp.MODELS["qwen2-yarn"], "gpt2": {"n_ctx": 256, "tie_word_embeddings": False}}
@@ -175,6 +176,7 @@ def test_each_difference_is_deliberate(name, compared):
 
 
 def test_each_family_is_compared_and_each_reason_is_needed(folders, compared):
-    assert {open_model(folder).family for folder in folders.values()} == set(FAMILIES.values())
+    covered = {family_of(open_model(folder).checkpoint) for folder in folders.values()}
+    assert covered == set(FAMILIES.values())
     differences = [(name, difference) for name, listed in compared.items() for difference in listed]
     assert [entry for entry in DELIBERATE if not any(explains(entry, *pair) for pair in differences)] == []

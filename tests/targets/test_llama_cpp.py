@@ -9,6 +9,7 @@ from outside import GPT2, SMOL, call, formats, llama_ids, llama_logits, metadata
 
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.formats import FORMATS
+from tensorroll_cli.models.steps import RowsReordered
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
@@ -79,10 +80,9 @@ def test_every_format_runs_as_it_decodes(name, model, built, out):
     assert set(formats(out).values()) == {name, "F32"}
     stored, decoded = weights(out), {}
     for parameter in open_model(model).language("tested").parameters:
-        runs = stored[parameter.standard_name].reshape(-1, len(parameter.order) or 1, parameter.shape[-1])
-        decoded[parameter.source.name] = torch.tensor(
-            runs[:, np.argsort(parameter.order or [0])].reshape(parameter.shape)
-        )
+        order = next((step.order for step in parameter.steps if isinstance(step, RowsReordered)), [0])
+        runs = stored[parameter.standard_name].reshape(-1, len(order), parameter.shape[-1])
+        decoded[parameter.source.name] = torch.tensor(runs[:, np.argsort(order)].reshape(parameter.shape))
     tiny.edit_weights(model, lambda tensors: tensors.update(decoded))
     assert relative_miss(model, out) < activation_rounding(FORMATS[name])
     widened = out.with_stem("widened")
