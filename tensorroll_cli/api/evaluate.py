@@ -17,7 +17,7 @@ from ..calibration.text_files import text_files
 from ..execution.options import RunOptions
 from ..models import Model
 from ..runtime.errors import InputError
-from ..runtime.files import cache_folder, remove_abandoned_scratch, stamp, write_for_all
+from ..runtime.files import cache_folder, remove_abandoned_scratch, stamp, write_to_cache
 from ..runtime.jobs import Resources
 from ..runtime.observer import note
 from ..targets import open_artifact
@@ -77,7 +77,7 @@ def _resumed(scorer: Scorer, artifact: Artifact, kept: Path, scratch: Path | Non
         note(f"{artifact.path}: carrying on with the score that an earlier run left")
         return evaluation
     evaluation = scorer.score(artifact, scratch)
-    write_for_all(kept, evaluation.as_bytes())
+    write_to_cache(kept, evaluation.as_bytes())
     return evaluation
 
 

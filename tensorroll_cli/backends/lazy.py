@@ -17,7 +17,7 @@ _opening = Lock()
 
 class LazyBackend:
     def __init__(self, name: str, settings: Settings, work: Work | None = None) -> None:
-        """`auto` goes by the work."""
+        """For the name `auto`, the back end is chosen to suit `work`."""
         self._name, self._settings, self._work = name, settings, work
         self.backend: Backend | None = None
 

@@ -18,7 +18,7 @@ from pydantic.json_schema import SkipJsonSchema
 from ..formats import FORMATS
 from ..formats.protocol import RowFormat
 from ..runtime.documents import Document
-from ..runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
+from ..runtime.errors import InputError, TensorRollError, UnavailableError, describe_exit
 from ..runtime.observer import warn
 from . import backend_spec, open_backend, speeds
 from .cpu import CpuBackend
@@ -43,7 +43,8 @@ class Probe(Document):
 
 def check_bytes(backend: Backend, formats: Sequence[RowFormat], remedy: str) -> None:
     """Its bytes must be those of the scalar kernels, and decode to something near the input."""
-    values, reference = np.sin(np.arange(3 * 256, dtype=np.float32) ** 2).reshape(3, 256), CpuBackend("plain")
+    values = np.sin(np.arange(3 * 256, dtype=np.float32) ** 2).reshape(3, 256)
+    reference = CpuBackend("plain")
     for format in formats:
         blocks = backend.encode(values, format).blocks
         same = np.array_equal(blocks, reference.encode(values, format).blocks)
@@ -98,7 +99,7 @@ def probe_apart(name: str, settings: Settings, timed: Sequence[Kind] = ()) -> Pr
                 child.wait(1)
         if status == 0 and answer.exists():
             return Probe.read(answer)
-        detail = f"its probe crashed ({how_it_ended(status, log)}); reinstall its driver and its Python package"
+        detail = f"its probe crashed ({describe_exit(status, log)}); reinstall its driver and its Python package"
     return Probe(name=name, ok=False, detail=detail, causes=("crashed",))
 
 

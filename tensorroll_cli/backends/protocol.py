@@ -61,7 +61,7 @@ class KernelImportance(NamedTuple):
 
 
 def kernel_importance(importance: Importance, format: RowFormat, columns: int) -> tuple[KernelImportance, float]:
-    """The kernels want positive weights of about 1. Gives those, and the power of two that losses are then short by."""
+    """The weights scaled to about 1, as the kernels want them, and the power of two to multiply their losses by."""
     if isinstance(importance, Factor) and "feedback" in format.native:
         arrays = importance.order, importance.pivots, importance.panels, importance.vectors, importance.gains
         return KernelImportance(importance.pivots_by_column, *arrays), importance.scale

@@ -20,7 +20,7 @@ from ..formats.arrays import Floats
 from ..formats.hessian import Factor, factorize
 from ..runtime.documents import Document
 from ..runtime.errors import InputError
-from ..runtime.files import cache_folder, write_for_all
+from ..runtime.files import cache_folder, write_to_cache
 from ..runtime.parallel import usable_cores
 from .cpu import CpuBackend
 from .protocol import SAMPLE_FORMATS, Backend, Kind, Work
@@ -87,7 +87,8 @@ def _speed(kind: Kind, backend: Backend, callers: int) -> float:
 
 
 def measure(kinds: Iterable[Kind], cuda: Backend) -> dict[Kind, Speeds]:
-    cores, feeding = usable_cores(), min(usable_cores(), _GPU_CALLERS)
+    cores = usable_cores()
+    feeding = min(usable_cores(), _GPU_CALLERS)
     return {kind: Speeds(cpu=_speed(kind, CpuBackend(), cores), cuda=_speed(kind, cuda, feeding)) for kind in kinds}
 
 
@@ -110,7 +111,7 @@ def known(kinds: Iterable[Kind]) -> dict[Kind, Speeds]:
 
 def remember(speeds: dict[Kind, Speeds]) -> None:
     for kind, measured in speeds.items():
-        write_for_all(_path(kind), measured.as_bytes())
+        write_to_cache(_path(kind), measured.as_bytes())
 
 
 def cuda_is_faster(work: Work, speeds: dict[Kind, Speeds], threads: int | None) -> bool:

@@ -22,7 +22,8 @@ class Destination:
         names = [file.name for file in self.files or ()]
         self.unfinished = [self.root / name for name in names] or [self.root]
         if output.is_folder:
-            self.finished, self._parts = [output.path / name for name in names], []
+            self.finished = [output.path / name for name in names]
+            self._parts = []
             return
         if nested := [name for name in names if "/" in name]:
             raise InputError(f"the program puts {nested[0]} in a folder, but its output is none; run `lower` again")
@@ -31,12 +32,12 @@ class Destination:
         output.check(self._parts)
 
     def label(self, index: int) -> str:
-        """Relative to the record's folder."""
+        """That file's path as the record gives it: relative to the record's folder."""
         return self.finished[index].relative_to(self._path.parent).as_posix()
 
     @contextmanager
     def filling(self, afresh: bool) -> Iterator[None]:
-        """The unfinished files stay after a failure, for the next run."""
+        """Once the block has finished, the files take their places. After a failure they stay, for the next run."""
         if afresh:  # New files, which no worker of an earlier run can still have open.
             remove(self.root)
         if self.files:
@@ -63,7 +64,7 @@ class Destination:
         remove(set_aside)
 
     def _replace_files(self, earlier: list[Path]) -> None:
-        """The first of several is the one that is loaded: it is the first to go and the last to come."""
+        """Runtimes open the first of several files, so that one is removed first and put in place last."""
         for path in (*self.finished[:1], *earlier):
             if self.files or path != self._path:
                 path.unlink(missing_ok=True)

@@ -45,7 +45,7 @@ def footprint_of(
 
 
 def _working_bytes(op: AnyOp, types: Types, share: float) -> int:
-    """Beside its inputs and its result."""
+    """The memory that an op takes while it runs, beside its inputs and its result."""
     values = [types[name] for name in (*op.inputs, op.outputs[0])]
     weights = int(share * max(math.prod(value.shape) for value in values))
     if isinstance(op, Load):

@@ -32,6 +32,8 @@ from .pieces import BYTE, Schedule
 
 
 class Operations:
+    """Applies ops for the pieces of one subgraph, and holds what they share, such as a Hessian's factor."""
+
     def __init__(
         self, types: Mapping[str, ValueType], model: Model, statistics: Statistics, schedule: Schedule
     ) -> None:
@@ -139,7 +141,7 @@ class Operations:
     def _refined(
         self, op: RefiningOp | Quantize, values: Values, value_type: ValueType, result: ValueType, backend: Backend
     ) -> Values:
-        """The result's form says all that the op does."""
+        """Puts a value in the result's form. The form says all that the op does, so the ops share this."""
         if not result.form or result.form == value_type.form:
             return values
         guide = op.params.guide if isinstance(op, Quantize | Balance | Route) else None
@@ -183,7 +185,7 @@ def _as_bytes(blocks: Values) -> Blocks:
 
 
 def _unpacked(values: Values, value_type: ValueType, backend: Backend) -> Values:
-    """`values` is whole unless its blocks lie along the last axis."""
+    """Decodes a packed value. It may be a window of rows only if its blocks lie along the last axis."""
     if not value_type.packed:
         return values
     if value_type.axis == -1:
@@ -227,7 +229,7 @@ def _reconstructed(values: Values, value_type: ValueType, backend: Backend) -> V
 
 
 def _restored(values: Values, value_type: ValueType, dtype: str, backend: Backend) -> Values:
-    """As a matrix. Only a value in a form need be whole."""
+    """The values in `dtype`, as a matrix. They may be a window of rows, unless they are in a form."""
     if value_type.form:
         return (
             FormEncoder(backend)

@@ -19,11 +19,14 @@ _OF_THE_SYSTEM = ("lost+found", ".DS_Store")
 
 
 class Output:
+    """The path that the user gave for an artifact, with what an earlier run has left there."""
+
     def __init__(self, path: str | Path, target: type[Target] | None, inputs: Sequence[Path], force: bool) -> None:
         """Refuses a place that cannot be written without loss. Without a `target`, it is one file."""
         self.is_folder = bool(target and not target.suffix)
         self.path = Path(path) if self.is_folder else file_named(path)
-        self._inputs, self._claim = inputs, Claim(self._is_as_written, force)
+        self._inputs = inputs
+        self._claim = Claim(self._is_as_written, force)
         self._read_records()
         if self.is_folder:
             self._check_folder()
@@ -45,7 +48,7 @@ class Output:
                     self._recorded += Record.read(record).artifacts
 
     def check(self, parts: Sequence[Path] = ()) -> None:
-        """That what is there may still be replaced. `parts` are the names of a split file's, once they are known."""
+        """Fails unless what is there may still be replaced. `parts` are a split file's paths, once they are known."""
         files = [record_path(self.path), failure_path(self.path)]
         if not self.is_folder:
             files = [*self.earlier_files(), *parts, *files]
@@ -54,11 +57,11 @@ class Output:
         self._claim.check(dict.fromkeys([*self.folder_contents(), *files]))
 
     def check_split(self) -> None:
-        """Before the number of parts is known."""
+        """Checks the parts that an earlier split file has left, before the number of new parts is known."""
         self.check(named_parts(self.path))
 
     def folder_contents(self) -> list[Path]:
-        """Without our unfinished work, and what the system keeps there."""
+        """The files in the output folder, but for our unfinished work and what the system keeps there."""
         if not self.is_folder:
             return []
         entries = [path for path in self.path.glob("*") if not path.name.startswith((HIDDEN, *_OF_THE_SYSTEM))]
@@ -66,7 +69,7 @@ class Output:
         return sorted(path for path in (*entries, *inner) if path.is_symlink() or not path.is_dir())
 
     def earlier_files(self) -> list[Path]:
-        """Those that go when it is replaced. Under --force, a folder keeps what no runtime would load."""
+        """The files that go when the output is replaced. Under --force, a folder keeps what no runtime would load."""
         recorded = [self.path.parent / file.path for file in self._recorded]
         if not self.is_folder:
             parts = [path for path in recorded if whole_path(path) == whole_path(self.path)]

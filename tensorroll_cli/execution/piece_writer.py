@@ -34,7 +34,7 @@ class PieceWriter:
     """For each op, those that it is connected to."""
     placement: Sequence[str]
     backends: Mapping[str, LazyBackend]
-    """Under `auto`, if there is one, a worker finds its own best."""
+    """By name. An entry `auto` lets a cluster's worker use the best back end that it has."""
     types: Types
     schedule: Schedule
     model: Model

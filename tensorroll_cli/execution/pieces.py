@@ -20,7 +20,7 @@ BYTE = RowFormat("U8", 1, 1, 0)
 
 class Piece(NamedTuple):
     seq: int
-    """Of its EMIT."""
+    """The place of its EMIT among the ops."""
     rows: range
     file: int
     spans: tuple[range, ...]

@@ -82,7 +82,7 @@ class RestoredWeights:
 
 
 def _place(view: View, whole: Floats) -> Floats:
-    """It shares the whole's memory."""
+    """The part of `whole` that the view marks, sharing its memory."""
     box = whole[spans_of(view.slices, whole.shape)]
     box = box if view.parity is None else box[..., view.parity :: 2]
     return box.swapaxes(-1, -2) if view.transposed else box

@@ -117,7 +117,7 @@ class Record(Document):
 
     @classmethod
     def unplanned(cls, target: str, source: Source, backend: str, error: str) -> Self:
-        """Of a run whose back end could not even measure, so that it has no ops."""
+        """The record of a run whose back end failed before there was a plan, so that it has no ops."""
         return cls(
             tensorroll=__version__,
             target=target,
@@ -165,7 +165,7 @@ def is_record(path: Path) -> bool:
 
 
 def without_paths(source: Source) -> Source:
-    """A record lies beside what people upload."""
+    """The source without local paths, since a record lies beside what people upload."""
     adapter = without_paths(source.adapter) if source.adapter else None
     return source.model_copy(update={"model": source.hub_id or Path(source.model).name, "adapter": adapter})
 

@@ -47,6 +47,8 @@ from .trailing_hasher import TrailingHasher
 
 
 class Run:
+    """Making one checks the program and the memory. `execute` then writes the artifact and its record."""
+
     def __init__(
         self,
         program: Program,
@@ -203,7 +205,8 @@ class Run:
         tensors = self._stored_tensors()
         spans = []
         for parts in tensors:
-            file, start = parts[0].file or 0, parts[0].offset
+            file = parts[0].file or 0
+            start = parts[0].offset
             size = sum(part.bytes for part in parts)
             padded_size = rounded(size, self._target.alignment)
             spans.append((self._files[file], range(start, start + padded_size)))

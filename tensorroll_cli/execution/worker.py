@@ -25,7 +25,7 @@ LOCAL_SETTINGS = {"distributed.worker.profile.enabled": False}
 
 @dataclass(frozen=True)
 class Requirements:
-    """What a worker must agree with the command on."""
+    """What a worker must share with the command: the same code, the same inputs and the same output folder."""
 
     versions: dict[str, str]
     inputs: dict[Path, str]

@@ -30,7 +30,7 @@ class ProgramOutput(Document):
     format: str
     shape: StatedShape
     file: NonNegativeInt | None = None
-    """Its place in `files`."""
+    """Its index in the manifest's `files`."""
     offset: StatedSize
     planes: tuple[StatedSize, ...] | None = None
     """Where its scales and then its offsets start, unless they follow its codes: a stack keeps each kind together."""
@@ -74,7 +74,7 @@ class Program:
     manifest: ProgramManifest
     header: bytes
     sources: dict[str, str]
-    """The text of those that are there."""
+    """The text of each kernel source that is present, by its name."""
 
     @property
     def files(self) -> tuple[File, ...]:

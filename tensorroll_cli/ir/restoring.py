@@ -29,7 +29,7 @@ def restoring_ir(
     metadata: Mapping[str, str] = {},
     files: Mapping[str, bytes] | None = None,
 ) -> tuple[Ir, Model]:
-    """With the artifact's stored bytes, as a checkpoint to load them from. With `files`, it writes a folder."""
+    """The IR, and the artifact's stored bytes as a checkpoint to load from. With `files`, the IR writes a folder."""
     parts = [part.data for tensor in tensors for part in tensor.parts]
     stored = {data.name: replace(data, path=data.path.absolute()) for data in parts}
     ops = tuple(op for tensor in tensors for op in _ops(tensor))

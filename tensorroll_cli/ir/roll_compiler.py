@@ -154,9 +154,11 @@ class _TensorOps:
         if params.depth:
             value = self._add("ROLL", value, depth=params.depth, axis=entry.axis)
         if decision == "FACTORIZE":
-            value, guide = self._add("FACTOR", value, rank=params.rank), None
+            value = self._add("FACTOR", value, rank=params.rank)
+            guide = None
         if decision == "PRUNED":
-            value, guide = self._add("PRUNE", value, keep=params.keep), None
+            value = self._add("PRUNE", value, keep=params.keep)
+            guide = None
             if params.keep == 0:
                 return value
         value = self._rotated(value, entry, params, shape, guide)

@@ -54,7 +54,7 @@ class ValueType:
         return family_names(self.form)
 
     def grown(self, grow: Callable[[Shape], StorageForm]) -> Self:
-        """With that form in place of each leaf. A plain value is one leaf."""
+        """This type, with the form that `grow` gives in place of each leaf. A plain value is one leaf."""
         leaves = 0
 
         def counted(shape: Shape) -> StorageForm:
@@ -77,7 +77,7 @@ class ValueType:
         return self.format.block_size > 1
 
     def packed_along(self, axis: int) -> bool:
-        """In blocks that the GEMM kernels read."""
+        """Whether it is packed along that axis, in blocks that the GEMM kernels read."""
         return self.packed and self.axis == axis and "gemm" in self.format.native
 
     @property

@@ -20,7 +20,8 @@ def work_of(ops: Sequence[AnyOp], types: Types) -> Work:
     for op in ops:
         if backend_of(op, types, backend_spec("cuda"), "cuda") == "cpu":
             continue
-        first, result = types[op.inputs[0]], types[op.outputs[0]]
+        first = types[op.inputs[0]]
+        result = types[op.outputs[0]]
         if first.form or result.form:
             return {}
         if isinstance(op, Gemm):

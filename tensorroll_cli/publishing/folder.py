@@ -77,7 +77,7 @@ class ReleaseFolder(ExitStack):
 
     @property
     def unfinished_work(self) -> list[Path]:
-        """What a run will use, or else remove."""
+        """The files of earlier runs, which this run will either use or remove."""
         return self._work.contents(with_statistics=not self.has_statistics)
 
     def absent(self, ladder: Mapping[str, Budget]) -> dict[str, Budget]:
@@ -86,7 +86,7 @@ class ReleaseFolder(ExitStack):
         return _lacking(ladder, present)
 
     def begin(self, fresh: Release, ladder: Collection[str], licences: Mapping[str, bytes]) -> None:
-        """`fresh` is the release that would begin here. Takes in those of the ladder that an earlier run finished."""
+        """Carries on the release that is here, or starts `fresh`. Takes in sizes that an earlier run finished."""
         self.release = self._earlier or fresh
         self._suffix = target_named(fresh.target).suffix
         before, now = self.release.recipe, fresh.recipe
@@ -208,7 +208,8 @@ class ReleaseFolder(ExitStack):
 
     def describe(self, recipe: Recipe) -> None:
         """Writes the checksums, the plot and the card."""
-        release, kind = self.release, target_named(self.release.target)
+        release = self.release
+        kind = target_named(self.release.target)
         self.save(release)
         if image := plot.plot(release.rows):
             self._claim.check([self.path / plot.NAME])

@@ -20,7 +20,7 @@ def _plain(text: str) -> str:
 
 
 def stem_of(title: str, weights: int) -> str:
-    """Without the label that a GGUF source may have."""
+    """How the files' names begin: the model's name, without the label that a GGUF source may have."""
     name = re.sub(rf"(?i)([-.]({'|'.join([*PRESETS, *FORMATS, 'GGUF'])}))+$", "", _plain(title.rpartition("/")[2]))
     return "-".join(name_parts(name[:100] or "model", weights).values())
 
@@ -32,13 +32,13 @@ def ending_of(budget: Budget) -> str:
 
 
 def check_same(first: Budget | str, second: Budget) -> None:
-    """For two budgets with one ending."""
+    """Refuses two different budgets that give a file the same name."""
     if str(first).lower() != str(second).lower():
         raise InputError(f"{first} and {second} would have one name in a release; keep one of them, or give another -o")
 
 
 def ladder_of(budgets: Iterable[Budget]) -> dict[str, Budget]:
-    """By their endings, each once."""
+    """The budgets by their endings, each once."""
     by_ending = dict[str, Budget]()
     for budget in budgets:
         check_same(by_ending.setdefault(ending_of(budget).lower(), budget), budget)
@@ -51,5 +51,5 @@ def full_name(stem: str, ending: str, label: str | None) -> str:
 
 
 def as_argument(path: str) -> str:
-    """So that no command takes it for a flag."""
+    """The path, spelt so that no command takes it for a flag."""
     return f"./{path}" if path.startswith("-") else path

@@ -72,7 +72,8 @@ class Recipe:
     @property
     def source(self) -> Source:
         """With the licence that --metadata gives the files, so that the card agrees with them."""
-        source, license = self.model.source, self._given("general.license")
+        source = self.model.source
+        license = self._given("general.license")
         if not license:
             return source
         adapter = source.adapter and source.adapter.model_copy(update={"license": None})

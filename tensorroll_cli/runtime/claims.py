@@ -21,7 +21,7 @@ class Claim:
     """Guards the paths of one output. Check it before the work, and again just before anything is replaced."""
 
     def __init__(self, is_as_written: Callable[[Path], bool], force: bool) -> None:
-        """`is_as_written` says whether we wrote a file, and it is unchanged. It is asked once for each state."""
+        """`is_as_written` says whether a file is ours and unchanged. Its yes holds until the file changes."""
         self._is_as_written, self._force = is_as_written, force
         self._accepted: set[tuple[Path, str]] = set()
 

@@ -93,7 +93,7 @@ def read_json(path: Path, *, unique_keys: bool = False) -> dict[str, Any]:
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """One of ours, or one written by hand, without the key that tells the two apart."""
+    """A document that we wrote, or one written by hand. The checksum that only ours have is left out."""
     data = read_json(path, unique_keys=True)
     if isinstance(data.get(SEAL_KEY), str):
         del data[SEAL_KEY]
@@ -199,7 +199,7 @@ class Document(ExternalDocument):
             return self.as_fixed_bytes()
 
     def as_fixed_bytes(self) -> bytes:
-        """For what other documents hold a digest or a copy of. Slower, but spelt alike by every release."""
+        """Slower than `as_bytes`, but the same in every release. For a document that others hold a digest of."""
         return json.dumps(self.as_json(), indent=1).encode() + b"\n"
 
     def write(self, path: str | Path) -> None:
@@ -207,7 +207,7 @@ class Document(ExternalDocument):
 
 
 class OutputDocument(Document):
-    """One that users name as an output, and may edit afterwards. Its last key shows whether they have."""
+    """A document that users name as an output, and may edit. Its last key is a checksum, which shows an edit."""
 
     def as_sealed_bytes(self) -> bytes:
         return JSON_SEAL.closed(self.as_bytes().removesuffix(b"\n}\n"))
@@ -219,7 +219,7 @@ class OutputDocument(Document):
 
 
 def check_document_output(path: Path, inputs: Iterable[Path], force: bool) -> None:
-    """Before the work that makes an `OutputDocument`."""
+    """Refuses a path that an `OutputDocument` may not be written to. Call it before the work."""
     if path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path}: this command writes JSON, not a model; end the name in .json, or use `quantize`")
     check_file_output(path, inputs)

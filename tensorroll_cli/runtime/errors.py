@@ -55,7 +55,7 @@ def some(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
-def how_it_ended(status: int, log: IO[str]) -> str:
+def describe_exit(status: int, log: IO[str]) -> str:
     """A child process's signal or exit status, and the last line that it wrote."""
     log.seek(0)
     last = "".join(f": {line[:200]}" for line in log.read().strip().splitlines()[-1:])

@@ -57,7 +57,7 @@ def is_fixed_folder(path: Path) -> bool:
 
 
 def work_place(output: Path, suffix: str) -> Path:
-    """For unfinished work, on the output's own file system."""
+    """A path for unfinished work, on the output's own file system."""
     return output / f"{HIDDEN}{suffix}" if is_fixed_folder(output) else beside(output, suffix)
 
 
@@ -75,7 +75,7 @@ def scratch_of(output: Path) -> Path:
 
 
 def file_named(text: str | Path) -> Path:
-    """A Path would forget the slash."""
+    """The path of an output file. It takes the text, since a Path would lose a final slash."""
     if str(text).endswith("/"):
         raise InputError(f"{text}: the output is one file, and this names a folder; add the file's name")
     return Path(text)
@@ -89,7 +89,7 @@ def explained(error: OSError, path: Path | str) -> TensorRollError:
 
 @contextmanager
 def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """A write that finds no room does not say to which file."""
+    """Adds the path to the error of a write that finds no room, which does not name its file."""
     try:
         yield
     except OSError as error:
@@ -100,7 +100,7 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, output: Path) -> Iterator[int]:
-    """A descriptor of a file that stands for `output`, and that no other run has."""
+    """Opens and locks `path`, so that no other run writes `output` meanwhile. Gives its descriptor."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
@@ -142,7 +142,7 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def sync(path: Path) -> None:
-    """A file, or the files of a folder."""
+    """Flushes a file, or the files of a folder, to the disk."""
     for file_path in _files_of(path):
         with file_path.open("rb") as file:
             os.fsync(file.fileno())
@@ -155,12 +155,12 @@ def remove(path: Path) -> None:
 
 
 def bytes_taken(paths: Iterable[Path]) -> int:
-    """On the disk, by those files and folders that are there."""
+    """The space on the disk that these files and folders take. Those that are missing take none."""
     return sum(512 * file.lstat().st_blocks for path in paths if path.exists() for file in _files_of(path))
 
 
 def check_space(path: Path, size: int, begun: Iterable[Path] = ()) -> None:
-    """What `path`'s unfinished file and the `begun` ones hold already is part of the size."""
+    """Fails unless the disk has room for `size` bytes, less what the unfinished file and those in `begun` hold."""
     partial = partial_of(path).absolute()
     size -= bytes_taken([partial, *begun])
     free = shutil.disk_usage(next(filter(Path.exists, partial.parents))).free
@@ -181,7 +181,7 @@ def _locked_folder(folder: Path) -> Iterator[None]:
 
 
 def remove_abandoned_scratch(parent: Path) -> None:
-    """Those temporary folders whose runs were killed. One that is in use is locked, or still empty."""
+    """Removes the temporary folders of runs that were killed. One that is in use is locked, or still empty."""
     for folder in parent.glob(f"{HIDDEN}-{'[a-z0-9_]' * 8}"):
         with suppress(OSError):
             if any(folder.iterdir()):
@@ -219,7 +219,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorroll").expanduser()
 
 
-def write_for_all(path: Path, data: bytes) -> None:
-    """To a cache, where other processes may write the same. Nothing is lost if it cannot be written."""
+def write_to_cache(path: Path, data: bytes) -> None:
+    """Writes an entry of a cache. A failure is ignored, as when another process is writing the same entry."""
     with suppress(OSError, TensorRollError):
         write_whole(path, data)

@@ -24,7 +24,7 @@ class Cluster(Protocol):
         """Each task's index and results, as they finish. A task's jobs run on one worker, one after another."""
 
     def require(self, footprint: Footprint) -> None:
-        """Of every worker's memory."""
+        """Fails unless every worker has the memory for it."""
 
     @property
     def threads(self) -> int: ...
@@ -50,7 +50,7 @@ class Resources:
 class Jobs(Generic[Job]):
     label: str
     work: Callable[[Job], Any]
-    """It can be pickled, reads its own weights, and gives what JSON can hold."""
+    """It must be fit to pickle, read its own weights, and return something that JSON can hold."""
     key: Callable[[Job], str]
     size: Callable[[Job], int]
     footprint: Callable[[Job], Footprint] = light

@@ -34,7 +34,7 @@ _PARTIAL_START = rb"\0*\Z|.*tensorroll\."
 
 
 def _identity(path: Path) -> str:
-    """By content, where that is quick."""
+    """Changes when the file does: a digest for the small kinds of file, and else the size and times."""
     with suppress(OSError):
         if path.suffix in (".json", ".md", ".txt", ".jinja", ".model"):
             with path.open("rb") as file:
@@ -48,7 +48,7 @@ def _line(entry: object) -> bytes:
 
 
 def read_entries(lines: Iterable[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its length."""
+    """The journal's whole entries, each after its length in bytes."""
     for line in lines:
         if line[:9] != xxhash.xxh32_hexdigest(line[9:-1]).encode() + b" " or not line.endswith(b"\n"):
             return
@@ -173,7 +173,7 @@ def _begins_as(path: Path, pattern: bytes) -> bool:
 
 
 def _refuse_others_files(output: Path) -> None:
-    """These get removed in the end. A folder of ours never stands without its journal."""
+    """A run removes its work files in the end, so it refuses to start if another's files have their names."""
     journal, partial = journal_path(output), partial_of(output)
     if journal.is_file():
         others = [] if _begins_as(journal, _JOURNAL_START) else [journal]

@@ -78,7 +78,7 @@ class Memory:
         self._admitted = -1
 
     def admit(self, largest_step: Footprint, later: int) -> None:
-        """`require`, for a whole job. Its steps are not refused later for memory that `later` has allowed for."""
+        """Checks a whole command at its start. Steps up to this size then pass `require` without another check."""
         self.require(largest_step, later)
         self._admitted = max(self._admitted, largest_step.bytes)
 
@@ -100,7 +100,7 @@ class Memory:
             )
 
     def room(self, footprint: Footprint, threads: int = 1, later: int = 0) -> int:
-        """What is left for jobs, of which this is the largest."""
+        """The bytes that are left for jobs, of which this is the largest. It also tunes the allocator to suit."""
         room = self.cap - self._held() - later
         roomy = room >= threads * (2 * footprint.bytes + _HOARD)
         self._tight = not roomy

@@ -41,7 +41,7 @@ class Needs:
         )
 
     def check(self, resources: Resources, begun: Iterable[Path] = ()) -> None:
-        """Of the memory here and on any workers, and of the disk where the journal lies."""
+        """Fails unless there is enough memory, here and on any workers, and enough disk beside the output."""
         if resources.cluster:
             step = largest(self.shared_steps)
             resources.cluster.require(Footprint(step.bytes + _LATER_STAGES_BYTES, step.what))

@@ -23,12 +23,12 @@ def open_checkpoint(model: str | Path, revision: str | None = None, lora: str | 
 
 
 def open_as_saved(model: str) -> Checkpoint:
-    """An adapter is then its own tensors."""
+    """Merges nothing: an adapter is opened as its own tensors."""
     return _plain(locate(model, None))
 
 
 def reopen(source: Source, model: str | Path | None = None) -> Checkpoint:
-    """What a document names. `model` is the new place of its checkpoint or of its adapter."""
+    """Opens the checkpoint that a document names. `model` is the new place of it, or of its adapter."""
     if source.adapter and not (_is_there(source) or _is_there(source.adapter)):
         raise InputError(
             f"{source.model} and its adapter {source.adapter.model} are no longer there, and --model names only one; "

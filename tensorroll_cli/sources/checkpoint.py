@@ -34,12 +34,12 @@ class Checkpoint(ABC):
 
     @cached_property
     def stored(self) -> dict[str, Tensor]:
-        """As its files have them."""
+        """The tensors as its files have them."""
         return self.read_tensors()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """As the weights that they stand for."""
+        """The tensors as the weights that they stand for: FP8 multiplied by its scales, for example."""
         return self.stored
 
     @property
@@ -149,7 +149,9 @@ class GivenTensors(Checkpoint):
     ):
         source = Source(model=str(path.absolute()), name=path.name) if path else Source(model="", name="")
         super().__init__(Location(source, Path()))
-        self._tensors, self._metadata, self._files = dict(tensors), dict(metadata), dict(files)
+        self._tensors = dict(tensors)
+        self._metadata = dict(metadata)
+        self._files = dict(files)
 
     def read_tensors(self) -> dict[str, Tensor]:
         return self._tensors

@@ -84,7 +84,8 @@ def locate(model: str, revision: str | None) -> Location:
         else folder.name
     )
     if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", folder.as_posix()):
-        name, revision = cached[1].replace("--", "/"), cached[2]
+        name = cached[1].replace("--", "/")
+        revision = cached[2]
     elif repository := (hub.cached_repository(name) if is_commit(name) else None):  # A copy of such a folder.
         name, revision = repository, name
     return Location(_source(str(path), name, revision, folder), folder, file)

@@ -70,7 +70,7 @@ def refuse_non_finite(name: str, count: int) -> None:
 
 
 def _items(tensor: Tensor, run: range) -> Values:
-    """Counted through the whole tensor, as a column."""
+    """A run of values, counted through the whole tensor, as a column."""
     return replace(tensor, shape=(math.prod(tensor.shape), 1)).read(run)
 
 
@@ -161,7 +161,7 @@ def read_run(tensor: Tensor, run: range, chunks: Chunks | None) -> Values:
 
 
 def read_columns(tensor: Tensor, columns: range, chunks: Chunks | None) -> Values:
-    """Of a matrix. Its chunks are checked along with the first columns."""
+    """These columns of a matrix. All its chunks are checked when the first columns are read."""
     if chunks and not columns.start:
         check_unchanged(tensor, chunks)
     starts = range(0, math.prod(tensor.shape), tensor.shape[1])

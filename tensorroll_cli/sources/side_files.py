@@ -67,7 +67,7 @@ def is_code(name: str) -> bool:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Of its files, and those in the folders that may hold side files. A broken link counts."""
+    """The names of its files, and of those in the subfolders that may hold side files. A broken link counts."""
     inner = (path for pattern in (TEMPLATES, "[0-9]*_*") for path in folder.glob(f"{pattern}/*"))
     return sorted(path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *inner) if not path.is_dir())
 

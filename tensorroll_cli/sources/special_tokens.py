@@ -76,7 +76,8 @@ def special_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> SpecialToken
     ids = {role: named(role)[0] for role in ("bos", "eos", "unk", "pad") if named(role)}
     if tokenizer.wrapping is None:
         add_bos = "bos" in tokenizer.ids if settings[0].add_bos_token is None else settings[0].add_bos_token
-        before, after = named("bos")[: int(add_bos)], named("eos")[: int(bool(settings[0].add_eos_token))]
+        before = named("bos")[: int(add_bos)]
+        after = named("eos")[: int(bool(settings[0].add_eos_token))]
     else:
         before, after = ([id_of[text] for text in texts if text in id_of] for texts in tokenizer.wrapping)
     stops = (*named("eos")[:1], *sorted(named("eos")[1:]))

@@ -69,7 +69,8 @@ class Tensor:
 
     def part(self, name: str, rows: range) -> Self:
         """These rows, as a matrix of its own."""
-        row_bytes, shape = self.bytes // as_matrix(self.shape)[0], (len(rows), self.shape[-1])
+        row_bytes = self.bytes // as_matrix(self.shape)[0]
+        shape = (len(rows), self.shape[-1])
         return replace(
             self, name=name, shape=shape, offset=self.offset + rows.start * row_bytes, bytes=len(rows) * row_bytes
         )
@@ -77,7 +78,8 @@ class Tensor:
     def read(self, *windows: range) -> Values:
         """The rows of these windows, one after another."""
         values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
-        row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8).data
+        row_bytes = values.shape[1] * values.itemsize
+        rest = values.reshape(-1).view(np.uint8).data
         with self.path.open("rb") as file:
             for rows in windows:
                 count = len(rows) * row_bytes
@@ -107,7 +109,8 @@ class Decoded(Tensor):
 
     @classmethod
     def of(cls, stored: Tensor, shape: tuple[int, ...], decode: Callable[[range], NDArray[np.float32]]) -> Self:
-        size, stride = 4 * math.prod(shape), 4 * shape[-1]
+        size = 4 * math.prod(shape)
+        stride = 4 * shape[-1]
         return cls(stored.name, "F32", shape, stored.path, stored.offset, size, stride, decode, widens=True)
 
     def part(self, name: str, rows: range) -> Self:
@@ -116,7 +119,8 @@ class Decoded(Tensor):
 
     def read(self, *windows: range) -> Values:
         values = np.empty((sum(map(len, windows)), as_matrix(self.shape)[1]), ARRAY_TYPES.get(self.dtype, np.uint8))
-        row_bytes, rest = values.shape[1] * values.itemsize, values.reshape(-1).view(np.uint8)
+        row_bytes = values.shape[1] * values.itemsize
+        rest = values.reshape(-1).view(np.uint8)
         stride = self.stride
         for rows in windows:
             end = self.first + rows.stop * row_bytes

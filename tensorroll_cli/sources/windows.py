@@ -30,13 +30,13 @@ def shape_of(slices: Slices | None, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def slices_of(spans: tuple[slice, ...], shape: tuple[int, ...]) -> Slices | None:
-    """None for the whole."""
+    """The spans as documents name them. None where they are the whole tensor."""
     pairs = tuple(None if s.stop - s.start == n else (s.start, s.stop) for s, n in zip(spans, shape, strict=True))
     return pairs if any(pairs) else None
 
 
 def halves(slices: Slices | None, shape: tuple[int, ...], axis: int) -> tuple[Slices | None, Slices | None]:
-    """The first has the odd one."""
+    """The box's two halves along an axis. Where its length is odd, the first half is the longer."""
     spans = spans_of(slices, shape)
     if not 0 <= axis < len(shape) or spans[axis].stop - spans[axis].start < 2:
         raise InputError(f"{list(shape_of(slices, shape))} cannot be halved along axis {axis}")
@@ -64,7 +64,7 @@ def extent_in_file(slices: Slices | None, shape: tuple[int, ...]) -> range:
 
 
 def read_window(tensor: Tensor, slices: Slices | None) -> Values:
-    """With all of its axes."""
+    """The values in that box, with all of the tensor's axes."""
     outer, inner = enclosing_run(slices, tensor.shape)
     values = read_run(tensor, extent_in_file(outer, tensor.shape), None).reshape(shape_of(outer, tensor.shape))
     return values[spans_of(inner, values.shape)] if inner else values

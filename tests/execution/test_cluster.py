@@ -98,7 +98,7 @@ def test_a_worker_writes_nothing_once_its_run_has_ended(cli, original, local, ou
         if isinstance(writer := getattr(getattr(work, "func", None), "__self__", None), PieceWriter):
             tasks, seen["work"] = tasks[:1], writer
             seen["task"] = pickle.dumps((tasks[0], footprints[0]))
-            seen["packed"] = zlib.compress(pickle.dumps((self._terms, work)))
+            seen["packed"] = zlib.compress(pickle.dumps((self._requirements, work)))
             client.submit(worker.serve, "old", seen["packed"], pickle.dumps(([], footprints[0])), workers=one).result()
             raise KeyboardInterrupt
         return real(self, work, tasks, footprints)

@@ -65,7 +65,8 @@ class SimulatorBackend(CpuBackend):
         ((self.device, self.tolerance),) = self.workers.call("describe", [()])
         self.simulated: list[int] = []
         """How many blocks each call has sent to the simulator."""
-        blocks, gates = trial_block(2), Gates(2, (0.4, 1.3), entangled=True)
+        blocks = trial_block(2)
+        gates = Gates(2, (0.4, 1.3), entangled=True)
         try:
             self._compare(self.apply_gates(blocks, gates), replayed(blocks, spelt_out(gates)), "the gate trace")
         except TensorRollError as error:

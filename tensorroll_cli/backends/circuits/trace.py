@@ -35,9 +35,11 @@ def spelt_out(gates: Gates) -> tuple[Gate, ...]:
 
 def replayed(blocks: Floats, gates: Sequence[Gate]) -> Doubles:
     """One gate at a time, in double precision."""
-    states, index = blocks.astype(np.float64), np.arange(blocks.shape[1])
+    states = blocks.astype(np.float64)
+    index = np.arange(blocks.shape[1])
     for gate in gates:
-        flipped, is_one = states[:, index ^ (1 << gate.qubits[-1])], index >> gate.qubits[0] & 1
+        flipped = states[:, index ^ (1 << gate.qubits[-1])]
+        is_one = index >> gate.qubits[0] & 1
         if gate.angle is None:
             states = np.where(is_one, flipped, states)
         else:

@@ -12,7 +12,7 @@ from tempfile import TemporaryFile
 from threading import Event
 from typing import IO, Any
 
-from ...runtime.errors import InputError, TensorRollError, UnavailableError, how_it_ended
+from ...runtime.errors import InputError, TensorRollError, UnavailableError, describe_exit
 from ...runtime.parallel import check_wanted
 from .toolchain import Toolchain
 
@@ -29,7 +29,8 @@ class Worker:
     """Not one of multiprocessing's, which would import the caller's main module again and inherit its path."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._log = name, TemporaryFile("w+", errors="replace")  # noqa: SIM115 (`end` closes it)
+        self._name = name
+        self._log = TemporaryFile("w+", errors="replace")  # noqa: SIM115 (`end` closes it)
         self._pipe, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
@@ -51,7 +52,7 @@ class Worker:
                     raise TensorRollError("stopped")
             answer = self._pipe.recv()
         except (EOFError, ConnectionError) as error:
-            how = how_it_ended(self.process.wait(), self._log)
+            how = describe_exit(self.process.wait(), self._log)
             raise TensorRollError(
                 f"{self._name} crashed ({how}); try fewer --threads, reinstall it, or use --backend cpu"
             ) from error

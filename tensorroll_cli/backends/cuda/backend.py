@@ -29,7 +29,8 @@ class CudaBackend:
 
     def __init__(self, index: int = 0) -> None:
         self.gpu = device.Device(index)
-        self.device, self._encoder = self.gpu.name, Encoder(self.gpu)
+        self.device = self.gpu.name
+        self._encoder = Encoder(self.gpu)
 
     @property
     def batch_values(self) -> int:
@@ -80,7 +81,8 @@ class CudaBackend:
 
     def decode(self, blocks: Blocks, format: RowFormat) -> Floats:
         values = np.empty((len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), np.float32)
-        stored, flat = blocks.reshape(-1), values.reshape(-1)
+        stored = blocks.reshape(-1)
+        flat = values.reshape(-1)
         with self.gpu.lane() as lane:
             for run in windows(len(flat), self.gpu.window // RUN * RUN):
                 run_bytes = stored[format.bytes_of((run.start,)) : format.bytes_of((run.stop,))]
@@ -106,7 +108,8 @@ class CudaBackend:
         return feed_back(self.gpu, columns, scales, panels, levels, format)
 
     def piece_errors(self, pieces: Floats, scales: Floats, levels: Floats) -> Floats:
-        rows, errors = np.column_stack([pieces, scales]), np.empty((len(pieces), 1), np.float32)
+        rows = np.column_stack([pieces, scales])
+        errors = np.empty((len(pieces), 1), np.float32)
         by_rows(self.gpu, "runs.piece_errors", rows, errors, partial(sent_code, levels=levels, format=None))
         return errors[:, 0]
 

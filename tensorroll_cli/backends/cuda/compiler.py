@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from ...runtime.errors import UnavailableError
-from ...runtime.files import cache_folder, write_for_all
+from ...runtime.files import cache_folder, write_to_cache
 from . import sources
 
 PACKAGES = {13: "nvidia-cuda-nvrtc", 12: "nvidia-cuda-nvrtc-cu12"}
@@ -45,9 +45,12 @@ def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 class Compiler:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._nvrtc, major, minor = library, ctypes.c_int(), ctypes.c_int()
+        self._nvrtc = library
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        self.major, self.name = major.value, f"NVRTC {major.value}.{minor.value}"
+        self.major = major.value
+        self.name = f"NVRTC {major.value}.{minor.value}"
 
     @classmethod
     def find(cls, driver_major: int = max(PACKAGES)) -> "Compiler | None":
@@ -119,5 +122,5 @@ class Compiler:
             if not afresh:
                 return path.read_bytes()
         cubin, _ = self.compile(name, text, architecture)
-        write_for_all(path, cubin)
+        write_to_cache(path, cubin)
         return cubin

@@ -81,7 +81,7 @@ def launch_jobs(lane: Lane, jobs: Sequence[Job], format: RowFormat, table: int) 
 
 
 def fetch_results(lane: Lane) -> Results:
-    """They were reserved in pairs: the blocks, then the losses."""
+    """The results were reserved in pairs: the blocks, then the losses."""
     arrays = lane.fetch("results")
     return [(blocks, losses.view(np.float32)) for blocks, losses in zip(arrays[::2], arrays[1::2], strict=True)]
 
@@ -117,7 +117,8 @@ class Encoder:
             waiting = self._waiting[formats]
             if own_job not in waiting:
                 return []
-            taken, room = [own_job], self._gpu.window - own_job.values.size
+            taken = [own_job]
+            room = self._gpu.window - own_job.values.size
             for job in waiting:
                 if job is not own_job and job.values.size <= room and len(taken) < _MOST_JOBS:
                     taken.append(job)

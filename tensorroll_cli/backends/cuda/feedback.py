@@ -78,7 +78,10 @@ class _FormatJob:
 
     def _feed_back(self, table: int, errors: int, sums: int, factor: list[int], strip: int) -> None:
         """`errors` is the address of [columns, rows]; `factor` has those of the panels, the vectors and the gains."""
-        rows, columns, rank, panels = self.rows, self.columns, self.rank, factor[0]
+        rows = self.rows
+        columns = self.columns
+        rank = self.rank
+        panels = factor[0]
         run = rounded(_RUN, self.format.block_size if self.format.ordered_in else 32)
 
         def carry(targets: int, width: int, weights: int, length: int, sources: int, count: int) -> None:

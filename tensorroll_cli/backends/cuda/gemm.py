@@ -47,7 +47,8 @@ def multiply(gpu: Device, activations: Floats, weights: Values, format: RowForma
                 part = weights[columns, stored]
                 (sent,) = lane.send("weights", [part if format else part.T])
                 for rows in _steps(m, m_step):
-                    window, total = activations[rows, shared], product[rows, columns]
+                    window = activations[rows, shared]
+                    total = product[rows, columns]
                     (x,) = lane.send("inputs", [interleaved(window) if format else window])
                     (out,) = lane.reserve("results", [total.nbytes])
                     launch_product(lane, format, x, sent, out, len(total), total.shape[1], window.shape[1])

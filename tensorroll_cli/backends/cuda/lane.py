@@ -25,7 +25,9 @@ class Lane:
     """Its buffers are named by their role, and only ever grow. Calls queue work; `fetch` and `wait` finish it."""
 
     def __init__(self, driver: Any, function: Callable[[str, RowFormat | None, int], Any]) -> None:
-        self._driver, self._function, self.stream = driver, function, driver.Stream()
+        self._driver = driver
+        self._function = function
+        self.stream = driver.Stream()
         self._on_device: dict[str, tuple[Any, int]] = {}
         self._pinned: dict[str, Bytes] = {}
         self._spans: dict[str, list[slice]] = {}
@@ -75,7 +77,8 @@ class Lane:
 
     def send(self, role: str, arrays: Sequence[Values]) -> list[int]:
         """Copies arrays of any strides, in C order: with one transfer, if they are small."""
-        addresses, spans = self.reserve(role, [array.nbytes for array in arrays]), self._spans[role]
+        addresses = self.reserve(role, [array.nbytes for array in arrays])
+        spans = self._spans[role]
         if spans[-1].stop <= STAGING_BYTES:
             self._transfer(role, addresses[0], arrays, spans)
             return addresses
@@ -111,5 +114,6 @@ class Lane:
 
     def launch(self, kernel: str, format: RowFormat | None, threads: int, *arguments: int, height: int = 1) -> None:
         """The kernel gets at least `threads` threads for each blockIdx.y below `height`."""
-        function, grid = self._function(kernel, format, len(arguments)), (-(-threads // BLOCK_THREADS), height)
+        function = self._function(kernel, format, len(arguments))
+        grid = (-(-threads // BLOCK_THREADS), height)
         function.prepared_async_call(grid, (BLOCK_THREADS, 1, 1), self.stream, *arguments)

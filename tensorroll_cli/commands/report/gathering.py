@@ -128,7 +128,7 @@ def _record(title: str, path: Path, record: Record) -> Facts:
 
 
 def _tensors_in(path: Path) -> Facts:
-    """What `restore` wrote is a checkpoint."""
+    """Of an artifact or, where `restore` wrote the file, of a checkpoint."""
     subject = open_subject(str(path))
     return _artifact(path.name, subject) if isinstance(subject, Artifact) else gather(path, subject)
 

@@ -63,7 +63,7 @@ def plan_items(plan: Plan) -> list[TensorFacts]:
 
 
 def ir_items(ir: Ir) -> tuple[list[TensorFacts], list[str]]:
-    """With notes. An IR names no shapes; they come from its checkpoint, unless that would have to be downloaded."""
+    """Its tensors, and notes on them. Shapes come from its checkpoint, unless that would have to be downloaded."""
     emits = [op for op in ir.ops if isinstance(op, Emit)]
     with suppress(InputError):
         types = value_types(ir.ops, open_model(None, None if ir.source and ir.source.hub_revision else ir.source))

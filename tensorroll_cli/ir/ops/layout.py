@@ -84,10 +84,14 @@ class Pad(BaseOp):
     params: PadParams
 
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
-        value, axis, length = inputs[0], self.params.axis, self.params.length
+        value = inputs[0]
+        axis = self.params.axis
+        length = self.params.length
         for step in self.params.layout:
             value = step.apply(value)
-        shape, runs, inverse = list(value.shape), self.params.runs, self.params.inverse
+        shape = list(value.shape)
+        runs = self.params.runs
+        inverse = self.params.inverse
         if not -len(shape) <= axis < len(shape) or (length > shape[axis] if inverse else length < shape[axis]):
             bound = "shorter" if inverse else "longer"
             raise InputError(f"`axis` {axis} must be an axis of {shape} that is no {bound} than `length` {length}")

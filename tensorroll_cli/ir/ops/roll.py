@@ -166,7 +166,8 @@ class Reconstruct(FormOp):
     params: ReconstructParams = ReconstructParams()
 
     def result(self, inputs: Sequence[ValueType], model: Model) -> ValueType:
-        shape, windows = self.params.shape or inputs[0].shape, self.params.slices or (None,)
+        shape = self.params.shape or inputs[0].shape
+        windows = self.params.slices or (None,)
         if [shape_of(slices, shape) for slices in windows] != [value.shape for value in inputs]:
             raise InputError("`slices` must give each input a place of its own shape within `shape`")
         check_tiling(shape, windows)

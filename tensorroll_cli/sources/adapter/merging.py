@@ -59,7 +59,8 @@ class Factor:
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, columns = len(self.rows), len(self.columns)
+        rows = len(self.rows)
+        columns = len(self.columns)
         return (columns, rows) if self.transposed else (rows, columns)
 
     def turned(self) -> Self:

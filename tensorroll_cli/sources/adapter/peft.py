@@ -23,7 +23,9 @@ Parts = dict[str, Tensor]
 
 class PeftAdapter:
     def __init__(self, merge: Merge, config: PeftConfig) -> None:
-        self._merge, self._config, self._path = merge, config, merge.adapter.folder / CONFIG
+        self._merge = merge
+        self._config = config
+        self._path = merge.adapter.folder / CONFIG
         self._copies, self._tokens = Parts(), Parts()
         """By the name of the weight."""
         self._factors = defaultdict[str, Parts](dict)
@@ -43,7 +45,8 @@ class PeftAdapter:
         key = _KEY.fullmatch(tensor.name)
         if not (key and tensor.numeric):
             self._merge.refuse_unknown([tensor.name])
-        module, part = key["module"], key["part"].removesuffix(".weight")
+        module = key["module"]
+        part = key["part"].removesuffix(".weight")
         if part == _TOKENS:
             self._tokens[f"{module}.weight"] = tensor
         elif part.startswith("lora_"):
@@ -55,7 +58,8 @@ class PeftAdapter:
 
     def _parameters_of(self, module: str) -> list[str]:
         """A target such as `down_proj` is a parameter only of some modules."""
-        sites, names = self._merge.sites, self._config.parameters_of(module)
+        sites = self._merge.sites
+        names = self._config.parameters_of(module)
         return [name for name in names if sites.tensor(f"{module}.{name}") or self._stack_shape(f"{module}.{name}")]
 
     def _adapted(self, module: str, depth: int, tensor: Tensor) -> str:
@@ -102,7 +106,8 @@ class PeftAdapter:
         merge = self._merge
         apart = {merge.tensor(name).name for name in (*self._tokens, *self._copies)}
         for name, rows in self._tokens.items():
-            base, places = merge.tensor(name), self._config.trained_tokens(name.removesuffix(".weight"))
+            base = merge.tensor(name)
+            places = self._config.trained_tokens(name.removesuffix(".weight"))
             if rows.shape != (len(places), base.shape[-1]) or not all(0 <= place < base.shape[0] for place in places):
                 merge.refuse_base(f"its trainable_token_indices do not suit {name}, of the shape {list(base.shape)}")
             merge.store(merged(ReplacedRows(base, rows, places)), both_ends=merge.head not in apart)
@@ -166,7 +171,8 @@ class PeftAdapter:
 
         A runs along the middle axis where that is the inputs, and in every model under older releases of peft.
         """
-        merge, shapes = self._merge, {name: self._stack_shape(name) or () for name in products}
+        merge = self._merge
+        shapes = {name: self._stack_shape(name) or () for name in products}
         oblong = [name for name, shape in shapes.items() if shape[1] != shape[2]]
         along_middle = merge.sites.stacks_are_transposed
         if oblong:

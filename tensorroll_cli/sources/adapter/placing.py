@@ -35,7 +35,8 @@ class Merge:
 
     def __init__(self, base: Checkpoint, adapter: Location, trained_on: str | None) -> None:
         self.base, self.adapter, self._trained_on = base, adapter, trained_on
-        self._tensors, self._bands = dict(base.tensors), defaultdict[str, dict[range, Tensor]](dict)
+        self._tensors = dict(base.tensors)
+        self._bands = defaultdict[str, dict[range, Tensor]](dict)
         names = {common_name(name): name for name in base.tensors}
         self.embedding = next((name for common, name in names.items() if EMBEDDING.fullmatch(common)), None)
         self.head = names.get(HEAD, HEAD)

@@ -76,7 +76,8 @@ class _Reader:
         (kind,) = self.numbers("I")
         if kind != ARRAY:
             return self.items(kind, 1)[0]
-        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        (kind,) = self.numbers("I")
+        (count,) = self.numbers("Q")
         return self.take(count) if kind == BYTE else self.items(kind, count)
 
     def items(self, kind: int, count: int) -> Sequence[Scalar]:

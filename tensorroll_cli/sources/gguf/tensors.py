@@ -28,7 +28,8 @@ def stored(info: TensorInfo) -> Tensor:
 
 def stored_rows(info: TensorInfo) -> Tensor:
     """Its rows, as bytes."""
-    tensor, rows = stored(info), as_matrix(info.shape)[0]
+    tensor = stored(info)
+    rows = as_matrix(info.shape)[0]
     return replace(tensor, dtype="U8", shape=(rows, tensor.bytes // max(rows, 1)))
 
 

@@ -54,7 +54,8 @@ class Scheme(ExternalDocument):
 
 def scheme_of(quantization: Mapping[str, Any], origin: object) -> Scheme | None:
     """None unless FP8 values times their scales are all there is to its weights."""
-    method, origin = quantization.get("quant_method"), f"{origin}: quantization_config"
+    method = quantization.get("quant_method")
+    origin = f"{origin}: quantization_config"
     if method in ("fp8", "fbgemm_fp8"):
         return parse(Scheme, quantization, origin)
     if quantization.get("format") != "float-quantized" or quantization.get("transform_config"):

@@ -21,7 +21,8 @@ def _model_file(path: Path, checkpoint: Checkpoint) -> Tokenizer:
 
 
 def _tokenizer_json(path: Path, checkpoint: Checkpoint) -> Tokenizer:
-    tokenizer, tekken = tokenizer_json.read(path, checkpoint), checkpoint.path_of(TEKKEN)
+    tokenizer = tokenizer_json.read(path, checkpoint)
+    tekken = checkpoint.path_of(TEKKEN)
     if tokenizer.algorithm == BYTE_LEVEL and is_present(tekken):
         return ranks.with_tekkens_rule(tokenizer, tekken)
     return tokenizer

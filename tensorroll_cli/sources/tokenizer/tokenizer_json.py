@@ -91,7 +91,12 @@ class _Model(ExternalDocument):
     @property
     def algorithm(self) -> str:
         """Old files do not name it."""
-        named = self.type or (UNIGRAM if isinstance(self.vocab, tuple) else "WordPiece" if self.merges is None else BPE)
+        if self.type:
+            named = self.type
+        elif isinstance(self.vocab, tuple):
+            named = UNIGRAM
+        else:
+            named = "WordPiece" if self.merges is None else BPE
         marked = named == BPE and (self.end_of_word_suffix or self.continuing_subword_prefix)
         return "BPE that marks the parts of words" if marked else named
 
