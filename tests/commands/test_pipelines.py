@@ -171,4 +171,4 @@ def test_the_sdist_has_the_sources_and_nothing_else(tmp_path):
     patterns = "cpu/*.* kernels/*.h cuda/*.cu* cudaq/*.py qsharp/src/*.qs man/*.1 schemas/*.json tests/fixtures/*/*.*"
     needed = {path.relative_to(ROOT).as_posix() for pattern in patterns.split() for path in ROOT.glob(pattern)}
     assert needed | {"CMakeLists.txt", "README.md", "tensorroll_cli/commands/report/style.css"} <= names
-    assert not [name for name in names if re.search(r"^(build|dist|\.venv|\.tools)/|_cache|__pycache__|\.so$", name)]
+    assert not [name for name in names if re.search(r"^(build|dist|\.venv|\.tools)/|_cache/|__pycache__|\.so$", name)]
