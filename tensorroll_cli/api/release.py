@@ -23,6 +23,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import sha256_of
 from ..runtime.needs import Needs
 from ..runtime.observer import note, warn
+from ..runtime.text import without_surrogates
 from ..targets import open_artifact
 from ..targets.artifact import AGAINST
 from .calibrate import Texts, text_paths
@@ -133,7 +134,7 @@ def _others(paths: Sequence[str | Path], scorer: Scorer) -> dict[Path, Row]:
             File(path=f"part{at}", bytes=file.stat().st_size, sha256=sha256_of(file))
             for at, file in enumerate(artifact.files)
         )
-        known = {"name": name.encode(errors="replace").decode(), "label": artifact.label, "bytes": artifact.bytes}
+        known = {"name": without_surrogates(name), "label": artifact.label, "bytes": artifact.bytes}
         rows[artifact.path] = Row.model_validate(known | {"files": tuple(files), "overhead": artifact.overhead(None)})
     if len({row.name for row in rows.values()}) < len(rows):
         raise InputError("--compare: two of the files have one name, which is all that the card shows; rename one")

@@ -18,6 +18,7 @@ from ..runtime.limits import LimitError
 from ..runtime.memory import Memory
 from ..runtime.observer import warn
 from ..runtime.sizes import rounded
+from ..runtime.text import without_surrogates
 from ..sources.special_tokens import chat_templates, special_tokens
 from ..sources.tokenizer import TEKKEN, read_tokenizer
 from ..sources.tokenizer.vocabulary import BYTE_LEVEL, TokenType
@@ -60,7 +61,7 @@ class Text:
         self._tokenizer.no_padding()
 
     def encode(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
+        text = without_surrogates(text)
         return [id for id in self._tokenizer.encode(text, add_special_tokens=False).ids if id < self._rows]
 
     def windows(self, ids: list[int], origin: object, length: int, most: int, spread: bool) -> Tensor:

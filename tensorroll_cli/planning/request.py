@@ -10,6 +10,7 @@ from ..runtime.errors import InputError
 from ..runtime.limits import AXES, MOST_DEPTH, MOST_RANK
 from ..runtime.patterns import check_pattern, matches
 from ..runtime.sizes import parse_size
+from ..runtime.text import without_surrogates
 from ..statistics.references import StatisticsFiles
 from ..targets.target import Target, TargetOptions
 from .budget import Budget
@@ -168,7 +169,7 @@ def _key_and_value(text: str) -> tuple[str, str]:
         raise InputError(f"--metadata {text!r}: write KEY=VALUE with a key in ASCII and no spaces: general.name=Mine")
     if key.startswith("tensorroll."):
         raise InputError(f"--metadata {key}: keys under tensorroll. describe the file itself; choose another")
-    if value.encode(errors="replace").decode() != value:
+    if without_surrogates(value) != value:
         raise InputError(f"--metadata {key}: its value is not UTF-8")
     return key, value
 

@@ -59,8 +59,9 @@ class Search:
     def within_reach(self, name: str, largest: float) -> Self:
         """Without GGUF formats whose scales would overflow. A rotation can gather a block into one value."""
         largest *= RUN**0.5 if self.quantum_policy == "force" else 1
-        formats = [one for one in self.formats if isinstance(one, CodebookFormat) or largest <= one.largest]
-        if not formats and isinstance(wanted := self.formats[0], RowFormat):
+        formats = [format for format in self.formats if isinstance(format, CodebookFormat) or largest <= format.largest]
+        wanted = self.formats[0]
+        if not formats and isinstance(wanted, RowFormat):
             formats = [nearest_block_format(wanted, RUN, largest)]
             warn(f"{name}: {formats[0].name} instead of {wanted.name}: {wanted.refusal(RUN, largest)}")
         return replace(self, formats=tuple(formats))
@@ -68,7 +69,10 @@ class Search:
 
 def settings_for(options: TreeOptions, tensors: Sequence[Tensor]) -> list[Setting[Format]]:
     names = {tensor.name: [tensor.name] for tensor in tensors if tensor.numeric and tensor.dtype in FORMATS}
-    for one in (settings := settings_among(options.set, format_named, names)):
-        if not one.tensors:
-            raise InputError(f"--set '{one.pattern}' matches no tensor of floats; their names are like {some(names)}")
+    settings = settings_among(options.set, format_named, names)
+    for setting in settings:
+        if not setting.tensors:
+            raise InputError(
+                f"--set '{setting.pattern}' matches no tensor of floats; their names are like {some(names)}"
+            )
     return settings
