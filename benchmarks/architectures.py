@@ -40,6 +40,7 @@ import tensorroll_cli as tensorroll
 from tensorroll_cli.api.inputs import open_model
 from tensorroll_cli.calibration import calibrate
 from tensorroll_cli.calibration.llama_perplexity import run_program
+from tensorroll_cli.statistics.references import MeasuredRef
 
 WIDTH, LEAST_MATCHED, MOST_WEIGHTS, MOST_SECONDS = 128, 0.99, 30e6, 120
 SIZES = {
@@ -159,7 +160,12 @@ def outcome(model_type: str, work: Path) -> str:
             for one in open_model(source).description("read").parameters
             if one.role.matrix
         }
-        missed = [name for name in matrices if not ((entry := plan.tensors[name]).guide and entry.guide.matches)]
+        references = {name: plan.tensors[name].guide for name in matrices}
+        missed = [
+            name
+            for name, reference in references.items()
+            if not (isinstance(reference, MeasuredRef) and reference.matches)
+        ]
         if (share := 1 - sum(map(matrices.__getitem__, missed)) / sum(matrices.values())) < LEAST_MATCHED:
             kinds = dict.fromkeys(re.sub(r"blk\.\d+\.|#.*", "", name) for name in missed)
             raise ValueError(f"{share:.1%} of matrix weights; not {', '.join(kinds)}")

@@ -18,7 +18,7 @@ WITH_STATISTICS = ["calibrated", "converted", "whole", "alone"]
 MODES = [*WITH_STATISTICS, "imatrix", "plain"]
 """`converted` starts from the converter's GGUF file, with the checkpoint's statistics. `whole` has no low rank.
 `alone` takes each preset as a format for every layer matrix, on both sides, with the embedding and head in Q8_0."""
-WHOLE = """import sys, tensorroll_cli.planning.statistics as statistics
+WHOLE = """import sys, tensorroll_cli.statistics.file as statistics
 statistics.WHOLE_COLUMNS = 1 << 30
 sys.modules["tensorroll_cli"].calibrate(*sys.argv[1:])"""
 

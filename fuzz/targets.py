@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -32,12 +33,13 @@ from tensorroll_cli.runtime.documents import load_json, parse
 from tensorroll_cli.runtime.errors import InputError
 from tensorroll_cli.sources.adapter.config import read_config
 from tensorroll_cli.sources.file_type import CONTAINER
-from tensorroll_cli.sources.gguf.header import Header, encode_metadata, read_header
+from tensorroll_cli.sources.gguf.header import encode_metadata, read_header
 from tensorroll_cli.sources.safetensors.file import read_metadata, read_tensors
 from tensorroll_cli.sources.tensor import ARRAY_TYPES
 from tensorroll_cli.sources.windows import shape_of
 from tensorroll_cli.statistics.file import StatisticsFile
 from tensorroll_cli.statistics.imatrix import Imatrix
+from tensorroll_cli.statistics.references import ImatrixRef
 from tensorroll_cli.targets import open_artifact, target_named
 from tensorroll_cli.targets.compressed_tensors.modules import modules_of, run_of
 from tensorroll_cli.targets.compressed_tensors.reader import SOURCE_DTYPES, CompressedFolder
@@ -133,13 +135,13 @@ _REAL = read_header(FIXTURES / "gguf.gguf")
 @target(str(_REAL.metadata[ORIGINS]).encode())
 def origins(data: bytes) -> None:
     artifact = open_artifact(FIXTURES / "gguf.gguf")
-    artifact._header = Header({ORIGINS: data.decode(errors="replace")}, _REAL.tensors, _REAL.bytes, _REAL.file_bytes)
+    artifact._header = replace(_REAL, metadata={ORIGINS: data.decode(errors="replace")})
     restored(artifact)
 
 
 @target(_SMALL_GGUF, np.uint32([1, 1]).tobytes() + b"w" + np.uint32([1, 8, *range(8)]).tobytes())
 def imatrix(data: bytes) -> None:
-    Imatrix(written("m.imatrix", data)).importance("w", 8)
+    Imatrix(written("m.imatrix", data)).read(ImatrixRef(imatrix="w"), (1, 8))
 
 
 @target(read_metadata(FIXTURES / "model.stats")[STATISTICS].encode())
@@ -286,7 +288,7 @@ def flags(data: bytes) -> None:
 
 @target(b"llama.block_count=7", b"my.key=float:1.5e3", b"tokenizer.ggml.add_bos_token=bool:true")
 def metadata(data: bytes) -> None:
-    given = PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target("gguf").metadata
+    given = PlanOptions(metadata=[data.decode(errors="surrogateescape")]).for_target(target_named("gguf")).metadata
     encode_metadata(overridden({"general.architecture": "llama", "llama.block_count": 2}, dict(given or ())))
 
 
