@@ -110,9 +110,10 @@ def test_the_family_reaches_compressed_tensors(cli, mixer, tmp_path):
     config = json.loads((tmp_path / "packed/config.json").read_text())
     (group,) = config["quantization_config"]["config_groups"].values()
     assert group["targets"] == ["model.stack.0.mix", "model.stack.1.mix"]
-    # That runtime's modules hold [outputs, inputs], under its own prefix.
-    loaded = {f"model.{name}": values.T if ".mix." in name else values for name, values in WEIGHTS.items()}
-    assert largest_error(cli, "packed", loaded) < 0.01
+    # That runtime's modules hold [outputs, inputs], under its own prefix. `restore` turns them back.
+    stored = {tensor["name"]: tensor for tensor in cli.json("inspect", "packed")["tensors"]}
+    assert stored["model.stack.1.mix.weight"]["shape"] == [2 * WIDTH, WIDTH]
+    assert largest_error(cli, "packed", {f"model.{name}": values for name, values in WEIGHTS.items()}) < 0.01
 
 
 def test_eval_reads_the_new_target(cli, original, out):

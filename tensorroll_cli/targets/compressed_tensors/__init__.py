@@ -25,7 +25,7 @@ from . import modules, runtimes
 from .config import quantization_config
 from .names import Names, left_out
 from .parallel import TensorParallelism
-from .reader import SOURCE_DTYPES, CompressedFolder
+from .reader import SOURCE_DTYPES, TRANSPOSED, CompressedFolder
 
 _BY_BITS = {bits: tuple(f"INT{bits}{group}" for group in (":128", ":64", "", ":channel")) for bits in range(2, 9)}
 _BY_BITS |= {16: ("BF16",), 32: ("F32",)}
@@ -162,7 +162,11 @@ class CompressedTensorsTarget(FolderTarget):
             for parameter in self.parameters
             if parameter.source.dtype != self.dtype or parameter.twin
         }
-        return {SOURCE_DTYPES: compact({"": self.dtype} | others)}
+        metadata = {SOURCE_DTYPES: compact({"": self.dtype} | others)}
+        transposed = [self.place(parameter).tensor for parameter in self.parameters if parameter.transposed]
+        if transposed:
+            metadata[TRANSPOSED] = compact(dict.fromkeys(transposed, True))
+        return metadata
 
     def _report_parallelism(self, stored: Mapping[str, Stored]) -> None:
         places = ((parameter, stored.get(self.place(parameter).tensor)) for parameter in self.parameters)

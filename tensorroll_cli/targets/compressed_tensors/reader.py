@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from ...models.families import is_embedding_module
 from ...models.language import LanguageModel
+from ...models.steps import Transposed
+from ...sources.safetensors.file import read_metadata
 from ...sources.tensor import Tensor
 from ..artifact import Restorable
 from ..folder.reader import Folder
@@ -11,6 +13,8 @@ from .modules import CompressedModule, modules_of
 
 SOURCE_DTYPES = "tensorroll.source_dtypes"
 """By tensor, and under "" that of all the others. One that is named here but not stored is the embedding."""
+TRANSPOSED = "tensorroll.transposed"
+"""Its keys name the matrices that the source has as [inputs, outputs]. It is left out if there are none."""
 
 
 class CompressedFolder(Folder):
@@ -33,7 +37,10 @@ class CompressedFolder(Folder):
             modules |= {name: modules[embedding] for name in dtypes if name and name not in modules}
         usual_dtype = dtypes.get("", "")
         ours = bool(self.ours)
-        return [
-            Restorable(name, dtypes.get(name, usual_dtype), module.shape, (module.encoding(ours),))
-            for name, module in modules.items()
-        ]
+        transposed = self.listed(TRANSPOSED) if ours and TRANSPOSED in read_metadata(self.ours[0]) else {}
+        restorables = []
+        for name, module in modules.items():
+            steps = (Transposed(),) if name in transposed else ()
+            dtype = dtypes.get(name, usual_dtype)
+            restorables.append(Restorable(name, dtype, module.shape, (module.encoding(ours),), steps))
+        return restorables
