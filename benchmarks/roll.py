@@ -77,8 +77,8 @@ def ablate(model: str, folder: Path, source: dict[str, np.ndarray]) -> None:
         target = open_target(open_model(folder), BARE)
         planner = RollPlanner(target, BARE, CpuBackend, frozenset(without.split()))
         budget = tensorroll.Budget(size=size)
-        planned = planner.measured([budget], Statistics(target.model), Resources())
-        tensorroll.run(planned(budget), ROLL)
+        plan_for = planner.measure([budget], Statistics(target.model), Resources())
+        tensorroll.run(plan_for(budget), ROLL)
         return weight_error(restored(ROLL), source)
 
     full = error("")

@@ -73,4 +73,4 @@ def _plans(
 ) -> list[Plan]:
     with Planning(model, budgets, options, running, resources) as planning:
         planning.needs.check(resources)
-        return planning.plans(planning.statistics, resources)
+        return planning.plans(planning.given_statistics, resources)

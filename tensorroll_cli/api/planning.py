@@ -1,7 +1,7 @@
-"""One target on its way to plans. `plan`, `quantize` and `release` all go through it."""
+"""From a model and budgets to plans for one target. `plan`, `quantize` and `release` all go through it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -34,8 +34,8 @@ from .evaluate import scorer_for
 from .inputs import backend_to_measure
 from .run import run_plan
 
-_RUNG_SHARE = 2
-"""Each further budget keeps a plan, and then a journal and a record: up to half the bookkeeping of one."""
+_FURTHER_BUDGET_SHARE = 0.5
+"""Of the first budget's bookkeeping. Each further budget keeps only a plan, and then a journal and a record."""
 _TRIAL_BITS = 4
 """Under --max-kl the size is not known, but few searches try nothing as large as this."""
 
@@ -45,9 +45,9 @@ def target_kind(model: Model, options: PlanOptions) -> type[Target]:
 
 
 def converter_for(model: Model, options: PlanOptions) -> Path | None:
-    """None unless the target needs the standard spelling of a family that we lack."""
+    """llama.cpp's converter, if the target needs the standard spelling of a family that we lack."""
     kind = target_kind(model, options)
-    options.for_target(kind)
+    options.for_target(kind)  # Refuses flags that the target has no use for, before a conversion is spent.
     if kind.standard_spelling and lacks_family(model):
         return find_converter(model, options.converter)
     if options.converter:
@@ -62,6 +62,11 @@ def open_target(model: Model, options: PlanOptions) -> Target:
 
 
 class Planning(ExitStack):
+    """Picks the target's planner, turns presets and memories into bytes, and runs the search for --max-kl.
+
+    Making one reads no weight. Closing it frees the model that --max-kl scores its trials against.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -69,16 +74,16 @@ class Planning(ExitStack):
         options: PlanOptions,
         running: RunOptions,
         resources: Resources,
-        calibrating: bool = False,
+        will_calibrate: bool = False,
     ) -> None:
-        """It reads no weight yet. With `calibrating`, statistics will be there by the time that it does."""
         super().__init__()
         self.target = open_target(model, options)
         self._budgets = [sized(budget, self.target) for budget in budgets]
         self._running = running
-        self.statistics = Statistics(model, options.statistics_files)
-        """Those that were given."""
-        self._hessians = calibrating or bool(options.stats)
+        self.given_statistics = Statistics(model, options.statistics_files)
+        """From --stats or --imatrix, or else only the norms' gains."""
+        self.has_hessians = will_calibrate or bool(options.stats)
+        """By the time that it measures."""
         self._planner = self._planner_for(options)
         self._scorer: Scorer | None = None
         if any(budget.kl for budget in budgets):
@@ -88,73 +93,84 @@ class Planning(ExitStack):
     def _planner_for(self, options: PlanOptions) -> Planner:
         target = self.target
         if isinstance(target, TreeTarget):
-            return RollPlanner(target, options, backend_to_measure(self._running, {}))
+            return RollPlanner(target, options, backend_to_measure(self._running, work={}))
         assert isinstance(target, FlatTarget)
-        kind: Kind = "samples" if self._hessians else "rounding"
+        # `auto` picks a back end by the kind of work and its amount.
+        work_kind: Kind = "samples" if self.has_hessians else "rounding"
         matrices = [tensor for tensor in target.model.tensors.values() if len(tensor.shape) > 1]
         sampled = sum(sampled_weights(math.prod(matrix.shape)) for matrix in matrices)
-        return FlatPlanner(target, options, backend_to_measure(self._running, {kind: SAMPLE_FORMATS * sampled}).losses)
+        backend = backend_to_measure(self._running, work={work_kind: SAMPLE_FORMATS * sampled})
+        return FlatPlanner(target, options, backend.losses)
 
     def _expected_bytes(self, budget: Budget) -> int:
         weights = self._planner.least_weights
         if budget.type or budget.kl:
-            return int((format_bits(budget.type) if budget.type else _TRIAL_BITS) * weights / 8)
-        return min(max(budget.limit(weights) or 0, 0), 2 * weights)
+            bits = format_bits(budget.type) if budget.type else _TRIAL_BITS
+            return int(bits * weights / 8)
+        limit = max(budget.limit(weights) or 0, 0)
+        return min(limit, 2 * weights)  # A generous budget is seldom filled beyond 16 bits a weight.
 
     @property
     def output_bytes(self) -> int:
-        """About what the artifacts will take, and no more."""
+        """A low estimate of all the artifacts' size, so that no job is refused for room that it would not use."""
         return sum(map(self._expected_bytes, self._budgets))
 
     @property
     def needs(self) -> Needs:
-        """Of all but the artifacts' own room on the disk."""
-        needs = self._planner.needs(self.statistics, self._hessians)
-        further_budgets = (len(self._budgets) - 1) * needs.bookkeeping // _RUNG_SHARE
-        needs = needs.then(Needs(bookkeeping=further_budgets))
+        """To plan and to run every budget. The artifacts' own room on the disk, `output_bytes`, is not in it."""
+        needs = self._planner.needs(self.given_statistics, self.has_hessians)
+        further_budgets = len(self._budgets) - 1
+        needs = needs.then(Needs(bookkeeping=int(further_budgets * needs.bookkeeping * _FURTHER_BUDGET_SHARE)))
         if not self._scorer:
             return needs
         scoring = self._scorer.needs
         trial_bytes = max(self._expected_bytes(budget) for budget in self._budgets if budget.kl)
         # A trial is written on this host, even where there is a cluster.
-        trying = replace(scoring, local_steps=scoring.local_steps + needs.shared_steps)
-        return needs.then(replace(trying, scratch=scoring.scratch + trial_bytes))
+        trial_steps = scoring.local_steps + needs.shared_steps
+        return needs.then(replace(scoring, local_steps=trial_steps, scratch=scoring.scratch + trial_bytes))
 
     def check_budgets(self, resources: Resources) -> None:
+        """Refuses a budget that cannot be met, before a calibration is spent on it."""
         self._planner.check(self._budgets, resources)
 
     def plans(self, statistics: Statistics, resources: Resources) -> list[Plan]:
-        planned = self._planner.measured(self._budgets, statistics, resources)
+        """Measures once, and makes a plan for each budget."""
+        plan_for = self._planner.measure(self._budgets, statistics, resources)
+        return [
+            self._smallest_under_kl(budget, plan_for, statistics, resources) if budget.kl else plan_for(budget)
+            for budget in self._budgets
+        ]
 
-        def quietly(budget: Budget) -> Plan:
+    def _smallest_under_kl(
+        self, budget: Budget, plan_for: Callable[[Budget], Plan], statistics: Statistics, resources: Resources
+    ) -> Plan:
+        def plan_quietly(trial_budget: Budget) -> Plan:
             with without_warnings():
-                return planned(budget)
+                return plan_for(trial_budget)
 
-        def plan_for(budget: Budget) -> Plan:
-            if not budget.kl:
-                return planned(budget)
-            smallest = smallest_plan(budget, quietly, lambda plan: self._measured_kl(plan, statistics, resources))
-            planned(SizedBudget.of(budget, smallest.budget_bytes or 0))  # For its warnings.
-            return smallest
-
-        return list(map(plan_for, self._budgets))
+        smallest = smallest_plan(budget, plan_quietly, lambda plan: self._measured_kl(plan, statistics, resources))
+        plan_for(SizedBudget.of(budget, smallest.budget_bytes or 0))  # Once more, for the winner's warnings.
+        return smallest
 
     def _measured_kl(self, plan: Plan, statistics: Statistics, resources: Resources) -> float:
-        kept = resources.section("Trying sizes", statistics.files.digests)
+        """From the journal, if an earlier run has tried this plan."""
+        trials = resources.section("Trying sizes", statistics.files.digests)
         key = str(plan.signature)
-        if key not in kept.done:
-            kept.add(key, self._tried(plan, statistics, resources))
-        kl = math.inf if kept.done[key] is None else float(kept.done[key])
+        if key not in trials.done:
+            trials.add(key, self._write_and_score(plan, statistics, resources))
+        kl = math.inf if trials.done[key] is None else float(trials.done[key])
         note(f"{plan.budget}: {show_size(plan.bytes or 0)} has a KL of {kl:.3g}")
         return kl
 
-    def _tried(self, plan: Plan, statistics: Statistics, resources: Resources) -> float | None:
-        """Writes the plan's artifact, and scores it."""
+    def _write_and_score(self, plan: Plan, statistics: Statistics, resources: Resources) -> float | None:
+        """The KL divergence of the plan's artifact, which is not kept."""
         assert self._scorer
-        target, scratch = self.target, resources.journal.folder if resources.journal else None
+        target = self.target
+        scratch = resources.journal.folder if resources.journal else None
         with temporary_folder(scratch) as folder, without_warnings():
             trial = Output(folder / f"trial{target.suffix}", type(target), (), force=False)
-            here = replace(resources, journal=None, cluster=None)
-            record = run_plan(plan, target, trial, replace(self._running, cluster=None), here, statistics)
-            first = folder / record.artifacts[0].path if target.suffix else trial.path
-            return self._scorer.score(open_artifact(first), scratch).artifacts[0].kl
+            local_running = replace(self._running, cluster=None)
+            local_resources = replace(resources, journal=None, cluster=None)
+            record = run_plan(plan, target, trial, local_running, local_resources, statistics)
+            artifact_path = folder / record.artifacts[0].path if target.suffix else trial.path
+            return self._scorer.score(open_artifact(artifact_path), scratch).artifacts[0].kl

@@ -18,6 +18,7 @@ from ..planning.request import PlanOptions
 from ..runtime.errors import InputError, TensorRollError
 from ..runtime.files import file_named, partial_of, scratch_of, stamp
 from ..runtime.jobs import Resources
+from ..runtime.journal import Facts
 from ..runtime.needs import Needs
 from ..runtime.observer import note
 from ..statistics import Statistics
@@ -50,20 +51,21 @@ def quantize(
     With `calibrated` or `text` files, `calibrate` runs first, on about `tokens`. Its statistics are not kept.
     """
     budgets = [budgets] if isinstance(budgets, Budget) else budgets
-    paths, options, running = output_paths(output, budgets), options or PlanOptions(), running or RunOptions()
+    options, running = options or PlanOptions(), running or RunOptions()
+    paths = output_paths(output, budgets)
     kind = target_for(paths[0], options.target)
     if kind.suffix:
-        file_named(output)
+        file_named(output)  # Refuses a name that can only be a folder's.
     options = replace(options, target=kind.name)
-    calibrating = calibration_asked(options, calibrated, text, tokens)
+    calibration_options = calibration_asked(options, calibrated, text, tokens)
     model = open_model(model, revision=options.revision, lora=options.lora)
-    outputs = claimed_outputs(paths, model, options, calibrating, running.force)
+    outputs = claimed_outputs(paths, model, options, calibration_options, running.force)
     resources = running.resources()
     with _recording_failure(paths, model, options, running):
-        job = Quantization(model, budgets, options, running, resources, calibrating)
+        job = Quantization(model, budgets, options, running, resources, calibration_options)
     with job:
         records = job.write(outputs)
-    if not (calibrating or options.statistics_files.paths):
+    if not (calibration_options or options.statistics_files.paths):
         _suggest_calibration(model, records)
     return records
 
@@ -71,6 +73,7 @@ def quantize(
 def calibration_asked(
     options: PlanOptions, calibrated: bool, text: Texts, tokens: int | None
 ) -> CalibrationOptions | None:
+    """None if no calibration is asked for. Refuses flags that contradict one another."""
     if not (calibrated or text):
         if tokens is not None:
             raise InputError("--tokens is the amount of calibration; add --calibrate or --text, or leave it out")
@@ -82,18 +85,27 @@ def calibration_asked(
 
 
 def claimed_outputs(
-    paths: Sequence[Path], model: Model, options: PlanOptions, calibrating: CalibrationOptions | None, force: bool
+    paths: Sequence[Path],
+    model: Model,
+    options: PlanOptions,
+    calibration_options: CalibrationOptions | None,
+    force: bool,
 ) -> list[Output]:
-    texts = text_files(calibrating.texts) if calibrating else []
+    """Refuses a path that is an input or, without `force`, that holds something that we did not write."""
+    texts = text_files(calibration_options.texts) if calibration_options else []
     inputs = [*model.checkpoint.files(), *options.statistics_files.paths, *texts]
     outputs = [Output(path, target_kind(model, options), inputs, force) for path in paths]
-    for output in outputs if options.split_size else ():
-        output.check_split()
+    if options.split_size:
+        for output in outputs:
+            output.check_split()
     return outputs
 
 
 class Quantization(ExitStack):
-    """From a model to an artifact for each budget. It reads no weight until `write` has checked what it needs."""
+    """From a model to an artifact for each budget. It reads no weight until `write` has checked what it needs.
+
+    Closing it frees the model that --max-kl scores its trials against.
+    """
 
     def __init__(
         self,
@@ -102,68 +114,86 @@ class Quantization(ExitStack):
         options: PlanOptions,
         running: RunOptions,
         resources: Resources,
-        calibrating: CalibrationOptions | None,
+        calibration_options: CalibrationOptions | None,
     ) -> None:
         super().__init__()
         self._model, self._budgets, self._options = model, budgets, options
-        self._running, self._resources, self._calibrating = running, resources, calibrating
+        self._running, self._resources = running, resources
+        self._calibration_options = calibration_options
         self._converter = converter_for(model, options)
-        # What the converter writes is the planner's model, so that one has to wait.
+        # With a converter, it is the converter's file that is planned, and that is not written yet.
         self._planning = None if self._converter else self._planning_for(model)
         self._calibration: Calibration | None = None
-        if calibrating:
-            self._calibration = calibration_of(model, calibrating, running, resources)
+        if calibration_options:
+            self._calibration = calibration_of(model, calibration_options, running, resources)
 
-    def _planning_for(self, model: Model) -> Planning:
-        calibrating = self._calibrating is not None
-        planning = Planning(model, self._budgets, self._options, self._running, self._resources, calibrating)
-        return self.enter_context(planning)
-
-    def needs(self, has_statistics: bool) -> Needs:
-        """`has_statistics` says that an earlier run has calibrated."""
+    def needs(self, already_calibrated: bool) -> Needs:
+        """The memory and the disk for all its steps. Those of planning are left out until the model is converted."""
         needs = Needs(files=converted_bytes(self._model) if self._converter else 0)
-        if self._calibration and not has_statistics:
+        if self._calibration and not already_calibrated:
             needs = needs.then(self._calibration.needs)
         if self._planning:
             needs = needs.then(self._planning.needs).then(Needs(files=self._planning.output_bytes))
         return needs
 
-    def write(self, outputs: Sequence[Output], kept_statistics: Path | None = None) -> list[Record]:
-        """`kept_statistics` is a lasting place for them. If they are there, they are not measured again."""
-        paths, options = [output.path for output in outputs], self._options
-        asked = options.deciding_flags(self._budgets) | (self._calibrating.flags if self._calibrating else {})
-        inputs, scratch = files_of(self._model, *options.statistics_files.paths), scratch_of(paths[0])
-        measured_path = kept_statistics or scratch / "model.stats"
-        has_statistics = bool(kept_statistics and kept_statistics.exists())
-        begun = [*map(partial_of, [*paths[1:], measured_path]), scratch]
-        recording_failure = _recording_failure(paths, self._model, options, self._running)
-        with working(self._running, inputs, paths, asked, self._resources) as each, recording_failure:
-            first = each[0]
-            self.needs(has_statistics).check(first, begun)
-            calibration = None if has_statistics else self._calibration
+    def write(self, outputs: Sequence[Output], lasting_statistics: Path | None = None) -> list[Record]:
+        """Checks, converts, calibrates, plans, and then runs a plan for each output.
+
+        With `lasting_statistics`, calibration writes to that file instead of a scratch one, or is skipped if it exists.
+        """
+        paths = [output.path for output in outputs]
+        scratch = scratch_of(paths[0])
+        statistics_path = lasting_statistics or scratch / "model.stats"
+        already_calibrated = bool(lasting_statistics and lasting_statistics.exists())
+        calibration = None if already_calibrated else self._calibration
+        leftovers = [*map(partial_of, [*paths[1:], statistics_path]), scratch]
+        inputs = files_of(self._model, *self._options.statistics_files.paths)
+
+        with (
+            working(self._running, inputs, paths, self._deciding_flags, self._resources) as resources_by_output,
+            _recording_failure(paths, self._model, self._options, self._running),
+        ):
+            resources = resources_by_output[0]  # The first output's journal keeps the work that all of them share.
+            self.needs(already_calibrated).check(resources, leftovers)
             if calibration:
                 calibration.check_texts()
+
             if not self._planning:
-                self._planning = self._planning_for(self._converted(scratch / "converted.gguf", first))
-                self.needs(has_statistics).check(first, begun)
+                self._planning = self._planning_for(self._convert(scratch / "converted.gguf", resources))
+                self.needs(already_calibrated).check(resources, leftovers)
             planning = self._planning
-            scratch.mkdir(exist_ok=True)
+
+            if planning.has_hessians:
+                scratch.mkdir(exist_ok=True)
             if calibration:
-                planning.check_budgets(first)
-                calibration.write(measured_path, first)
+                planning.check_budgets(resources)
+                calibration.write(statistics_path, resources)
 
             # Each factor serves the measuring and every output. The outputs have the first claim on the disk.
             cache = FactorCache(scratch.absolute(), spare_bytes=2 * planning.output_bytes)
-            files = StatisticsFiles.at(measured_path) if self._calibration else options.statistics_files
+            files = StatisticsFiles.at(statistics_path) if self._calibration else self._options.statistics_files
             statistics = Statistics(planning.target.model, files, cache)
-            plans = planning.plans(statistics, first)
+            plans = planning.plans(statistics, resources)
             self.close()
+
+            # A plan is large, so each is let go once it has run.
             return [
-                run_plan(plans.pop(0), planning.target, output, self._running, resources, statistics)
-                for output, resources in zip(outputs, each, strict=True)
+                run_plan(plans.pop(0), planning.target, output, self._running, output_resources, statistics)
+                for output, output_resources in zip(outputs, resources_by_output, strict=True)
             ]
 
-    def _converted(self, path: Path, resources: Resources) -> Model:
+    @property
+    def _deciding_flags(self) -> Facts:
+        """An earlier run's work is resumed only if these were the same."""
+        calibration_flags = self._calibration_options.flags if self._calibration_options else {}
+        return self._options.deciding_flags(self._budgets) | calibration_flags
+
+    def _planning_for(self, model: Model) -> Planning:
+        will_calibrate = self._calibration_options is not None
+        planning = Planning(model, self._budgets, self._options, self._running, self._resources, will_calibrate)
+        return self.enter_context(planning)
+
+    def _convert(self, path: Path, resources: Resources) -> Model:
         assert self._converter
         return converted(self._model, self._converter, path, conversion_section(self._converter, resources))
 
@@ -172,16 +202,16 @@ class Quantization(ExitStack):
 def _recording_failure(
     paths: Sequence[Path], model: Model, options: PlanOptions, running: RunOptions
 ) -> Iterator[None]:
-    """For a failure before there were ops. A run writes its own record."""
-    records = [*map(record_path, paths), *map(failure_path, paths)]
-    earlier = list(map(stamp, records))
+    """Writes OUT.failed.json for a failure before there were ops. A run writes its own, and bad input gets none."""
+    record_paths = [*map(record_path, paths), *map(failure_path, paths)]
+    stamps_before = list(map(stamp, record_paths))
     try:
         yield
     except TensorRollError as error:
-        recorded = earlier != list(map(stamp, records))
-        if not (recorded or isinstance(error, InputError)):
-            asked = running.backend, running.settings
-            backend = "auto" if weighs_work(*asked) else settled(*asked)
+        already_recorded = stamps_before != list(map(stamp, record_paths))
+        if not (already_recorded or isinstance(error, InputError)):
+            depends_on_work = weighs_work(running.backend, running.settings)
+            backend = "auto" if depends_on_work else settled(running.backend, running.settings)
             record = Record.unplanned(str(options.target), model.source, backend, str(error))
             for path in paths:
                 with suppress(OSError, TensorRollError):
@@ -193,5 +223,5 @@ def _suggest_calibration(model: Model, records: Sequence[Record]) -> None:
     """At 8 bits and more, too little is lost for calibration to be worth its time."""
     lossy = any(share.bytes < share.weights for record in records for share in record.formats.values())
     if lossy and model.is_language_model:
-        how = "`calibrate` on the checkpoint, and --stats," if not model.runs_in_transformers else "--calibrate"
+        how = "--calibrate" if model.runs_in_transformers else "`calibrate` on the checkpoint, and --stats,"
         note(f"{how} would add error feedback and a measured mix, which often halve the loss at the same size")

@@ -14,7 +14,7 @@ from ..sources.private import without_private
 from ..sources.side_files import cleaned
 from ..targets import open_artifact
 from ..targets.restored import RestoredFolderTarget
-from .run import lowered
+from .run import prepared_run
 
 
 def restore(artifact: str | Path, output: str | Path, running: RunOptions | None = None) -> Record:
@@ -33,7 +33,7 @@ def restore(artifact: str | Path, output: str | Path, running: RunOptions | None
         refuse_damaged(opened, resources, header_only=True)
         files = {name: cleaned(name, opened.carried_file(name)) for name in opened.carried} if to_folder else None
         ir, stored = restoring_ir(opened.path, opened.restorables(), without_private(opened.restored_metadata()), files)
-        ready = lowered(ir, target_of_ir(ir, stored), place, running, resources)
+        ready = prepared_run(ir, target_of_ir(ir, stored), place, running, resources)
         refuse_damaged(opened, resources)
         record = ready.execute()
     if files is not None and "config.json" not in files:

@@ -43,7 +43,7 @@ def run(
         implied = target_for(place.path, named) if named else implied_target(place.path)
         if isinstance(work, Plan):
             return run_plan(work, target_of_plan(work, model, implied), place, running, resources)
-        return lowered(work, target_of_ir(work, model, implied), place, running, resources).execute()
+        return prepared_run(work, target_of_ir(work, model, implied), place, running, resources).execute()
 
 
 def run_plan(
@@ -54,13 +54,13 @@ def run_plan(
     resources: Resources,
     statistics: Statistics | None = None,
 ) -> Record:
-    """`statistics` are those that the plan was made with, if they are still open."""
+    """Compiles, lowers and executes. `statistics` are those that the plan was made with, if they are still open."""
     target = target.with_options(plan.target_options)
     ir = compile_plan(plan, target, resources)
-    return lowered(ir, target, output, running, resources, statistics).execute(Planned.of(plan, ir))
+    return prepared_run(ir, target, output, running, resources, statistics).execute(Planned.of(plan, ir))
 
 
-def lowered(
+def prepared_run(
     ir: Ir,
     target: Target,
     output: Output,
@@ -68,6 +68,7 @@ def lowered(
     resources: Resources,
     statistics: Statistics | None = None,
 ) -> Run:
+    """Picks a back end and lowers the IR to it. Nothing is written until the run is executed."""
     workers_choose = bool(running.cluster) and backend_name(running.backend) == "auto" and running.device is None
     backend = "cpu" if workers_choose else backend_for(ir, target.model, running.backend, running.settings)
     program = lower_ir(ir, target, backend)

@@ -76,6 +76,7 @@ class Calibration:
         )
 
     def check_texts(self) -> None:
+        """Reads and tokenizes them, so that a bad one is refused before the long work."""
         _ = self._tokens
 
     @cached_property
@@ -99,11 +100,11 @@ class Calibration:
         return max(steps if self._texts else [*steps, sizes.writing(self._sequences)])
 
     def write(self, output: Path, resources: Resources, place: Claim | None = None) -> StatisticsManifest:
-        """`place` is checked once more before the file takes it."""
+        """Runs the model, and writes its statistics. `place` is checked once more before the file takes its name."""
         journal, network, memory = resources.journal, self._network, resources.memory
         assert journal, "its place in the work is kept there"
-        foreseen = self._largest_step(self._sizes)
-        room, digests = claim(memory, foreseen), checked_digests(network, resources)
+        estimated = self._largest_step(self._sizes)
+        room, digests = claim(memory, estimated), checked_digests(network, resources)
         facts = {"the text": digest(self._tokens.cpu().numpy()), "the precision": str(network.dtype)}
         kept = journal.section("Calibrating", facts, as_asked=False)
         if kept.done.get("finished") == stamp(output):
@@ -112,7 +113,7 @@ class Calibration:
             network.trace()
             network.narrow()
         traced = self._largest_step(self._sizes)
-        room = claim(memory, traced) if traced > foreseen else room
+        room = claim(memory, traced) if traced > estimated else room
         ends = (network.weights.sources(name) for name in (network.embedding, network.head))
         tied = len({digests[tensor.name] for sources in ends for tensor in sources}) == 1
         manifest = self._manifest(digests, tied)
@@ -125,12 +126,13 @@ class Calibration:
             if not (all(writer.keep(name, MatrixEntry(**kept.done[name])) for name in earlier) and progress.resume()):
                 warn(f"what an earlier run left of {output} is damaged, so calibration starts afresh")
             for matrix in self._sweep(progress, room).statistics(tied):
-                name, each = self._name(matrix.name, matrix.number), window_rows(matrix.values.shape)
-                prints = fingerprints(band.float().cpu().numpy() for band in torch.split(matrix.values, each))
+                name = self._name(matrix.name, matrix.number)
+                bands = torch.split(matrix.values, window_rows(matrix.values.shape))
+                prints = fingerprints(band.float().cpu().numpy() for band in bands)
                 kept.add(name, writer.add(name, matrix.statistics, prints).as_json())
                 if not matrix.reached and "expert" in name:
                     idle.append(name)
-                del matrix
+                del matrix, bands
             if place:
                 place.check([output])
         kept.add("finished", stamp(output))
@@ -150,7 +152,7 @@ class Calibration:
         rows, width = network.shapes[network.embedding]
         tables = [network.embedding] if tied else [network.embedding, network.head]
         stacks = dict.fromkeys(tables, Stack(1, (rows, width))) | network.stacks
-        each = {self._name(name, at): stack for name, stack in stacks.items() for at in range(stack.length)}
+        by_name = {self._name(name, at): stack for name, stack in stacks.items() for at in range(stack.length)}
         return StatisticsManifest(
             model=source.name,
             revision=source.revision,
@@ -158,9 +160,9 @@ class Calibration:
             tokens=self._tokens.numel(),
             matrices={
                 name: MatrixEntry(weights=digests.get(name, ""), shape=stack.shape, rank=stack.rank)
-                for name, stack in each.items()
+                for name, stack in by_name.items()
             },
-            others={name: digest for name, digest in digests.items() if name not in each},
+            others={name: digest for name, digest in digests.items() if name not in by_name},
             settings=self._model.description("calibrated").settings,
         )
 

@@ -85,7 +85,11 @@ def working(
     asked: Facts | None = None,
     resources: Resources | None = None,
 ) -> Iterator[list[Resources]]:
-    """Gives the resources for each output, each with its journal. With no output, it gives one set without."""
+    """Locks the outputs, opens a journal for each, and connects to any cluster.
+
+    It gives one `Resources` for each output or, with no output, one that has no journal. `asked` is the flags that
+    must be the same for an earlier run's work to be resumed.
+    """
     resources = resources or running.resources()
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # Its last bits depend on how many threads it has.

@@ -22,6 +22,8 @@ from .sensitivity import sensitivity
 
 @dataclass(frozen=True)
 class Losses:
+    """One tensor's loss in each format, and the statistics that it was measured with."""
+
     by_format: dict[RowFormat, float]
     reference: StatisticsRef | None
     note: str | None
@@ -92,7 +94,7 @@ def measure_losses(
 
 
 def _whole_losses(parameters: Sequence[Parameter], measurements: Sequence[Measurement]) -> list[float]:
-    """Of leaving each tensor out. One whose statistics are too thin is taken to be like the typical one."""
+    """The loss of zeroing each tensor. A tensor whose statistics are too thin is taken to be a typical one."""
     layers = max(parameter.layer or 0 for parameter in parameters) + 1
     tied = all(parameter.role != HEAD for parameter in parameters)
     priors = [sensitivity(parameter, layers, tied) for parameter in parameters]

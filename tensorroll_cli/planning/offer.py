@@ -33,9 +33,10 @@ class Offer:
         for place, parameter in enumerate(self.kept):
             groups[target.together(parameter) or place].append(parameter)
         self.groups = list(groups.values())
-        """Of the parameters that share a format."""
+        """The parameters in a group must share a format."""
         self.weights = sum(math.prod(parameter.shape) for parameter in self.kept)
-        self.limit, self.allowed = budget.limit(self.weights), dict[str, Candidates]()
+        self.limit = budget.limit(self.weights)
+        self.allowed: dict[str, Candidates] = {}
         for group in self.groups:
             names = [parameter.source.name for parameter in group]
             copies = [copy.source.name for copy in self.merged if copy.twin in names]
@@ -87,7 +88,7 @@ class Offer:
         self.allowed[name] = self.allowed[name]._replace(formats=[format.name for format in formats])
 
     def _holds(self, bits: float) -> bool:
-        """Whether the budget lets every tensor have that many, or its narrowest format if that has more."""
+        """Whether the budget lets every tensor have `bits` a weight, or its narrowest format if that has more."""
         sizes = (bits * math.prod(parameter.stored_shape) / 8 for parameter in self.kept)
         return self.limit is not None and sum(map(max, self._least_sizes, sizes)) <= self.limit - self.fixed_bytes
 

@@ -30,12 +30,12 @@ _PLAIN_REACH, _REACH_WITH_STATISTICS = 1, 2
 
 
 class FlatPlanner(Planner):
-    def __init__(self, target: FlatTarget, asked: FormatOptions, measure: Measure) -> None:
-        self._target, self._asked, self._measure = target, asked, measure
+    def __init__(self, target: FlatTarget, asked: FormatOptions, encode_sample: Measure) -> None:
+        self._target, self._asked, self._encode_sample = target, asked, encode_sample
         self._rules = Rules(asked, target)
         self._scans: dict[str, Scan] = {}
         if not target.parameters:
-            target.model.language("planned")
+            target.model.language("planned")  # Refuses an unknown family, and says why.
         target.fixed_bytes(target.parameters, None)  # Refuses a header that cannot be written.
 
     @property
@@ -65,20 +65,20 @@ class FlatPlanner(Planner):
         for budget in budgets:
             self._offers(budget, has_statistics=True)
 
-    def measured(
+    def measure(
         self, budgets: Sequence[Budget], statistics: Statistics, resources: Resources
     ) -> Callable[[Budget], Plan]:
         self._scan(resources)
         kept = [parameter for parameter in self._target.parameters if not is_copy_of_twin(parameter, self._scans)]
         statistics.match(self._scans, [parameter for parameter in kept if parameter.role.matrix], resources)
         has_statistics = bool(statistics.files.paths)
-        ladder = {budget: self._offers(budget, has_statistics) for budget in budgets}
-        every_offer = [offer for offers in ladder.values() for offer in offers]
+        offers_by_budget = {budget: self._offers(budget, has_statistics) for budget in budgets}
+        every_offer = [offer for offers in offers_by_budget.values() for offer in offers]
         formats = [{format for offer in every_offer for format in offer.formats(parameter)} for parameter in kept]
-        losses = measure_losses(kept, formats, statistics, self._measure, resources)
+        losses = measure_losses(kept, formats, statistics, self._encode_sample, resources)
 
         def plan(budget: Budget) -> Plan:
-            offers = ladder.get(budget) or self._offers(budget, has_statistics)
+            offers = offers_by_budget.get(budget) or self._offers(budget, has_statistics)
             offer, solution = min(((offer, offer.solved(losses)) for offer in offers), key=_loss_with_padding)
             return explained_plan(offer, solution, losses, self._scans, statistics)
 

@@ -20,26 +20,29 @@ _FULL, _FULL_PRESET = 0.99, 0.97
 
 
 class Planner(ABC):
-    """One is made without reading any weight."""
+    """Making one reads no weight."""
 
     @property
     @abstractmethod
     def least_weights(self) -> int:
-        """That the artifact will hold, if all that may be tied is."""
+        """How many weights the artifact will hold, if every tensor that may be a tied copy proves to be one."""
 
     @abstractmethod
     def needs(self, statistics: Statistics, hessians: bool) -> Needs:
-        """To plan for one budget and to run that plan. The Hessians may be yet to come."""
+        """To plan for one budget and to run that plan. `hessians` says that there are some, or that there will be."""
 
     @abstractmethod
     def check(self, budgets: Sequence[Budget], resources: Resources) -> None:
         """Refuses what planning would, before a calibration is spent on it."""
 
     @abstractmethod
-    def measured(
+    def measure(
         self, budgets: Sequence[Budget], statistics: Statistics, resources: Resources
     ) -> Callable[[Budget], Plan]:
-        """What plans each of these, from one measurement. One that has no size stands for every size."""
+        """Measures the candidates that these budgets need, and returns a function that plans one of them.
+
+        If a --max-kl is among them, every candidate is measured, and the function takes any size.
+        """
 
 
 def measuring_section(statistics: Statistics, resources: Resources) -> Section:
@@ -48,10 +51,14 @@ def measuring_section(statistics: Statistics, resources: Resources) -> Section:
 
 
 class Solution(NamedTuple):
+    """The candidates that the solver picked under one budget."""
+
     items: list[list[Cost]]
     """For each thing that is decided, what its candidates cost."""
     picks: list[int]
+    """An index into each item."""
     fixed_bytes: int
+    """What the file takes whatever is picked, such as its header."""
     limit: int | None
 
     @classmethod

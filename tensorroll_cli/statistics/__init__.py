@@ -47,14 +47,14 @@ class Statistics:
         return self._measured is not None
 
     def match(self, scans: Mapping[str, Scan], matrices: Sequence[Parameter], resources: Resources) -> None:
-        """Before `reference_for`. Refuses those of another model."""
+        """Finds these matrices in the files, as `reference_for` needs. Refuses another model's statistics."""
         if self._imatrix:
             self._imatrix.check(self._model)
         if self._measured:
             self._measured.match(scans, matrices, resources)
 
     def reference_for(self, parameter: Parameter) -> StatisticsRef | None:
-        """To the best source that has the matrix."""
+        """Where the matrix's statistics are: in the first of the three sources that has it."""
         for source in (self._measured, self._imatrix, self._gains):
             if source and (reference := source.reference_for(parameter)):
                 return reference
@@ -74,7 +74,10 @@ class Statistics:
     def importance(
         self, reference: StatisticsRef | None, shape: tuple[int, ...], group: int | None = None
     ) -> MatrixImportance:
-        """For formats that round rows. `group` is their `ordered_in`."""
+        """What an encoder takes: a Hessian's factor, or a weight for each column.
+
+        `group` is the format's `ordered_in`: the longest run of columns that error feedback must keep together.
+        """
         if reference is None:
             return MatrixImportance(None)
         matrix, padding = as_matrix(shape), reference.padding
@@ -87,11 +90,11 @@ class Statistics:
         if not (self._cache and self._measured and isinstance(reference, MeasuredRef)):
             return self._read(reference, matrix).importance(group)
         key = self._measured.digest, reference.as_json(), matrix, group
-        made = self._cache.get(key)
-        if made is None:
-            made = self._read(reference, matrix).importance(group)
-            self._cache.put(key, made)
-        return made
+        importance = self._cache.get(key)
+        if importance is None:
+            importance = self._read(reference, matrix).importance(group)
+            self._cache.put(key, importance)
+        return importance
 
     def metric(self, reference: StatisticsRef | None, shape: tuple[int, ...]) -> ErrorMetric | None:
         """For a part of a tensor in the roll container. None where the calibration is too thin."""

@@ -34,10 +34,10 @@ class FactorCache:
             return MatrixImportance(Factor(**fields), shares, note)
         return None
 
-    def put(self, key: object, made: MatrixImportance) -> None:
-        if not isinstance(made.importance, Factor):
+    def put(self, key: object, factored: MatrixImportance) -> None:
+        if not isinstance(factored.importance, Factor):
             return
-        fields = vars(made.importance) | {"shares": made.shares, "note": made.note}
+        fields = vars(factored.importance) | {"shares": factored.shares, "note": factored.note}
         arrays: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
         size, unfinished = sum(np.asarray(value).nbytes for value in arrays.values()), self._path(uuid4())
         with suppress(OSError):

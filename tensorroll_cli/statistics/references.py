@@ -37,7 +37,7 @@ class StatisticsFiles(Document):
 
 
 class _Placement(Document):
-    """How the matrix that is encoded lies to the one that the statistics speak of."""
+    """How the matrix that is encoded differs in layout from the one that the statistics describe."""
 
     tensor: str | None = None
     """For forms: the source tensor that they speak of, `transposed` or not, and the `slices` of it in use."""

@@ -28,6 +28,8 @@ _EVEN_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Decider:
+    """Makes a plan for any budget, from one measurement."""
+
     target: TreeTarget
     statistics: Statistics
     scans: Mapping[str, Scan]
@@ -66,7 +68,7 @@ class Decider:
         return solution.plan(budget, self.target, self.statistics, in_order, self._weights)
 
     def _rule_for(self, band: Band) -> str | None:
-        """Where one has decided, and not the solver."""
+        """The reason, where a rule has decided and not the solver."""
         if band.search:
             return band.search.why
         return why_exact(band.tensor, self.scans[band.tensor.name]) or "it was asked for"

@@ -82,11 +82,11 @@ class RollPlanner(Planner):
 
     def check(self, budgets: Sequence[Budget], resources: Resources) -> None:
         """Its smallest size is known only once it has been measured."""
-        plan_for = self.measured(budgets, Statistics(self._target.model), resources)
+        plan_for = self.measure(budgets, Statistics(self._target.model), resources)
         for budget in budgets:
             plan_for(budget)
 
-    def measured(
+    def measure(
         self, budgets: Sequence[Budget], statistics: Statistics, resources: Resources
     ) -> Callable[[Budget], Plan]:
         scans = scan(self._tensors, resources)
@@ -102,10 +102,10 @@ class RollPlanner(Planner):
 
         # Only --type changes what is measured.
         by_type = {type_name: bands_under(type_name) for type_name in dict.fromkeys(budget.type for budget in budgets)}
-        many = min(sum(bool(band.search) for band in listed) for listed in by_type.values()) > _MANY_BANDS
+        many_bands = min(sum(bool(band.search) for band in listed) for listed in by_type.values()) > _MANY_BANDS
         measuring = Jobs[Band](
             "Measuring",
-            Measurer(self._target, copies, references, statistics, self._kernels, many),
+            Measurer(self._target, copies, references, statistics, self._kernels, many_bands),
             key=lambda band: band.key,
             size=lambda band: band.tensor.bytes * band.weights // max(math.prod(band.tensor.shape), 1),
             footprint=lambda band: band_footprint(
