@@ -25,7 +25,7 @@ from ..runtime.needs import Needs
 from ..runtime.observer import note, warn
 from ..runtime.text import without_surrogates
 from ..targets import open_artifact
-from ..targets.artifact import AGAINST
+from ..targets.artifact import OtherModelError
 from ..targets.target import Target
 from .calibrate import Texts, text_paths
 from .evaluate import scorer_for
@@ -148,8 +148,8 @@ def _rows_to_compare(paths: Sequence[str | Path], scorer: Scorer) -> dict[Path, 
     for artifact in map(open_artifact, map(Path, paths)):
         try:
             scorer.check(artifact)
-        except InputError as error:
-            raise InputError(str(error).replace(AGAINST, "give --compare a file of this model")) from error
+        except OtherModelError as error:
+            raise InputError(f"{error.cause}; give --compare a file of this model") from error
         name = artifact.path.absolute().name
         files = (
             File(path=f"part{number}", bytes=file.stat().st_size, sha256=sha256_of(file))

@@ -17,7 +17,7 @@ from ..runtime.needs import Needs
 from ..runtime.observer import stage
 from ..sources.checkpoint import Checkpoint
 from ..sources.gguf.checkpoint import GgufCheckpoint
-from ..targets.artifact import AGAINST, Artifact
+from ..targets.artifact import Artifact, OtherModelError
 from .chat_template import ChatTemplate
 from .corpus import MOST_CHARACTERS_A_TOKEN, sample
 from .scores import DEFAULT_TEXT, LENGTH, SEQUENCES, Evaluation, Score, Scorer, default_text
@@ -154,4 +154,4 @@ def _check_shapes(artifact: Artifact, source: Checkpoint) -> None:
     shapes = {name: tensor.shape for name, tensor in source.stored.items()}
     for tensor in artifact.stored_tensors():
         if shapes.get(tensor.name) != tensor.shape:
-            raise InputError(f"{artifact.path}: the source has no {tensor.name} of that shape; {AGAINST}")
+            raise OtherModelError(f"{artifact.path}: the source has no {tensor.name} of that shape")

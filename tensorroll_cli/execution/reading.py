@@ -14,12 +14,11 @@ from ..ir.verifier import value_types
 from ..models import Model
 from ..models.families.base import Family
 from ..models.parameters import HEAD, Parameter, View
-from ..runtime.errors import InputError
 from ..sources.scan import window_rows, windows
 from ..sources.tensor import ARRAY_TYPES, Tensor, as_matrix, widened
 from ..sources.windows import spans_of
 from ..statistics import Statistics
-from ..targets.artifact import AGAINST, Artifact, Restorable
+from ..targets.artifact import Artifact, OtherModelError, Restorable
 from .evaluator import Evaluator
 from .operations import Operations
 from .pieces import Piece, PieceTrace, make_schedule
@@ -54,7 +53,7 @@ class RestoredWeights:
                 return stored, tensor is not source
         if self._language and parameter.role == HEAD and parameter.name not in self._stored:
             return self._holder(self._language.embedding)
-        raise InputError(f"{self.artifact.path}: it has no {source.name} of the shape {list(source.shape)}; {AGAINST}")
+        raise OtherModelError(f"{self.artifact.path}: it has no {source.name} of the shape {list(source.shape)}")
 
     def of(self, tensor: Tensor) -> Floats:
         """The values that stand for a tensor of the checkpoint. If the artifact has no place for it, its own."""

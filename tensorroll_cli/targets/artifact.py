@@ -15,12 +15,18 @@ from ..models.language import LanguageModel
 from ..models.parameters import Padding
 from ..models.steps import Steps, shape_before
 from ..runtime.documents import Document
-from ..runtime.errors import DamagedError, some
+from ..runtime.errors import DamagedError, InputError, some
 from ..sources.file_type import file_type
 from ..sources.tensor import Tensor
 from ..sources.windows import Slices
 
-AGAINST = "give the checkpoint that it was made from with --against"
+
+class OtherModelError(InputError):
+    """An artifact was not made from the model that it is compared with."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; give the checkpoint that it was made from with --against")
+        self.cause = cause
 
 
 class Encoding(NamedTuple):

@@ -23,7 +23,7 @@ from ...sources.gguf.parts import named_parts, read_whole, whole_path
 from ...sources.gguf.tensors import decoded, stored_rows
 from ...sources.gguf.types import ggml_type
 from ...sources.tensor import as_matrix
-from ..artifact import AGAINST, Artifact, Checksums, Encoding, Files, Overhead, Restorable, StoredTensor
+from ..artifact import Artifact, Checksums, Encoding, Files, OtherModelError, Overhead, Restorable, StoredTensor
 from ..origins import KEY, FileTensor, Origins, read_origins, restorables_of
 from . import labels, memory
 from .container import HEADER_CHECKSUM, TENSOR_CHECKSUMS
@@ -124,12 +124,12 @@ class GgufFile(Artifact):
             shape = (part.expert.of, *part.shape) if part.expert else part.shape
             if info is None or self._shape(info) != shape:
                 fault = f"has the shape {list(info.shape)}, not {list(shape)}" if info else "is missing"
-                raise InputError(f"{self.path}: {part.standard_name} {fault}; {AGAINST}")
+                raise OtherModelError(f"{self.path}: {part.standard_name} {fault}")
             encoding = self._encoding(info, part.expert.number if part.expert else None)
             yield Restorable(part.name, "F32", part.shape, (encoding,), part.steps)
         known = {part.standard_name for part in parts}
         if extra := [name for name in self._infos if name.startswith("blk.") and name not in known]:
-            raise InputError(f"{self.path}: the source has no {extra[0]}; {AGAINST}")
+            raise OtherModelError(f"{self.path}: the source has no {extra[0]}")
 
     def differences(self, language: LanguageModel) -> list[str]:
         def differs(stated: object, wanted: object) -> bool:

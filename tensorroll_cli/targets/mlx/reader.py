@@ -14,7 +14,7 @@ from ...runtime.documents import parse, read_json
 from ...runtime.errors import InputError
 from ...sources.safetensors.file import own_metadata
 from ...sources.tensor import Tensor
-from ..artifact import AGAINST, Files, Restorable
+from ..artifact import Files, OtherModelError, Restorable
 from ..folder.reader import Folder
 from ..origins import KEY, FileTensor, read_origins, restorables_of
 from .modules import MlxModule, Scheme, modules_of
@@ -74,7 +74,7 @@ class MlxFolder(Folder):
             shape = (part.expert.of, *part.shape) if part.expert else part.shape
             if module is None or [n for n in module.shape if n > 1] != [n for n in shape if n > 1]:
                 cause = f"has the shape {list(module.shape)}, not {list(shape)}" if module else "is missing"
-                raise InputError(f"{self.path}: {name} {cause}; {AGAINST}")
+                raise OtherModelError(f"{self.path}: {name} {cause}")
             encoding = module.matrix(part.expert.number if part.expert else None, shape)
             amount = added.get(part.source.name)
             steps = (*part.steps, Raised(amount)) if amount else part.steps
