@@ -17,19 +17,21 @@ if(TENSORROLL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native cpu/module.cpp cpu/container_module.cpp)
+nanobind_add_module(_native cpu/module.cpp cpu/container_module.cpp cpu/operators_module.cpp cpu/operators.cpp)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(cpu/operators.cpp PROPERTIES COMPILE_OPTIONS ${OPTIMIZE})
 
 # One build of the kernels an instruction set; the module picks among them at run time.
 # Fused multiply-add stays off, so that all of them write the same bytes; only products may use it.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp cpu/dense.cpp)
+  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp cpu/dense.cpp cpu/packed.cpp)
   target_compile_definitions(kernels_${name} PRIVATE TENSORROLL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE
     ${OPTIMIZE} -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-set_source_files_properties(cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(cpu/gemm.cpp cpu/packed.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 add_instruction_set(plain -DTENSORROLL_PLAIN)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

@@ -1,4 +1,4 @@
-// What the two parts of tensorroll_cli._native share: picking an instruction set, and refusing a call.
+// What the parts of tensorroll_cli._native share: picking an instruction set, and refusing a call.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,7 +10,7 @@
 
 #include <stdexcept>
 
-#include "container.h"
+#include "packed.h"
 
 namespace nb = nanobind;
 
@@ -28,6 +28,7 @@ struct Build {
     Multiply* multiply;
     const RunKernels& runs;
     const DenseKernels& dense;
+    const PackedKernels& packed;
 };
 
 // Fastest first.
@@ -35,13 +36,13 @@ inline std::vector<Build> usable_builds() {
     std::vector<Build> usable;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512, dense_avx512});
+        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512, dense_avx512, packed_avx512});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2, dense_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2, dense_avx2, packed_avx2});
 #elif defined(__aarch64__)
-    usable.push_back({neon, groups_neon, multiply_neon, runs_neon, dense_neon});
+    usable.push_back({neon, groups_neon, multiply_neon, runs_neon, dense_neon, packed_neon});
 #endif
-    usable.push_back({plain, groups_plain, multiply_plain, runs_plain, dense_plain});
+    usable.push_back({plain, groups_plain, multiply_plain, runs_plain, dense_plain, packed_plain});
     return usable;
 }
 
@@ -53,5 +54,6 @@ inline Build find_build(const std::string& instruction_set) {
 }
 
 void bind_container(nb::module_& module);
+void bind_operators(nb::module_& module);
 
 }  // namespace tensorroll

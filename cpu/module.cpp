@@ -135,4 +135,5 @@ NB_MODULE(_native, module) {
     module.def("multiply", multiply, "instruction_set"_a, "format"_a, "activations"_a, "blocks"_a, "out"_a.noconvert());
     module.def("scan", scan, "values"_a, "dtype"_a);
     bind_container(module);
+    bind_operators(module);
 }

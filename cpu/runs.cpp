@@ -1,5 +1,5 @@
 // The loops around the roll container's kernels. Compiled once an instruction set, named by TENSORROLL_SET.
-#include "container.h"
+#include "books.h"
 #include "in_order.h"
 #include "turning.h"
 
@@ -9,37 +9,6 @@
 namespace {
 
 using namespace tensorroll;
-
-#if TENSORROLL_LANES >= 8
-
-// A short table is kept in vectors, and a level is a shuffle of those.
-template <int Vectors> struct ShuffledBook : Codebook {
-    Floats table[Vectors] = {};
-
-    explicit ShuffledBook(const Codebook& book) : Codebook(book) { memcpy(table, levels, sizeof(float) * count); }
-
-    template <int First = 0, int Count = Vectors> LANE_FN Floats level(Words index) const {
-#if TENSORROLL_LANES == 16
-        if constexpr (Count == 2) return _mm512_permutex2var_ps(table[First], (__m512i)index, table[First + 1]);
-#else
-        if constexpr (Count == 1) return _mm256_permutevar8x32_ps(table[First], (__m256i)index);
-#endif
-        else return (SignedWords)index < (First + Count / 2) * kLanes ? level<First, Count / 2>(index) : level<First + Count / 2, Count / 2>(index);
-    }
-};
-
-#endif
-
-template <class Call> void with_book(const Levels& levels, Call call) {
-    const Codebook book{levels.levels, levels.count, levels.run_bytes};
-#if TENSORROLL_LANES >= 8
-    if (book.count <= 2 * kLanes) return call(ShuffledBook<2>(book));
-    if (book.count <= 4 * kLanes) return call(ShuffledBook<4>(book));
-    if (book.count <= 8 * kLanes) return call(ShuffledBook<8>(book));
-    if (book.count <= 16 * kLanes) return call(ShuffledBook<16>(book));
-#endif
-    call(book);
-}
 
 void store_paths(const Codebook& book, const Words* codes, int used, uint8_t* stored) {
     Words branches[kBranchWords], fours[2 * kFields];

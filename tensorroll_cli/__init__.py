@@ -14,6 +14,8 @@ __all__ = [
     "calibrate",
     "evaluate",
     "load",
+    "load_model",
+    "load_tokenizer",
     "lower",
     "plan",
     "quantize",
@@ -29,6 +31,7 @@ _HOMES = {
     "RunOptions": "execution.options",
     "TensorRoll": "api.tensor_roll",
     "TensorRollError": "runtime.errors",
+    "load_tokenizer": "api.load_model",
 }
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from .api.calibrate import calibrate
     from .api.evaluate import evaluate
     from .api.load import load
+    from .api.load_model import load_model, load_tokenizer
     from .api.lower import lower
     from .api.plan import plan
     from .api.quantize import quantize

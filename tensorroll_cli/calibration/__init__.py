@@ -1,4 +1,4 @@
-"""Statistics and evaluation: all that runs a model. Only here are torch and transformers imported."""
+"""Statistics and evaluation. Only here and in inference/ are torch and transformers imported."""
 
 from importlib.util import find_spec
 

@@ -4,6 +4,7 @@ Trainers save others, such as `_orig_mod.` or `language_model.` three times. tra
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from .families import FAMILIES, model_type, vision_model_of
@@ -41,6 +42,11 @@ class Prefixes:
         bare = Family.bare_name(name)
         prefixes = self._of(bare)
         return name if not prefixes or name.removesuffix(bare) in prefixes else prefixes[0] + bare
+
+    def renamings(self, names: Iterable[str]) -> dict[str, str]:
+        """Each name's loadable one. Where two would become one, all stay as they are."""
+        renamed = {name: self.loadable(name) for name in names}
+        return renamed if len(set(renamed.values())) == len(renamed) else {name: name for name in renamed}
 
     def _of(self, bare: str) -> tuple[str, ...]:
         family = self._family

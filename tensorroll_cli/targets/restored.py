@@ -65,13 +65,11 @@ class RestoredFolderTarget(RestoredTarget):
 
 
 def _loadable(tensors: Sequence[Stored], config: bytes | None) -> Sequence[Stored]:
-    """Under names that transformers finds. Where two would become one, the folder is left as its source was."""
+    """Under names that transformers finds."""
     try:
         settings = load_json(config or "{}", "config.json")
     except ValueError as error:
         raise InputError(f"the config.json that it carries is not valid JSON: {error}") from error
     prefixes = Prefixes(settings if isinstance(settings, dict) else {}, headless=True)
-    names = {tensor.name: prefixes.loadable(tensor.name) for tensor in tensors}
-    if len(set(names.values())) < len(names):
-        return tensors
+    names = prefixes.renamings(tensor.name for tensor in tensors)
     return [replace(tensor, name=names[tensor.name]) for tensor in tensors]

@@ -50,15 +50,20 @@ def encode(values: Floats, format: Codebook, by_columns: bool, factor: Factor | 
     return np.concatenate([head, np.zeros(-len(head) % 4, np.uint8), runs.reshape(-1)])
 
 
-def row_reader(data: Blocks, format: Codebook, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
-    layout = format.layout(shape)
-    rows, columns = matrix_of(shape)
+def contents(data: Blocks, format: Codebook, by_columns: bool, shape: Shape) -> tuple[Floats, Floats, Blocks]:
+    """Its levels, its scales, and a row of bytes for each run."""
     if format.table_bytes:
         levels = data[: format.table_bytes].view("<f2" if format.trellis else "<f4").astype(np.float32)
     else:
         levels = e4m3()[0] if format.family == "FP" else integer_levels(format.level_count)
     stored = data[len(data) - format.runs(shape, by_columns) * format.run_bytes :].reshape(-1, format.run_bytes)
-    scales = unpack_scales(data[format.table_bytes :], layout.count)
+    return levels, unpack_scales(data[format.table_bytes :], format.layout(shape).count), stored
+
+
+def row_reader(data: Blocks, format: Codebook, by_columns: bool, shape: Shape, kernels: Kernels) -> RowReader:
+    layout = format.layout(shape)
+    rows, columns = matrix_of(shape)
+    levels, scales, stored = contents(data, format, by_columns, shape)
 
     def decode(runs: slice) -> Floats:
         return kernels.decode_runs(stored[runs], levels, format)

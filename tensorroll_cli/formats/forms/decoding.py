@@ -72,7 +72,7 @@ def row_reader(form: StorageForm, shape: Shape, data: Blocks, kernels: Kernels) 
             return lambda rows: dense.product(np.ascontiguousarray(left[:, rows].T), right)
         case Sparse():
             kept = wholes()[0] if form.keep else np.empty(0, np.float32)
-            return _scattered(kept, _positions(form, head, shape), matrix[1])
+            return _scattered(kept, sparse_positions(form, head, shape), matrix[1])
         case Sum():
             return _summed(*readers())
         case Split():
@@ -129,7 +129,7 @@ def _scattered(kept: Floats, positions: NDArray[np.intp], columns: int) -> RowRe
     return read
 
 
-def _positions(form: Sparse, head: Blocks, shape: Shape) -> NDArray[np.intp]:
+def sparse_positions(form: Sparse, head: Blocks, shape: Shape) -> NDArray[np.intp]:
     size = math.prod(shape)
     if form.listed(shape):
         positions = head.view("<u4")

@@ -29,7 +29,7 @@ def split(form: StorageForm, values: Floats, metric: ErrorMetric, kernels: Kerne
             head = balance(form, matrix, metric)
             return head, [matrix / column_scales(form, head, matrix.shape[1])]
         case Circuit() | Haar():
-            blocks = in_rows(values, _size(form))
+            blocks = in_rows(values, block_size(form))
             if isinstance(form, Circuit) and form.shots:
                 blocks = kernels.sample_gates(blocks, gates_of(form), form.shots, form.seed or 0)
             else:
@@ -93,13 +93,13 @@ def sampled(blocks: Floats, shots: int, seed: int) -> Floats:
     return np.asarray(np.copysign(np.sqrt(counts / shots * energy), blocks), np.float32)
 
 
-def _size(form: Circuit | Haar) -> int:
+def block_size(form: Circuit | Haar) -> int:
     return form.size if isinstance(form, Haar) else 1 << form.n_qubits
 
 
 def rotated(form: Circuit | Haar, blocks: Floats, kernels: Kernels, inverse: bool = False) -> Floats:
     """Its rows are whole blocks."""
-    each = blocks.reshape(-1, _size(form))
+    each = blocks.reshape(-1, block_size(form))
     if isinstance(form, Circuit):
         return kernels.apply_gates(each, gates_of(form, inverse)).reshape(blocks.shape)
     turn = haar_matrix(form.seed, form.size)

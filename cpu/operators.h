@@ -1,0 +1,54 @@
+// Matrices that are known by their products. A storage form becomes a tree of them, which one call walks.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "packed.h"
+
+namespace tensorroll {
+
+struct OperatorKernels {
+    const PackedKernels& packed;
+    const RunKernels& runs;
+    const DenseKernels& dense;
+};
+
+// One walk of a tree. See TileProduct for the activations.
+struct Pass {
+    const OperatorKernels& kernels;
+    int64_t width;
+    int threads;
+};
+
+struct Operator {
+    const int64_t rows, columns;
+    const int64_t bytes;
+
+    Operator(int64_t rows, int64_t columns, int64_t bytes) : rows(rows), columns(columns), bytes(bytes) {}
+    virtual ~Operator() = default;
+
+    // Adds the matrix, or its transpose, times `in` to `out`.
+    virtual void add(const Pass& pass, bool transposed, const float* in, float* out) const = 0;
+};
+
+using Shared = std::shared_ptr<const Operator>;
+
+// The runs hold the rows end to end, `stride` values apart.
+Shared tiled(int lanes, const Levels& levels, const uint8_t* runs, int64_t bytes, int64_t rows, int64_t columns, int64_t stride);
+Shared diagonal(std::vector<float> scales);
+// Column j has a one in row `places[j]`.
+Shared placing(int64_t rows, std::vector<int32_t> places);
+Shared sparse(int64_t rows, int64_t columns, std::vector<int32_t> at_rows, std::vector<int32_t> at_columns, std::vector<float> values);
+// These two have one block again and again on their diagonal.
+Shared circuits(int64_t size, int qubits, std::vector<float> turns, bool entangled);
+Shared repeated(Shared block, int64_t count);
+Shared transpose_of(Shared matrix);
+Shared product_of(Shared left, Shared right);
+Shared sum_of(Shared first, Shared second);
+
+// out[count][rows] = in[count][columns] times the transpose of the matrix.
+void multiply_vectors(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads);
+void look_up_rows(const OperatorKernels& kernels, const Operator& matrix, const int64_t* rows, int64_t count, float* out, int threads);
+
+}  // namespace tensorroll

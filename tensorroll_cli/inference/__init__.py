@@ -1,0 +1,1 @@
+"""A roll container as a transformers model whose weights stay packed."""

@@ -1,0 +1,192 @@
+"""Packed models against transformers on the folder that `restore` writes."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tiny import edit_json, write_model
+from torch.testing import assert_close
+
+import tensorroll_cli
+from tensorroll_cli import load_model, load_tokenizer
+from tensorroll_cli.inference.packed_weight import PackedWeight
+from tensorroll_cli.runtime.errors import DamagedError, InputError
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+TOKENS = torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0))
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}
+LANGUAGE_MODELS = {
+    "llama": {"tie_word_embeddings": True},
+    "gpt2": {},
+    "mixtral": EXPERTS,
+    "granitemoe": EXPERTS,
+    "gpt_oss": EXPERTS | {"head_dim": 16},
+}
+
+
+def quantized(source, **options):
+    container = source.with_suffix(".safetensors")
+    budget = tensorroll_cli.Budget(type="TCQ4")
+    tensorroll_cli.quantize(source, container, budget, tensorroll_cli.PlanOptions(**options))
+    return container
+
+
+def restored(container, kind):
+    folder = container.with_name("restored")
+    tensorroll_cli.restore(container, f"{folder}/")
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+def packed_names(model):
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name for name, weight in weights if isinstance(weight, PackedWeight) and weight.packed}
+
+
+def large_names(model):
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name for name, weight in weights if weight.numel() >= 4096 and "conv" not in name}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    source = write_model(tmp_path_factory.mktemp("packed") / "source", tie_word_embeddings=True)
+    edit_json(source / "generation_config.json", max_new_tokens=7)
+    return quantized(source)
+
+
+@pytest.fixture(scope="module")
+def reference(llama):
+    return restored(llama, transformers.AutoModelForCausalLM)
+
+
+@pytest.mark.parametrize("model_type", LANGUAGE_MODELS)
+def test_a_language_model_stays_packed_and_computes_what_its_restored_folder_does(model_type, tmp_path):
+    container = quantized(write_model(tmp_path / "source", model_type, **LANGUAGE_MODELS[model_type]))
+    model = load_model(container)
+    wanted = restored(container, transformers.AutoModelForCausalLM)
+    assert type(model) is type(wanted)
+    assert_close(model(TOKENS).logits, wanted(TOKENS).logits, **CLOSE)
+    mask = torch.ones_like(TOKENS)
+    mask[0, :4] = 0
+    settings = {"attention_mask": mask, "max_new_tokens": 5, "do_sample": False}
+    assert torch.equal(model.generate(TOKENS, **settings), wanted.generate(TOKENS, **settings))
+    assert packed_names(model) >= large_names(model)
+
+
+@pytest.mark.parametrize("kind", ["BertForMaskedLM", "WhisperForConditionalGeneration", "T5ForConditionalGeneration"])
+def test_other_kinds_of_model_load_with_their_heads(kind, tmp_path):
+    kind = getattr(transformers, kind)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    inputs = {"input_ids": TOKENS}
+    if kind is transformers.WhisperForConditionalGeneration:
+        sizes |= {"decoder_layers": 1, "decoder_attention_heads": 4, "max_source_positions": 64, "pad_token_id": 0}
+        inputs = {"input_features": torch.randn(2, 80, 128)}
+    config = kind.config_class(**sizes)
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = TOKENS
+    kind(config).save_pretrained(tmp_path / "source")
+    container = quantized(tmp_path / "source")
+    model = load_model(container)
+    assert type(model) is kind
+    assert_close(model(**inputs).logits, restored(container, kind)(**inputs).logits, **CLOSE)
+    assert packed_names(model) >= {name for name in large_names(model) if "embed_positions" not in name}
+
+
+def test_a_pipeline_uses_the_carried_tokenizer_and_generation_config(llama, reference):
+    model = load_model(llama)
+    assert model.generation_config.max_new_tokens == 7
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    tokenizers = load_tokenizer(llama), transformers.AutoTokenizer.from_pretrained(llama.with_suffix(""))
+    ours, theirs = (
+        transformers.pipeline("text-generation", model=writer, tokenizer=tokenizer)(["The cat", "A"], do_sample=False)
+        for writer, tokenizer in zip((model, reference), tokenizers, strict=True)
+    )
+    assert ours == theirs
+    assert packed_names(model) >= large_names(model)
+
+
+def test_a_weight_that_is_read_or_changed_behaves_as_a_plain_one(llama, reference):
+    model = load_model(llama)
+    wanted = copy.deepcopy(reference)
+    for network in (model, wanted):
+        network.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+        network.model.layers[1].mlp.up_proj.weight.detach().T[3].zero_()
+    assert_close(model.lm_head.weight[5:9] + 0, wanted.lm_head.weight[5:9], **CLOSE)
+    assert_close(
+        model.model.layers[0].mlp.down_proj.weight.numpy(),
+        wanted.model.layers[0].mlp.down_proj.weight.detach().numpy(),
+        **CLOSE,
+    )
+    assert_close(model(TOKENS).logits, wanted(TOKENS).logits, **CLOSE)
+    assert_close(copy.deepcopy(model)(TOKENS).logits, wanted(TOKENS).logits, **CLOSE)
+    assert_close(model.double()(TOKENS).logits, wanted.double()(TOKENS).logits, **CLOSE)
+
+
+def test_gradients_reach_the_inputs(llama, reference):
+    gradients = []
+    for model in (load_model(llama), reference):
+        embedded = model.model.embed_tokens(TOKENS).detach().requires_grad_()
+        gradients += torch.autograd.grad(model(inputs_embeds=embedded, labels=TOKENS).loss, embedded)
+    assert_close(*gradients, **CLOSE)
+
+
+def test_another_device_gets_plain_weights(llama):
+    model = load_model(llama, device="meta")
+    assert {(type(weight), weight.device.type) for weight in model.parameters()} == {(torch.nn.Parameter, "meta")}
+    with pytest.raises(InputError, match="device 'abacus' cannot be used"):
+        load_model(llama, device="abacus")
+
+
+def test_saving_is_refused(llama, tmp_path):
+    with pytest.raises(InputError, match="tensorroll restore"):
+        load_model(llama).save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_container_of_version_1_needs_a_config_that_suits_it(llama, reference, tmp_path):
+    source = shutil.copytree(llama.with_suffix(""), tmp_path / "source")
+    container = quantized(source, carry="off")
+    with pytest.raises(InputError, match="config="):
+        load_model(container)
+    with pytest.raises(InputError, match="carries no tokenizer"):
+        load_tokenizer(container)
+    for config in (source, source / "config.json", reference.config):
+        assert_close(load_model(container, config=config)(TOKENS).logits, reference(TOKENS).logits, **CLOSE)
+    for change in ({"num_hidden_layers": 3}, {"intermediate_size": 128}):
+        with pytest.raises(InputError, match="lacks or holds in another shape"):
+            load_model(container, config=transformers.AutoConfig.from_pretrained(source, **change))
+
+
+def test_a_container_of_an_earlier_release_loads(tmp_path):
+    container = Path(shutil.copy(FIXTURES / "0.6/carrying.safetensors", tmp_path))
+    wanted = restored(container, transformers.AutoModelForCausalLM)
+    tokens = TOKENS % wanted.config.vocab_size
+    assert_close(load_model(container)(tokens).logits, wanted(tokens).logits, **CLOSE)
+
+
+def test_code_that_a_config_names_is_never_run(llama, tmp_path):
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match="never run"):
+        load_model(llama, config=tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_damage_and_other_files_are_refused(llama, tmp_path):
+    data = bytearray(llama.read_bytes())
+    data[-100] ^= 1
+    (tmp_path / "damaged.safetensors").write_bytes(data)
+    with pytest.raises(DamagedError, match="checksum"):
+        load_model(tmp_path / "damaged.safetensors")
+    for other in (llama.with_suffix("") / "model.safetensors", FIXTURES / "0.2/folder", Path(__file__)):
+        with pytest.raises(InputError, match="no roll container"):
+            load_model(other)
+    with pytest.raises(InputError, match="not a file"):
+        load_tokenizer(tmp_path / "absent")
