@@ -10,6 +10,9 @@ namespace {
 
 using namespace tensorroll;
 
+// Beyond this, the shuffles of AVX2 cost more than a load for each lane.
+constexpr int kTableVectors = kLanes == 16 ? 16 : 8;
+
 LANE_FN Floats load(const float* from) {
     Floats lanes;
     memcpy(&lanes, from, sizeof lanes);
@@ -73,7 +76,7 @@ public:
     LANE_APART const Floats* values_of(int64_t band) {
         const Words* run = words_ + band * run_words_;
         if (!levels_.count) return reinterpret_cast<const Floats*>(run);
-        with_book(levels_, [&](const auto book) { decode_path(book, run, decoded_); });
+        with_book<kTableVectors>(levels_, [&](const auto book) { decode_path(book, run, decoded_); });
         return decoded_;
     }
 

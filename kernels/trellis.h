@@ -99,38 +99,45 @@ LANE_FN void pack_fractions(const Codebook& book, const uint32_t* fours, uint32_
 }
 
 // A fraction is held in limbs, the highest first, which leave room in a word for multiplying by a subset's size.
-constexpr int kLimbBits = 25;
+// One that fits a lone limb has subsets of under 16 levels, so that limb may be wider.
+constexpr int kLimbBits = 25, kLoneLimbBits = 28;
 
 template <int Limbs, class Book, class Lane> LANE_FN void decode_in_limbs(const Book& book, const Word<Lane>* run, Lane* values) {
     using Words = Word<Lane>;
-    const int bits = fraction_bits(book), last_bits = bits - (Limbs - 1) * kLimbBits;
+    constexpr int kBits = Limbs == 1 ? kLoneLimbBits : kLimbBits;
+    constexpr uint32_t kEven = 0x55555555u;
+    const int bits = fraction_bits(book), last_bits = bits - (Limbs - 1) * kBits;
     const uint32_t radix = uint32_t(book.count / 4);
-    Words high{}, low{};  // the two bits of each value's subset
+    Words even{}, odd{};  // two bits for the subset of each even value, and of each odd one
     LANE_ROLLED
-    for (int field = 0; field < kFields; ++field, high >>= 8, low >>= 8) {
+    for (int field = 0; field < kFields; ++field, even >>= 8, odd >>= 8) {
         if (field % 4 == 0) {
             const Words now = run[field / 4], before = field ? run[field / 4 - 1] : Words{};
-            high = now ^ (now << 2 | before >> 30) ^ (now << 5 | before >> 27), low = now << 3 | before >> 29;
+            const Words high = now ^ (now << 2 | before >> 30) ^ (now << 5 | before >> 27), low = now << 3 | before >> 29;
+            even = (high << 1 & ~kEven) | (low & kEven);
+            odd = (high & ~kEven) | (low >> 1 & kEven);
         }
         Words limbs[Limbs];
         LANE_UNROLL
-        for (int l = 0; l + 1 < Limbs; ++l) limbs[l] = field_at(run + kBranchWords, (field + 1) * bits - (l + 1) * kLimbBits, kLimbBits);
-        limbs[Limbs - 1] = field_at(run + kBranchWords, field * bits, last_bits) << (kLimbBits - last_bits);
+        for (int l = 0; l + 1 < Limbs; ++l) limbs[l] = field_at(run + kBranchWords, (field + 1) * bits - (l + 1) * kBits, kBits);
+        limbs[Limbs - 1] = field_at(run + kBranchWords, field * bits, last_bits) << (kBits - last_bits);
         LANE_UNROLL
         for (int i = 0; i < 8; ++i) {
-            Words digit{};
+            Words product{};
             LANE_UNROLL
             for (int l = Limbs - 1; l >= 0; --l) {
-                const Words product = limbs[l] * radix + digit;
-                limbs[l] = product & ((1u << kLimbBits) - 1), digit = product >> kLimbBits;
+                product = limbs[l] * radix + (product >> kBits);
+                limbs[l] = product & ((1u << kBits) - 1);
             }
-            values[8 * field + i] = book.level(digit << 2 | ((high << 1) >> i & 2u) | (low >> i & 1u));
+            // The digit lies above the limb. The subset takes the place of the two bits below it.
+            const Words digit = product >> (kBits - 2), subset = (i % 2 ? odd : even) >> (i & ~1);
+            values[8 * field + i] = book.level(digit ^ ((digit ^ subset) & 3u));
         }
     }
 }
 
 template <class Book, class Lane> LANE_FN void decode_path(const Book& book, const Word<Lane>* run, Lane* values) {
-    if (fraction_bits(book) <= kLimbBits) decode_in_limbs<1>(book, run, values);
+    if (fraction_bits(book) <= kLoneLimbBits) decode_in_limbs<1>(book, run, values);
     else if (fraction_bits(book) <= 2 * kLimbBits) decode_in_limbs<2>(book, run, values);
     else decode_in_limbs<3>(book, run, values);
 }

@@ -117,7 +117,8 @@ class OperatorBuilder:
         rows, columns = values.shape
         if rows < columns:  # Lanes lie across rows, so few rows would leave most of them idle.
             return self._dense(values.T).transposed()
-        stride = rounded(columns, STRIP)
+        # So that few rows make whole runs, and the last band needs little padding.
+        stride = min(1 << (columns - 1).bit_length(), rounded(columns, RUN // STRIP))
         runs = np.zeros(rounded(rows * stride, RUN), np.float32)
         runs[: rows * stride].reshape(rows, stride)[:, :columns] = values
         stored = runs.reshape(-1, RUN).view(np.uint8)

@@ -175,6 +175,16 @@ def _cat(tensors: Sequence[Any], dim: int = 0, **options: Any) -> Tensor | None:
     return PackedWeight([Operator.one_above_another(list(group)) for group in groups], tensors[0].stacked)
 
 
+def _unchanged_by(conversion: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    """In inference mode, even a conversion with nothing to do would reach `__torch_dispatch__`."""
+
+    def shortcut(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        probe = torch.empty(0, dtype=torch.float32, device="cpu")
+        return weight if _is_packed(weight) and conversion(probe, *args, **kwargs) is probe else None
+
+    return shortcut
+
+
 def _refuse_new_data(weight: Any, values: Tensor) -> None:
     raise InputError(
         "the `data` of a packed weight cannot be replaced; use `copy_`, or give the module a new parameter"
@@ -195,6 +205,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
     torch.stack: _stack,
     torch.cat: _cat,
+    **{method: _unchanged_by(method) for method in (Tensor.to, Tensor.float, Tensor.cpu, Tensor.type_as)},
     Tensor.data.__set__: _refuse_new_data,  # type: ignore[attr-defined]
     # So that `Module.to` makes new parameters, and does not set `data`.
     torch._has_compatible_shallow_copy_type: lambda weight, other: False,

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tiny import edit_json, write_model
 from torch.testing import assert_close
 
@@ -128,6 +129,14 @@ def test_a_weight_that_is_read_or_changed_behaves_as_a_plain_one(llama, referenc
     assert_close(model.double()(TOKENS).logits, wanted.double()(TOKENS).logits, **CLOSE)
 
 
+def test_inference_mode_and_idle_conversions_leave_weights_packed(llama, reference):
+    with torch.inference_mode():
+        model = load_model(llama).to("cpu").float()
+        assert_close(model(TOKENS).logits, reference(TOKENS).logits, **CLOSE)
+        assert model.state_dict().keys() == reference.state_dict().keys()
+    assert packed_names(model) >= large_names(model)
+
+
 def test_gradients_reach_the_inputs(llama, reference):
     gradients = []
     for model in (load_model(llama), reference):
@@ -168,6 +177,13 @@ def test_a_container_of_an_earlier_release_loads(tmp_path):
     wanted = restored(container, transformers.AutoModelForCausalLM)
     tokens = TOKENS % wanted.config.vocab_size
     assert_close(load_model(container)(tokens).logits, wanted(tokens).logits, **CLOSE)
+
+
+def test_a_fixture_of_version_1_loads():
+    config = FIXTURES / "0.1/model"
+    model = load_model(FIXTURES / "0.1/roll.safetensors", config=config)
+    for name, values in load_file(FIXTURES / "0.1/roll-restored.safetensors").items():
+        assert_close(model.get_parameter(name).to(values.dtype), values)
 
 
 def test_code_that_a_config_names_is_never_run(llama, tmp_path):
