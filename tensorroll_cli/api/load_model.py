@@ -21,14 +21,12 @@ def load_model(container: str | Path, device: Any = "cpu", config: Any = None) -
     """
     require_extra()
     from ..inference.model import device_named, model_of
-    from ..inference.settings import config_of, generation_config_of
+    from ..inference.settings import configs_of
     from ..inference.tensors import state_of
 
     opened = _opened(container)
     place = device_named(device)
-    files = _carried_files(opened)
-    settings = config_of(opened.path, files, config)
-    generation = generation_config_of(opened.path, files)
+    settings, generation = configs_of(opened.path, _carried_files(opened), config)
     refuse_damaged(opened, Resources())
     state = state_of(opened.restorables(), LazyTensors(opened))
     return model_of(opened.path, settings, generation, state, place)

@@ -42,10 +42,12 @@ def model_of(container: Path, config: Any, generation: Any, state: Mapping[str, 
             f"{container}: {type(model).__name__} needs {some(wrong)}, which it lacks or holds in another shape; "
             "give a config= whose sizes and `architectures` suit it"
         )
-    if generation is not None:
+    if generation is not None and model.can_generate():
         model.generation_config = generation
     model.config.name_or_path = model.name_or_path = str(container)
-    model.save_pretrained = model.push_to_hub = _refuse_saving
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.save_pretrained = module.push_to_hub = _refuse_saving
     _unpack(model, everything=device.type != "cpu")
     model.requires_grad_(False)
     return model if device.type == "cpu" else model.to(device)

@@ -111,12 +111,12 @@ class OperatorBuilder:
 
     def _decoded(self, part: Part, matrix: tuple[int, int]) -> Cutter:
         values = cache(lambda: decoded(*part, self._backend).reshape(matrix))
-        return lambda rows, columns: self._dense(values()[rows, columns])
+        return lambda rows, columns: self.of_values(values()[rows, columns])
 
-    def _dense(self, values: Floats) -> Operator:
+    def of_values(self, values: Floats) -> Operator:
         rows, columns = values.shape
         if rows < columns:  # Lanes lie across rows, so few rows would leave most of them idle.
-            return self._dense(values.T).transposed()
+            return self.of_values(values.T).transposed()
         # So that few rows make whole runs, and the last band needs little padding.
         stride = min(1 << (columns - 1).bit_length(), rounded(columns, RUN // STRIP))
         runs = np.zeros(rounded(rows * stride, RUN), np.float32)
@@ -169,7 +169,7 @@ class OperatorBuilder:
         def cut(rows: slice, columns: slice) -> Operator:
             blocks = _widened(columns, size)
             if isinstance(form, Haar):
-                rotation = self._dense(haar_matrix(form.seed, size).T).repeated(_length(blocks) // size)
+                rotation = self.of_values(haar_matrix(form.seed, size).T).repeated(_length(blocks) // size)
             else:
                 turns = gates_of(form).turns().reshape(-1)
                 rotation = Operator.from_gates(

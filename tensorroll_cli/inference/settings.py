@@ -39,37 +39,49 @@ def _folder_of(files: Mapping[str, bytes]) -> Iterator[Path]:
         yield Path(name)
 
 
-def config_of(container: Path, files: Mapping[str, bytes], given: Any) -> Any:
-    if given is None and CONFIG not in files:
+def configs_of(container: Path, carried: Mapping[str, bytes], given: Any) -> tuple[Any, Any]:
+    """The model's config; and its generation config, or None where the model's own will do."""
+    files = {name: carried[name] for name in (CONFIG, GENERATION_CONFIG) if name in carried}
+    ready = isinstance(given, transformers.PreTrainedConfig)
+    if ready:
+        files.pop(CONFIG, None)
+    elif given is not None:
+        files |= _files_at(given)
+    elif CONFIG not in files:
         raise InputError(f"{container}: it carries no {CONFIG}; give its source's with config=")
-    if isinstance(given, str | Path) and not Path(given).exists():
-        raise InputError(f"{given}: no such config; give a {CONFIG}, its folder, or a config of transformers")
-    with refusing(f"{container}: the config", "upgrade transformers, or give another with config="):
-        if given is None:
-            with _folder_of({CONFIG: files[CONFIG]}) as folder:
-                config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
-        elif isinstance(given, transformers.PreTrainedConfig):
-            config = deepcopy(given)
-        else:
-            config = transformers.AutoConfig.from_pretrained(given, **_LOCAL)
-    if given is None:
-        config._attn_implementation = None  # It may name a kernel on the Hub, which is code.
+    remedy = "upgrade transformers, or give another with config="
+    with refusing(f"{container}: the config", remedy), _folder_of(files) as folder:
+        config = deepcopy(given) if ready else _config_in(folder)
+        generation = _generation_config_in(folder)
     for level in (config, config.get_text_config()):
         vars(level).pop("quantization_config", None)  # That was the source's.
-    config.name_or_path = str(container)
+    return config, generation
+
+
+def _files_at(given: Any) -> dict[str, bytes]:
+    if isinstance(given, str | Path):
+        path = Path(given)
+        if path.is_file():
+            return {CONFIG: path.read_bytes()}
+        if (path / CONFIG).is_file():
+            return {name: (path / name).read_bytes() for name in (CONFIG, GENERATION_CONFIG) if (path / name).is_file()}
+    raise InputError(f"{given}: this is no config; give a {CONFIG}, its folder, or a config of transformers")
+
+
+def _config_in(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
+    config._attn_implementation = None  # It may name a kernel on the Hub, which is code.
     return config
 
 
-def generation_config_of(container: Path, files: Mapping[str, bytes]) -> Any:
-    """None if it carries none."""
-    if GENERATION_CONFIG not in files:
-        return None
-    subject = f"{container}: its {GENERATION_CONFIG}"
-    with (
-        refusing(subject, "mend the source's, and quantize again"),
-        _folder_of({GENERATION_CONFIG: files[GENERATION_CONFIG]}) as folder,
-    ):
+def _generation_config_in(folder: Path) -> Any:
+    if (folder / GENERATION_CONFIG).exists():
         return transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
+    if (folder / CONFIG).exists():  # Older checkpoints keep these settings there.
+        return transformers.GenerationConfig.from_pretrained(
+            folder, CONFIG, local_files_only=True, _from_model_config=True
+        )
+    return None
 
 
 def tokenizer_of(container: Path, files: Mapping[str, bytes]) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import edit_json, write_model
 from torch.testing import assert_close
 
@@ -137,6 +137,18 @@ def test_inference_mode_and_idle_conversions_leave_weights_packed(llama, referen
     assert packed_names(model) >= large_names(model)
 
 
+def test_a_plain_expert_does_not_unpack_its_stack(llama, reference):
+    stacks = []
+    plain = torch.randn(256, 64, generator=torch.manual_seed(0))
+    for model in (load_model(llama), reference):
+        mlp = model.model.layers[0].mlp
+        gates = torch.stack([mlp.gate_proj.weight.detach(), plain])
+        stacks.append(torch.cat([gates, torch.stack([plain, mlp.up_proj.weight.detach()])], 1))
+    for expert in (0, 1):
+        assert_close(*(plain[:3] @ stack[expert].T for stack in stacks), **CLOSE)
+    assert stacks[0].packed
+
+
 def test_gradients_reach_the_inputs(llama, reference):
     gradients = []
     for model in (load_model(llama), reference):
@@ -153,9 +165,24 @@ def test_another_device_gets_plain_weights(llama):
 
 
 def test_saving_is_refused(llama, tmp_path):
-    with pytest.raises(InputError, match="tensorroll restore"):
-        load_model(llama).save_pretrained(tmp_path / "saved")
+    model = load_model(llama)
+    for part in (model, model.model):
+        with pytest.raises(InputError, match="tensorroll restore"):
+            part.save_pretrained(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def test_a_state_dict_is_written_with_its_values(llama, reference, tmp_path):
+    torch.save(load_model(llama).state_dict(), tmp_path / "state.pt")
+    assert_close(torch.load(tmp_path / "state.pt"), reference.state_dict(), **CLOSE)
+    save_file(load_model(llama).model.state_dict(), tmp_path / "state.safetensors")
+    assert_close(load_file(tmp_path / "state.safetensors"), dict(reference.model.state_dict()), **CLOSE)
+
+
+def test_a_transpose_has_the_layout_of_a_plain_one(llama, reference):
+    turned = load_model(llama).lm_head.weight.T
+    assert not turned.is_contiguous()
+    assert_close(turned.contiguous().view(-1), reference.lm_head.weight.T.contiguous().view(-1), **CLOSE)
 
 
 def test_a_container_of_version_1_needs_a_config_that_suits_it(llama, reference, tmp_path):
@@ -167,9 +194,19 @@ def test_a_container_of_version_1_needs_a_config_that_suits_it(llama, reference,
         load_tokenizer(container)
     for config in (source, source / "config.json", reference.config):
         assert_close(load_model(container, config=config)(TOKENS).logits, reference(TOKENS).logits, **CLOSE)
+    assert load_model(container, config=source).generation_config.max_new_tokens == 7
     for change in ({"num_hidden_layers": 3}, {"intermediate_size": 128}):
         with pytest.raises(InputError, match="lacks or holds in another shape"):
             load_model(container, config=transformers.AutoConfig.from_pretrained(source, **change))
+
+
+def test_generation_settings_of_an_older_config_count(llama, tmp_path):
+    source = shutil.copytree(llama.with_suffix(""), tmp_path / "source")
+    (source / "generation_config.json").unlink()
+    edit_json(source / "config.json", num_beams=3, attn_implementation="someone/kernel")
+    model = load_model(quantized(source))
+    assert model.generation_config.num_beams == 3
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_a_container_of_an_earlier_release_loads(tmp_path):
