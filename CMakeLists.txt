@@ -17,14 +17,14 @@ if(TENSORROLL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native cpu/module.cpp cpu/container_module.cpp cpu/operators_module.cpp cpu/operators.cpp)
+nanobind_add_module(_native cpu/module.cpp cpu/container_module.cpp cpu/operators_module.cpp cpu/operators.cpp cpu/plane_operator.cpp)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
-set_source_files_properties(cpu/operators.cpp PROPERTIES COMPILE_OPTIONS ${OPTIMIZE})
+set_source_files_properties(cpu/operators.cpp cpu/plane_operator.cpp PROPERTIES COMPILE_OPTIONS ${OPTIMIZE})
 
 # One build of the kernels an instruction set; the module picks among them at run time.
 # Fused multiply-add stays off, so that all of them write the same bytes; only products may use it.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp cpu/dense.cpp cpu/packed.cpp)
+  add_library(kernels_${name} OBJECT cpu/kernels.cpp cpu/groups.cpp cpu/gemm.cpp cpu/runs.cpp cpu/dense.cpp cpu/packed.cpp cpu/planes.cpp)
   target_compile_definitions(kernels_${name} PRIVATE TENSORROLL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE
     ${OPTIMIZE} -ffp-contract=off -fno-trapping-math -fvisibility=hidden -Wall -Wextra ${ARGN})
@@ -32,6 +32,9 @@ function(add_instruction_set name)
 endfunction()
 
 set_source_files_properties(cpu/gemm.cpp cpu/packed.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# Only the products in bytes may use VNNI. An AVX-512 processor that lacks it takes those of AVX2.
+set_source_files_properties(cpu/planes.cpp PROPERTIES COMPILE_OPTIONS
+  "-ffp-contract=fast;$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_avx512>:-mavx512vnni>")
 
 add_instruction_set(plain -DTENSORROLL_PLAIN)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

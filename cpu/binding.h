@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "packed.h"
+#include "planes.h"
 
 namespace nb = nanobind;
 
@@ -29,6 +30,7 @@ struct Build {
     const RunKernels& runs;
     const DenseKernels& dense;
     const PackedKernels& packed;
+    const PlaneKernels& planes;
 };
 
 // Fastest first.
@@ -36,13 +38,14 @@ inline std::vector<Build> usable_builds() {
     std::vector<Build> usable;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512, dense_avx512, packed_avx512});
+        const PlaneKernels& planes = __builtin_cpu_supports("avx512vnni") ? planes_avx512 : planes_avx2;
+        usable.push_back({avx512, groups_avx512, multiply_avx512, runs_avx512, dense_avx512, packed_avx512, planes});
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2, dense_avx2, packed_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back({avx2, groups_avx2, multiply_avx2, runs_avx2, dense_avx2, packed_avx2, planes_avx2});
 #elif defined(__aarch64__)
-    usable.push_back({neon, groups_neon, multiply_neon, runs_neon, dense_neon, packed_neon});
+    usable.push_back({neon, groups_neon, multiply_neon, runs_neon, dense_neon, packed_neon, planes_neon});
 #endif
-    usable.push_back({plain, groups_plain, multiply_plain, runs_plain, dense_plain, packed_plain});
+    usable.push_back({plain, groups_plain, multiply_plain, runs_plain, dense_plain, packed_plain, planes_plain});
     return usable;
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "aligned.h"
 #include "team.h"
 
 namespace tensorroll {
@@ -13,24 +14,7 @@ namespace {
 
 constexpr int64_t kRun = 256;
 constexpr int64_t kLeastShare = 1 << 16;  // multiply-adds that are worth waking a thread for
-constexpr int64_t kMostWidth = 64;        // so that the activations of a place stay in the second cache
 constexpr int64_t kLeastWidth = 3;        // fewer vectors are faster one by one
-
-int64_t divided_up(int64_t count, int64_t by) { return (count + by - 1) / by; }
-
-// Zeros, on a cache line.
-template <class Item> class Aligned {
-public:
-    explicit Aligned(int64_t count) : lines_(divided_up(count * sizeof(Item), sizeof(Line))) {}
-    Item* data() { return reinterpret_cast<Item*>(lines_.data()); }
-    const Item* data() const { return reinterpret_cast<const Item*>(lines_.data()); }
-
-private:
-    struct alignas(64) Line {
-        Item items[64 / sizeof(Item)];
-    };
-    std::vector<Line> lines_;
-};
 
 void add_values(const float* __restrict__ in, int64_t count, float* __restrict__ out) {
     for (int64_t i = 0; i < count; ++i) out[i] += in[i];
@@ -67,7 +51,7 @@ public:
         const int64_t inputs = (transposed ? rows : columns) * pass.width, outputs = (transposed ? columns : rows) * pass.width;
         const int64_t padded_inputs = (transposed ? padded_rows_ : tiles_.columns) * pass.width;
         const int64_t padded_outputs = (transposed ? tiles_.columns : padded_rows_) * pass.width;
-        const int shares = int(std::clamp<int64_t>(rows * columns * pass.width / kLeastShare, 1, pass.threads));
+        const int shares = shares_of(pass);
         // Transposed, any tile may add to any output, so each share has sums to itself.
         const int copies = transposed ? shares : 1;
         Aligned<float> padded(padded_inputs), sums(copies * padded_outputs);
@@ -205,14 +189,16 @@ template <class Work> void share_passes(int64_t passes, int threads, Work work) 
     for (int64_t pass = whole; pass < passes; ++pass) work(pass, threads);
 }
 
-void multiply_few(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads) {
+void multiply_few(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads, bool exact) {
     std::fill_n(out, count * matrix.rows, 0.0f);
     share_passes(count, threads, [&](int64_t vector, int team) {
-        matrix.add({kernels, 1, team}, false, in + vector * matrix.columns, out + vector * matrix.rows);
+        matrix.add({kernels, 1, team, exact}, false, in + vector * matrix.columns, out + vector * matrix.rows);
     });
 }
 
 }  // namespace
+
+int Operator::shares_of(const Pass& pass) const { return int(std::clamp<int64_t>(rows * columns * pass.width / kLeastShare, 1, pass.threads)); }
 
 Shared tiled(int lanes, const Levels& levels, const uint8_t* runs, int64_t bytes, int64_t rows, int64_t columns, int64_t stride) {
     return std::make_shared<Tiled>(lanes, shape_of_tiles(lanes, levels, rows, stride), runs, bytes / levels.run_bytes, rows, columns);
@@ -234,14 +220,14 @@ Shared transpose_of(Shared matrix) { return std::make_shared<Transpose>(matrix);
 Shared product_of(Shared left, Shared right) { return std::make_shared<Chain>(left, right); }
 Shared sum_of(Shared first, Shared second) { return std::make_shared<Sum>(first, second); }
 
-void multiply_vectors(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads) {
-    if (count < kLeastWidth) return multiply_few(kernels, matrix, in, count, out, threads);
-    const int64_t rows = matrix.rows, columns = matrix.columns, lanes = kernels.packed.lanes;
+void multiply_vectors(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads, bool exact) {
+    if (count < kLeastWidth) return multiply_few(kernels, matrix, in, count, out, threads, exact);
+    const int64_t rows = matrix.rows, columns = matrix.columns, lanes = std::max(kernels.packed.lanes, kernels.planes.band_lines);
     share_passes(divided_up(count, kMostWidth), threads, [&](int64_t pass, int team) {
         const int64_t first = pass * kMostWidth, used = std::min(count - first, kMostWidth), width = divided_up(used, lanes) * lanes;
         Aligned<float> inputs(columns * width), outputs(rows * width);
         kernels.dense.transpose({in + first * columns, used, columns, columns, 1}, inputs.data(), width);
-        matrix.add({kernels, width, team}, false, inputs.data(), outputs.data());
+        matrix.add({kernels, width, team, exact}, false, inputs.data(), outputs.data());
         kernels.dense.transpose({outputs.data(), rows, used, width, 1}, out + first * rows, rows);
     });
 }
@@ -251,7 +237,7 @@ void look_up_rows(const OperatorKernels& kernels, const Operator& matrix, const 
     share_out(int(count), threads, [&](int index) {
         Aligned<float> chosen(matrix.rows);
         chosen.data()[rows[index]] = 1;
-        matrix.add({kernels, 1, 1}, true, chosen.data(), out + index * matrix.columns);
+        matrix.add({kernels, 1, 1, true}, true, chosen.data(), out + index * matrix.columns);
     });
 }
 

@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "packed.h"
+#include "planes.h"
 
 namespace tensorroll {
 
 struct OperatorKernels {
     const PackedKernels& packed;
+    const PlaneKernels& planes;
     const RunKernels& runs;
     const DenseKernels& dense;
 };
@@ -19,6 +21,7 @@ struct Pass {
     const OperatorKernels& kernels;
     int64_t width;
     int threads;
+    bool exact;  // if so, nothing is rounded to bytes
 };
 
 struct Operator {
@@ -30,12 +33,18 @@ struct Operator {
 
     // Adds the matrix, or its transpose, times `in` to `out`.
     virtual void add(const Pass& pass, bool transposed, const float* in, float* out) const = 0;
+
+    // How many threads its product is worth.
+    int shares_of(const Pass& pass) const;
 };
 
 using Shared = std::shared_ptr<const Operator>;
 
 // The runs hold the rows end to end, `stride` values apart.
 Shared tiled(int lanes, const Levels& levels, const uint8_t* runs, int64_t bytes, int64_t rows, int64_t columns, int64_t stride);
+// The same, for products in bytes. Only a trellis that suits planes may be given.
+Shared in_planes(const PlaneKernels& kernels, const Levels& levels, const uint8_t* runs, int64_t rows, int64_t columns, int64_t stride);
+bool suits_planes(const Levels& levels, int64_t stride);
 Shared diagonal(std::vector<float> scales);
 // Column j has a one in row `places[j]`.
 Shared placing(int64_t rows, std::vector<int32_t> places);
@@ -48,7 +57,7 @@ Shared product_of(Shared left, Shared right);
 Shared sum_of(Shared first, Shared second);
 
 // out[count][rows] = in[count][columns] times the transpose of the matrix.
-void multiply_vectors(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads);
+void multiply_vectors(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads, bool exact);
 void look_up_rows(const OperatorKernels& kernels, const Operator& matrix, const int64_t* rows, int64_t count, float* out, int threads);
 
 }  // namespace tensorroll

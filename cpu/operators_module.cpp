@@ -24,7 +24,7 @@ struct Handle {
 
 OperatorKernels kernels_of(Name instruction_set) {
     const Build build = find_build(instruction_set);
-    return {build.packed, build.runs, build.dense};
+    return {build.packed, build.planes, build.runs, build.dense};
 }
 
 template <class Item> std::vector<Item> copy_of(const Dense<const Item, 1>& array) { return {array.data(), array.data() + array.size()}; }
@@ -42,7 +42,7 @@ void require_same_set(const Handle& first, const Handle& second) {
     require(&first.kernels.packed == &second.kernels.packed, "the operators are of different instruction sets");
 }
 
-Handle from_runs(Name instruction_set, const Vector& levels, const Dense<const uint8_t, 2>& runs, int64_t rows, int64_t columns, int64_t stride) {
+Handle from_runs(Name instruction_set, const Vector& levels, const Dense<const uint8_t, 2>& runs, int64_t rows, int64_t columns, int64_t stride, bool exact) {
     const size_t run_bytes = runs.shape(1), count = levels.size();
     require_shape(rows, columns);
     require_shape(rows, stride);
@@ -52,6 +52,7 @@ Handle from_runs(Name instruction_set, const Vector& levels, const Dense<const u
     const OperatorKernels kernels = kernels_of(instruction_set);
     const Levels book{levels.data(), int(count), int(run_bytes), true};
     nb::gil_scoped_release released;
+    if (!exact && suits_planes(book, stride)) return {kernels, in_planes(kernels.planes, book, runs.data(), rows, columns, stride)};
     return {kernels, tiled(kernels.packed.lanes, book, runs.data(), runs.size(), rows, columns, stride)};
 }
 
@@ -115,13 +116,13 @@ Handle one_above_another(const std::vector<Handle>& parts) {
     return *whole;
 }
 
-void multiply(const Handle& handle, const Dense<const float, 2>& in, const Dense<float, 2>& out, int threads) {
+void multiply(const Handle& handle, const Dense<const float, 2>& in, const Dense<float, 2>& out, int threads, bool exact) {
     const Operator& matrix = *handle.matrix;
     require(int64_t(in.shape(1)) == matrix.columns, "the vectors must be as long as the matrix's rows");
     require(int64_t(out.shape(1)) == matrix.rows && out.shape(0) == in.shape(0), "sizes differ");
     require(threads > 0 && in.shape(0) <= size_t(kLongest), "a wrong number of threads or vectors");
     nb::gil_scoped_release released;
-    multiply_vectors(handle.kernels, matrix, in.data(), in.shape(0), out.data(), threads);
+    multiply_vectors(handle.kernels, matrix, in.data(), in.shape(0), out.data(), threads, exact);
 }
 
 void look_up(const Handle& handle, const Dense<const int64_t, 1>& rows, const Dense<float, 2>& out, int threads) {
@@ -150,6 +151,6 @@ void tensorroll::bind_operators(nb::module_& module) {
         .def("repeated", repeat)
         .def("__matmul__", chain)
         .def("__add__", add)
-        .def("multiply", multiply, "vectors"_a, "out"_a.noconvert(), "threads"_a)
+        .def("multiply", multiply, "vectors"_a, "out"_a.noconvert(), "threads"_a, "exact"_a = false)
         .def("look_up", look_up, "rows"_a, "out"_a.noconvert(), "threads"_a);
 }

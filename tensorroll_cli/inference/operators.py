@@ -1,6 +1,7 @@
 """From a form's bytes to a native operator, which multiplies by its values without decoding them all."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -60,6 +61,7 @@ class OperatorBuilder:
     def __init__(self, backend: CpuBackend) -> None:
         self._backend = backend
         self._instruction_set = backend.instruction_set
+        self._exact = os.environ.get("TENSORROLL_EXACT_PRODUCTS") == "1"
 
     def of_boxes(self, shape: Shape, boxes: Sequence[tuple[Slices | None, Part]]) -> Cutter:
         """For parts that tile an array. Its matrix has every axis but the last as rows."""
@@ -122,7 +124,7 @@ class OperatorBuilder:
         runs = np.zeros(rounded(rows * stride, RUN), np.float32)
         runs[: rows * stride].reshape(rows, stride)[:, :columns] = values
         stored = runs.reshape(-1, RUN).view(np.uint8)
-        return Operator.from_runs(self._instruction_set, _NO_FLOATS, stored, rows, columns, stride)
+        return Operator.from_runs(self._instruction_set, _NO_FLOATS, stored, rows, columns, stride, True)
 
     def _trellis(
         self, format: CodebookFormat, by_columns: bool, shape: Shape, data: Blocks, unpacked: Cutter
@@ -142,7 +144,7 @@ class OperatorBuilder:
                 by_line = stored.reshape(_length(lines), -1, format.run_bytes)
                 stored = by_line[:, taken_span.start // RUN : taken_span.stop // RUN].reshape(-1, format.run_bytes)
             sizes = _length(taken_lines), span.stop - taken_span.start, _length(taken_span)
-            taken = Operator.from_runs(self._instruction_set, levels, np.ascontiguousarray(stored), *sizes)
+            taken = Operator.from_runs(self._instruction_set, levels, np.ascontiguousarray(stored), *sizes, self._exact)
             return self._trimmed(
                 taken, slice(lines.start - taken_lines.start, None), slice(span.start - taken_span.start, None)
             )

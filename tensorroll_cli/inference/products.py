@@ -53,5 +53,5 @@ def values_of(matrix: Operator) -> Tensor:
     for first in range(0, matrix.rows, _IDENTITY_ROWS):
         window = values[first : first + _IDENTITY_ROWS]
         identity = np.eye(len(window), matrix.rows, first, np.float32)
-        matrix.transposed().multiply(identity, window, torch.get_num_threads())
+        matrix.transposed().multiply(identity, window, torch.get_num_threads(), exact=True)
     return torch.from_numpy(values)

@@ -56,11 +56,12 @@ def test_avx512_through_portable_intrinsics(tmp_path):
 def test_the_containers_kernels_on_neon(tmp_path):
     objects = []
     for name, flags in (("plain", ["-DTENSORROLL_PLAIN"]), ("neon", [])):
-        for source in ("runs", "dense", "packed"):
+        for source in ("runs", "dense", "packed", "planes"):
             objects.append(tmp_path / f"{source}-{name}.o")
             build = (*FLAGS, "-O2", f"-DTENSORROLL_SET={name}", *flags, "-c", ROOT / f"cpu/{source}.cpp")
             call("aarch64-linux-gnu-g++", *build, "-o", objects[-1])
-    for program in ([NATIVE / "container_sets.cpp"], [NATIVE / "operator_sets.cpp", ROOT / "cpu/operators.cpp"]):
+    operators = [NATIVE / "operator_sets.cpp", ROOT / "cpu/operators.cpp", ROOT / "cpu/plane_operator.cpp"]
+    for program in ([NATIVE / "container_sets.cpp"], operators):
         linking = ("-static", "-DOTHER=neon", *program, *objects, "-ldl")
         call("aarch64-linux-gnu-g++", *FLAGS, *linking, "-o", tmp_path / "neon")
         call("qemu-aarch64", tmp_path / "neon")

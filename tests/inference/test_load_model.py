@@ -53,6 +53,12 @@ def large_names(model):
     return {name for name, weight in weights if weight.numel() >= 4096 and "conv" not in name}
 
 
+@pytest.fixture(autouse=True)
+def exact_products(monkeypatch):
+    """So that a mistake cannot hide under the rounding to bytes."""
+    monkeypatch.setenv("TENSORROLL_EXACT_PRODUCTS", "1")
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     source = write_model(tmp_path_factory.mktemp("packed") / "source", tie_word_embeddings=True)
@@ -97,6 +103,20 @@ def test_other_kinds_of_model_load_with_their_heads(kind, tmp_path):
     assert type(model) is kind
     assert_close(model(**inputs).logits, restored(container, kind)(**inputs).logits, **CLOSE)
     assert packed_names(model) >= {name for name in large_names(model) if "embed_positions" not in name}
+
+
+def test_products_in_bytes_add_little_to_the_error_and_leave_the_values_exact(llama, reference, monkeypatch):
+    monkeypatch.delenv("TENSORROLL_EXACT_PRODUCTS")
+    model = load_model(llama)
+    source = transformers.AutoModelForCausalLM.from_pretrained(llama.with_suffix(""), dtype=torch.float32)
+    for tokens in (TOKENS, TOKENS[:, :1]):
+        wanted = reference(tokens).logits
+        stored_error = torch.dist(wanted, source(tokens).logits)
+        # Bytes err by at most 0.016 of a product (see test_operators.py), and four bits by 0.07.
+        assert 1e-3 < torch.dist(model(tokens).logits, wanted) / stored_error < 0.016 / 0.07
+    assert_close(model.model.embed_tokens(TOKENS), reference.model.embed_tokens(TOKENS), atol=1e-6, rtol=0)
+    assert packed_names(model) >= large_names(model)
+    assert_close(model.lm_head.weight + 0, reference.lm_head.weight, atol=1e-6, rtol=0)
 
 
 def test_a_pipeline_uses_the_carried_tokenizer_and_generation_config(llama, reference):

@@ -10,9 +10,11 @@ from rolls import normal
 
 from tensorroll_cli import _native
 from tensorroll_cli.backends.cpu import CpuBackend
+from tensorroll_cli.formats import format_named
 from tensorroll_cli.formats.forms import StorageForm
 from tensorroll_cli.formats.forms.encoder import FormEncoder
 from tensorroll_cli.inference.operators import OperatorBuilder
+from tensorroll_cli.runtime.sizes import rounded
 
 
 def leaf(format="TCQ4", **keys):
@@ -31,10 +33,13 @@ def balanced(part, **keys):
     return form("balanced", part, seed=5, **keys)
 
 
+# Rounding errs by a step over the root of 12. Activations peak under 4 deviations, in 127 steps; levels under 4.5,
+# in 100 or more.
+ROUNDING = np.hypot(4 / 127, 4.5 / 100) / np.sqrt(12)
 BY_COLUMNS = leaf(by_columns=True)
 ROUTED = form("routed", leaf("TCQ5.5", by_columns=True), leaf("TCQ3"), leaf("INT4"), counts=[70, 101, 29])
 CASES = {
-    **{f"TCQ{bits}": (leaf(f"TCQ{bits}"), (70, 576)) for bits in (2, 3.125, 4.125, 4.25, 5, 6, 7.25, 7.5, 8)},
+    **{f"TCQ{bits}": (leaf(f"TCQ{bits}"), (70, 576)) for bits in (2, 3.125, 4.125, 4.25, 4.5, 5, 5.5, 6, 7.25, 7.5, 8)},
     "by columns": (BY_COLUMNS, (203, 150)),
     "whole runs": (leaf(), (300, 768)),
     "whole runs by columns": (BY_COLUMNS, (760, 300)),
@@ -70,9 +75,9 @@ def cutter(part, instruction_set=None):
     return OperatorBuilder(CpuBackend(instruction_set)).of_boxes(part[1], [(None, part)])
 
 
-def product(operator, vectors, threads):
+def product(operator, vectors, threads, exact=False):
     out = np.full((len(vectors), operator.rows), np.nan, np.float32)
-    operator.multiply(vectors, out, threads)
+    operator.multiply(vectors, out, threads, exact)
     return out
 
 
@@ -81,7 +86,10 @@ def assert_stands_for(operator, matrix):
     for facing, values in ((operator, matrix), (operator.transposed(), matrix.T)):
         for count, threads in ((0, 1), (1, 1), (1, 3), (2, 2), (5, 3), (147, 2)):
             vectors = normal(count, facing.columns, seed=count)
-            assert_allclose(product(facing, vectors, threads), vectors @ values.T, atol=1e-3, equal_nan=False)
+            wanted = vectors @ values.T
+            assert_allclose(product(facing, vectors, threads, exact=True), wanted, atol=1e-3, equal_nan=False)
+            error = np.linalg.norm(product(facing, vectors, threads) - wanted)
+            assert error <= ROUNDING * np.linalg.norm(values) * np.sqrt(count)
         rows = np.array([len(values) - 1, 0, len(values) // 2])
         looked_up = np.full((3, facing.columns), np.nan, np.float32)
         facing.look_up(rows, looked_up, 2)
@@ -105,8 +113,72 @@ def test_a_matrix_and_its_experts_take_little_more_than_their_bytes(inner, trans
     part, _ = stored(balanced(circuit(inner), **({"transposed": True} if transposed else {})), (1024, 512))
     cut = cutter(part)
     experts = [cut(slice(start, start + 256), slice(0, 512)) for start in range(0, 1024, 256)]
-    assert cut(slice(0, 1024), slice(0, 512)).bytes < 1.03 * len(part[2])
-    assert sum(expert.bytes for expert in experts) < 1.06 * len(part[2])
+    # A line takes 4 bytes more. There are up to 1,024 of them, and in all the experts up to twice as many.
+    assert cut(slice(0, 1024), slice(0, 512)).bytes < 1.03 * len(part[2]) + 4 * 1024
+    assert sum(expert.bytes for expert in experts) < 1.06 * len(part[2]) + 4 * 2048
+
+
+def random_leaf(instruction_set, levels, run_bytes, shape, exact=False):
+    """Any bytes are a trellis, even those that no encoder writes. Its lines are padded as columns are."""
+    rows, columns = shape
+    stride = rounded(columns, 32)
+    runs = np.random.default_rng(0).integers(0, 256, (-(-rows * stride // 256), run_bytes), np.uint8)
+    return _native.Operator.from_runs(instruction_set, np.float32(levels), runs, rows, columns, stride, exact)
+
+
+def whole_levels(count):
+    return np.rint(np.linspace(-127, 127, count))
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("shape", [(1, 32), (37, 90), (70, 608), (2100, 32)])
+@pytest.mark.parametrize("bits", [2, 2.625, 3, 3.625, 4, 4.375, 5, 5.25, 6])
+def test_whole_numbers_that_fit_bytes_are_multiplied_exactly(bits, shape, instruction_set):
+    format = format_named(f"TCQ{bits}")
+    described = instruction_set, whole_levels(format.level_count), format.run_bytes, shape
+    in_bytes, in_floats = random_leaf(*described), random_leaf(*described, exact=True)
+    for facing, reference in ((in_bytes, in_floats), (in_bytes.transposed(), in_floats.transposed())):
+        for count in (1, 21):
+            vectors = np.random.default_rng(count).integers(-127, 128, (count, facing.columns)).astype(np.float32)
+            vectors[:, ::8] = -127  # so that each group's scale is 1
+            wanted = product(reference, vectors, 1)
+            assert_array_equal(product(facing, vectors, 3), wanted)
+            # A quarter more is rounded away, which shows that the product is in bytes.
+            assert_array_equal(product(facing, np.where(abs(vectors) < 127, vectors + 0.25, vectors), 1), wanted)
+
+
+@pytest.mark.parametrize(
+    ("levels", "run_bytes"),
+    [
+        pytest.param(whole_levels(256), 224, id="too many"),
+        pytest.param(whole_levels(36), 136, id="too much room"),
+        pytest.param(whole_levels(32), 256, id="too wide a fraction"),
+        pytest.param(whole_levels(32) + 1, 128, id="not symmetric"),
+        pytest.param(np.zeros(32), 128, id="zeros"),
+        pytest.param(whole_levels(32) * np.inf, 128, id="infinite"),
+        pytest.param(np.full(32, np.nan), 128, id="no numbers"),
+    ],
+)
+def test_levels_that_do_not_suit_bytes_are_multiplied_in_floats(levels, run_bytes):
+    described = _native.instruction_sets()[0], levels, run_bytes, (40, 64)
+    given, wanted = (product(random_leaf(*described, exact), normal(1, 64), 1) for exact in (False, True))
+    assert_array_equal(given, wanted)
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("count", [1, 4])
+def test_rounding_keeps_zeros_any_magnitude_and_what_is_no_number(count, instruction_set):
+    operator = random_leaf(instruction_set, whole_levels(32), 128, (40, 64))
+    for facing in (operator, operator.transposed()):
+        vectors = normal(count, facing.columns)
+        usual = product(facing, vectors, 1)
+        for factor in (0, 2.0**-100, 2.0**100):
+            assert_array_equal(product(facing, vectors * factor, 1), usual * factor)
+        for spoiler in (np.nan, np.inf):
+            vectors[0, 5] = spoiler
+            spoilt = product(facing, vectors, 1)
+            assert not np.isfinite(spoilt[0]).any()
+            assert_array_equal(spoilt[1:], usual[1:])
 
 
 def test_a_product_repeats_bit_for_bit():
@@ -129,4 +201,4 @@ def test_wrong_sizes_are_refused():
         with pytest.raises(IndexError):
             operator.look_up(np.array([row]), np.empty((1, 32), np.float32), 1)
     with pytest.raises(ValueError, match="every row"):
-        _native.Operator.from_runs("plain", normal(32), np.zeros((1, 128), np.uint8), 9, 32, 32)
+        _native.Operator.from_runs("plain", normal(32), np.zeros((1, 128), np.uint8), 9, 32, 32, False)
