@@ -269,3 +269,15 @@ def test_among_many_tensors_halves_are_measured_where_they_are_unlike(cli, tmp_p
     plan = planned(cli, save(tmp_path / "many.safetensors", tensors), "--bits", 4)
     assert {name for name, entry in plan["tensors"].items() if "halves" in entry} == {"unlike", "doubled", "half_empty"}
     assert 0.99 < plan["bytes"] / plan["budget_bytes"] <= 1
+
+
+def test_blocks_straddle_rows_only_where_that_gains(cli, tmp_path):
+    """Both have unlike columns, and 1,021 rows make no whole blocks. In one, a first stage evens the columns out."""
+    noise = normal(1021, 384)
+    sizes = np.geomspace(1, 30, 384, dtype=np.float32)
+    tensors = {"shifted": noise + 0.3 * sizes * normal(1, 384, seed=1), "scaled": noise * sizes}
+    plan = planned(cli, save(tmp_path / "source.safetensors", tensors), "--bits", 4.2, "--depth", 0)
+    assert {name: entry["balance"] for name, entry in plan["tensors"].items()} == {
+        "shifted": "columns",
+        "scaled": "rows",
+    }

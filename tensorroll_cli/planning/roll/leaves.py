@@ -144,18 +144,35 @@ class Leaves:
             tried[balance, rotations[0]] = self._rotated(stage, balance, rotations[0])
         self._way = min(tried, key=lambda way: tried[way].merit())
         best = tried[self._way]
-        if rotations[1:] and (best.noise or best.inner not in (shape, shape[::-1]) or best.excess[0] > 1 + _LUCK):
+        if rotations[1:] and (best.noise or _straddles(best, shape) or best.excess[0] > 1 + _LUCK):
             way = (self._way[0], rotations[1])
             other = self._rotated(stage, *way)
             if other.merit() < best.merit() - _LUCK:
                 self._way, best = way, other
         return best
 
+    def _within_rows(self, stage: Stage, rotated: Stage) -> Stage:
+        """Blocks that straddle rows cannot run packed, so a transpose that has them must win by more than luck.
+
+        It may win only until a first stage has taken out what sets the columns apart.
+        """
+        balance, rotation = self._way or (None, None)
+        shape = matrix_of(stage.inner)
+        if balance != "rows" or len(stage.inner) < 2 or stage.metric.hessian or not _straddles(rotated, shape):
+            return rotated
+        upright = self._rotated(stage, "columns", rotation)
+        as_good = self._routed_merit(upright) < self._routed_merit(rotated) + _LUCK
+        return upright if as_good and not _straddles(upright, shape) else rotated
+
+    def _routed_merit(self, stage: Stage) -> float:
+        """With what a rate for each row would gain."""
+        return stage.merit() - (0 if "ROUTED" in self._search.without else spread(stage.weights))
+
     def _in_trellis(self, stage: Stage, index_bytes: Callable[[StorageForm], int]) -> Iterator[Candidate[StorageForm]]:
         codes = self._trellis
         if not codes:
             return
-        stage = self._best_rotated(stage)
+        stage = self._within_rows(stage, self._best_rotated(stage))
         costs, (rows, columns), with_feedback = stage.trellis_costs(codes), matrix_of(stage.inner), stage.with_feedback
         groupings = [[(rows, float(stage.weights.sum()))]]
         if "ROUTED" not in self._search.without and spread(stage.weights) > 0.01:
@@ -185,6 +202,11 @@ class Leaves:
                 yield from together(items, whole, fixed)
             else:
                 yield from (Candidate(fixed + size, loss, partial(whole, [make()])) for size, loss, make in items[0])
+
+
+def _straddles(stage: Stage, matrix: Shape) -> bool:
+    """Whether its rotation's blocks cross from one row of the matrix, or of its transpose, to the next."""
+    return stage.inner not in (matrix, matrix[::-1])
 
 
 def _grouped(
