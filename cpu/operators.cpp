@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "aligned.h"
-#include "team.h"
 
 namespace tensorroll {
 namespace {
@@ -51,26 +50,26 @@ public:
         const int64_t inputs = (transposed ? rows : columns) * pass.width, outputs = (transposed ? columns : rows) * pass.width;
         const int64_t padded_inputs = (transposed ? padded_rows_ : tiles_.columns) * pass.width;
         const int64_t padded_outputs = (transposed ? tiles_.columns : padded_rows_) * pass.width;
-        const int shares = shares_of(pass);
-        // Transposed, any tile may add to any output, so each share has sums to itself.
-        const int copies = transposed ? shares : 1;
+        const int threads = threads_for(pass);
+        // Transposed, any tile may add to any output, so each thread has sums to itself.
+        const int copies = transposed ? threads : 1;
         Aligned<float> padded(padded_inputs), sums(copies * padded_outputs);
         std::copy_n(in, inputs, padded.data());
-        share_out(shares, pass.threads, [&](int share) {
-            float* to = sums.data() + share % copies * padded_outputs;
-            add_share(pass, share, shares, {padded.data(), to, pass.width, transposed});
+        share_work(pass, threads, [&](int thread, Share share) {
+            float* to = sums.data() + thread % copies * padded_outputs;
+            add_share(pass, share, {padded.data(), to, pass.width, transposed});
         });
         for (int copy = 0; copy < copies; ++copy) add_values(sums.data() + copy * padded_outputs, outputs, out);
     }
 
 private:
     // A share is some bands at every place; or, transposed, a range of all the tiles in their order.
-    void add_share(const Pass& pass, int share, int shares, const TileProduct& product) const {
+    void add_share(const Pass& pass, Share share, const TileProduct& product) const {
         const int64_t bands = tiles_.bands, count = product.transposed ? bands * tiles_.group_runs : bands;
         for (int64_t place = 0; place < tiles_.group_runs; ++place) {
             const int64_t before = product.transposed ? place * bands : 0;
-            const int64_t first = std::max<int64_t>(count * share / shares - before, 0);
-            const int64_t end = std::min(count * (share + 1) / shares - before, bands);
+            const int64_t first = std::max<int64_t>(share.first_of(count) - before, 0);
+            const int64_t end = std::min(share.end_of(count) - before, bands);
             if (first < end) pass.kernels.packed.add_tiles(tiles_, place, first, end, product);
         }
     }
@@ -87,11 +86,11 @@ struct Diagonal : Operator {
     explicit Diagonal(std::vector<float> scales) : Operator(scales.size(), scales.size(), 4 * scales.size()), scales(std::move(scales)) {}
 
     void add(const Pass& pass, bool, const float* in, float* out) const override {
-        const int64_t width = pass.width;
+        const int64_t width = pass.width, first = pass.share.first_of(rows), end = pass.share.end_of(rows);
         if (width == 1) {
-            for (int64_t i = 0; i < rows; ++i) out[i] += scales[i] * in[i];
+            for (int64_t i = first; i < end; ++i) out[i] += scales[i] * in[i];
         } else {
-            for (int64_t i = 0; i < rows; ++i) add_scaled(in + i * width, scales[i], width, out + i * width);
+            for (int64_t i = first; i < end; ++i) add_scaled(in + i * width, scales[i], width, out + i * width);
         }
     }
 };
@@ -102,8 +101,8 @@ struct Placing : Operator {
     Placing(int64_t rows, std::vector<int32_t> places) : Operator(rows, places.size(), 4 * places.size()), places(std::move(places)) {}
 
     void add(const Pass& pass, bool transposed, const float* in, float* out) const override {
-        const int64_t width = pass.width;
-        for (int64_t column = 0; column < columns; ++column) {
+        const int64_t width = pass.width, end = pass.share.end_of(columns);
+        for (int64_t column = pass.share.first_of(columns); column < end; ++column) {
             const int64_t from = transposed ? places[column] : column, to = transposed ? column : places[column];
             if (width == 1) out[to] += in[from];
             else add_values(in + from * width, width, out + to * width);
@@ -120,7 +119,8 @@ struct Sparse : Operator {
 
     void add(const Pass& pass, bool transposed, const float* in, float* out) const override {
         const std::vector<int32_t>&from = transposed ? at_rows : at_columns, &to = transposed ? at_columns : at_rows;
-        for (size_t i = 0; i < values.size(); ++i) add_scaled(in + from[i] * pass.width, values[i], pass.width, out + to[i] * pass.width);
+        const int64_t end = pass.share.end_of(values.size());
+        for (int64_t i = pass.share.first_of(values.size()); i < end; ++i) add_scaled(in + from[i] * pass.width, values[i], pass.width, out + to[i] * pass.width);
     }
 };
 
@@ -133,6 +133,7 @@ struct Circuits : Operator {
         : Operator(size, size, 4 * turns.size()), qubits(qubits), turns(std::move(turns)), entangled(entangled) {}
 
     void add(const Pass& pass, bool transposed, const float* in, float* out) const override {
+        if (pass.share.index) return;  // too little work to share
         const Gates gates{turns.empty() ? nullptr : turns.data(), qubits, entangled, transposed};
         if (pass.width > 1) return pass.kernels.packed.add_gates(gates, in, rows, pass.width, out);
         Aligned<float> turned(rows);
@@ -166,8 +167,12 @@ struct Chain : Operator {
 
     void add(const Pass& pass, bool transposed, const float* in, float* out) const override {
         Aligned<float> between(left->columns * pass.width);
-        (transposed ? left : right)->add(pass, transposed, in, between.data());
-        (transposed ? right : left)->add(pass, transposed, between.data(), out);
+        const Operator &first = transposed ? *left : *right, &second = transposed ? *right : *left;
+        // Only one factor can be shared. Every share does all of the smaller one.
+        const Pass whole{pass.kernels, pass.width, pass.threads, pass.exact};
+        const bool first_is_larger = first.bytes > second.bytes;
+        first.add(first_is_larger ? pass : whole, transposed, in, between.data());
+        second.add(first_is_larger ? whole : pass, transposed, between.data(), out);
     }
 };
 
@@ -189,16 +194,27 @@ template <class Work> void share_passes(int64_t passes, int threads, Work work) 
     for (int64_t pass = whole; pass < passes; ++pass) work(pass, threads);
 }
 
+// Threads are forked once for the whole tree, as one vector is too little work to fork them for each leaf.
+void add_for_vector(const Pass& pass, const Operator& matrix, const float* in, float* out) {
+    const int threads = matrix.threads_for(pass);
+    Aligned<float> sums((threads - 1) * matrix.rows);
+    share_out(threads, pass.threads, [&](int thread) {
+        float* to = thread ? sums.data() + (thread - 1) * matrix.rows : out;
+        matrix.add({pass.kernels, 1, 1, pass.exact, {thread, threads}}, false, in, to);
+    });
+    for (int other = 0; other < threads - 1; ++other) add_values(sums.data() + other * matrix.rows, matrix.rows, out);
+}
+
 void multiply_few(const OperatorKernels& kernels, const Operator& matrix, const float* in, int64_t count, float* out, int threads, bool exact) {
     std::fill_n(out, count * matrix.rows, 0.0f);
     share_passes(count, threads, [&](int64_t vector, int team) {
-        matrix.add({kernels, 1, team, exact}, false, in + vector * matrix.columns, out + vector * matrix.rows);
+        add_for_vector({kernels, 1, team, exact}, matrix, in + vector * matrix.columns, out + vector * matrix.rows);
     });
 }
 
 }  // namespace
 
-int Operator::shares_of(const Pass& pass) const { return int(std::clamp<int64_t>(rows * columns * pass.width / kLeastShare, 1, pass.threads)); }
+int Operator::threads_for(const Pass& pass) const { return int(std::clamp<int64_t>(rows * columns * pass.width / kLeastShare, 1, pass.threads)); }
 
 Shared tiled(int lanes, const Levels& levels, const uint8_t* runs, int64_t bytes, int64_t rows, int64_t columns, int64_t stride) {
     return std::make_shared<Tiled>(lanes, shape_of_tiles(lanes, levels, rows, stride), runs, bytes / levels.run_bytes, rows, columns);

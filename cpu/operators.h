@@ -6,6 +6,7 @@
 
 #include "packed.h"
 #include "planes.h"
+#include "team.h"
 
 namespace tensorroll {
 
@@ -16,12 +17,21 @@ struct OperatorKernels {
     const DenseKernels& dense;
 };
 
+struct Share {
+    int index = 0, count = 1;
+
+    int64_t first_of(int64_t items) const { return items * index / count; }
+    int64_t end_of(int64_t items) const { return items * (index + 1) / count; }
+};
+
 // One walk of a tree. See TileProduct for the activations.
+// Either its leaves fork threads, or it is itself one thread's share: then the walks of all shares add up to the product.
 struct Pass {
     const OperatorKernels& kernels;
     int64_t width;
     int threads;
     bool exact;  // if so, nothing is rounded to bytes
+    Share share = {};
 };
 
 struct Operator {
@@ -35,7 +45,13 @@ struct Operator {
     virtual void add(const Pass& pass, bool transposed, const float* in, float* out) const = 0;
 
     // How many threads its product is worth.
-    int shares_of(const Pass& pass) const;
+    int threads_for(const Pass& pass) const;
+
+    // Calls `work(thread, share)` for the share that the pass has, or on so many threads for all of them.
+    template <class Work> static void share_work(const Pass& pass, int threads, Work work) {
+        if (threads == 1) return work(0, pass.share);
+        share_out(threads, pass.threads, [&](int thread) { work(thread, Share{thread, threads}); });
+    }
 };
 
 using Shared = std::shared_ptr<const Operator>;

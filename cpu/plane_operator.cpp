@@ -5,7 +5,6 @@
 
 #include "aligned.h"
 #include "operators.h"
-#include "team.h"
 
 namespace tensorroll {
 namespace {
@@ -66,9 +65,8 @@ public:
         const PlaneProduct product{in, out, pass.width, transposed, codes.data(), scales.data()};
         if (!pass.exact) kernels.round_inputs(planes_, product);
         const auto add_groups = pass.exact ? kernels.add_exact : kernels.add_rounded;
-        const int shares = shares_of(pass);
-        share_out(shares, pass.threads, [&](int share) {
-            add_groups(planes_, product, output_groups * share / shares, output_groups * (share + 1) / shares);
+        share_work(pass, threads_for(pass), [&](int, Share share) {
+            add_groups(planes_, product, share.first_of(output_groups), share.end_of(output_groups));
         });
     }
 

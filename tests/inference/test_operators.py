@@ -181,6 +181,26 @@ def test_rounding_keeps_zeros_any_magnitude_and_what_is_no_number(count, instruc
             assert_array_equal(spoilt[1:], usual[1:])
 
 
+def test_the_shares_of_threads_add_up_for_every_kind_of_operator():
+    """The matrix is large enough for three threads, and each kind is a term of its own."""
+    name, size = _native.instruction_sets()[0], 512
+    places = np.random.default_rng(0).permutation(size).astype(np.int32)
+    values = normal(size)
+    part, _ = stored(balanced(circuit(BY_COLUMNS)), (size, size))
+    terms = [
+        cutter(part, name)(slice(0, size), slice(0, size)),
+        _native.Operator.from_scales(name, values),
+        _native.Operator.from_places(name, size, places),
+        _native.Operator.from_entries(name, size, size, places, places[::-1].copy(), values),
+        _native.Operator.from_gates(name, size, 3, normal(12), True),
+        OperatorBuilder(CpuBackend(name)).of_values(normal(32, 32)).repeated(size // 32),
+    ]
+    whole = sum(terms[1:], terms[0])
+    vector = normal(1, size)
+    for facing in (whole, whole.transposed()):
+        assert_allclose(product(facing, vector, 3, exact=True), product(facing, vector, 1, exact=True), atol=1e-3)
+
+
 def test_a_product_repeats_bit_for_bit():
     operator = cutter(stored(BY_COLUMNS, (760, 600))[0])(slice(0, 760), slice(0, 600))
     vector = normal(1, 600)
