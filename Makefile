@@ -120,5 +120,5 @@ simulators: .venv/dev
 	touch $@
 
 .venv/dev: .venv/base
-	"$(BIN)/pip" install -q --no-compile $(EDITABLE) '.[calibrate,cluster,dev]'
+	"$(BIN)/pip" install -q --no-compile $(EDITABLE) '.[calibrate,cluster,serve,dev]'
 	touch $@

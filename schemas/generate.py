@@ -85,6 +85,7 @@ DOCUMENTS: dict[str, tuple[str, Any]] = {
     "plan-result": ("What plan prints with --json", results.PlanResult),
     "build-ir-result": ("What build-ir prints with --json", results.BuildIrResult),
     "lower-result": ("What lower prints with --json", results.LowerResult),
+    "serve-result": ("What serve prints with --json, once it listens", results.ServeResult),
     "calibrate-result": ("What calibrate prints with --json", results.CalibrateResult),
     "inspect-result": ("What inspect prints with --json", LISTINGS),
     "error": ("What a command prints with --json when it fails before it has a result", Failure),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -28,9 +29,12 @@ _SECONDS_A_CHAT, _SECONDS_A_CHARACTER = 0.01, 1e-5
 class ChatTemplate:
     """A context manager. Its process starts with the first chat."""
 
-    def __init__(self, model: str, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: str, sources: Mapping[str, str], tokens: Mapping[str, str], remedy: str = _REMEDY
+    ) -> None:
         """`sources` are the templates by name, and `tokens` the special ones by role."""
         self._model, self._sources = model, sources
+        self._remedy = remedy
         self._tokens = {f"{role}_token": text for role, text in tokens.items()}
         self._process: subprocess.Popen[str] | None = None
         self._seconds_left = float(SECONDS.most)
@@ -40,6 +44,9 @@ class ChatTemplate:
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
         if self._process:
             self._process.kill()
             with suppress(BrokenPipeError):
@@ -71,6 +78,20 @@ class ChatTemplate:
             f"{record.place}: the chat template fails ({errors[0]}); correct that record, or else the template"
         )
 
+    def prompt_of(self, messages: list[Message]) -> str:
+        """The chat up to where the model replies. One that passes a limit costs later ones nothing."""
+        if not self.exists:
+            raise InputError(f"{self._model}: it has no chat template; send a prompt to /v1/completions")
+        self._seconds_left = float(SECONDS.most)
+        try:
+            answer = self._render(messages, None, for_reply=True)
+        except LimitError:
+            self._stop()
+            raise
+        if "error" in answer:
+            raise InputError(f"{self._model}: its chat template fails ({answer['error']}); {self._remedy}")
+        return str(answer["text"])
+
     def _report_ignored(self, record: Record, text: str) -> None:
         """The first chat that has tools, or calls, is rendered again without them."""
         messages, ignored = record.messages or [], []
@@ -89,10 +110,12 @@ class ChatTemplate:
                 "so the chats are measured without them, as the model would be given them"
             )
 
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+    def _render(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, for_reply: bool = False
+    ) -> dict[str, Any]:
         """The text or the template's error. A template that passes a limit is refused."""
         source = self._sources["tool_use" if tools and "tool_use" in self._sources else "default"]
-        chat = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": False}
+        chat = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": for_reply}
         earned = _SECONDS_A_CHAT + _SECONDS_A_CHARACTER * len(str(chat))
         request = {
             "source": source,
@@ -119,10 +142,10 @@ class ChatTemplate:
         if "MemoryError" in last_words:
             raise self._refusal(MEMORY)
         cause = last_words[:200] or f"status {process.returncode}"
-        raise LimitError(f"{self._model}: its chat template ended the process that ran it ({cause}); {_REMEDY}")
+        raise LimitError(f"{self._model}: its chat template ended the process that ran it ({cause}); {self._remedy}")
 
     def _refusal(self, limit: Limit) -> LimitError:
-        return limit.refusal(f"{self._model}: its chat template")
+        return replace(limit, remedy=self._remedy).refusal(f"{self._model}: its chat template")
 
 
 def _start() -> "subprocess.Popen[str]":

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from .. import __version__
-from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, release, restore, run, verify
+from . import build_ir, calibrate, doctor, eval, inspect, lower, plan, quantize, release, restore, run, serve, verify
 from .flags import EVERYWHERE, PANELS, FlagValues
 from .terminal import open_terminal
 
@@ -81,7 +81,8 @@ def _register(module: ModuleType) -> None:
     app.command(name.replace("_", "-"), cls=_InPanels, help=function.__doc__, epilog=epilog)(command)
 
 
-for module in (quantize, release, calibrate, eval, plan, build_ir, lower, run, restore, inspect, verify, doctor):
+_MODULES = quantize, release, calibrate, eval, serve, plan, build_ir, lower, run, restore, inspect, verify, doctor
+for module in _MODULES:
     _register(module)
 
 

@@ -82,3 +82,10 @@ class CheckpointListing(Document):
     note: str | None = None
     """That it is an adapter, or is quantized already."""
     tensors: tuple[SourceTensor, ...]
+
+
+class ServeResult(Document):
+    url: str
+    """What a client takes as its base URL."""
+    model: str
+    context: int

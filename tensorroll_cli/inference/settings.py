@@ -91,4 +91,8 @@ def tokenizer_of(container: Path, files: Mapping[str, bytes]) -> Any:
         raise InputError(f"{container}: it carries no tokenizer or processor; {remedy}")
     loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
     with refusing(f"{container}: its tokenizer", remedy), _folder_of(files) as folder:
-        return loader.from_pretrained(folder, **_LOCAL)
+        loaded = loader.from_pretrained(folder, **_LOCAL)
+    tokenizer = getattr(loaded, "tokenizer", loaded)
+    if isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        tokenizer.name_or_path = str(container)  # The folder is gone.
+    return loaded

@@ -1,0 +1,28 @@
+"""From a request to the tokens that the model reads."""
+
+from typing import Any
+
+from ...calibration.chat_template import ChatTemplate
+from ...runtime.errors import InputError
+from .bodies import Body, ChatBody
+from .errors import RequestError
+
+
+def template_of(name: str, carried: Any) -> ChatTemplate:
+    """`carried` is a tokenizer, or a processor that has one."""
+    tokenizer = getattr(carried, "tokenizer", carried)
+    sources = carried.chat_template or tokenizer.chat_template or {}
+    if isinstance(sources, str):
+        sources = {"default": sources}
+    tokens = {role.removesuffix("_token"): text for role, text in tokenizer.special_tokens_map.items()}
+    return ChatTemplate(name, sources, tokens, remedy="send other messages, or a prompt to /v1/completions")
+
+
+def prompt_tokens(body: Body, tokenizer: Any, template: ChatTemplate) -> list[int]:
+    if isinstance(body, ChatBody):
+        try:
+            text = template.prompt_of([message.for_template() for message in body.messages])
+        except InputError as error:
+            raise RequestError(str(error), param="messages") from error
+        return list(tokenizer.encode(text, add_special_tokens=False))  # The template writes those.
+    return list(tokenizer.encode(body.prompt)) if isinstance(body.prompt, str) else body.prompt
