@@ -104,5 +104,7 @@ def scorer_for(
     if not model.checkpoint.config:
         model.language("evaluated")
     from ..calibration.evaluation import TorchScorer
+    from ..inference.tensors import packed_if_possible
 
-    yield TorchScorer(model, text, torch_device(running), LazyBackend("cpu", Settings()).opened, resources)
+    decoder = LazyBackend("cpu", Settings()).opened
+    yield TorchScorer(model, text, torch_device(running), decoder, packed_if_possible, resources)

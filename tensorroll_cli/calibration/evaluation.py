@@ -1,13 +1,14 @@
 """How far quantized models' predictions are from their source's.
 
-Logits are never whole. They are made from the last states and a window of the head's rows at a time.
+Logits are never whole. They are made from the last states and a window of the head's rows at a time, or from a packed
+head and a few of the states.
 """
 
 import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,14 +18,15 @@ from torch import Tensor
 from ..backends.protocol import Backend
 from ..execution.reading import RestoredWeights
 from ..execution.verification import refuse_damaged
+from ..formats.arrays import Floats
 from ..models import Model
 from ..runtime.errors import InputError, some
 from ..runtime.jobs import Resources
 from ..runtime.needs import Needs
 from ..runtime.observer import Advance, stage, warn
+from ..sources import tensor as stored
 from ..sources.scan import windows
-from ..sources.tensor import widened
-from ..targets.artifact import Artifact
+from ..targets.artifact import Artifact, Restorable
 from . import TORCH_BYTES
 from .calibrate import checked_digests
 from .corpus import reading_footprint
@@ -35,6 +37,9 @@ from .sizes import HEAD_ROWS, Sizes, claim
 from .text import Text
 
 HeadRows = Callable[[range], Tensor]
+Pack = Callable[[Restorable], Tensor | None]
+"""Gives a container's tensor as its runtime holds it, or None if that decodes it."""
+_ALL = slice(None)
 
 
 class _Predictions:
@@ -47,15 +52,19 @@ class _Predictions:
         self._top_logit = torch.full(labels.shape, -math.inf, device=labels.device)
         self._label_logit = torch.zeros_like(self._top_logit)
 
-    def add(self, rows: range, logits: Tensor) -> None:
+    def add(self, rows: range, logits: Tensor, positions: slice = _ALL) -> None:
         top_logit, top_column = logits.max(1)
         total = (logits - top_logit[:, None]).exp_().sum(1)
-        self.log_total = torch.logaddexp(self.log_total, top_logit.cpu().double() + total.cpu().double().log())
-        self.top_token = torch.where(top_logit > self._top_logit, top_column + rows.start, self.top_token)
-        self._top_logit = torch.maximum(top_logit, self._top_logit)
-        label_column = (self._labels - rows.start).clamp(0, len(rows) - 1)
+        log_total = top_logit.cpu().double() + total.cpu().double().log()
+        self.log_total[positions] = torch.logaddexp(self.log_total[positions], log_total)
+        is_higher = top_logit > self._top_logit[positions]
+        self.top_token[positions] = torch.where(is_higher, top_column + rows.start, self.top_token[positions])
+        self._top_logit[positions] = torch.maximum(top_logit, self._top_logit[positions])
+        labels = self._labels[positions]
+        label_column = (labels - rows.start).clamp(0, len(rows) - 1)
         label_logit = logits.gather(1, label_column[:, None])[:, 0]
-        self._label_logit = torch.where(label_column + rows.start == self._labels, label_logit, self._label_logit)
+        has_label = label_column + rows.start == labels
+        self._label_logit[positions] = torch.where(has_label, label_logit, self._label_logit[positions])
 
     @property
     def perplexity(self) -> Tensor:
@@ -71,7 +80,10 @@ class _Source(NamedTuple):
 class TorchScorer(Scorer):
     """As llama-perplexity does, it scores the second half of each sequence, where there is context enough."""
 
-    def __init__(self, model: Model, text: Path | None, device: str, decoder: Backend, resources: Resources) -> None:
+    def __init__(
+        self, model: Model, text: Path | None, device: str, decoder: Backend, pack: Pack, resources: Resources
+    ) -> None:
+        self._pack = pack
         self._model, self._text, self._decoder, self._resources = model, text, decoder, resources
         with torch_session(resources.threads):
             self._network = Network(model, "evaluated", device)
@@ -121,7 +133,7 @@ class TorchScorer(Scorer):
         return _Source(states, predictions)
 
     def _source_head(self, rows: range) -> Tensor:
-        return torch.from_numpy(widened(self._head.read(rows))).to(self._network.device)
+        return torch.from_numpy(stored.widened(self._head.read(rows))).to(self._network.device)
 
     def score(self, artifact: Artifact, scratch: Path | None) -> Evaluation:
         network, weights = self._network, RestoredWeights(artifact, self._model, self._decoder)
@@ -131,7 +143,7 @@ class TorchScorer(Scorer):
             warn(f"{artifact.path} differs from the source in {wrong}; these figures ignore that; its runtime will not")
         with torch_session(self._resources.threads):
             source = self._source
-            network.use(weights.of)
+            network.use(partial(self._as_run, weights))
             with stage("Scoring", len(network.stages) + 1, "stages") as advance:
                 states = self._last_states(advance)
                 stored_head = weights.own_head()
@@ -146,6 +158,12 @@ class TorchScorer(Scorer):
             perplexity=float(source.predictions.perplexity),
             artifacts=(_score(artifact, divergence, predictions, source.predictions),),
         )
+
+    def _as_run(self, weights: RestoredWeights, tensor: stored.Tensor) -> Floats | Tensor:
+        """As in `load_model`, a container's weights stay packed on the processor, and only there."""
+        forms = weights.as_stored(tensor) if self._network.device.type == "cpu" else None
+        packed = self._pack(forms) if forms else None
+        return weights.of(tensor) if packed is None else packed
 
     def _last_states(self, advance: Advance) -> Tensor:
         """[scored positions, width]"""
@@ -166,19 +184,35 @@ class TorchScorer(Scorer):
             bias = None if whole.bias is None else whole.bias[rows.start : rows.stop]
             yield rows, replace(whole, bias=bias).of(states, head_rows(rows))
 
+    def _artifact_logits(self, states: Tensor, head: Tensor) -> Iterator[tuple[range, Tensor]]:
+        if not _is_packed(head):
+            yield from self._logits(states, lambda rows: head[rows.start : rows.stop])
+            return
+        logits = self._network.logits.of_packed(states, head)
+        for rows in windows(len(head), HEAD_ROWS):
+            yield rows, logits[:, rows.start : rows.stop]
+
     def _compared(self, source: _Source, states: Tensor, head: Tensor) -> tuple[Tensor, _Predictions]:
         """KL is the mean gap between the logits, under the source's probabilities, less that between the totals."""
         predictions, source_total = _Predictions(self._labels), source.predictions.log_total
         gap, mass = torch.zeros_like(source_total), torch.zeros_like(source_total)
         offset = source_total.float().to(states.device)[:, None]
-        source_windows = self._logits(source.states, self._source_head)
-        own_windows = self._logits(states, lambda rows: head[rows.start : rows.stop])
-        for (rows, source_logits), (_, logits) in zip(source_windows, own_windows, strict=True):
-            predictions.add(rows, logits)
-            probabilities = (source_logits - offset).exp_()
-            mass += probabilities.sum(1).cpu()
-            gap += source_logits.sub_(logits).mul_(probabilities).sum(1).cpu()
+        # A packed head gives all its rows at once. So many positions' logits take a quarter of what decoding it would.
+        step = max(1, head.shape[1] // 4) if _is_packed(head) else len(states)
+        for first in range(0, len(states), step):
+            positions = slice(first, first + step)
+            source_windows = self._logits(source.states[positions], self._source_head)
+            artifact_windows = self._artifact_logits(states[positions], head)
+            for (rows, source_logits), (_, logits) in zip(source_windows, artifact_windows, strict=True):
+                predictions.add(rows, logits, positions)
+                probabilities = (source_logits - offset[positions]).exp_()
+                mass[positions] += probabilities.sum(1).cpu()
+                gap[positions] += source_logits.sub_(logits).mul_(probabilities).sum(1).cpu()
         return (gap / mass - (source_total - predictions.log_total)).clamp(min=0), predictions
+
+
+def _is_packed(weight: Tensor) -> bool:
+    return getattr(weight, "packed", False)
 
 
 def _score(artifact: Artifact, divergence: Tensor, predictions: _Predictions, source: _Predictions) -> Score:

@@ -20,7 +20,7 @@ from ..sources.tensor import Decoded
 from .building import empty_model
 from .devices import has_bf16
 from .products import Product, Products, Stack
-from .weights import Read, Weights, source_values
+from .weights import Read, Weights, shaped, source_values
 
 _PROBE_LENGTH = 12
 _SLIGHT, _VAST = 2.0**-7, 2.0**20
@@ -47,6 +47,12 @@ class Logits:
         else:
             narrow = (hidden * self.scale).to(head.dtype) @ head.T
             logits = narrow.float() if out is None else out.copy_(narrow)
+        return self._finished(logits)
+
+    def of_packed(self, hidden: Tensor, head: Tensor) -> Tensor:
+        return self._finished(nn.functional.linear(hidden * self.scale, head))
+
+    def _finished(self, logits: Tensor) -> Tensor:
         if self.bias is not None:
             logits.add_(self.bias, alpha=self.scale)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
@@ -182,7 +188,7 @@ class Network:
         staged = {name: self._staged[name] for name in names if name in self._staged}
         read = self.weights.read((name for name in names if name not in staged), self._read, self._narrow)
         for name, values in (staged | read).items():
-            self._names[id(self._put(name, values.reshape(self.shapes[name]).to(self.device)))] = name
+            self._names[id(self._put(name, shaped(values, self.shapes[name]).to(self.device)))] = name
 
     def unload(self, names: Iterable[str]) -> None:
         """Each keeps its shape, dtype and device, which models ask for, and is 1 throughout."""
@@ -298,11 +304,11 @@ class Network:
     ) -> Tensor:
         """The input of a module. `block` stands in for each of the others, and is told its number first."""
 
-        def shaped(layer: int, *args: Any, **kwargs: Any) -> Any:
+        def stand_in(layer: int, *args: Any, **kwargs: Any) -> Any:
             states, count = block and block(layer, *args, **kwargs), self._results[self.blocks[layer]]
             return (states, *[None] * (count - 1)) if count else states
 
-        others = [(other, partial(shaped, layer)) for layer, other in enumerate(self.blocks) if block]
+        others = [(other, partial(stand_in, layer)) for layer, other in enumerate(self.blocks) if block]
         try:
             self._forward(tokens, embedded, [*others, (module, _reach)])
         except _ReachedError as reached:

@@ -18,7 +18,8 @@ from ..runtime.errors import InputError
 from ..sources import tensor as stored
 from ..sources.scan import window_rows, windows
 
-Read = Callable[[stored.Tensor], Floats]
+Read = Callable[[stored.Tensor], Floats | Tensor]
+"""It may give a packed weight, which must already have its shape."""
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|_orig_mod|module)\.)+")
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 
@@ -28,6 +29,12 @@ def source_values(tensor: stored.Tensor) -> Floats:
     for rows in windows(len(values), window_rows(tensor.shape)):
         values[rows.start : rows.stop] = stored.widened(tensor.read(rows))
     return values
+
+
+def shaped(values: Floats | Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Even an idle `reshape` would decode a packed weight."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 def _narrow_values(tensor: stored.Tensor) -> Tensor:
@@ -90,7 +97,7 @@ class Weights:
 
         def of(in_bf16: bool, tensor: stored.Tensor) -> Tensor:
             if tensor.numeric:
-                return (_narrow_values(tensor) if in_bf16 else torch.from_numpy(values(tensor))).reshape(tensor.shape)
+                return shaped(_narrow_values(tensor) if in_bf16 else values(tensor), tensor.shape)
             data = torch.from_numpy(tensor.raw().read(range(1))[0])
             return data.view(_INTEGERS.get(tensor.dtype, torch.bool)).reshape(tensor.shape)
 

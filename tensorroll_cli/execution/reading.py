@@ -55,6 +55,11 @@ class RestoredWeights:
             return self._holder(self._language.embedding)
         raise OtherModelError(f"{self.artifact.path}: it has no {source.name} of the shape {list(source.shape)}")
 
+    def as_stored(self, tensor: Tensor) -> Restorable | None:
+        """The forms in which a container holds a tensor of the checkpoint. None for any other artifact."""
+        stored = self._stored.get(self._bare_name(tensor.name)) if self.artifact.target.holds_trees else None
+        return stored if stored and stored.shape == tensor.shape else None
+
     def of(self, tensor: Tensor) -> Floats:
         """The values that stand for a tensor of the checkpoint. If the artifact has no place for it, its own."""
         parts = self._parts[tensor.name]

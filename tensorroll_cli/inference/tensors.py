@@ -35,6 +35,11 @@ def packed_weight(tensor: Restorable, builder: OperatorBuilder) -> PackedWeight:
     return PackedWeight(matrices, stacked=len(tensor.shape) == 3)
 
 
+def packed_if_possible(tensor: Restorable) -> PackedWeight | None:
+    """One tensor as `state_of` gives it, or None if that would decode it."""
+    return packed_weight(tensor, OperatorBuilder(CpuBackend())) if can_stay_packed(tensor) else None
+
+
 def state_of(tensors: list[Restorable], restored: Mapping[str, Values]) -> dict[str, Tensor]:
     """Tensors that the container stores once share their operators, but a change to one leaves the others alone."""
     builder = OperatorBuilder(CpuBackend())

@@ -29,6 +29,9 @@ from tensorroll_cli.inference.serving.access import KEY_VARIABLE
 from tensorroll_cli.inference.serving.routes import MOST_BODY_BYTES
 from tensorroll_cli.inference.serving.text import Decoder, StopFilter
 
+# The client calls its completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 NAME, KEY = "tiny.safetensors", "key-of-the-tests"
 CHAT = [{"role": "user", "content": "The quick caf\u00e9"}]
 TEMPLATE = (

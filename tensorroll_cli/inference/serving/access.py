@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from typing import Any
 
 from ...runtime.errors import InputError
 from .errors import RequestError
@@ -25,7 +26,8 @@ class Access:
         except (OSError, UnicodeError) as error:
             raise InputError(f"--host {host!r}: it names no address ({error}); give one such as 127.0.0.1") from error
         addresses.sort(key=lambda address: address[0] != socket.AF_INET)  # Most clients try IPv4 for `localhost`.
-        self._family, _, _, _, self._address = addresses[0]
+        self._family: socket.AddressFamily = addresses[0][0]
+        self._address: tuple[Any, ...] = addresses[0][4]
         self._host = host
         self._is_local = _is_loopback(str(self._address[0]))
         self._key_digest = _key_digest(api_key)

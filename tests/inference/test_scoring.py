@@ -1,0 +1,42 @@
+"""`eval` on a container, against the logits of `load_model`."""
+
+import pytest
+import torch
+import transformers
+from tiny import CORPUS, write_model
+
+import tensorroll_cli
+from tensorroll_cli.calibration import evaluation
+from tensorroll_cli.inference import packed_weight
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}
+MODELS = {
+    "llama": {"tie_word_embeddings": True},
+    "gpt2": {},
+    "mixtral": EXPERTS,
+    "granitemoe": EXPERTS | {"logits_scaling": 2.0},
+}
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_eval_sees_what_the_packed_products_do(model_type, tmp_path, monkeypatch):
+    source = write_model(tmp_path / "source", model_type, **MODELS[model_type])
+    container, text = tmp_path / "model.safetensors", tmp_path / "text.txt"
+    tensorroll_cli.quantize(source, container, tensorroll_cli.Budget(type="TCQ4"))
+    text.write_text(" ".join(CORPUS[:4]), encoding="utf-8")
+    # Every packed product is made a tenth too large, so that any weight which only one side decodes would show.
+    multiplied = packed_weight.multiplied
+    monkeypatch.setattr(packed_weight, "multiplied", lambda inputs, matrix: multiplied(inputs, matrix) * 1.1)
+    monkeypatch.setattr(evaluation, "HEAD_ROWS", 150)
+    running = tensorroll_cli.RunOptions(backend="cpu", threads=1)
+    (score,) = tensorroll_cli.evaluate([container], source, text, running=running).artifacts
+
+    tokens = torch.tensor(tensorroll_cli.load_tokenizer(container).encode(text.read_text(encoding="utf-8")))
+    half = len(tokens) // 2
+    models = transformers.AutoModelForCausalLM.from_pretrained(source), tensorroll_cli.load_model(container)
+    with torch.no_grad():
+        wanted, packed = (model(tokens[None, :-1]).logits[0, half:].log_softmax(1) for model in models)
+    divergence = (wanted.exp() * (wanted - packed)).sum(1).mean()
+    perplexity = torch.nn.functional.nll_loss(packed, tokens[half + 1 :]).exp()
+    assert (score.kl, score.perplexity) == pytest.approx((float(divergence), float(perplexity)), rel=2e-3)
+    assert score.top_token_agreement == pytest.approx(float((wanted.argmax(1) == packed.argmax(1)).float().mean()))
