@@ -34,10 +34,10 @@ def _text(words: str) -> str:
     return re.sub(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", lambda match: f"&#{ord(match[0])};", shown)
 
 
-def _shell(lines: Sequence[str]) -> str:
+def _code(language: str, lines: Sequence[str]) -> str:
     body = "\n".join("".join(filter(str.isprintable, line)) for line in lines)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
-    return f"{fence}sh\n{body}\n{fence}"
+    return f"{fence}{language}\n{body}\n{fence}"
 
 
 def _named(source: Source) -> str:
@@ -113,7 +113,7 @@ def _method(release: Release) -> str:
 
 
 def _running_it(release: Release, publishing: Publishing) -> list[str]:
-    """The commands that download and run the usual size."""
+    """The blocks of code that download and run the usual size."""
     rows = release.own_rows
     usual = next((row for row in rows if row.label and row.label == publishing.usual), rows[len(rows) // 2])
     pattern = usual.name.replace("-00001-of-", "-*-of-")
@@ -121,7 +121,11 @@ def _running_it(release: Release, publishing: Publishing) -> list[str]:
         pattern += "/*"
     download = shlex.join(["hf", "download", f"OWNER/{release.repository}", "--include", pattern, "--local-dir", "."])
     context = usual.overhead.context if usual.overhead else 0
-    return [download, *(line.format(path=usual.name, context=context) for line in publishing.commands)]
+    commands = [line.format(path=usual.name, context=context) for line in publishing.commands]
+    blocks = [_code("sh", [download, *commands])]
+    if publishing.python:
+        blocks.append(_code("python", [line.format(path=usual.name) for line in publishing.python]))
+    return blocks
 
 
 def card(release: Release, source: Source, publishing: Publishing, commands: Sequence[Sequence[str]]) -> bytes:
@@ -142,9 +146,9 @@ def card(release: Release, source: Source, publishing: Publishing, commands: Seq
     blocks += [
         "## Running it",
         "In place of `OWNER`, write the name of this repository's owner.",
-        _shell(_running_it(release, publishing)),
+        *_running_it(release, publishing),
         "`sha256sum -c --ignore-missing SHA256SUMS` checks what you have downloaded.",
         "## How it was made",
-        _shell(list(map(shlex.join, commands))),
+        _code("sh", list(map(shlex.join, commands))),
     ]
     return SEAL.closed(without_surrogates("".join(f"{block}\n\n" for block in blocks)).encode())

@@ -220,7 +220,8 @@ class ReleaseFolder(ExitStack):
         except OccupiedError:
             warn(f"{path} has been edited, and stays as it is; the new card is {self._work.lasting / card.NAME}")
             path = self._work.path / card.NAME
-        write_whole(path, card.card(release, recipe.source, kind.publishing, recipe.commands(release)))
+        publishing = kind.publishing_of(open_artifact(self.path / release.own_rows[0].name))
+        write_whole(path, card.card(release, recipe.source, publishing, recipe.commands(release)))
         self._work.finish()
 
 

@@ -44,6 +44,8 @@ class Publishing(NamedTuple):
     splits: bool = True
     usual: str | None = None
     """The label that runtimes fetch when they are given none."""
+    python: tuple[str, ...] = ()
+    """Lines that use one from a program, with the same `{path}`."""
 
 
 class Target(ArtifactKind, ABC):
@@ -65,6 +67,11 @@ class Target(ArtifactKind, ABC):
         ("tensorroll restore {path} -o model/",),
         splits=False,
     )
+
+    @classmethod
+    def publishing_of(cls, artifact: Artifact) -> Publishing:
+        """The commands that suit an artifact may depend on what it holds."""
+        return cls.publishing
 
     def __init__(self, model: Model, source: Source | None = None, options: TargetOptions | None = None) -> None:
         """`source` is the identity that a document gives the model."""

@@ -266,3 +266,16 @@ def test_force_leaves_no_other_weights_in_a_size_and_no_earlier_licence(release,
     (source / "LICENSE").write_text("Other terms")
     release(*flags, "--force")
     assert Path("out/LICENSE").read_text() == "Other terms"
+
+
+def test_a_container_s_card_has_code_that_runs_it(release, monkeypatch, capsys):
+    release("--target", "roll", "--type", "TCQ4")
+    card = Path("out/README.md").read_text()
+    assert f"\ntensorroll serve {NAME}-TCQ4.safetensors\n" in card
+    with monkeypatch.context() as patch:
+        patch.chdir("out")
+        exec(card.split("```python\n")[1].split("```")[0], {})
+    assert "Once upon a time" in capsys.readouterr().out
+    release("--target", "roll", "--type", "TCQ4", "--carry", "off", "--force")
+    card = Path("out/README.md").read_text()
+    assert "tensorroll restore" in card and "tensorroll serve" not in card and "load_model" not in card

@@ -12,16 +12,37 @@ from ...sources.file_type import CONTAINER
 from ...sources.private import without_private
 from ...sources.tensor import ARRAY_TYPES, Tensor
 from ...sources.windows import Slices, check_tiling, shape_of
+from ..artifact import Artifact
 from ..layout import Layout, Place, Stored
 from ..safetensors_header import DIGITS, Entry, blank_slots, compact, lay_out, native_entry, seal, widest_first
-from ..target import TreeTarget
+from ..target import Publishing, TreeTarget
 from .carried import compressed
 from .container import MANIFEST, Container
 from .manifest import CarriedFile, ContainerManifest, ManifestTensor, Part
 
+_COMMANDS = (
+    "# With tensorroll and its serve extra, for OpenAI's API at http://127.0.0.1:8080/v1:",
+    "tensorroll serve {path}",
+    "# Or, for a folder of plain weights:",
+    "tensorroll restore {path} -o model/",
+)
+_PYTHON = (
+    "from tensorroll_cli import load_model, load_tokenizer",
+    "",
+    "model = load_model({path!r})  # A model of transformers, whose weights stay packed.",
+    "tokenizer = load_tokenizer({path!r})",
+    "tokens = model.generate(**tokenizer('Once upon a time', return_tensors='pt'), max_new_tokens=20)",
+    "print(tokenizer.decode(tokens[0]))",
+)
+
 
 class RollTarget(TreeTarget):
     name, noun, suffix, reader = "roll", "roll container", ".safetensors", Container
+
+    @classmethod
+    def publishing_of(cls, artifact: Artifact) -> Publishing:
+        """Without its config and tokenizer, a container can only be restored."""
+        return cls.publishing._replace(commands=_COMMANDS, python=_PYTHON) if artifact.carried else cls.publishing
 
     @classmethod
     def seal(cls, header: bytes, digests: Sequence[bytes]) -> bytes:
