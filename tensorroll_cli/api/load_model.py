@@ -34,11 +34,16 @@ def load_model(container: str | Path, device: Any = "cpu", config: Any = None) -
 
 def load_tokenizer(container: str | Path) -> Any:
     """The tokenizer that the container carries; or its processor, for a model that takes sound or images."""
+    return carried_tokenizer(container, text_only=False)
+
+
+def carried_tokenizer(container: str | Path, text_only: bool) -> Any:
+    """A processor may need libraries for sound or images, which text alone does not."""
     require_extra()
     from ..inference.settings import tokenizer_of
 
     opened = _opened(container)
-    return tokenizer_of(opened.path, _carried_files(opened))
+    return tokenizer_of(opened.path, _carried_files(opened), text_only)
 
 
 def _opened(container: str | Path) -> Artifact:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..inference.serving import require_extra
 from ..inference.serving.access import Access
 from ..runtime.text import without_surrogates
-from .load_model import load_model, load_tokenizer
+from .load_model import carried_tokenizer, load_model
 
 if TYPE_CHECKING:
     from ..inference.serving.server import Server
@@ -22,7 +22,7 @@ def serve(container: str | Path, host: str, port: int, api_key: str | None = Non
     with access.listen() as listener:
         from ..inference.serving.server import serving
 
-        tokenizer = load_tokenizer(container)
+        tokenizer = carried_tokenizer(container, text_only=True)
         model = load_model(container)
         with serving(without_surrogates(Path(container).name), model, tokenizer, access, listener) as server:
             yield server

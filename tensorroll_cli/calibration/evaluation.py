@@ -197,8 +197,7 @@ class TorchScorer(Scorer):
         predictions, source_total = _Predictions(self._labels), source.predictions.log_total
         gap, mass = torch.zeros_like(source_total), torch.zeros_like(source_total)
         offset = source_total.float().to(states.device)[:, None]
-        # A packed head gives all its rows at once. So many positions' logits take a quarter of what decoding it would.
-        step = max(1, head.shape[1] // 4) if _is_packed(head) else len(states)
+        step = _positions_at_once(head, len(states))
         for first in range(0, len(states), step):
             positions = slice(first, first + step)
             source_windows = self._logits(source.states[positions], self._source_head)
@@ -228,3 +227,11 @@ def _score(artifact: Artifact, divergence: Tensor, predictions: _Predictions, so
         top_token_agreement=float((predictions.top_token == source.top_token).cpu().double().mean()),
         **{name: float(value) for name, value in figures.items() if value.isfinite()},
     )
+
+
+def _positions_at_once(head: Tensor, positions: int) -> int:
+    """A packed head gives all its rows at once. Those logits take the room of two windows and a quarter of the head."""
+    if not _is_packed(head):
+        return positions
+    vocabulary, width = head.shape
+    return max(1, width // 4 + 2 * positions * HEAD_ROWS // vocabulary)

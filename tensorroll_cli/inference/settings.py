@@ -84,11 +84,13 @@ def _generation_config_in(folder: Path) -> Any:
     return None
 
 
-def tokenizer_of(container: Path, files: Mapping[str, bytes]) -> Any:
-    has_processor = not _PROCESSORS.isdisjoint(files)
+def tokenizer_of(container: Path, files: Mapping[str, bytes], text_only: bool) -> Any:
+    has_processor = not (text_only or _PROCESSORS.isdisjoint(files))
     remedy = "load its source's with transformers"
     if not has_processor and not any(name.startswith(_VOCABULARIES) for name in files):
-        raise InputError(f"{container}: it carries no tokenizer or processor; {remedy}")
+        raise InputError(
+            f"{container}: it carries no tokenizer; quantize a folder that has one, without --carry off, or {remedy}"
+        )
     loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
     with refusing(f"{container}: its tokenizer", remedy), _folder_of(files) as folder:
         loaded = loader.from_pretrained(folder, **_LOCAL)

@@ -1,12 +1,15 @@
 """A container's tensors as torch's, packed wherever there is a kernel."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._native import Operator
 from ..backends.cpu import CpuBackend
+from ..formats.arrays import Floats
 from ..formats.forms import Raw
 from ..formats.protocol import matrix_of
 from ..sources.tensor import Values, as_matrix
@@ -14,6 +17,8 @@ from ..sources.windows import shape_of
 from ..targets.artifact import Restorable
 from .operators import OperatorBuilder, has_kernel
 from .packed_weight import PackedWeight
+
+_FEW_VALUES = 1 << 20
 
 
 def can_stay_packed(tensor: Restorable) -> bool:
@@ -35,9 +40,33 @@ def packed_weight(tensor: Restorable, builder: OperatorBuilder) -> PackedWeight:
     return PackedWeight(matrices, stacked=len(tensor.shape) == 3)
 
 
+class _MostlyDecodedError(Exception):
+    """Ends the building of an operator early."""
+
+
+class _SparingBuilder(OperatorBuilder):
+    def __init__(self, most_values: int) -> None:
+        super().__init__(CpuBackend())
+        self._values_left = most_values
+
+    def of_values(self, values: Floats) -> Operator:
+        self._values_left -= values.size
+        if self._values_left < 0:
+            raise _MostlyDecodedError
+        return OperatorBuilder(CpuBackend()).of_values(values)
+
+
 def packed_if_possible(tensor: Restorable) -> PackedWeight | None:
-    """One tensor as `state_of` gives it, or None if that would decode it."""
-    return packed_weight(tensor, OperatorBuilder(CpuBackend())) if can_stay_packed(tensor) else None
+    """One tensor as `state_of` gives it, or None if that would decode more than half of a large one.
+
+    Building an operator from values takes twice their memory, so this never needs much more than decoding does.
+    """
+    if not can_stay_packed(tensor):
+        return None
+    try:
+        return packed_weight(tensor, _SparingBuilder(max(math.prod(tensor.shape) // 2, _FEW_VALUES)))
+    except _MostlyDecodedError:
+        return None
 
 
 def state_of(tensors: list[Restorable], restored: Mapping[str, Values]) -> dict[str, Tensor]:

@@ -124,6 +124,7 @@ def test_a_pipeline_uses_the_carried_tokenizer_and_generation_config(llama, refe
     assert model.generation_config.max_new_tokens == 7
     assert model.lm_head.weight is model.model.embed_tokens.weight
     tokenizers = load_tokenizer(llama), transformers.AutoTokenizer.from_pretrained(llama.with_suffix(""))
+    assert tokenizers[0].name_or_path == str(llama)
     ours, theirs = (
         transformers.pipeline("text-generation", model=writer, tokenizer=tokenizer)(["The cat", "A"], do_sample=False)
         for writer, tokenizer in zip((model, reference), tokenizers, strict=True)

@@ -7,7 +7,11 @@ from tiny import CORPUS, write_model
 
 import tensorroll_cli
 from tensorroll_cli.calibration import evaluation
+from tensorroll_cli.formats.forms import Leaf, Split
 from tensorroll_cli.inference import packed_weight
+from tensorroll_cli.inference.tensors import packed_if_possible
+from tensorroll_cli.sources.tensor import Tensor
+from tensorroll_cli.targets.artifact import Encoding, Restorable
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}
 MODELS = {
@@ -27,7 +31,7 @@ def test_eval_sees_what_the_packed_products_do(model_type, tmp_path, monkeypatch
     # Every packed product is made a tenth too large, so that any weight which only one side decodes would show.
     multiplied = packed_weight.multiplied
     monkeypatch.setattr(packed_weight, "multiplied", lambda inputs, matrix: multiplied(inputs, matrix) * 1.1)
-    monkeypatch.setattr(evaluation, "HEAD_ROWS", 150)
+    monkeypatch.setattr(evaluation, "HEAD_ROWS", 50)
     running = tensorroll_cli.RunOptions(backend="cpu", threads=1)
     (score,) = tensorroll_cli.evaluate([container], source, text, running=running).artifacts
 
@@ -40,3 +44,15 @@ def test_eval_sees_what_the_packed_products_do(model_type, tmp_path, monkeypatch
     perplexity = torch.nn.functional.nll_loss(packed, tokens[half + 1 :]).exp()
     assert (score.kl, score.perplexity) == pytest.approx((float(divergence), float(perplexity)), rel=2e-3)
     assert score.top_token_agreement == pytest.approx(float((wanted.argmax(1) == packed.argmax(1)).float().mean()))
+
+
+@pytest.mark.parametrize(("format", "stays_packed"), [("TCQ4", True), ("INT4", False)])
+def test_a_tensor_that_would_mostly_be_decoded_is_not_packed(format, stays_packed, tmp_path):
+    """Its operator would take more memory than the cap allows for."""
+    form = Split(axis=0, parts=(Split(axis=0, parts=(Leaf(format="TCQ4"), Leaf(format=format))), Leaf(format=format)))
+    shape = 8192, 256
+    size = form.bytes_of(shape)
+    (path := tmp_path / "zeros").write_bytes(bytes(size))
+    data = Tensor(name="zeros", dtype="U8", shape=(size,), path=path, offset=0, bytes=size)
+    weight = packed_if_possible(Restorable("weight", "F32", shape, (Encoding(data, None, form, None),)))
+    assert (weight is not None) == stays_packed

@@ -202,6 +202,7 @@ def test_the_generation_config_counts(container, tokenizer, generated, tmp_path)
     settings = {"eos_token_id": [1, tokens[3]], "max_new_tokens": 2, "do_sample": True, "top_k": 1, "num_beams": 2}
     edit_json(source / "generation_config.json", **settings)
     edit_json(source / "tokenizer_config.json", remove=["chat_template"])
+    edit_json(source / "preprocessor_config.json", processor_class="Gemma3Processor")  # Text has no need of it.
     with serve(quantized(source), "127.0.0.1", 0) as server, client_of(server.url) as client:
         assert client.completions.create(model=NAME, prompt=prompt).usage.completion_tokens == 2
         choice = client.completions.create(model=NAME, prompt=prompt, max_tokens=9, temperature=2).choices[0]

@@ -8,10 +8,8 @@ from .bodies import Body, ChatBody
 from .errors import RequestError
 
 
-def template_of(name: str, carried: Any) -> ChatTemplate:
-    """`carried` is a tokenizer, or a processor that has one."""
-    tokenizer = getattr(carried, "tokenizer", carried)
-    sources = carried.chat_template or tokenizer.chat_template or {}
+def template_of(name: str, tokenizer: Any) -> ChatTemplate:
+    sources = tokenizer.chat_template or {}
     if isinstance(sources, str):
         sources = {"default": sources}
     tokens = {role.removesuffix("_token"): text for role, text in tokenizer.special_tokens_map.items()}

@@ -23,7 +23,7 @@ _COMPLETION_TOKENS = 16
 _UNSTATED_CONTEXT = 8192
 _COLDEST = 1e-5
 """A lower temperature is greedy, as logits that are divided by it may overflow."""
-_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
+_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True} | dict.fromkeys(
     ("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "cache_implementation", "max_time", "stop_strings")
 )
 """Whatever the generation config says, tokens come one at a time, and only `Writer` ends them."""
@@ -39,15 +39,14 @@ class Writer:
     """For one thread at a time."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any, template: ChatTemplate) -> None:
-        is_masked = type(model).__name__.endswith("ForMaskedLM")
-        if is_masked or model.config.is_encoder_decoder or not model.can_generate():
+        if model.config.is_encoder_decoder or not model.can_generate():
             raise InputError(
                 f"{name}: only a causal language model can be served, and this is a {type(model).__name__}; "
                 "run it with `tensorroll_cli.load_model`"
             )
         self.name = name
         self._model = model
-        self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self._tokenizer = tokenizer
         self._template = template
         self._defaults = model.generation_config
         config = model.config.get_text_config()
