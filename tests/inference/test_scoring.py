@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from tiny import CORPUS, write_model
+from tiny import CORPUS, token_ids, write_model
 
 import tensorroll_cli
 from tensorroll_cli.calibration import evaluation
@@ -35,7 +35,7 @@ def test_eval_sees_what_the_packed_products_do(model_type, tmp_path, monkeypatch
     running = tensorroll_cli.RunOptions(backend="cpu", threads=1)
     (score,) = tensorroll_cli.evaluate([container], source, text, running=running).artifacts
 
-    tokens = torch.tensor(tensorroll_cli.load_tokenizer(container).encode(text.read_text(encoding="utf-8")))
+    tokens = torch.tensor(token_ids(source, text.read_text(encoding="utf-8")))
     half = len(tokens) // 2
     models = transformers.AutoModelForCausalLM.from_pretrained(source), tensorroll_cli.load_model(container)
     with torch.no_grad():
