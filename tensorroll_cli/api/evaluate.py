@@ -55,7 +55,8 @@ def evaluate(
             scorer.check(artifact)
         scorer.needs.check_memory(resources.memory)
         inputs = [*model.checkpoint.files(), *text_files([text] if text else [])]
-        kept = [_kept_score(artifact, inputs, repr((type(scorer), running.backend, text))) for artifact in opened]
+        settings = repr((type(scorer), running.backend, text, os.environ.get("TENSORROLL_EXACT_PRODUCTS")))
+        kept = [_kept_score(artifact, inputs, settings) for artifact in opened]
         evaluations = [_resumed(scorer, artifact, path, scratch) for artifact, path in zip(opened, kept, strict=True)]
     for path in kept:
         with suppress(OSError):

@@ -7,6 +7,7 @@ from ..calibration import require_extra
 from ..execution.verification import refuse_damaged
 from ..runtime.errors import InputError
 from ..runtime.jobs import Resources
+from ..runtime.memory import return_freed_memory
 from ..sources.side_files import cleaned
 from ..targets import open_artifact
 from ..targets.artifact import Artifact
@@ -29,7 +30,10 @@ def load_model(container: str | Path, device: Any = "cpu", config: Any = None) -
     settings, generation = configs_of(opened.path, _carried_files(opened), config)
     refuse_damaged(opened, Resources())
     state = state_of(opened.restorables(), LazyTensors(opened))
-    return model_of(opened.path, settings, generation, state, place)
+    model = model_of(opened.path, settings, generation, state, place)
+    del state  # It holds what the model has copied or has no use for.
+    return_freed_memory()
+    return model
 
 
 def load_tokenizer(container: str | Path) -> Any:

@@ -20,9 +20,11 @@ def serve(container: str | Path, host: str, port: int, api_key: str | None = Non
     access = Access(host, port, api_key)
     require_extra()
     with access.listen() as listener:
-        from ..inference.serving.server import serving
+        from ..inference.serving.server import serving, without_advice
 
-        tokenizer = carried_tokenizer(container, text_only=True)
-        model = load_model(container)
-        with serving(without_surrogates(Path(container).name), model, tokenizer, access, listener) as server:
-            yield server
+        name = without_surrogates(Path(container).name)
+        with without_advice():
+            tokenizer = carried_tokenizer(container, text_only=True)
+            model = load_model(container)
+            with serving(name, model, tokenizer, access, listener) as server:
+                yield server

@@ -67,6 +67,11 @@ def _glibc(function: str, *arguments: int) -> None:
         getattr(ctypes.CDLL(None), function)(*arguments)
 
 
+def return_freed_memory() -> None:
+    """To the system, from glibc, which otherwise keeps it for later."""
+    _glibc("malloc_trim", 0)
+
+
 class Memory:
     def __init__(self, cap: int | None = None, own_process: bool = False) -> None:
         """Without a cap, the work may add half of what is available. Only our own process has its allocator tuned."""
@@ -114,11 +119,11 @@ class Memory:
     def settle(self) -> None:
         """After a job. An allocator that is not tuned keeps what was freed, until it is told to give it back."""
         if not self._own_process and self._tight:
-            _glibc("malloc_trim", 0)
+            return_freed_memory()
 
     def _held(self) -> int:
         if resident() > self.cap // 16:
-            _glibc("malloc_trim", 0)
+            return_freed_memory()
         return resident() + _SLACK
 
 

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import tensorroll_cli
 from tensorroll_cli import load_model, load_tokenizer
 from tensorroll_cli.inference.packed_weight import PackedWeight
+from tensorroll_cli.runtime import memory
 from tensorroll_cli.runtime.errors import DamagedError, InputError
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -69,6 +70,14 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="module")
 def reference(llama):
     return restored(llama, transformers.AutoModelForCausalLM)
+
+
+def test_freed_memory_goes_back_once_the_model_is_built(llama, monkeypatch):
+    events = []
+    monkeypatch.setattr(memory, "_glibc", lambda name, *_: events.append(name))
+    monkeypatch.setattr("tensorroll_cli.inference.model.model_of", lambda *_: events.append("built"))
+    load_model(llama)
+    assert events[-2:] == ["built", "malloc_trim"]
 
 
 @pytest.mark.parametrize("model_type", LANGUAGE_MODELS)

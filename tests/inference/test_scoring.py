@@ -1,5 +1,7 @@
 """`eval` on a container, against the logits of `load_model`."""
 
+from importlib import import_module
+
 import pytest
 import torch
 import transformers
@@ -44,6 +46,23 @@ def test_eval_sees_what_the_packed_products_do(model_type, tmp_path, monkeypatch
     perplexity = torch.nn.functional.nll_loss(packed, tokens[half + 1 :]).exp()
     assert (score.kl, score.perplexity) == pytest.approx((float(divergence), float(perplexity)), rel=2e-3)
     assert score.top_token_agreement == pytest.approx(float((wanted.argmax(1) == packed.argmax(1)).float().mean()))
+
+
+def test_a_kept_score_is_not_taken_for_another_kind_of_product(tmp_path, monkeypatch):
+    source, container = write_model(tmp_path / "source"), tmp_path / "model.safetensors"
+    tensorroll_cli.quantize(source, container, tensorroll_cli.Budget(type="TCQ4"))
+    kept_paths = []
+
+    def interrupt(scorer, artifact, kept, scratch):
+        kept_paths.append(kept)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(import_module("tensorroll_cli.api.evaluate"), "_resumed", interrupt)
+    for exact in ("0", "0", "1"):
+        monkeypatch.setenv("TENSORROLL_EXACT_PRODUCTS", exact)
+        with pytest.raises(KeyboardInterrupt):
+            tensorroll_cli.evaluate([container], source)
+    assert kept_paths[0] == kept_paths[1] != kept_paths[2]
 
 
 @pytest.mark.parametrize(("format", "stays_packed"), [("TCQ4", True), ("INT4", False)])

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from logging.handlers import BufferingHandler
 from urllib.parse import urlsplit
 
 import openai
@@ -26,7 +27,9 @@ from tensorroll_cli.calibration import chat_template
 from tensorroll_cli.inference import serving
 from tensorroll_cli.inference.serving import jobs
 from tensorroll_cli.inference.serving.access import KEY_VARIABLE
+from tensorroll_cli.inference.serving.bodies import CompletionBody
 from tensorroll_cli.inference.serving.routes import MOST_BODY_BYTES
+from tensorroll_cli.inference.serving.sampling import penalties
 from tensorroll_cli.inference.serving.text import Decoder, StopFilter
 
 # The client calls its completions deprecated.
@@ -133,8 +136,10 @@ def paused(server):
 def test_the_model_list(client):
     assert [model.id for model in client.models.list()] == [NAME]
     assert client.models.retrieve(NAME).id == NAME
-    with pytest.raises(openai.NotFoundError, match=NAME):
-        chat(client, model="another")
+
+
+def test_the_model_answers_to_any_name(client):
+    assert chat(client, model="gpt-4o").model == client.models.retrieve("owner/another").id == NAME
 
 
 def test_a_chat_is_what_generate_writes_streamed_or_not(client, tokenizer, generated):
@@ -157,6 +162,19 @@ def test_a_completion_is_what_generate_writes_streamed_or_not(client, tokenizer,
         assert client.completions.create(model=NAME, prompt=prompt).choices[0].text == wanted
     chunks = client.completions.create(model=NAME, prompt=tokens, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == wanted
+
+
+def test_each_prompt_of_a_list_has_a_choice(client):
+    prompts = ["The lazy", "A quick brown"]
+    singles = [client.completions.create(model=NAME, prompt=prompt) for prompt in prompts]
+    wanted = [single.choices[0].text for single in singles]
+    batch = client.completions.create(model=NAME, prompt=prompts)
+    assert [(choice.index, choice.text) for choice in batch.choices] == list(enumerate(wanted))
+    assert batch.usage.total_tokens == sum(single.usage.total_tokens for single in singles)
+    streamed = ["", ""]
+    for chunk in client.completions.create(model=NAME, prompt=prompts, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == wanted
 
 
 def test_a_stop_string_may_span_chunks(client):
@@ -195,6 +213,27 @@ def test_sampling(client):
     assert said(client, temperature=1.5, top_p=0) == said(client, temperature=1e-40) == said(client) != first
 
 
+def test_the_fields_of_llama_server(client):
+    greedy = said(client)
+    assert said(client, temperature=2, extra_body={"top_k": 1, "cache_prompt": True}) == greedy
+    assert said(client, temperature=2, extra_body={"top_k": -1, "min_p": 1}) == greedy
+    assert said(client, temperature=2, seed=-1) != said(client, temperature=2, seed=-1)
+    assert said(client, extra_body={"repeat_penalty": 0.1}) != greedy
+    assert chat(client, max_tokens=-1, extra_body={"n_predict": 3}).usage.completion_tokens == 3
+
+
+def test_penalties_count_the_tokens_of_the_reply(client):
+    body = CompletionBody.parse(b'{"prompt": "a", "frequency_penalty": 0.5, "presence_penalty": 2}')
+    processor = penalties(body, prompt_length=1)["logits_processor"]
+    assert processor(torch.tensor([[0, 1, 1, 2]]), torch.zeros(1, 4)).tolist() == [[0, -3, -2.5, 0]]
+    assert said(client, frequency_penalty=-2) != said(client)
+
+
+def test_an_empty_reply_may_come_back_as_null(client):
+    chats = [[*CHAT, {"role": "assistant", "content": content, "refusal": None}, *CHAT] for content in (None, "")]
+    assert said(client, messages=chats[0]) == said(client, messages=chats[1])
+
+
 def test_the_generation_config_counts(container, tokenizer, generated, tmp_path):
     prompt = tokenizer.encode("The lazy")
     tokens = generated(prompt, 4)
@@ -214,7 +253,7 @@ def test_the_generation_config_counts(container, tokenizer, generated, tmp_path)
 def test_fields_that_ask_for_nothing_are_accepted(client):
     parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
     idle = {"n": 1, "frequency_penalty": 0.0, "logprobs": False, "tools": [], "stop": None, "user": "someone"}
-    assert said(client, messages=parts, **idle) == said(client)
+    assert said(client, messages=parts, **idle, metadata={"run": "first"}) == said(client)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +276,9 @@ def test_fields_that_ask_for_nothing_are_accepted(client):
         ({"messages": CHAT, "n": 2}, 400, "n: this server does not support"),
         ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools: this server does not support"),
         ({"prompt": "a", "logprobs": 0}, 400, "logprobs: this server does not support"),
-        ({"prompt": ["a", "b"]}, 400, "one string"),
+        ({"prompt": ["a", 1]}, 400, "must be a string"),
+        ({"prompt": ["a"] * 33}, 400, "at most 32"),
+        ({"prompt": ["a", []], "stream": True}, 400, "no tokens"),
         ({"prompt": []}, 400, "no tokens"),
         ({"prompt": [5, 10**30]}, 400, "token that the model lacks"),
     ],
@@ -320,12 +361,17 @@ def test_what_cannot_be_served_is_refused_at_the_start(cli, container, monkeypat
     assert "pip install '.[serve]'" in cli("serve", container, "--port", 0, status=3).stderr
 
 
-def test_only_a_causal_language_model_is_served(cli, container, tmp_path):
+def test_only_a_causal_language_model_is_served(cli, container, tmp_path, monkeypatch):
     source = shutil.copytree(container.with_name("source"), tmp_path / "source")
     config = transformers.BertConfig(vocab_size=416, hidden_size=64, num_hidden_layers=1, num_attention_heads=4)
     config.intermediate_size = config.max_position_embeddings = 64
-    transformers.BertForMaskedLM(config).save_pretrained(source)
-    assert "only a causal language model" in cli("serve", quantized(source), "--port", 0, status=2).stderr
+    transformers.BertForPreTraining(config).save_pretrained(source)
+    edit_json(source / "config.json", architectures=["BertForMaskedLM"])  # transformers would list the spare weights.
+    masked = quantized(source)
+    advice = BufferingHandler(capacity=100)
+    monkeypatch.setattr(transformers.logging.get_logger(), "handlers", [advice])
+    assert "only a causal language model" in cli("serve", masked, "--port", 0, status=2).stderr
+    assert not advice.buffer
 
 
 def test_the_command_takes_its_key_from_the_environment_and_ends_on_ctrl_c(container, monkeypatch):

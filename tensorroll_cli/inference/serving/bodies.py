@@ -1,4 +1,4 @@
-"""What a client may ask for. Anything else is refused by name, and never ignored."""
+"""What a client may ask for. Anything else that would change the reply is refused by name, and never ignored."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,8 +12,6 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "frequency_penalty": (0, 0.0),
-    "presence_penalty": (0, 0.0),
     "logit_bias": ({},),
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -23,14 +21,25 @@ _IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
+    "n_probs": (0,),
+    "mirostat": (0,),
+    "typical_p": (1, 1.0),
+    "ignore_eos": (False,),
     "tool_calls": ([],),
     "annotations": ([],),
     "include_obfuscation": (False,),
 }
 """Fields that we cannot honour, with the values at which they ask for nothing. Many clients always send them."""
+_UNUSED = {"model", "user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "cache_prompt"}
+"""Labels and hints, which cannot change a reply. There is one model, and it answers to any name."""
+_UNSET_BY_MINUS_ONE = {"max_tokens", "max_completion_tokens", "n_predict", "seed"}
+"""As in llama.cpp."""
+MOST_PROMPTS = 32
 
 
 def _is_idle(field: str, value: object) -> bool:
+    if field in _UNUSED or (field in _UNSET_BY_MINUS_ONE and value == -1):
+        return True
     # The type counts, since `logprobs: 0` asks for something and `logprobs: false` does not.
     return value is None or any(type(value) is type(idle) and value == idle for idle in _IDLE_VALUES.get(field, ()))
 
@@ -51,16 +60,20 @@ class _StreamOptions(_Fields):
 
 
 class _Body(_Fields):
-    model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
+    n_predict: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.1, le=10)
+    repeat_penalty: float | None = Field(None, ge=0.1, le=10)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field([], max_length=16)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None
-    """A label for the client's own use."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -69,7 +82,7 @@ class _Body(_Fields):
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_tokens
+        return min(filter(None, (self.max_tokens, self.n_predict)), default=None)
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -85,6 +98,14 @@ class _Message(_Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
     name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_content(cls, given: Any) -> Any:
+        """Clients give an empty reply back as null."""
+        if isinstance(given, dict) and given.get("role") == "assistant" and given.get("content") is None:
+            return given | {"content": ""}
+        return given
 
     @field_validator("content", mode="before")
     @classmethod
@@ -110,21 +131,25 @@ class ChatBody(_Body):
 
     @property
     def token_limit(self) -> int | None:
-        return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
+        return min(filter(None, (super().token_limit, self.max_completion_tokens)), default=None)
 
 
 class CompletionBody(_Body):
-    prompt: str | list[int]
+    prompts: list[str | list[int]] = Field(alias="prompt", max_length=MOST_PROMPTS)
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompts", mode="before")
     @classmethod
-    def _single(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        are_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not (are_tokens or isinstance(prompt, str)):
-            raise ValueError("it must be one string or one list of tokens; send each prompt in a request of its own")
-        return prompt
+    def _batched(cls, given: Any) -> Any:
+        if _is_prompt(given):
+            return [given]
+        if not (isinstance(given, list) and all(map(_is_prompt, given))):
+            raise ValueError("it must be a string, a list of tokens, or a list of those")
+        return given
+
+
+def _is_prompt(given: object) -> bool:
+    are_tokens = isinstance(given, list) and all(type(token) is int for token in given)
+    return are_tokens or isinstance(given, str)
 
 
 Body = ChatBody | CompletionBody

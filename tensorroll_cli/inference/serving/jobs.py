@@ -8,13 +8,13 @@ from threading import Event
 from ...runtime.observer import warn
 from .bodies import Body
 from .errors import RequestError
-from .writer import Ending, Writer
+from .writer import Piece, Usage, Writer
 
 MOST_JOBS = 16
 """The one that is being written, and those that wait."""
 
-Progress = asyncio.Queue[str | Ending | RequestError]
-"""A job's pieces of text, and then how it ended."""
+Progress = asyncio.Queue[Piece | Usage | RequestError]
+"""A job's pieces of text, and then its count of tokens or its failure."""
 
 
 class Jobs:
@@ -22,7 +22,7 @@ class Jobs:
         self._writer = writer
         self._thread = ThreadPoolExecutor(1, "writer")
         self._turn = asyncio.Lock()
-        self._tasks = set[asyncio.Task[Ending]]()
+        self._tasks = set[asyncio.Task[Usage]]()
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -35,7 +35,7 @@ class Jobs:
         task = asyncio.create_task(self._written(body, progress))
         watcher = asyncio.ensure_future(client_left())
 
-        def finish(done: asyncio.Task[Ending]) -> None:
+        def finish(done: asyncio.Task[Usage]) -> None:
             self._tasks.remove(done)
             watcher.cancel()
             progress.put_nowait(_outcome(done))
@@ -45,11 +45,11 @@ class Jobs:
         watcher.add_done_callback(lambda _: task.cancel())
         return progress
 
-    async def _written(self, body: Body, progress: Progress) -> Ending:
+    async def _written(self, body: Body, progress: Progress) -> Usage:
         loop = asyncio.get_running_loop()
         cancelled = Event()
 
-        def emit(piece: str) -> None:
+        def emit(piece: Piece) -> None:
             loop.call_soon_threadsafe(progress.put_nowait, piece)
 
         async with self._turn:
@@ -66,7 +66,7 @@ class Jobs:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _outcome(task: asyncio.Task[Ending]) -> Ending | RequestError:
+def _outcome(task: asyncio.Task[Usage]) -> Usage | RequestError:
     if task.cancelled():
         return RequestError("the server is stopping; try again when it is back", 503)
     error = task.exception()

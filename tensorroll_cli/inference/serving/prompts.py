@@ -16,11 +16,12 @@ def template_of(name: str, tokenizer: Any) -> ChatTemplate:
     return ChatTemplate(name, sources, tokens, remedy="send other messages, or a prompt to /v1/completions")
 
 
-def prompt_tokens(body: Body, tokenizer: Any, template: ChatTemplate) -> list[int]:
+def prompts_of(body: Body, tokenizer: Any, template: ChatTemplate) -> list[list[int]]:
+    """The tokens of each. A chat is one prompt."""
     if isinstance(body, ChatBody):
         try:
             text = template.prompt_of([message.for_template() for message in body.messages])
         except InputError as error:
             raise RequestError(str(error), param="messages") from error
-        return list(tokenizer.encode(text, add_special_tokens=False))  # The template writes those.
-    return list(tokenizer.encode(body.prompt)) if isinstance(body.prompt, str) else body.prompt
+        return [tokenizer.encode(text, add_special_tokens=False)]  # The template writes those.
+    return [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompts]

@@ -3,12 +3,13 @@
 import json
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from .bodies import Body, ChatBody
 from .errors import RequestError
 from .jobs import Progress
-from .writer import Ending
+from .writer import Piece, Usage
 
 Json = dict[str, object]
 
@@ -26,13 +27,18 @@ class Reply:
         await self._next()
 
     async def whole(self) -> Json:
-        pieces = []
-        while isinstance(step := await self._next(), str):
-            pieces.append(step)
-        text = "".join(pieces)
-        content: Json = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
+        texts = defaultdict[int, list[str]](list)
+        choices = []
+        while isinstance(step := await self._next(), Piece):
+            texts[step.choice].append(step.text)
+            if step.finish_reason:
+                content = self._whole_content("".join(texts[step.choice]))
+                choices.append(_choice(step, content))
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._identity | {"object": kind, "choices": [_choice(content, step.reason)], "usage": _usage(step)}
+        return self._identity | {"object": kind, "choices": choices, "usage": _usage(step)}
+
+    def _whole_content(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
 
     async def events(self) -> AsyncIterator[str]:
         try:
@@ -45,10 +51,10 @@ class Reply:
 
     async def _chunks(self) -> AsyncIterator[Json]:
         if self._is_chat:
-            yield self._chunk([_choice({"delta": {"role": "assistant", "content": ""}})])
-        while isinstance(step := await self._next(), str):
-            yield self._chunk([_choice({"delta": {"content": step}} if self._is_chat else {"text": step})])
-        yield self._chunk([_choice({"delta": {}} if self._is_chat else {"text": ""}, step.reason)])
+            yield self._chunk([_choice(Piece(0, ""), {"delta": {"role": "assistant", "content": ""}})])
+        while isinstance(step := await self._next(), Piece):
+            delta = {"content": step.text} if step.text else {}
+            yield self._chunk([_choice(step, {"delta": delta} if self._is_chat else {"text": step.text})])
         if self._streams_usage:
             yield self._chunk([]) | {"usage": _usage(step)}
 
@@ -57,20 +63,20 @@ class Reply:
         chunk = self._identity | {"object": kind, "choices": choices}
         return chunk | {"usage": None} if self._streams_usage else chunk
 
-    async def _next(self) -> str | Ending:
+    async def _next(self) -> Piece | Usage:
         step = await self._progress.get()
         if isinstance(step, RequestError):
             raise step
         return step
 
 
-def _choice(content: Json, finish_reason: str | None = None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+def _choice(piece: Piece, content: Json) -> Json:
+    return {"index": piece.choice, **content, "logprobs": None, "finish_reason": piece.finish_reason}
 
 
-def _usage(ending: Ending) -> Json:
+def _usage(usage: Usage) -> Json:
     return {
-        "prompt_tokens": ending.prompt_tokens,
-        "completion_tokens": ending.completion_tokens,
-        "total_tokens": ending.prompt_tokens + ending.completion_tokens,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }

@@ -22,13 +22,8 @@ def application(name: str, jobs: Jobs, access: Access) -> FastAPI:
     async def admit(request: Request) -> None:
         access.check(request.headers)
 
-    def check_model(asked: str | None) -> None:
-        if asked not in (None, name):
-            raise RequestError(f"model: this server has only {name!r}; ask for that", 404, "model", "model_not_found")
-
     async def answer(request: Request, kind: type[Body]) -> Response:
         body = kind.parse(await _json_bytes(request))
-        check_model(body.model)
         reply = Reply(name, body, jobs.start(body, partial(_disconnection, request)))
         await reply.accepted()
         if body.stream:
@@ -41,9 +36,8 @@ def application(name: str, jobs: Jobs, access: Access) -> FastAPI:
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [listing]})
 
-    @app.get("/v1/models/{asked:path}")
-    async def model(asked: str) -> Response:
-        check_model(asked)
+    @app.get("/v1/models/{any_name:path}")
+    async def model() -> Response:
         return JSONResponse(listing)
 
     @app.post("/v1/chat/completions")

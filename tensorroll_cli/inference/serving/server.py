@@ -47,7 +47,7 @@ class _Uvicorn(uvicorn.Server):
 
 @contextmanager
 def serving(name: str, model: Any, tokenizer: Any, access: Access, listener: socket.socket) -> Iterator[Server]:
-    with template_of(name, tokenizer) as template, _without_advice():
+    with template_of(name, tokenizer) as template:
         writer = Writer(name, model, tokenizer, template)
         with closing(Jobs(writer)) as jobs, ThreadPoolExecutor(1, "server") as thread:
             config = uvicorn.Config(
@@ -68,8 +68,8 @@ def serving(name: str, model: Any, tokenizer: Any, access: Access, listener: soc
 
 
 @contextmanager
-def _without_advice() -> Iterator[None]:
-    """transformers would comment on the settings of each request."""
+def without_advice() -> Iterator[None]:
+    """transformers would comment on the loading, and on the settings of each request."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

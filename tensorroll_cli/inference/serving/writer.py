@@ -15,22 +15,28 @@ from ...calibration.chat_template import ChatTemplate
 from ...runtime.errors import InputError
 from .bodies import Body, ChatBody
 from .errors import RequestError
-from .prompts import prompt_tokens
+from .prompts import prompts_of
+from .sampling import penalties, sampling
 from .text import Decoder, StopFilter
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for a completion. A chat's reply may fill the context."""
 _UNSTATED_CONTEXT = 8192
-_COLDEST = 1e-5
-"""A lower temperature is greedy, as logits that are divided by it may overflow."""
 _ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True} | dict.fromkeys(
     ("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "cache_implementation", "max_time", "stop_strings")
 )
 """Whatever the generation config says, tokens come one at a time, and only `Writer` ends them."""
 
 
-class Ending(NamedTuple):
-    reason: str
+class Piece(NamedTuple):
+    choice: int
+    """The number of the prompt that it answers."""
+    text: str
+    finish_reason: str | None = None
+    """Only in a choice's last piece, which has no text."""
+
+
+class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
 
@@ -53,13 +59,25 @@ class Writer:
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
         self._vocabulary = len(model.get_input_embeddings().weight)
 
-    def write(self, body: Body, emit: Callable[[str], None], cancelled: Event) -> Ending:
+    def write(self, body: Body, emit: Callable[[Piece], None], cancelled: Event) -> Usage:
         """The first piece is empty, and says that the request is accepted."""
-        prompt = prompt_tokens(body, self._tokenizer, self._template)
-        self._check(prompt, "messages" if isinstance(body, ChatBody) else "prompt")
-        limit = self._token_limit(body, len(prompt))
-        emit("")
+        prompts = prompts_of(body, self._tokenizer, self._template)
+        for prompt in prompts:
+            self._check(prompt, "messages" if isinstance(body, ChatBody) else "prompt")
+        limits = [self._token_limit(body, len(prompt)) for prompt in prompts]
+        emit(Piece(0, ""))
 
+        completion_tokens = 0
+        with self._watching(cancelled), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(secrets.randbits(63) if body.seed is None else body.seed)
+            for choice, prompt in enumerate(prompts):
+                completion_tokens += self._write_choice(body, choice, prompt, limits[choice], emit)
+        return Usage(sum(map(len, prompts)), completion_tokens)
+
+    def _write_choice(
+        self, body: Body, choice: int, prompt: list[int], limit: int, emit: Callable[[Piece], None]
+    ) -> int:
+        """Gives the number of tokens written."""
         stops = [*body.stop, *_listed(self._defaults.stop_strings)]
         end_tokens = self._end_tokens(stops)
         decoder = Decoder(self._tokenizer, [] if isinstance(body, ChatBody) else prompt)
@@ -67,27 +85,27 @@ class Writer:
 
         def has_ended(tokens: Tensor, scores: object, **unused: object) -> Tensor:
             token = int(tokens[0, -1])
-            if token not in end_tokens and (piece := stop_filter.add(decoder.add(token))):
-                emit(piece)
+            if token not in end_tokens and (text := stop_filter.add(decoder.add(token))):
+                emit(Piece(choice, text))
             return torch.tensor([stop_filter.stopped])
 
         inputs = torch.tensor([prompt])
-        with self._watching(cancelled), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(secrets.randbits(63) if body.seed is None else body.seed)
-            written = self._model.generate(
-                inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=limit,
-                eos_token_id=end_tokens or None,
-                stopping_criteria=transformers.StoppingCriteriaList([has_ended]),
-                return_dict_in_generate=False,
-                **_ONE_SEQUENCE,
-                **self._sampling(body),
-            )[0, len(prompt) :]
+        written = self._model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=limit,
+            eos_token_id=end_tokens or None,
+            stopping_criteria=transformers.StoppingCriteriaList([has_ended]),
+            return_dict_in_generate=False,
+            **_ONE_SEQUENCE,
+            **sampling(body, self._defaults),
+            **penalties(body, len(prompt)),
+        )[0, len(prompt) :]
         if rest := stop_filter.add(decoder.pending_text()) + stop_filter.held:
-            emit(rest)
+            emit(Piece(choice, rest))
         stopped = stop_filter.stopped or int(written[-1]) in end_tokens
-        return Ending("stop" if stopped else "length", len(prompt), len(written))
+        emit(Piece(choice, "", "stop" if stopped else "length"))
+        return len(written)
 
     def _check(self, prompt: list[int], param: str) -> None:
         if not prompt:
@@ -118,15 +136,6 @@ class Writer:
         added = self._tokenizer.added_tokens_decoder
         spelt = [number for number, token in added.items() if token.special and token.content in stops]
         return sorted({*_listed(self._defaults.eos_token_id), *_listed(self._tokenizer.eos_token_id), *spelt})
-
-    def _sampling(self, body: Body) -> dict[str, object]:
-        given = body.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-        temperature = given.get("temperature", self._defaults.temperature)
-        is_cold = temperature is not None and temperature < _COLDEST
-        if is_cold or not (given or self._defaults.do_sample):
-            return {"do_sample": False}
-        # Left to itself, transformers would keep only the 50 likeliest tokens.
-        return {"do_sample": True, "top_k": max(self._defaults.top_k or 0, 0), **given}
 
     @contextmanager
     def _watching(self, cancelled: Event) -> Iterator[None]:
