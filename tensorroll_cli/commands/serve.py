@@ -5,7 +5,7 @@ from .terminal import Terminal
 
 EXAMPLES = (
     "tensorroll serve smol.roll.safetensors",
-    "TENSORROLL_API_KEY=$(cat key.txt) tensorroll serve smol.roll.safetensors --host 0.0.0.0 --port 8000",
+    "tensorroll serve smol.roll.safetensors --port 8000",
 )
 FLAGS = (
     flags.argument("CONTAINER", "A roll container of a causal language model, with its config and tokenizer."),
