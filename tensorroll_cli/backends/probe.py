@@ -135,6 +135,13 @@ def cuda_pays(work: Work, threads: int | None) -> bool:
     return speeds.cuda_is_faster(work, kept, threads) and _cuda_works()
 
 
+def _end_if_abandoned() -> None:
+    """A caller that was killed cannot stop a probe that hangs. The alarm rings after a live caller would have."""
+    day = 24 * 60 * 60
+    signal.alarm(int(min(day, _seconds())) + 5)
+
+
 if __name__ == "__main__":
+    _end_if_abandoned()
     name, answer, number, simulator, *timed = sys.argv[1:]
     probe_here(name, Settings(int(number), simulator or None), cast(list[Kind], timed)).write(answer)

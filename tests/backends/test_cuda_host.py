@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
@@ -196,6 +197,11 @@ def test_doctor_names_what_is_not_installed(host):
     assert doctor(host | {"PYTHONPATH": ""})["causes"] == ["no-pycuda", "no-nvrtc"]
     assert doctor(host | {"PATH": os.devnull})["ok"]
     assert doctor(host | {"TENSORROLL_PROBE_SECONDS": "2"}, hang=1)["causes"] == ["hung"]
+
+
+def test_a_hung_probe_that_nobody_stops_ends_itself(host, tmp_path):
+    probe = (sys.executable, "-m", "tensorroll_cli.backends.probe", "cuda", tmp_path / "probe.json", 0, "")
+    stand_in.run(host | {"TENSORROLL_PROBE_SECONDS": "1"}, *probe, status=-signal.SIGALRM, hang=1)
 
 
 @without_a_gpu
