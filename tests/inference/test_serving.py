@@ -24,7 +24,6 @@ import tensorroll_cli
 from tensorroll_cli import load_model, load_tokenizer
 from tensorroll_cli.api.serve import serve
 from tensorroll_cli.calibration import chat_template
-from tensorroll_cli.inference import serving
 from tensorroll_cli.inference.serving import jobs
 from tensorroll_cli.inference.serving.access import KEY_VARIABLE
 from tensorroll_cli.inference.serving.bodies import CompletionBody
@@ -357,7 +356,7 @@ def test_what_cannot_be_served_is_refused_at_the_start(cli, container, monkeypat
     assert "65535" in cli("serve", container, "--port", 65536, status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in cli("serve", container, "--port", taken.getsockname()[1], status=2).stderr
-    monkeypatch.setattr(serving, "find_spec", lambda name: None if name == "fastapi" else name)
+    monkeypatch.setattr("tensorroll_cli.runtime.extras.find_spec", lambda name: None if name == "fastapi" else name)
     assert "pip install '.[serve]'" in cli("serve", container, "--port", 0, status=3).stderr
 
 
